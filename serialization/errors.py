@@ -35,3 +35,11 @@ class DeviceError(VkpteError):
 
 class ExportError(VkpteError):
     """A model cannot be exported."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The device has no memory left. The program stays usable."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver reset the device. Its programs must be loaded again."""

@@ -1,0 +1,29 @@
+"""ExecuTorch's file formats, without torch: .pte, .ptd and the Vulkan delegate's graph."""
+
+from serialization.byte_range import ByteRange
+from serialization.errors import (
+    DeviceError,
+    ExportError,
+    FileError,
+    FormatError,
+    InputError,
+    IntegrityError,
+    MissingDataError,
+    UnsupportedError,
+    VkpteError,
+)
+from serialization.named_data import NamedDataMap
+
+__all__ = [
+    "ByteRange",
+    "DeviceError",
+    "ExportError",
+    "FileError",
+    "FormatError",
+    "InputError",
+    "IntegrityError",
+    "MissingDataError",
+    "NamedDataMap",
+    "UnsupportedError",
+    "VkpteError",
+]

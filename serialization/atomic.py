@@ -1,0 +1,59 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from serialization.byte_range import StrPath
+from serialization.errors import FileError
+
+
+class AtomicGroup:
+    """Files that replace their targets only once all are written, in the order of writing."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Path, Path]] = []
+
+    @contextlib.contextmanager
+    def write(self, path: StrPath) -> Iterator[BinaryIO]:
+        target = Path(path)
+        if target.exists() and not target.is_file():
+            raise FileError(f"{target}: cannot write: it exists and is not a regular file")
+        temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
+        with _reporting(target), open(temporary, "xb") as file:
+            self._pending.append((temporary, target))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def __enter__(self) -> "AtomicGroup":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                for temporary, target in self._pending:
+                    with _reporting(target):
+                        os.replace(temporary, target)
+        finally:
+            for temporary, _target in self._pending:
+                with contextlib.suppress(OSError):
+                    temporary.unlink()
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` when the block ends without an error."""
+    with AtomicGroup() as group, group.write(path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{path}: cannot write: {error.strerror or error}") from None

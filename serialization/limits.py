@@ -1,0 +1,24 @@
+"""The largest files that are accepted. Each is far above any real model's needs."""
+
+MAX_TABLE_BYTES = 2**31 - 1
+"""One flatbuffer; this is the format's own ceiling."""
+
+MAX_VALUES = 2_000_000
+"""Values in one method or one delegate."""
+
+MAX_CALLS = 500_000
+"""Calls in one delegate, or instructions in one method."""
+
+MAX_NAMED_DATA = 1_000_000
+"""Keys, or segments, in one file."""
+
+MAX_METHODS = 4096
+MAX_RANK = 16
+MAX_TENSOR_BYTES = 2**40
+MAX_LIST_DEPTH = 4
+"""Lists of lists in a delegate."""
+
+MAX_METADATA_BYTES = 64 * 2**20
+
+MAX_INSTRUCTIONS_PER_RUN = 10_000_000
+"""Stops a method whose jumps never end."""

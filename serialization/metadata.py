@@ -1,0 +1,108 @@
+"""What vkpte knows beyond the .pte schema, stored as one named JSON object.
+
+Adding a field with a default keeps the version; changing a field's meaning raises it.
+"""
+
+import dataclasses
+import json
+import types
+import typing
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from serialization.errors import FormatError, UnsupportedError
+
+METADATA_KEY = "vkpte/metadata"
+VERSION = 1
+
+
+@dataclass
+class InputInfo:
+    """One flat input. An axis whose bounds are equal is static."""
+
+    name: str
+    min_shape: list[int] | None = None
+    max_shape: list[int] | None = None
+
+
+@dataclass
+class MethodInfo:
+    inputs: list[InputInfo] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ObjectInfo:
+    key: str
+    kind: str = "bytes"
+
+
+@dataclass
+class CpuOperator:
+    """An operator that export left outside the delegate."""
+
+    operator: str
+    reason: str
+    method: str = "forward"
+    layer: str = ""
+
+
+@dataclass
+class Metadata:
+    methods: dict[str, MethodInfo] = field(default_factory=dict)
+    weights: dict[str, list[str]] = field(default_factory=dict)
+    """Named-data key to the names of the parameters that it holds."""
+    objects: dict[str, ObjectInfo] = field(default_factory=dict)
+    data_files: list[str] = field(default_factory=list)
+    """Bare names of the .ptd files, which are looked for beside the .pte."""
+    cpu_operators: list[CpuOperator] = field(default_factory=list)
+
+    def to_bytes(self) -> bytes:
+        content = {"version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(content, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: str = "<bytes>") -> "Metadata":
+        try:
+            content = json.loads(data)
+            version = _decode(dict[str, Any], content, "metadata").get("version")
+            if _decode(int, version, "version") > VERSION:
+                raise UnsupportedError(
+                    f"{origin}: its metadata has version {version}, and this vkpte reads up to "
+                    f"{VERSION}; upgrade vkpte"
+                )
+            metadata: Metadata = _decode(cls, content, "metadata")
+        except (ValueError, TypeError, RecursionError) as error:
+            raise FormatError(f"{origin}: damaged metadata: {error}") from None
+        for name in metadata.data_files:
+            if name in ("", ".", "..") or any(character in name for character in "/\\:\0"):
+                raise FormatError(
+                    f"{origin}: its metadata names the weights file {name!r}, but only a plain "
+                    "file name in the same folder is allowed"
+                )
+        return metadata
+
+
+_field_types = cache(typing.get_type_hints)
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Check parsed JSON against a type annotation, and build it. Unknown fields are ignored."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _decode(args[0], value, where)
+    is_record = dataclasses.is_dataclass(kind)
+    expected = dict if is_record else origin or kind
+    if type(value) is not expected:
+        raise ValueError(f"{where} is {type(value).__name__}, not {expected.__name__}")
+    if is_record:
+        known = _field_types(kind)
+        return kind(**{k: _decode(known[k], v, k) for k, v in value.items() if k in known})
+    if origin is list:
+        return [_decode(args[0], item, where) for item in value]
+    if origin is dict:
+        return {key: _decode(args[1], item, where) for key, item in value.items()}
+    return value
