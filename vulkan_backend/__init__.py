@@ -1,0 +1,7 @@
+"""Export PyTorch models to ExecuTorch .pte files that run on Vulkan."""
+
+from vulkan_backend.exporter import export
+from vulkan_backend.partitioner import VulkanPartitioner
+from vulkan_backend.report import ExportReport
+
+__all__ = ["ExportReport", "VulkanPartitioner", "export"]

@@ -1,0 +1,102 @@
+"""From what the user gave `export()` to one ExportedProgram for each method."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from serialization.errors import ExportError, InputError
+from vulkan_backend import nodes
+
+
+def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+    if not isinstance(model, Mapping):
+        return {"forward": _capture_method("forward", model, example_inputs, dynamic_shapes)}
+    if not model or not all(isinstance(name, str) and name for name in model):
+        raise InputError("model must map one or more method names to modules or exported programs")
+    inputs = _by_method("example_inputs", example_inputs, model)
+    shapes = _by_method("dynamic_shapes", dynamic_shapes, model)
+    return {
+        name: _capture_method(name, method, inputs.get(name), shapes.get(name))
+        for name, method in model.items()
+    }
+
+
+def first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # A violated constraint says what is wrong on its second line.
+    detail = [line for line in lines[1:2] if line.startswith("- ")]
+    return " ".join([*lines[:1], *detail]) or type(error).__name__
+
+
+def _by_method(what: str, given: Any, methods: Mapping[str, Any]) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not given.keys() <= methods.keys():
+        raise InputError(f"{what} must be a dict keyed by the method names {list(methods)}")
+    return given
+
+
+def _capture_method(name: str, model: Any, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError(
+                f"method '{name}' is already exported; give dynamic_shapes to torch.export.export"
+            )
+        program = model
+    elif isinstance(model, torch.nn.Module):
+        program = _trace(name, model, inputs, dynamic_shapes)
+    else:
+        raise InputError(
+            f"method '{name}' is a {type(model).__name__}; give an nn.Module or an ExportedProgram"
+        )
+    _refuse_custom_classes(program)
+    for weight, tensor in (*program.state_dict.items(), *program.constants.items()):
+        if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
+            raise InputError(f"'{weight}' is on the {tensor.device} device; move it to the CPU")
+    return program
+
+
+def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    if not isinstance(inputs, tuple | list | Mapping):
+        raise InputError(
+            f"the example inputs of '{name}' are {type(inputs).__name__}; give a tuple of "
+            "positional arguments or a dict of keyword arguments"
+        )
+    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    args, kwargs = _distinct((args, kwargs))
+    try:
+        with torch.no_grad():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        cause = first_line(error)
+        if "Cache'>" in cause:
+            cause += " Set model.config.use_cache = False."
+        raise ExportError(f"torch.export cannot trace '{name}': {cause}") from error
+
+
+def _distinct(inputs: Any) -> Any:
+    """Tracing takes one tensor given twice to mean that the two inputs are always the same."""
+    seen: set[int] = set()
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone() if repeated else tensor
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, own, inputs)
+
+
+def _refuse_custom_classes(program: ExportedProgram) -> None:
+    objects = program.graph_signature.inputs_to_lifted_custom_objs
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in objects and node.users:
+            user = next(iter(node.users))
+            raise ExportError(
+                f"node '{user.name}' in {nodes.origin(user)} calls the custom-class object "
+                f"'{objects[node.name]}', which no .pte runtime can do; take the call out of the "
+                "model and store the object with objects="
+            )

@@ -1,0 +1,41 @@
+"""One partition's way from FX nodes to a delegate blob: read, run the passes, build."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from serialization.delegate_blob import write_delegate
+from vulkan_backend import builder, passes
+from vulkan_backend.blob import Blob
+from vulkan_backend.ir import Call
+from vulkan_backend.options import Options
+from vulkan_backend.reader import Partition, read_graph
+from vulkan_backend.signature import Weight
+
+
+@dataclass
+class Compiled:
+    payload: bytes
+    blobs: list[Blob]
+    chain: list[Call]
+    """The calls in the payload; a call's position here is its `node_id` there."""
+
+    def debug_handles(self) -> dict[int, tuple[int, ...]]:
+        found = {
+            position: tuple(sorted({o.handle for o in call.origins if o.handle is not None}))
+            for position, call in enumerate(self.chain)
+        }
+        return {position: handles for position, handles in found.items() if handles}
+
+
+def compile_partition(
+    partition: Partition,
+    weights: Mapping[Node, Weight],
+    state_names: Mapping[Hashable, str],
+    options: Options,
+) -> Compiled:
+    graph = read_graph(partition, weights, state_names)
+    passes.run(graph, options)
+    built, blobs = builder.build(graph)
+    return Compiled(write_delegate(built), blobs, builder.chain(graph))

@@ -1,0 +1,63 @@
+"""Constants as recipes: a converted weight exists only while it is hashed or written."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+CHUNK_ELEMENTS = 1 << 18
+
+SMALL_BYTES = 1 << 16
+"""A constant up to this size may be kept in memory, duplicated, or made from nothing."""
+
+
+@dataclass(eq=False)
+class Constant:
+    """`function` of `sources`. A model's own tensor has no sources, and is never copied."""
+
+    function: Callable[..., torch.Tensor]
+    sources: tuple["Constant", ...] = ()
+    names: tuple[str, ...] = ()
+    """The parameters and buffers that it is made from."""
+    tag: str | None = None
+    """ExecuTorch's `delegate_constant_tag`: the .ptd file that it belongs in."""
+    depth: int = 0
+
+    @classmethod
+    def of(
+        cls, tensor: torch.Tensor, names: tuple[str, ...] = (), tag: str | None = None
+    ) -> "Constant":
+        return cls(tensor.detach, (), names, tag)
+
+    @classmethod
+    def derive(
+        cls, function: Callable[..., torch.Tensor], sources: Sequence["Constant"]
+    ) -> "Constant":
+        names = tuple(dict.fromkeys(name for source in sources for name in source.names))
+        tag = next((source.tag for source in sources if source.tag), None)
+        depth = 1 + max((source.depth for source in sources), default=0)
+        return cls(function, tuple(sources), names, tag, depth)
+
+    def load(self, known: dict["Constant", torch.Tensor] | None = None) -> torch.Tensor:
+        known = {} if known is None else known
+        if self not in known:
+            known[self] = self.function(*(source.load(known) for source in self.sources))
+        return known[self]
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that are the same elements in memory, such as tied weights."""
+    return (tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+
+def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Bounded views that cover the tensor's own elements in row-major order."""
+    if tensor.numel() <= CHUNK_ELEMENTS:
+        yield tensor
+        return
+    rows = CHUNK_ELEMENTS // (tensor.numel() // len(tensor))
+    if rows:
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from chunks(row)

@@ -1,0 +1,107 @@
+"""Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from vulkan_backend import nodes
+from vulkan_backend.executorch_api import core_decompositions
+from vulkan_backend.operators import OPERATORS
+from vulkan_backend.support import refusal
+
+aten = torch.ops.aten
+
+# Table operators that Core ATen would take apart into slower or less exact pieces.
+_KEPT = (
+    aten.linear.default,
+    aten.scaled_dot_product_attention.default,
+    aten.silu.default,
+    aten.hardswish.default,
+    aten.hardsigmoid.default,
+    aten.hardshrink.default,
+    aten.softplus.default,
+    aten.max_pool2d.default,
+    aten.pixel_shuffle.default,
+    aten.pixel_unshuffle.default,
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad1d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+    aten.grid_sampler_2d.default,
+    aten.masked_fill.Scalar,
+    aten.unfold.default,
+)
+
+
+def kept_operators(module: GraphModule) -> list[Any]:
+    """An operator is kept only if every call to it here is one that the GPU takes."""
+    calls = [node for node in nodes.all_calls(module) if nodes.overload(node) in _KEPT]
+    refused = {nodes.overload(node) for node in calls if refusal(node)}
+    return [op for op in _KEPT if op not in refused]
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """A functional program with the same weights. It may be `program` itself."""
+    if all(map(_is_final, nodes.all_calls(program.graph_module))):
+        return program
+    kept = kept_operators(program.graph_module)
+    program = program.run_decompositions(_table(kept))
+    still_kept = kept_operators(program.graph_module)
+    extra = _rescues(program.graph_module)
+    if extra or not set(kept) <= set(still_kept):
+        program = program.run_decompositions(_table(still_kept) | extra)
+    return program
+
+
+@cache
+def _core() -> dict[Any, Any]:
+    return dict(core_decompositions().items())
+
+
+def _table(kept: list[Any]) -> dict[Any, Any]:
+    return {op: rule for op, rule in _core().items() if op not in kept}
+
+
+def _is_final(node: Node) -> bool:
+    """Whether tracing again, which is most of a small export's time, would change nothing."""
+    if nodes.is_getitem(node):
+        return True
+    op = nodes.overload(node)
+    return not refusal(node) and (op in _KEPT or op not in _core())
+
+
+def _rescues(module: GraphModule) -> dict[Any, Any]:
+    """Decompositions outside Core ATen's set that move a call from the CPU to the GPU."""
+    rules, found = torch._decomp.decomposition_table, {}
+    for node in nodes.all_calls(module):
+        op = nodes.overload(node)
+        if op in rules and op not in found and nodes.operator_name(node) not in OPERATORS:
+            found[op] = _lands_on_gpu(node, rules[op])
+    return {op: rules[op] for op, helps in found.items() if helps}
+
+
+def _lands_on_gpu(node: Node, rule: Any) -> bool:
+    flat, spec = tree_flatten(tree_map_only(Node, nodes.example, (node.args, node.kwargs)))
+    slots = [index for index, arg in enumerate(flat) if isinstance(arg, torch.Tensor)]
+
+    def apply(*tensors: torch.Tensor) -> Any:
+        given = dict(zip(slots, tensors, strict=True))
+        args, kwargs = tree_unflatten([given.get(i, arg) for i, arg in enumerate(flat)], spec)
+        return rule(*args, **kwargs)
+
+    try:
+        trace = make_fx(apply, _table(list(_KEPT)), tracing_mode="fake")
+        calls = nodes.all_calls(trace(*(flat[index] for index in slots)))
+    except Exception:  # A rule that cannot handle these arguments just leaves the call as it is.
+        return False
+    # In-place calls become functional when the whole program is traced.
+    return bool(calls) and all(nodes.is_getitem(call) or not refusal(call) for call in calls)

@@ -1,0 +1,153 @@
+"""Everything that we use of ExecuTorch, and the only file that touches its private modules."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.traceback import NodeSource
+from torch.utils._pytree import tree_map_only
+
+from vulkan_backend import nodes
+from vulkan_backend.blob import ALIGNMENT, Blob
+from vulkan_backend.quiet import quiet
+
+with quiet():
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
+    from executorch.exir._serialize._cord import FileBackedData
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+    from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+    from executorch.exir.delegate import executorch_call_delegate
+    from executorch.exir.dialects._ops import ops
+    from executorch.exir.lowered_backend_module import LoweredBackendModule
+    from executorch.exir.passes import MemoryPlanningPass
+    from executorch.exir.program._program import _generate_edge_program
+    from executorch.exir.tracer import _default_decomposition_table
+    from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+__all__ = [
+    "BackendDetails",
+    "CompileSpec",
+    "DelegationSpec",
+    "PartitionResult",
+    "Partitioner",
+    "PreprocessResult",
+    "executorch_call_delegate",
+]
+
+BACKEND_ID = "VulkanBackend"
+
+HOST_VERIFIER = EXIREdgeDialectVerifier(
+    EdgeCompileConfig(_check_ir_validity=False), class_only=True
+)
+"""Accepts delegate calls, and operators outside Core ATen."""
+
+
+class _BlobData(FileBackedData):
+    """The store takes only bytes or files. This is a "file" that is the model's own memory."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._finalizer = blob, None
+
+    def __deepcopy__(self, memo: object) -> "_BlobData":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self.to_bytes(),)
+
+    def __len__(self) -> int:
+        return self._blob.size
+
+    def prefix(self, size: int) -> bytes:
+        return (self._blob.head if size <= len(self._blob.head) else self.to_bytes())[:size]
+
+    def sha256(self) -> bytes:
+        return bytes.fromhex(self._blob.key)
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        self._blob.write(buffer)
+        return buffer.getvalue()
+
+    def write_to_file(self, outfile: IO[bytes]) -> None:
+        self._blob.write(outfile)
+
+
+def named_data(blobs: Iterable[Blob]) -> Any:
+    """The blobs in the form that `preprocess` returns them, without a copy."""
+    store = NamedDataStore()
+    for blob in blobs:
+        store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.constant.tag)
+    return store.get_named_data_store_output()
+
+
+def core_decompositions() -> Any:
+    """The decompositions that ExecuTorch applies on the way to the edge dialect."""
+    return _default_decomposition_table()
+
+
+class _Results:
+    """Stands for a delegate's program. ExecuTorch's passes run that only to learn its shapes."""
+
+    def __init__(self, examples: list[Any]) -> None:
+        self.examples = examples
+        self.graph = torch.fx.Graph()
+        self.graph.output((None,) * len(examples))
+
+    def module(self) -> Any:
+        def fresh(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+        return lambda *_: tree_map_only(torch.Tensor, fresh, self.examples)
+
+
+def lowered_module(payload: bytes, examples: list[Any]) -> torch.nn.Module:
+    """The target of a delegate call whose results look like `examples`."""
+    return LoweredBackendModule(_Results(examples), BACKEND_ID, payload, [])
+
+
+def can_emit(op: Any) -> bool:
+    """Whether a .pte can call this operator: its kernel calls are all to out variants."""
+    namespace, name = op._schema.name.split("::")
+    packet = getattr(getattr(ops.edge, namespace), f"{name}_copy" if op.is_view else name)
+    try:
+        getattr(packet, op._overloadname).to_out_variant()
+    except (RuntimeError, AssertionError):
+        return False
+    return True
+
+
+def to_edge(program: ExportedProgram) -> ExportedProgram:
+    """Bring an already decomposed program's CPU operators into the edge dialect."""
+    for module in nodes.graph_modules(program.graph_module):
+        for node in module.graph.nodes:
+            node.meta.setdefault("from_node", [NodeSource(node)])
+    return _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+
+
+def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
+    """The .pte of programs whose delegates are already in place, without named data."""
+    edge = EdgeProgramManager(
+        dict(programs), compile_config=EdgeCompileConfig(_check_ir_validity=False)
+    )
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(), emit_mutable_buffer_names=True
+    )
+    with _delegates_have_effects():
+        return bytes(edge.to_executorch(config).buffer)
+
+
+@contextmanager
+def _delegates_have_effects() -> Iterator[None]:
+    """A delegate that only updates its state has no users, and must not be removed as dead."""
+    effects = torch.fx.node._side_effectful_functions
+    added = {executorch_call_delegate} - effects
+    effects |= added
+    try:
+        yield
+    finally:
+        effects -= added

@@ -1,0 +1,128 @@
+"""`export()`: capture, decompose, lower, emit, write."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from serialization.byte_range import StrPath
+from serialization.errors import ExportError, FileError, InputError, VkpteError
+from serialization.metadata import METADATA_KEY, Metadata
+from serialization.segments import Entry
+from vulkan_backend import executorch_api
+from vulkan_backend.capture import capture, first_line
+from vulkan_backend.decompose import decompose
+from vulkan_backend.files import split_into_shards, write_files
+from vulkan_backend.host_program import host_program
+from vulkan_backend.interface import describe
+from vulkan_backend.lowering import lower
+from vulkan_backend.named_data import NamedData
+from vulkan_backend.options import Options
+from vulkan_backend.quiet import quiet
+from vulkan_backend.report import ExportReport
+from vulkan_backend.signature import read_signature, state_names
+
+
+def export(
+    model: Any,
+    example_inputs: Any,
+    path: StrPath,
+    *,
+    dynamic_shapes: Any = None,
+    weights: StrPath | None = None,
+    shard_bytes: int | None = None,
+    precision: str = "fp32",
+    objects: Mapping[str, Any] | None = None,
+) -> ExportReport:
+    """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
+
+    Args:
+        model: an nn.Module, an ExportedProgram, or a dict of either by method name.
+        example_inputs: a tuple of positional arguments or a dict of keyword arguments; None for
+            an ExportedProgram. With several methods, a dict of those by method name.
+        dynamic_shapes: as for `torch.export.export`; by method name with several methods.
+            Every dynamic size needs a `max`.
+        weights: a .ptd file for the weights. None keeps them in the .pte.
+        shard_bytes: split `weights` into files of at most this size.
+        precision: "fp32", or "fp16" for half storage behind a float32 interface.
+        objects: bytes or torch custom-class objects to store in the file, by name.
+    """
+    options = Options(precision)
+    path = _destination("path", path)
+    weights = None if weights is None else _destination("weights", weights)
+    _check_weights(path, weights, shard_bytes)
+    data = NamedData(path, weights)
+    metadata = Metadata(objects=data.add_objects(objects))
+
+    with quiet(), torch.no_grad():
+        programs = capture(model, example_inputs, dynamic_shapes)
+        with _step("decompose the model"):
+            metadata.methods = {name: describe(program) for name, program in programs.items()}
+            programs = {name: decompose(program) for name, program in programs.items()}
+        with _step("lower the model"):
+            states = state_names(map(read_signature, programs.values()))
+            lowered = {name: lower(name, p, states, options) for name, p in programs.items()}
+        partitions = [part for method in lowered.values() for part in method.partitions]
+        for partition in partitions:
+            for blob in partition.blobs:
+                data.add_weight(blob)
+        with _step("emit the program"):
+            hosts = {name: host_program(programs[name], lowered[name], data) for name in programs}
+            skeleton = executorch_api.emit(hosts)
+
+        data_files = data.by_file()
+        embedded = data_files.pop(path)
+        if weights is not None and shard_bytes is not None:
+            data_files |= split_into_shards(weights, data_files.pop(weights), shard_bytes)
+        metadata.weights = data.names
+        metadata.data_files = [file.name for file in data_files]
+        metadata.cpu_operators = [op for method in lowered.values() for op in method.cpu_operators]
+        embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
+        write_files(path, skeleton, embedded, data_files)
+
+    return ExportReport(
+        path=path,
+        data_files=tuple(data_files),
+        methods=tuple(programs),
+        partitions=len(partitions),
+        delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
+        cpu_operators=tuple(metadata.cpu_operators),
+        weight_bytes=sum(data.entries[key].size for key in data.names),
+    )
+
+
+def _destination(what: str, given: Any) -> Path:
+    """Checked first, because tracing may take minutes."""
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{what} is a {type(given).__name__}; give a file path")
+    path = Path(given)
+    if path.is_dir():
+        raise FileError(f"{path}: cannot write: it is a folder")
+    if not path.parent.is_dir():
+        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+    return path
+
+
+def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:
+    if weights is not None and weights.resolve() == path.resolve():
+        raise InputError(f"weights and path are both {path}; give the weights their own file")
+    if weights is not None and weights.suffix != ".ptd":
+        raise InputError(f"weights is {weights}; its name must end in .ptd")
+    if shard_bytes is not None and weights is None:
+        raise InputError("shard_bytes needs weights=, the .ptd path that names the shards")
+    if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes <= 0):
+        raise InputError(f"shard_bytes is {shard_bytes!r}; give a positive number of bytes")
+
+
+@contextmanager
+def _step(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (VkpteError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExportError(f"cannot {action}: {first_line(error)}") from error

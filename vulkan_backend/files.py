@@ -1,0 +1,59 @@
+"""Write a .pte and its .ptd files, so that a failed or killed export spoils no earlier one."""
+
+import contextlib
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from serialization.atomic import AtomicGroup
+from serialization.byte_range import ByteRange
+from serialization.errors import FileError
+from serialization.ptd import shard, write_ptd
+from serialization.pte_reader import read_pte
+from serialization.pte_writer import rewrite_pte
+from serialization.segments import Entry
+
+
+def split_into_shards(path: Path, entries: list[Entry], limit: int) -> dict[Path, list[Entry]]:
+    shards = shard(entries, limit)
+    if len(shards) == 1:
+        return {path: entries}
+    return {
+        path.with_stem(f"{path.stem}-{number:05}-of-{len(shards):05}"): part
+        for number, part in enumerate(shards, 1)
+    }
+
+
+def write_files(
+    path: Path, skeleton: bytes, embedded: list[Entry], data_files: Mapping[Path, list[Entry]]
+) -> None:
+    """`skeleton` is the .pte without its named data."""
+    with AtomicGroup() as group:
+        for data_path, entries in data_files.items():
+            with group.write(data_path) as file:
+                write_ptd(file, entries)
+        with group.write(path) as file:
+            rewrite_pte(file, read_pte(ByteRange.from_bytes(skeleton)), embedded)
+        # Several files cannot be replaced in one step. Until the new .pte is in place, the old
+        # one finds its weights by key in these spares, as in any .ptd beside it.
+        for data_path in filter(Path.exists, data_files if path.exists() else ()):
+            _keep_spare(data_path)
+    for data_path in data_files:
+        for spare in data_path.parent.glob(f"{glob.escape(data_path.stem)}.replaced-*.ptd"):
+            with contextlib.suppress(OSError):
+                spare.unlink()
+
+
+def _keep_spare(path: Path) -> None:
+    spare = path.with_name(f"{path.stem}.replaced-{secrets.token_hex(4)}.ptd")
+    try:
+        os.link(path, spare)
+    except OSError:
+        try:
+            shutil.copyfile(path, spare)
+        except OSError as error:
+            spare.unlink(missing_ok=True)
+            raise FileError(f"{spare}: cannot write: {error.strerror}") from None

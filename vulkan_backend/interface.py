@@ -1,0 +1,73 @@
+"""The names and bounds of a method's flat inputs and outputs, for the file's metadata."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import TreeSpec
+
+from serialization.errors import ExportError
+from serialization.metadata import InputInfo, MethodInfo
+from vulkan_backend import nodes, sizes
+
+
+def describe(program: ExportedProgram) -> MethodInfo:
+    specs = program.graph_signature.input_specs
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = [n for n, s in zip(placeholders, specs, strict=True) if s.kind == InputKind.USER_INPUT]
+    names = _input_names(program)
+    paths = _paths(program.call_spec.out_spec)
+    outputs = [
+        "_".join(path) if path and not path[0].isdigit() else f"output_{index}"
+        for index, path in enumerate(paths)
+    ]
+    described = [_input(name, nodes.example(n)) for name, n in zip(names, inputs, strict=True)]
+    return MethodInfo(described, _unique(outputs))
+
+
+def _input_names(program: ExportedProgram) -> list[str]:
+    given = program.module_call_graph[0].signature.forward_arg_names or []
+    names = []
+    for kind, first, *rest in _paths(program.call_spec.in_spec):
+        if kind == "0":
+            first = given[int(first)] if int(first) < len(given) else f"input_{first}"
+        names.append("_".join([first, *rest]))
+    return _unique(names)
+
+
+def _unique(names: list[str]) -> list[str]:
+    return [f"{name}_{at}" if name in names[:at] else name for at, name in enumerate(names)]
+
+
+def _paths(spec: TreeSpec) -> list[list[str]]:
+    """The keys that lead to each leaf."""
+    if spec.is_leaf():
+        return [[]]
+    children = spec.children()
+    keys = getattr(spec.context, "_fields", spec.context)
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]  # A dataclass lists its present fields, then its absent ones.
+    if not isinstance(keys, list | tuple) or len(keys) != len(children):
+        keys = getattr(spec.type, "__match_args__", None) or range(len(children))
+    return [
+        [str(key), *path]
+        for key, child in zip(keys, children, strict=False)
+        for path in _paths(child)
+    ]
+
+
+def _input(name: str, example: Any) -> InputInfo:
+    if not isinstance(example, torch.Tensor):
+        return InputInfo(name)
+    lows, highs = [], []
+    for axis, size in enumerate(example.shape):
+        low, high = sizes.bounds(size)
+        if high is None:
+            raise ExportError(
+                f"axis {axis} of input '{name}' is dynamic with no upper bound; give its Dim a max"
+            )
+        # Tracing assumes at least 2, so as not to specialise, and records no less.
+        lows.append(low if low > 2 or sizes.is_static(size) else 0)
+        highs.append(high)
+    return InputInfo(name, lows, highs)

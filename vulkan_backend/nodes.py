@@ -1,0 +1,110 @@
+"""What an FX node says, whether its graph is in the ATen or the edge dialect."""
+
+import operator
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from vulkan_backend.ir import Origin
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def overload(node: Node) -> Any:
+    """The node's torch operator, or None for Python functions and control flow."""
+    target: Any = node.target
+    if node.op != "call_function" or not hasattr(target, "_schema"):
+        return None
+    return target if isinstance(target, torch._ops.OpOverload) else target._op
+
+
+def overload_name(op: Any) -> str:
+    """The name in a VK00 graph, where a view goes by the name of its copying twin."""
+    if op is torch.ops.aten.sym_size.int:
+        return "sym_size.int"
+    base = op._schema.name.replace("::", ".")
+    return f"{base}{'_copy' if op.is_view else ''}.{op._overloadname}"
+
+
+def operator_name(node: Node) -> str:
+    op = overload(node)
+    return overload_name(op) if op else getattr(node.target, "__name__", str(node.target))
+
+
+def is_getitem(node: Node) -> bool:
+    return node.op == "call_function" and node.target is operator.getitem
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Every schema argument by name, in schema order, with defaults filled in."""
+    op = overload(node)
+    if op is None:
+        return {str(index): arg for index, arg in enumerate(node.args)}
+    found = {}
+    for index, parameter in enumerate(op._schema.arguments):
+        if index < len(node.args):
+            arg = node.args[index]
+        else:
+            arg = node.kwargs.get(parameter.name, parameter.default_value)
+        if isinstance(arg, list | tuple):
+            arg = list(arg)
+        elif parameter.N and arg is not None:
+            arg = [arg] * parameter.N
+        found[parameter.name] = arg
+    return found
+
+
+def example(arg: Any) -> Any:
+    """The fake tensor or symbol that stands for an argument; a literal stands for itself."""
+    if isinstance(arg, list | tuple):
+        return [example(item) for item in arg]
+    return arg.meta.get("val") if isinstance(arg, Node) else arg
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def origin(node: Node) -> Origin:
+    stack = node.meta.get("nn_module_stack") or {}
+    module = next(reversed(stack.values()), ("",))[0]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+    return Origin(node.name, node.meta.get("debug_handle"), module, source)
+
+
+def assign_debug_handles(module: GraphModule) -> None:
+    """Number the calls as ExecuTorch does: the pieces of one decomposed node share a handle."""
+    handles: dict[str, int] = {}
+    for index, part in enumerate(graph_modules(module)):
+        for node in part.graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                name, sources = node.name, node.meta.get("from_node")
+                while sources:
+                    name, sources = sources[-1].name, sources[-1].from_node
+                node.meta["debug_handle"] = handles.setdefault(f"{index}.{name}", len(handles) + 1)
+
+
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    """The module and the bodies of its control flow, at any depth."""
+    found = [module]
+    for node in module.graph.find_nodes(op="get_attr"):
+        attribute = getattr(module, str(node.target), None)
+        if isinstance(attribute, GraphModule):
+            found += graph_modules(attribute)
+    return found
+
+
+def all_calls(module: GraphModule) -> list[Node]:
+    graphs = [part.graph for part in graph_modules(module)]
+    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]

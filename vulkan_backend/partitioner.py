@@ -1,0 +1,86 @@
+"""The partitioner for ExecuTorch's own entry points: it tags nodes, and ExecuTorch cuts."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from vulkan_backend import nodes
+from vulkan_backend.backend import BackendId
+from vulkan_backend.decompose import kept_operators
+from vulkan_backend.executorch_api import DelegationSpec, Partitioner, PartitionResult
+from vulkan_backend.options import Options
+from vulkan_backend.signature import Signature, read_signature
+from vulkan_backend.stages import assign_stages, is_gpu, is_size
+
+_TAG = "delegation_tag"
+
+
+class VulkanPartitioner(Partitioner):
+    """Delegates every call that the operator table accepts.
+
+    Pass it to `to_edge_transform_and_lower` or `to_backend`. `precision` is "fp32" or "fp16".
+    """
+
+    def __init__(self, precision: str = "fp32") -> None:
+        super().__init__()
+        self._options = Options(precision)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
+        return [op for op in kept_operators(ep.graph_module) if not op.is_view], None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        signature = read_signature(exported_program)
+        constants = signature.weights.keys() - signature.updates.keys()
+        tags: list[str] = []
+        for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
+            tags += _tag_calls(module.graph, constants, f"vkpte_{index}")
+        for node in signature.weights:
+            if node in signature.updates:
+                _tag_state(node, signature)
+            else:
+                _tag_constant(node)
+        spec = DelegationSpec(BackendId(), self._options.to_specs())
+        return PartitionResult(exported_program, dict.fromkeys(tags, spec))
+
+
+def _tag_calls(graph: Graph, constants: Collection[Node], prefix: str) -> list[str]:
+    stages = assign_stages(graph, constants)
+    stage = dict(stages.stage)
+    # A tag cannot put a floating node in several partitions, so it joins its first user.
+    for node in reversed(graph.nodes):
+        if node in stages.floating:
+            wanted = {stage[user] for user in node.users}
+            shared_host_size = is_size(node) and not is_gpu(stage[node]) and len(wanted) > 1
+            if wanted and not shared_host_size:
+                stage[node] = min(wanted)
+    for node in graph.nodes:
+        if is_gpu(stage[node]):
+            node.meta[_TAG] = f"{prefix}_{stage[node]}"
+    return [f"{prefix}_{number}" for number in sorted(set(filter(is_gpu, stage.values())))]
+
+
+def _tag_constant(node: Node) -> None:
+    tags = [user.meta.get(_TAG) for user in node.users]
+    # ExecuTorch gives each user of a shared constant a copy, but not inside a list argument.
+    in_list = any(
+        isinstance(arg, list | tuple) and any(item is node for item in arg)
+        for user in node.users
+        for arg in user.args
+    )
+    if any(tags) and not (in_list and len(set(tags)) > 1):
+        node.meta[_TAG] = next(filter(None, tags))
+
+
+def _tag_state(node: Node, signature: Signature) -> None:
+    """ExecuTorch lets a delegate own a buffer only if nothing outside sees it or its update."""
+    update = signature.updates[node]
+    tag = update.meta.get(_TAG) if update.op == "call_function" else None
+    touching = [*node.users, *(user for user in update.users if user.op != "output")]
+    returned = [*signature.outputs, *signature.updates.values()].count(update) > 1
+    if tag and node.users and not returned and all(n.meta.get(_TAG) == tag for n in touching):
+        node.meta[_TAG] = tag
+    else:
+        node.meta["et_init_buffer"] = True

@@ -1,0 +1,33 @@
+"""Express bfloat16, which VK00 lacks: weights keep their 16 bits, and casts still round."""
+
+import torch
+
+from vulkan_backend.ir import Call, Graph, Tensor, is_constant
+from vulkan_backend.passes.identities import CASTS
+
+
+def lower_bfloat16(graph: Graph) -> None:
+    for state in graph.states:
+        if state.initial.dtype == torch.bfloat16:
+            state.initial.dtype = torch.float32
+
+    widened = {
+        value: value.like()
+        for value in graph.users()
+        if isinstance(value, Tensor) and is_constant(value) and value.dtype == torch.bfloat16
+    }
+    graph.substitute(widened)
+    calls = [
+        Call("vkpte.bfloat16_bits.default", {"self": bits}, [value])
+        for bits, value in widened.items()
+    ]
+    for call in graph.calls:
+        if call.name in CASTS and call.output.dtype == torch.bfloat16:
+            source, rounded = call.args["self"], call.output
+            if source.dtype != torch.float32:
+                source = rounded.like(torch.float32)
+                call.outputs = [source]
+                calls.append(call)
+            call = Call("vkpte.round_bfloat16.default", {"self": source}, [rounded], call.origins)
+        calls.append(call)
+    graph.calls = calls

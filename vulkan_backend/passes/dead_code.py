@@ -1,0 +1,12 @@
+"""Drop the calls that no result depends on. Unused inputs stay: the caller still passes them."""
+
+from vulkan_backend.ir import Graph
+
+
+def remove_dead_code(graph: Graph) -> None:
+    live, kept = set(graph.results()), []
+    for call in reversed(graph.calls):
+        if not live.isdisjoint(call.outputs):
+            live.update(call.inputs())
+            kept.append(call)
+    graph.calls = kept[::-1]

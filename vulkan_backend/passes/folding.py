@@ -1,0 +1,88 @@
+"""Compute at export what depends only on constants, unless that would make the file larger."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from serialization.errors import ExportError
+from vulkan_backend.constant import SMALL_BYTES, Constant
+from vulkan_backend.ir import Call, Graph, Tensor, Value, is_constant, map_values
+
+# A large result is a recipe that holds all of its steps at once while it is computed.
+_MAX_DEPTH = 8
+
+
+def fold_constants(graph: Graph) -> None:
+    users, known = graph.users(), _computable(graph)
+    kept = []
+    for call in graph.calls:
+        if call in known and all(map(is_constant, call.inputs())) and _pays(call, users, known):
+            _fold(call)
+        else:
+            kept.append(call)
+    graph.calls = kept
+
+
+def _computable(graph: Graph) -> set[Call]:
+    calls: set[Call] = set()
+    values: set[Value] = set()
+    for call in graph.calls:
+        if call.evaluate and all(is_constant(v) or v in values for v in call.inputs()):
+            calls.add(call)
+            values.update(call.outputs)
+    return calls
+
+
+def _result_bytes(call: Call) -> int:
+    return sum(output.nbytes for output in call.outputs)
+
+
+def _pays(call: Call, users: Mapping[Value, Sequence[Call | None]], known: set[Call]) -> bool:
+    size = _result_bytes(call)
+    if size <= SMALL_BYTES:
+        return True
+    sources: list[Any] = list(dict.fromkeys(call.inputs()))
+    if size > sum(source.nbytes for source in sources):
+        return False
+    for source in (source for source in sources if source.nbytes > SMALL_BYTES):
+        if source.constant.depth >= _MAX_DEPTH:
+            return False
+        # A large weight may be replaced by what is made of it, but not joined by it.
+        readers = [user for user in users[source] if user is not None and user in known]
+        if len(readers) < len(users[source]):
+            return False
+        large = [made for made in map(_result_bytes, readers) if made > SMALL_BYTES]
+        if len(large) > 1 and sum(large) > source.nbytes:
+            return False
+    return True
+
+
+def _fold(call: Call) -> None:
+    sources: list[Any] = list(dict.fromkeys(call.inputs()))
+    for index, output in enumerate(call.outputs):
+        recipe = partial(_evaluate, call, call.args, sources, index)
+        constant = Constant.derive(recipe, [source.constant for source in sources])
+        if output.nbytes <= SMALL_BYTES:
+            # Cloned so that a small view does not keep a large temporary alive.
+            constant = Constant.of(constant.load().clone(), constant.names, constant.tag)
+        output.constant = constant
+
+
+def _evaluate(
+    call: Call,
+    args: Mapping[str, Any],
+    sources: Sequence[Tensor],
+    index: int,
+    *tensors: torch.Tensor,
+) -> torch.Tensor:
+    assert call.evaluate is not None
+    real = dict(zip(sources, tensors, strict=True))
+    try:
+        result = call.evaluate(map_values(args, real.__getitem__))
+    except (RuntimeError, IndexError) as error:
+        cause = str(error).partition("\n")[0]
+        message = f"{call.name} in {call.origins[0]} fails on its constant inputs: {cause}"
+        raise ExportError(message) from error
+    return result[index] if call.returns_list else result

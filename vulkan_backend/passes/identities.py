@@ -1,0 +1,43 @@
+"""Remove the calls that change nothing, and put back the few that the boundary needs."""
+
+from vulkan_backend.ir import Call, Graph, Tensor
+
+CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
+_COPIES = (
+    "aten.alias_copy.default",
+    "aten.clone.default",
+    "dim_order_ops._clone_dim_order.default",
+)
+_RESHAPES = ("aten.view_copy.default", "aten.expand_copy.default", "aten.slice_copy.Tensor")
+
+
+def remove_identities(graph: Graph) -> None:
+    same: dict[Tensor, Tensor] = {}
+    for call in graph.calls:
+        if (source := _passed_through(call)) is not None:
+            same[call.output] = same.get(source, source)
+    graph.substitute(same)
+
+
+def own_outputs(graph: Graph) -> None:
+    """Give each tensor output a call that computes it, so it is no input, constant or state."""
+    producers = graph.producers()
+    for position, output in enumerate(graph.outputs):
+        if isinstance(output, Tensor) and output not in producers:
+            args = {"self": output, "memory_format": None}
+            graph.outputs[position] = output.like()
+            graph.calls.append(Call("aten.clone.default", args, [graph.outputs[position]]))
+
+
+def _passed_through(call: Call) -> Tensor | None:
+    source = call.args.get("src" if call.name == "aten.copy.default" else "self")
+    if not isinstance(source, Tensor) or call.returns_list:
+        return None
+    if call.name in _COPIES or call.name in CASTS:
+        return source if source.dtype == call.output.dtype else None
+    if call.name in _RESHAPES or call.name == "aten.copy.default":
+        # Equal upper bounds say nothing about the sizes at run time.
+        static = not (source.dynamic or call.output.dynamic)
+        if static and (source.dtype, source.shape) == (call.output.dtype, call.output.shape):
+            return source
+    return None

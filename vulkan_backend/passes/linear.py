@@ -1,0 +1,54 @@
+"""Turn a product with a constant matrix into `linear`, whose weight the runtime prepacks."""
+
+from collections.abc import Mapping
+
+import torch
+
+from vulkan_backend.constant import SMALL_BYTES
+from vulkan_backend.ir import Call, Graph, Tensor, Value, derived, is_constant
+
+
+def matmul_to_linear(graph: Graph) -> None:
+    producers, users = graph.producers(), graph.users()
+    products = {call for call in graph.calls if _is_plain_product(call)}
+    transposed: dict[Tensor, Tensor] = {}
+    for call in graph.calls:
+        if call not in products:
+            continue
+        right = call.args["mat2"]
+        weight = _untransposed(right, producers) or transposed.get(right)
+        if weight is None and is_constant(right):
+            shared = any(
+                user not in products or user.args["mat2"] is not right for user in users[right]
+            )
+            if right.nbytes <= SMALL_BYTES or not shared:
+                weight = derived(torch.t, right, dtype=right.dtype, shape=right.shape[::-1])
+                transposed[right] = weight
+        if weight is not None:
+            biased = call.name == "aten.addmm.default"
+            left, bias = (
+                (call.args["mat1"], call.args["self"]) if biased else (call.args["self"], None)
+            )
+            call.name, call.evaluate = "aten.linear.default", None
+            call.args = {"input": left, "weight": weight, "bias": bias}
+
+
+def _is_plain_product(call: Call) -> bool:
+    if call.name not in ("aten.mm.default", "aten.addmm.default"):
+        return False
+    if not call.output.dtype.is_floating_point:
+        return False
+    if call.name == "aten.mm.default":
+        return True
+    bias = call.args["self"]
+    unscaled = call.args["alpha"] == 1 and call.args["beta"] == 1
+    return unscaled and not bias.dynamic and bias.shape == call.output.shape[1:]
+
+
+def _untransposed(matrix: Tensor, producers: Mapping[Value, Call]) -> Tensor | None:
+    """The weight behind `weight.T`, which folding leaves alone when the weight is tied."""
+    call = producers.get(matrix)
+    if call is None or not is_constant(call.args.get("self")):
+        return None
+    swapped = call.name == "aten.permute_copy.default" and call.args["dims"][0] % 2 == 1
+    return call.args["self"] if swapped or call.name == "aten.t_copy.default" else None

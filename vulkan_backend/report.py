@@ -1,0 +1,39 @@
+"""What an export did."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from serialization.metadata import CpuOperator
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """`print(report)` gives a summary. Counts are over all methods."""
+
+    path: Path
+    data_files: tuple[Path, ...]
+    methods: tuple[str, ...]
+    partitions: int
+    delegated: dict[str, int]
+    """How many calls of each operator the GPU runs, after folding and fusion."""
+    cpu_operators: tuple[CpuOperator, ...]
+    """Each call that stayed on the CPU, with its method, its layer and the reason."""
+    weight_bytes: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.path}: {_count(sum(self.delegated.values()), 'GPU call')} in "
+            f"{_count(self.partitions, 'partition')}, {_count(len(self.cpu_operators), 'CPU call')}"
+            f", {self.weight_bytes / 2**20:.1f} MiB of weights"
+        ]
+        lines += [f"  weights: {path}" for path in self.data_files]
+        calls = Counter((c.operator, c.method, c.layer, c.reason) for c in self.cpu_operators)
+        for (operator, method, layer, reason), count in calls.items():
+            place = f"layer '{layer}' of {method}" if layer else method
+            lines.append(f"  CPU: {operator}{f' x{count}' * (count > 1)} in {place}: {reason}")
+        return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,83 @@
+"""The few changes to an FX graph that come before partitioning. They work on our own copy."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from vulkan_backend import nodes
+from vulkan_backend.support import refusal, value_refusal
+
+aten = torch.ops.aten
+
+_ASSERTS = (
+    aten._assert_async.default,
+    aten._assert_async.msg,
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+
+def simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in _ASSERTS:
+            graph.erase_node(node)
+        elif node.target is aten.as_strided.default:
+            _read_from_storage_order(node)
+        elif node.target is operator.pow and node.args[1] == 2:
+            node.target, node.args = operator.mul, (node.args[0], node.args[0])
+    # The graph is functional, so a call that nothing reads has no effect, random or not.
+    graph.eliminate_dead_code(lambda node: node.op != "call_function")
+
+
+def copy_for_host(weight: Node, readers: Collection[Node]) -> None:
+    """Let `readers` see a weight through a copy that the GPU makes, so the GPU alone owns it."""
+    if readers and not value_refusal(nodes.example(weight)):
+        copy = clone(weight)
+        for reader in readers:
+            reader.replace_input_with(weight, copy)
+
+
+def host_readers(node: Node) -> list[Node]:
+    return [user for user in node.users if user.op == "output" or refusal(user)]
+
+
+def clone(placeholder: Node) -> Node:
+    first_call = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
+    return insert_call(first_call, aten.clone.default, placeholder)
+
+
+def insert_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new call that is attributed to the same layer and source line as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    inherited = ("nn_module_stack", "stack_trace", "from_node", "debug_handle")
+    node.meta = {key: before.meta[key] for key in inherited if key in before.meta}
+    with _fake_mode(before.graph):
+        node.meta["val"] = op(*nodes.example(args), **kwargs)
+    return node
+
+
+def _fake_mode(graph: Graph) -> Any:
+    examples = (value for node in graph.nodes for value in nodes.leaves(nodes.example(node)))
+    return next(value.fake_mode for value in examples if isinstance(value, torch.Tensor))
+
+
+def _read_from_storage_order(node: Node) -> None:
+    """`as_strided` addresses its input's storage, but every tensor here will be row-major."""
+    source: Any = node.args[0]
+    if not refusal(node):
+        return
+    base = source
+    while nodes.is_getitem(base) or getattr(nodes.overload(base), "is_view", False):
+        base = base.args[0]
+    order = list(nodes.example(base).dim_order())
+    flat = insert_call(node, aten.permute.default, base, order)
+    offset = nodes.arguments(node)["storage_offset"]
+    if offset is None:
+        offset = nodes.example(source).storage_offset()
+    node.args, node.kwargs = (flat, *node.args[1:3], offset), {}
