@@ -1,0 +1,116 @@
+"""The CPU kernels that need no torch: size arithmetic, views, casts and copies.
+
+Each takes the leading arguments of its call, and the interpreter casts the result to the dtype of
+the call's last value. Arrays are never changed once made, so a view serves as a copy.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _copy(target: np.ndarray, source: Any) -> np.ndarray:
+    return np.broadcast_to(source, target.shape)
+
+
+def _expand(x: np.ndarray, size: list[int]) -> np.ndarray:
+    padded = (1,) * (len(size) - x.ndim) + x.shape
+    return np.broadcast_to(x, [old if n == -1 else n for old, n in zip(padded, size, strict=True)])
+
+
+def _index(x: np.ndarray, dim: int, index: int | slice) -> np.ndarray:
+    return x[(slice(None),) * range(x.ndim)[dim] + (index, Ellipsis)]
+
+
+def _slice(x: np.ndarray, dim: int, start: int | None, end: int | None, step: int) -> np.ndarray:
+    return _index(x, dim, slice(start, end, step))
+
+
+def _squeeze(x: np.ndarray, dims: list[int]) -> np.ndarray:
+    return x.squeeze(tuple(dim for dim in dims if x.ndim and x.shape[dim] == 1))
+
+
+def _size_product(a: Any, b: Any) -> Any:
+    # Python's integers have no limit, so a loop of products would fill the memory.
+    if isinstance(product := a * b, int) and product.bit_length() > 64:
+        raise OverflowError(f"{a} * {b} does not fit 64 bits")
+    return product
+
+
+def append_row(stack: np.ndarray | None, row: np.ndarray, index: int, rows: int) -> np.ndarray:
+    """Rows 0 to `index` of a loop's result. Earlier rows are kept in place, not copied."""
+    if index == 0 or stack is None or stack.base is None:
+        storage = np.zeros((rows, *row.shape), row.dtype)
+    else:
+        storage = stack.base
+    storage[index] = row
+    return storage[: index + 1]
+
+
+_ARITHMETIC: dict[str, tuple[int, Callable[..., Any]]] = {
+    f"executorch_prim::{name}.Scalar": kernel
+    for name, kernel in {
+        "add": (2, operator.add),
+        "sub": (2, operator.sub),
+        "mul": (2, _size_product),
+        "floordiv": (2, operator.floordiv),
+        "truediv": (2, operator.truediv),
+        "mod": (2, operator.mod),
+        "eq": (2, operator.eq),
+        "ne": (2, operator.ne),
+        "gt": (2, operator.gt),
+        "lt": (2, operator.lt),
+        "ge": (2, operator.ge),
+        "le": (2, operator.le),
+        "neg": (1, operator.neg),
+        "ceil": (1, math.ceil),
+        "floor": (1, math.floor),
+        "round": (1, round),
+        "trunc": (1, math.trunc),
+        "sym_float": (1, float),
+        "sym_int": (1, int),
+        "sym_max": (2, max),
+        "sym_min": (2, min),
+        "sym_not": (1, operator.not_),
+        "sym_ite": (3, lambda condition, yes, no: yes if condition else no),
+    }.items()
+}
+
+KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
+    **_ARITHMETIC,
+    "executorch_prim::mod.int": (2, operator.mod),
+    "executorch_prim::et_view.default": (2, np.reshape),
+    "aten::sym_size.int": (2, lambda x, dim: x.shape[dim]),
+    "aten::sym_numel.default": (1, np.size),
+    "aten::_local_scalar_dense.default": (1, lambda x: x.item()),
+    "aten::copy_.default": (2, _copy),
+    "aten::copy.out": (2, _copy),
+    "aten::_to_copy.out": (1, _same),
+    "aten::alias_copy.out": (1, _same),
+    "aten::clone.out": (1, _same),
+    "aten::detach_copy.out": (1, _same),
+    "aten::lift_fresh_copy.out": (1, _same),
+    "aten::expand_copy.out": (2, _expand),
+    "aten::permute_copy.out": (2, np.transpose),
+    "aten::select_copy.int_out": (3, _index),
+    "aten::slice_copy.Tensor_out": (5, _slice),
+    "aten::squeeze_copy.dim_out": (2, lambda x, dim: _squeeze(x, [dim])),
+    "aten::squeeze_copy.dims_out": (2, _squeeze),
+    "aten::t_copy.out": (1, np.transpose),
+    "aten::transpose_copy.int_out": (3, lambda x, a, b: x.swapaxes(a, b) if x.ndim else x),
+    "aten::unsqueeze_copy.out": (2, np.expand_dims),
+    "aten::view_copy.out": (2, np.reshape),
+    "dim_order_ops::_clone_dim_order.out": (1, _same),
+    "dim_order_ops::_to_dim_order_copy.out": (1, _same),
+    "dim_order_ops::_empty_dim_order.out": (1, np.zeros),
+}
+"""Operator name to the number of arguments that its kernel takes, and the kernel."""
+
+APPEND_ROW = "executorch_prim::et_copy_index.tensor"

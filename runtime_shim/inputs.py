@@ -1,0 +1,200 @@
+"""A method's signature, and turning what a caller holds into what the method takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serialization import InputError, pte
+from serialization.dtypes import ScalarType
+from serialization.metadata import InputInfo, MethodInfo
+
+
+@dataclass(frozen=True, slots=True)
+class ValueSpec:
+    """An input or an output. One that is not a tensor has no shape, and a Python type's name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None = None
+    """The largest shape."""
+    min_shape: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        if self.shape is None or self.min_shape is None:
+            return self.dtype
+        axes = (
+            str(high) if low == high else f"{low}..{high}"
+            for low, high in zip(self.min_shape, self.shape, strict=True)
+        )
+        return f"{self.dtype}[{', '.join(axes)}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+
+
+def signature_of(method: pte.Method, info: MethodInfo | None) -> Signature:
+    """Names and lower bounds come from the metadata, where it agrees with the program."""
+    inputs = [InputInfo(f"input_{index}") for index in range(len(method.inputs))]
+    outputs = [f"output_{index}" for index in range(len(method.outputs))]
+    if info and len({item.name for item in info.inputs}) == len(info.inputs) == len(inputs):
+        inputs = info.inputs
+    if info and len(set(info.outputs)) == len(info.outputs) == len(outputs):
+        outputs = info.outputs
+    return Signature(
+        tuple(
+            _spec(item.name, method.values[index], item.min_shape)
+            for item, index in zip(inputs, method.inputs, strict=True)
+        ),
+        tuple(
+            _spec(name, method.values[index], None)
+            for name, index in zip(outputs, method.outputs, strict=True)
+        ),
+    )
+
+
+def _spec(name: str, value: pte.Value, lower: Sequence[int] | None) -> ValueSpec:
+    if not isinstance(value, pte.Tensor):
+        return ValueSpec(name, "None" if value is None else type(value).__name__)
+    shape = value.layout.sizes if value.bounded else (2**31 - 1,) * len(value.layout.sizes)
+    if not value.dynamic:
+        lower = shape
+    elif lower is None or len(lower) != len(shape):
+        lower = (0,) * len(shape)
+    return ValueSpec(name, value.layout.scalar_type.name, shape, tuple(lower))
+
+
+class Binder:
+    """Checks and converts one method's arguments."""
+
+    def __init__(self, method: pte.Method, signature: Signature, label: str) -> None:
+        self._label = label
+        self._specs = signature.inputs
+        self._dtypes = [
+            None if spec.shape is None else ScalarType[spec.dtype].numpy() for spec in self._specs
+        ]
+        # Export writes a plain scalar's value into the graph, and leaves the input unused.
+        scalars = {i for i in method.inputs if not isinstance(method.values[i], pte.Tensor)}
+        unused = scalars - _used_values(method) if scalars else scalars
+        self._fixed = {
+            position: method.values[index]
+            for position, index in enumerate(method.inputs)
+            if index in unused
+        }
+
+    def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """The arguments in the method's order."""
+        if not named and len(positional) == len(self._specs):
+            return positional
+        names = [spec.name for spec in self._specs]
+        rest = names[len(positional) :]
+        if unknown := [name for name in named if name not in names]:
+            problem = f"has no input {unknown[0]!r}"
+        elif twice := [name for name in named if name not in rest]:
+            problem = f"got input {twice[0]!r} both by position and by name"
+        elif len(positional) + len(named) != len(names):
+            problem = f"got {len(positional) + len(named)} inputs"
+        else:
+            return [*positional, *(named[name] for name in rest)]
+        expected = ", ".join(f"{spec.name}: {spec}" for spec in self._specs)
+        raise InputError(f"{self._label} {problem}; it takes {len(names)} ({expected})")
+
+    def convert(self, arguments: Sequence[Any]) -> list[Any]:
+        converted = []
+        for position, (spec, dtype) in enumerate(zip(self._specs, self._dtypes, strict=True)):
+            try:
+                if dtype is None:
+                    value = self._scalar(position, spec, arguments[position])
+                else:
+                    value = _tensor(spec, dtype, arguments[position])
+            except _Mismatch as error:
+                raise InputError(f"{self._label}: input {spec.name!r} {error}") from None
+            converted.append(value)
+        return converted
+
+    def _scalar(self, position: int, spec: ValueSpec, value: Any) -> Any:
+        if getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if spec.dtype == "float" and type(value) is int:
+            value = float(value)
+        if ("None" if value is None else type(value).__name__) != spec.dtype:
+            raise _Mismatch(f"must be {spec.dtype}, not {type(value).__name__}")
+        if position in self._fixed and value != self._fixed[position]:
+            raise _Mismatch(f"was fixed to {self._fixed[position]!r} at export, but is {value!r}")
+        return value
+
+
+class _Mismatch(Exception):
+    """Completes the sentence "input 'x' ..."."""
+
+
+def _used_values(method: pte.Method) -> set[int]:
+    used = set(method.outputs)
+    for value in method.values:
+        if isinstance(value, pte.References):
+            used.update(value.items)
+    for step in method.instructions:
+        match step:
+            case pte.KernelCall(args=args) | pte.DelegateCall(args=args):
+                used.update(args)
+            case pte.Move(source=index) | pte.JumpFalse(condition=index):
+                used.add(index)
+    return used
+
+
+def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any) -> np.ndarray:
+    try:
+        array = as_array(value)
+    except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
+        reason = str(error).partition("\n")[0]
+        raise _Mismatch(f"is a {type(value).__name__} that numpy cannot read: {reason}") from None
+    if array.dtype != dtype:
+        if array.dtype.kind in "OSU":
+            raise _Mismatch(f"must be {spec}, but is a {type(value).__name__} of no numeric type")
+        array = _cast(array, dtype, is_literal=isinstance(value, int | list | tuple))
+    assert spec.shape is not None and spec.min_shape is not None
+    if array.shape != spec.shape and (
+        array.ndim != len(spec.shape)
+        or not all(
+            low <= size <= high
+            for low, size, high in zip(spec.min_shape, array.shape, spec.shape, strict=True)
+        )
+    ):
+        raise _Mismatch(f"has shape {list(array.shape)}, but must be {spec}")
+    return array
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A numpy view of the caller's data where one is possible, and a copy otherwise."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if hasattr(value, "requires_grad") and hasattr(value, "detach"):
+        # A torch tensor, known by its looks so that torch need not be imported.
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        if str(value.dtype) == "torch.bfloat16":
+            return np.asarray(value.view(value.short().dtype)).view(ScalarType.bfloat16.numpy())
+        return np.asarray(value.numpy())
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def _cast(array: np.ndarray, dtype: np.dtype[Any], *, is_literal: bool) -> np.ndarray:
+    """Change the width but not the kind: integers where floats belong are usually a mistake."""
+    source, target = _kind(array.dtype), _kind(dtype)
+    if source != target and not (is_literal and (target == "f" or array.size == 0)):
+        raise _Mismatch(f"has dtype {array.dtype.name}, but must be {dtype.name}")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        lost = result != array if target == "i" else np.isfinite(array) & ~np.isfinite(result)
+    if lost.any():
+        raise _Mismatch(f"holds {array[lost][0]}, which its dtype {dtype.name} cannot represent")
+    return result
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    return "i" if dtype.kind in "biu" else "f" if "float" in dtype.name else dtype.kind

@@ -1,0 +1,238 @@
+"""`load()` and the program that it returns."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runtime_shim.cpu_values import HostData
+from runtime_shim.inputs import Binder, Signature, as_array, signature_of
+from runtime_shim.interpreter import Interpreter, check_operators
+from serialization import FormatError, InputError, UnsupportedError, pte
+from serialization.model import Model, Source
+
+if TYPE_CHECKING:
+    from runtime_shim.delegate import Delegate
+    from runtime_shim.device import DeviceInfo
+    from runtime_shim.engine import Engine, EngineStats
+
+Progress = Callable[[int, int], None]
+_SOURCE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+def load(
+    source: Source,
+    *,
+    data: Source | Iterable[Source] = (),
+    device: int | str | None = None,
+    verify: bool = True,
+    memory_budget: int | None = None,
+) -> "Program":
+    """Open a .pte, from a path or from bytes. No weight is read until an operator needs it.
+
+    Args:
+        data: .ptd files. Those beside the .pte are found without being named.
+        device: an index or part of a name, as `vkpte devices` lists them. Default: the best.
+        verify: check each weight against its SHA256 as it is read.
+        memory_budget: the most bytes of weights that may be resident; the rest are streamed.
+    """
+    is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
+    files: list[Any] = list(data) if is_many else [data]  # type: ignore[arg-type]
+    for item in (source, *files):
+        if not isinstance(item, _SOURCE_TYPES):
+            raise InputError(f"load() takes paths or bytes, not {type(item).__name__}")
+    if memory_budget is not None:
+        if not isinstance(memory_budget, int | np.integer) or memory_budget <= 0:
+            raise InputError(f"memory_budget must be a positive integer, not {memory_budget!r}")
+        memory_budget = int(memory_budget)
+    return Program(Model(source, files), device, verify, memory_budget)
+
+
+class Program:
+    """A loaded .pte; get one from `load()`. Threads may share it, and their calls take turns."""
+
+    def __init__(
+        self, model: Model, device: int | str | None, verify: bool, memory_budget: int | None
+    ) -> None:
+        self._model = model
+        self._lock = threading.RLock()
+        self._closed = False
+        self._engine: Engine | None = None
+        self._host = HostData(model, verify)
+        self._methods: dict[str, tuple[Binder, Interpreter]] = {}
+        self._signatures: dict[str, Signature] = {}
+        self._objects = _Objects(model, verify)
+        try:
+            model.require_data()
+            check_operators(list(model.program.methods.values()), model.origin)
+            if model.graphs:
+                # Imported here so that a program without delegates needs no Vulkan loader.
+                from runtime_shim import engine
+
+                self._engine = engine.Engine(
+                    model.data,
+                    device=device,
+                    verify=verify,
+                    memory_budget=memory_budget,
+                    weight_names=model.metadata.weights,
+                )
+            for method in model.program.methods.values():
+                self._add_method(method)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def methods(self) -> Mapping[str, Signature]:
+        """Each method's inputs and outputs, by its name."""
+        return MappingProxyType(self._signatures)
+
+    @property
+    def objects(self) -> Mapping[str, bytes]:
+        """The objects stored at export. Each is read when asked for, and never unpickled."""
+        return self._objects
+
+    @property
+    def device(self) -> "DeviceInfo | None":
+        """The device in use, or None if the program has no Vulkan delegate."""
+        return self._engine.device_info if self._engine else None
+
+    @property
+    def stats(self) -> "EngineStats":
+        """A snapshot of memory use and of the work done so far."""
+        from runtime_shim.engine import EngineStats
+
+        with self._open():
+            return self._engine.stats() if self._engine else EngineStats()
+
+    def run(self, /, *inputs: Any, method: str = "forward", **named: Any) -> list[np.ndarray]:
+        """Run a method on flat inputs, given by position or by name. The outputs are yours."""
+        with self._open():
+            binder, interpreter = self._find(method)
+            arguments = binder.arrange(inputs, named)
+            outputs, changed = interpreter.run(binder.convert(arguments))
+        for position, value in zip(interpreter.layout.changed_inputs, changed, strict=True):
+            target = as_array(arguments[position])
+            if target.flags.writeable and target.shape == value.shape:
+                np.copyto(target, value, casting="unsafe")
+        return outputs
+
+    def prepare(self, method: str | None = None) -> None:
+        """Plan and compile one method, or all, for the largest shapes. No weight is read."""
+        with self._open():
+            for interpreter in self._select(method):
+                interpreter.prepare()
+                for delegate in interpreter.delegates:
+                    delegate.prepare()
+
+    def prepack(self, method: str | None = None, *, progress: Progress | None = None) -> None:
+        """Prepare, and load the weights now instead of during the first run.
+
+        `progress(done_bytes, total_bytes)` is called as each delegate's weights arrive.
+        """
+        with self._open():
+            for interpreter in self._select(method):
+                interpreter.prepare()
+                for delegate in interpreter.delegates:
+                    delegate.prepack(progress)
+
+    def reset(self) -> None:
+        """Restore every mutable buffer to its initial value."""
+        with self._open():
+            self._host.state.clear()
+            if self._engine:
+                self._engine.reset()
+
+    def close(self) -> None:
+        """Release the device memory and the files. Closing twice is harmless."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._methods.clear()
+            self._host.release()
+            with self._model:
+                if self._engine:
+                    self._engine.close()
+
+    def __enter__(self) -> "Program":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Program {self._model.origin!r} with methods {list(self._signatures)}>"
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise InputError(f"{self._model.origin}: the program is closed; load it again")
+            yield
+
+    def _find(self, method: str) -> tuple[Binder, Interpreter]:
+        if not isinstance(method, str) or method not in self._methods:
+            known = ", ".join(map(repr, self._methods))
+            raise InputError(f"{self._model.origin} has no method {method!r}; it has {known}")
+        return self._methods[method]
+
+    def _select(self, method: str | None) -> list[Interpreter]:
+        return [self._find(name)[1] for name in (self._methods if method is None else [method])]
+
+    def _add_method(self, method: pte.Method) -> None:
+        label = f"{self._model.origin}: method {method.name!r}"
+        delegates = [
+            self._delegate(item, f"{label}, delegate {index}")
+            for index, item in enumerate(method.delegates)
+        ]
+        for step in method.instructions:
+            if isinstance(step, pte.DelegateCall):
+                graph = self._model.graphs[method.delegates[step.delegate].blob].graph
+                if len(step.args) != (count := len(graph.input_ids) + len(graph.output_ids)):
+                    raise FormatError(
+                        f"{label} passes {len(step.args)} values to a delegate that has {count}; "
+                        "export it again"
+                    )
+        signature = signature_of(method, self._model.metadata.methods.get(method.name))
+        self._signatures[method.name] = signature
+        self._methods[method.name] = (
+            Binder(method, signature, label),
+            Interpreter(method, delegates, self._engine, self._host, label),
+        )
+
+    def _delegate(self, item: pte.Delegate, label: str) -> "Delegate":
+        source = self._model.graphs.get(item.blob)
+        if source is None or self._engine is None:
+            raise UnsupportedError(
+                f"{label} is for the backend {item.backend!r}; only Vulkan delegates run here"
+            )
+        return self._engine.delegate(source.graph, source.inline, label)
+
+
+class _Objects(Mapping[str, bytes]):
+    def __init__(self, model: Model, verify: bool) -> None:
+        self._model = model
+        self._verify = verify
+
+    def __getitem__(self, name: str) -> bytes:
+        key = self._model.metadata.objects[name].key
+        blob = self._model.data[key]
+        content = blob.read()
+        self._model.check_unchanged(blob)
+        if self._verify:
+            self._model.check(key, content)
+        return content
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._model.metadata.objects
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._model.metadata.objects)
+
+    def __len__(self) -> int:
+        return len(self._model.metadata.objects)

@@ -1,0 +1,177 @@
+"""A .pte opened together with its metadata, its Vulkan graphs and its .ptd files."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from serialization import pte
+from serialization.byte_range import ByteRange, StrPath
+from serialization.delegate_blob import BACKEND_ID, read_delegate
+from serialization.errors import FormatError, IntegrityError, MissingDataError, VkpteError
+from serialization.limits import MAX_METADATA_BYTES
+from serialization.metadata import METADATA_KEY, Metadata
+from serialization.named_data import NamedDataMap, is_digest
+from serialization.ptd import PtdFile, read_ptd
+from serialization.pte_reader import read_pte
+from serialization.vk_graph import VkGraph
+
+Source = StrPath | bytes | bytearray | memoryview
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    graph: VkGraph
+    inline: ByteRange
+
+
+class Model:
+    """Opening reads the structure and no weight. Files stay open until `close()`."""
+
+    def __init__(self, source: Source, data: Iterable[Source] = ()) -> None:
+        self._stamps: dict[ByteRange, Hashable] = {}
+        self.data_files: list[PtdFile] = []
+        self.graphs: dict[ByteRange, Graph] = {}
+        """By the delegate's blob, for the Vulkan delegates only."""
+        self.needed: dict[str, int] = {}
+        """Every key that the program refers to, with the least size that it must have."""
+        try:
+            self.program = read_pte(self._open(source))
+            self.origin = self.program.file.origin
+            self.metadata = self._read_metadata()
+            self.data = NamedDataMap(self.program.named_data)
+            self._read_methods()
+            for item in data:
+                self._attach(read_ptd(self._open(item)))
+            if isinstance(source, str | os.PathLike):
+                self._discover(Path(source))
+        except BaseException:
+            self.close()
+            raise
+
+    def missing(self) -> list[str]:
+        return [key for key in self.needed if key not in self.data]
+
+    def describe(self, key: str) -> str:
+        """A key as a user knows it: by its parameter or object name, where the file has one."""
+        names = self.metadata.weights.get(key) or [
+            name for name, info in self.metadata.objects.items() if info.key == key
+        ]
+        return f"{names[0]!r} (key {key[:12]})" if names else repr(key)
+
+    def require_data(self) -> None:
+        """Raise unless every needed key is present, and large enough."""
+        if missing := self.missing():
+            found = {Path(item.file.origin).name for item in self.data_files}
+            absent = [name for name in self.metadata.data_files if name not in found]
+            remedy = (
+                f"put {', '.join(map(repr, absent))} beside it, or give the path as data"
+                if absent
+                else "give the .ptd file that holds it as data"
+            )
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise MissingDataError(
+                f"{self.origin}: no data for {self.describe(missing[0])}{more}; {remedy}"
+            )
+        for key, size in self.needed.items():
+            if (blob := self.data[key]).size < size:
+                raise FormatError(
+                    f"{blob.origin}: {self.describe(key)} has {blob.size} bytes, "
+                    f"but {self.origin} needs {size}"
+                )
+
+    def check(self, key: str, content: bytes | memoryview) -> None:
+        """Raise if `content`, just read, is not what a content-addressed key promises."""
+        if is_digest(key) and hashlib.sha256(content).hexdigest() != key:
+            raise IntegrityError(
+                f"{self.data[key].origin}: {self.describe(key)} does not match its SHA256; "
+                "the file is damaged, so fetch or export it again"
+            )
+
+    def check_unchanged(self, blob: ByteRange) -> None:
+        """For bytes without a digest: raise if their file was written to since it was opened."""
+        for file, stamp in self._stamps.items():
+            if file.origin == blob.origin and file.stamp() != stamp:
+                raise IntegrityError(f"{file.origin}: changed after it was loaded; load it again")
+
+    def close(self) -> None:
+        for file in self._stamps:
+            file.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, source: Source) -> ByteRange:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return ByteRange.from_bytes(source)
+        file = ByteRange.open(source)
+        self._stamps[file] = file.stamp()
+        return file
+
+    def _read_metadata(self) -> Metadata:
+        blob = self.program.named_data.get(METADATA_KEY)
+        if blob is None:
+            return Metadata()
+        if blob.size > MAX_METADATA_BYTES:
+            raise FormatError(
+                f"{self.origin}: {blob.size} bytes of metadata; the limit is {MAX_METADATA_BYTES}"
+            )
+        return Metadata.from_bytes(blob.read(), self.origin)
+
+    def _read_methods(self) -> None:
+        needs = [(info.key, 0) for info in self.metadata.objects.values()]
+        unclaimed = self.program.file.size
+        for method in self.program.methods.values():
+            needs += [
+                (value.name, value.layout.nbytes)
+                for value in method.values
+                if isinstance(value, pte.Tensor) and value.external
+            ]
+            for delegate in method.delegates:
+                if delegate.backend != BACKEND_ID or delegate.blob in self.graphs:
+                    continue
+                # Overlapping blobs would make the work of parsing quadratic in the file's size.
+                if (unclaimed := unclaimed - delegate.blob.size) < 0:
+                    raise FormatError(f"{self.origin}: damaged .pte: its delegates overlap")
+                graph, inline = read_delegate(delegate.blob)
+                self.graphs[delegate.blob] = Graph(graph, inline)
+                needs += [(c.named_key, c.length) for c in graph.constants if c.named_key]
+        for key, size in needs:
+            self.needed[key] = max(size, self.needed.get(key, 0))
+
+    def _attach(self, file: PtdFile) -> None:
+        self.data_files.append(file)
+        self.data.add(file.named_data)
+
+    def _discover(self, path: Path) -> None:
+        """Look beside the .pte for what is missing: in the files it names, then in the rest."""
+        named = [path.with_name(name) for name in self.metadata.data_files]
+        named = named or [path.with_suffix(".ptd")]
+        for candidate in named:
+            if self.missing() and os.path.isfile(candidate):
+                self._attach(read_ptd(self._open(candidate)))
+        if not self.missing():
+            return
+        for candidate in sorted(set(path.parent.glob("*.ptd")) - set(named)):
+            # Only a digest proves that a stranger's blob is the right one: another model's
+            # "linear.weight" would load, and answer wrongly.
+            wanted = [
+                key
+                for key in self.missing()
+                if is_digest(key) or candidate.name == "_default_external_constant.ptd"
+            ]
+            if not wanted:
+                continue
+            with contextlib.suppress(VkpteError):  # A damaged neighbour is not this model's fault.
+                file = read_ptd(self._open(candidate))
+                if found := {key: file.named_data[key] for key in wanted if key in file.named_data}:
+                    self.data_files.append(file)
+                    self.data.add(found)
+                else:
+                    del self._stamps[file.file]
+                    file.file.close()

@@ -1,0 +1,1 @@
+"""The command line, and the tools that need both the exporter and the runtime."""
