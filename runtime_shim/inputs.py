@@ -68,6 +68,26 @@ def _spec(name: str, value: pte.Value, lower: Sequence[int] | None) -> ValueSpec
     return ValueSpec(name, value.layout.scalar_type.name, shape, tuple(lower))
 
 
+def arrange(
+    specs: Sequence[ValueSpec], positional: Sequence[Any], named: Mapping[str, Any], label: str
+) -> Sequence[Any]:
+    """The arguments in the method's order."""
+    if not named and len(positional) == len(specs):
+        return positional
+    names = [spec.name for spec in specs]
+    rest = names[len(positional) :]
+    if unknown := [name for name in named if name not in names]:
+        problem = f"has no input {unknown[0]!r}"
+    elif twice := [name for name in named if name not in rest]:
+        problem = f"got input {twice[0]!r} both by position and by name"
+    elif len(positional) + len(named) != len(names):
+        problem = f"got {len(positional) + len(named)} inputs"
+    else:
+        return [*positional, *(named[name] for name in rest)]
+    expected = ", ".join(f"{spec.name}: {spec}" for spec in specs)
+    raise InputError(f"{label} {problem}; it takes {len(names)} ({expected})")
+
+
 class Binder:
     """Checks and converts one method's arguments."""
 
@@ -87,21 +107,7 @@ class Binder:
         }
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        """The arguments in the method's order."""
-        if not named and len(positional) == len(self._specs):
-            return positional
-        names = [spec.name for spec in self._specs]
-        rest = names[len(positional) :]
-        if unknown := [name for name in named if name not in names]:
-            problem = f"has no input {unknown[0]!r}"
-        elif twice := [name for name in named if name not in rest]:
-            problem = f"got input {twice[0]!r} both by position and by name"
-        elif len(positional) + len(named) != len(names):
-            problem = f"got {len(positional) + len(named)} inputs"
-        else:
-            return [*positional, *(named[name] for name in rest)]
-        expected = ", ".join(f"{spec.name}: {spec}" for spec in self._specs)
-        raise InputError(f"{self._label} {problem}; it takes {len(names)} ({expected})")
+        return arrange(self._specs, positional, named, self._label)
 
     def convert(self, arguments: Sequence[Any]) -> list[Any]:
         converted = []

@@ -61,7 +61,7 @@ _ITEMSIZES = {
     for kind in ScalarType
 }
 
-VK_SCALAR_TYPES = {
+VK_SCALAR_TYPES: dict[VkDataType, ScalarType] = {
     kind: ScalarType[kind.name.lower()] for kind in VkDataType if kind != VkDataType.UNSET
 }
 

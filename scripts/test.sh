@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Sets everything up, then runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/environment.sh
+VKPTE_VALIDATE=1 vkpte devices >/dev/null 2>&1 || apt_install vulkan-validationlayers
+vkpte devices
+exec python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -1,0 +1,40 @@
+"""That the benchmarks measure what they say. No test asserts a speed or a memory target."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import runtime_shim
+
+
+def test_speed_times_both_runtimes(vkpte):
+    result = vkpte("bench", "speed", "-m", "mlp-2x32", "--runs", 2, "--no-ncnn", "--json").json
+    ours, eager = result["results"]
+    assert (ours["runtime"], eager["runtime"]) == ("vkpte", "eager")
+    assert eager["vkpte_ratio"] == ours["median_s"] / eager["median_s"]
+
+
+def test_speed_refuses_to_time_a_wrong_answer(vkpte, monkeypatch):
+    monkeypatch.setattr(runtime_shim.Program, "run", lambda *_, **__: [np.full((1, 8), np.nan)])
+    result = vkpte("bench", "speed", "-m", "mlp-1x8", "--runs", 1, "--no-ncnn")
+    assert (result.status, result.out) == (1, "")
+    assert "its time is void" in result.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.usefixtures("folder")
+def test_memory_measures_every_variant_and_plots(vkpte):
+    options = ["-i", "in.npz", "--memory-budget", "1MiB", "--plot", "m.png", "--json"]
+    (result,) = vkpte("bench", "memory", "base.pte", *options).json["results"]
+    runs = result["runs"]
+    assert [run["variant"] for run in runs] == [
+        "named data",
+        "budget 1.0 MiB",
+        "inline, lazy",
+        "inline, read whole",
+    ]
+    assert len({run["outputs_sha256"] for run in runs}) == 1
+    assert runs[0]["stages"][-1]["device_bytes"] >= result["weight_bytes"] > 0
+    assert Path("m.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,79 @@
+"""Model inputs and outputs as .npy and .npz files. Nothing is pickled or unpickled."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from serialization import FileError, FormatError, InputError
+from serialization.atomic import atomic_write
+
+
+def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """Arrays by position and by name, from `FILE.npy`, `NAME=FILE.npy` and `FILE.npz` items."""
+    positional: list[np.ndarray] = []
+    named: dict[str, np.ndarray] = {}
+    for item in items:
+        name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
+        if not path:
+            name, path = "", item
+        arrays = _read(path)
+        if name and len(arrays) != 1:
+            raise InputError(f"{path} holds {len(arrays)} arrays, but {name!r} takes one")
+        # `np.savez` calls its positional arguments arr_0, arr_1 and so on.
+        unnamed = [f"arr_{index}" for index in range(len(arrays))]
+        if name:
+            arrays = {name: next(iter(arrays.values()))}
+        else:
+            positional += [arrays.pop(key) for key in unnamed if key in arrays]
+        if twice := arrays.keys() & named.keys():
+            raise InputError(f"the input {twice.pop()!r} is given twice")
+        named |= arrays
+    return positional, named
+
+
+def _read(path: str) -> dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+                raise FormatError(f"{path}: not a .npy or .npz file")
+            file.seek(0)
+            content = np.load(file, allow_pickle=False)
+            return {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+    except OSError as error:
+        raise FileError(f"{path}: cannot open: {error.strerror or error}") from None
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        raise FormatError(f"{path}: cannot read its arrays: {error}") from None
+
+
+def check_destination(path: Path, count: int) -> None:
+    """Called before a run, so that its result is not lost to a wrong name."""
+    if path.suffix not in (".npy", ".npz"):
+        raise InputError(f"{path}: the output's name must end in .npz or .npy")
+    if path.suffix == ".npy" and count != 1:
+        raise InputError(f"{path}: a .npy holds one array, but there are {count}; use .npz")
+    if not path.parent.is_dir():
+        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    # The formats have no bfloat16, whose values float32 holds exactly, and no None.
+    stored = {
+        name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+        for name, array in arrays.items()
+    }
+    stored |= {name: np.empty(0) for name, array in arrays.items() if array.dtype == object}
+    with atomic_write(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(stored.values())), allow_pickle=False)
+            return
+        # Not `np.savez`, which takes names as keywords and so cannot store one called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in stored.items():
+                member = name.replace("/", "_").replace("\\", "_")
+                with archive.open(f"{member}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, array, allow_pickle=False)

@@ -1,0 +1,128 @@
+"""Plans the memory measurements for a model or a file, and relates them to its weights."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from serialization import VkpteError
+from serialization.atomic import atomic_write
+from serialization.inline_layout import write_inline
+from serialization.model import Model
+from vkpte.bench import rss
+from vkpte.bench.workers import in_fresh_process
+from vkpte.output import size_text
+from vkpte.weight_files import weights_of
+
+MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "mlp-160x2048")
+_TRIVIAL = "mlp-1x8"
+_MLP_BUDGET = 64 * 2**20
+# Past this, the baselines' second copy of the weights may not fit the machine.
+_MAX_BASELINE_BYTES = 2**30
+
+
+class Bench:
+    def __init__(self, device: str | None, budget: int | None) -> None:
+        rss.current()  # Fails now, where there is no /proc.
+        self._device = device
+        self._budget = budget
+        self._folder = Path(tempfile.mkdtemp(prefix="vkpte-bench-"))
+
+    def __enter__(self) -> "Bench":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @cached_property
+    def trivial(self) -> dict[str, Any]:
+        """What Python, numpy and the driver cost with next to no model."""
+        path, inputs, _ = self._export(_TRIVIAL, "trivial")
+        self._run(path, inputs)
+        return self._run(path, inputs)
+
+    def measure_model(self, name: str) -> dict[str, Any]:
+        path, inputs, export = self._export(name, "model")
+        is_large_mlp = name.startswith("mlp") and export["model_bytes"] > 2 * _MLP_BUDGET
+        budget = self._budget or (_MLP_BUDGET if is_large_mlp else None)
+        return self._measure(path, [], inputs, "forward", budget) | {
+            "model": name,
+            "export": export,
+        }
+
+    def measure_file(
+        self, path: Path, data: Sequence[Path], inputs: list[str], method: str
+    ) -> dict[str, Any]:
+        result = self._measure(path, data, inputs, method, self._budget)
+        return result | {"model": path.name, "export": None}
+
+    def _measure(
+        self, path: Path, data: Sequence[Path], inputs: list[str], method: str, budget: int | None
+    ) -> dict[str, Any]:
+        variants: dict[str, dict[str, Any]] = {"named data": {"path": path, "data": list(data)}}
+        if budget:
+            variants[f"budget {size_text(budget)}"] = variants["named data"] | {
+                "memory_budget": budget
+            }
+        with Model(path, data) as model:
+            model.require_data()
+            size = sum(weight.size for weight in weights_of(model))
+            size += sum(source.inline.size for source in model.graphs.values())
+            if size <= _MAX_BASELINE_BYTES:
+                inline = self._folder / "inline.pte"
+                with atomic_write(inline) as file:
+                    write_inline(file, model)
+                # Our loader reads even inline constants lazily. A runtime that is handed the
+                # delegate's blob as one buffer cannot, which is the cost of that layout.
+                variants["inline, lazy"] = {"path": inline}
+                variants["inline, read whole"] = {"path": inline, "read_whole": True}
+
+        runs, failures = [], []
+        for variant, options in variants.items():
+            try:
+                if not variant.startswith("inline"):
+                    self._run(inputs=inputs, method=method, **options)  # Warms the shader cache.
+                run = self._run(inputs=inputs, method=method, **options)
+            except VkpteError as error:
+                failures.append(f"{variant}: {error}")
+                continue
+            added = run["peak_rss"] - self.trivial["peak_rss"]
+            ratio = added / size if size else None
+            runs.append({"variant": variant, "added_rss": added, "ratio": ratio, **run})
+            if run["outputs_sha256"] != runs[0]["outputs_sha256"]:
+                failures.append(f"{variant}: its outputs differ from those of {runs[0]['variant']}")
+        return {"weight_bytes": size, "runs": runs, "failures": failures}
+
+    def _export(self, name: str, stem: str) -> tuple[Path, list[str], dict[str, Any]]:
+        path, inputs = self._folder / f"{stem}.pte", self._folder / f"{stem}.npz"
+        result = in_fresh_process("export", model=name, path=path, inputs_path=inputs)
+        del result["samples"]
+        return path, [str(inputs)], result
+
+    def _run(
+        self,
+        path: Path,
+        inputs: list[str],
+        method: str = "forward",
+        read_whole: bool = False,
+        **options: Any,
+    ) -> dict[str, Any]:
+        result = in_fresh_process(
+            "run",
+            path=path,
+            inputs=inputs,
+            method=method,
+            read_whole=read_whole,
+            device=self._device,
+            **options,
+        )
+        stages = result["stages"]
+        start, end = stages[0]["time"], stages[-1]["time"]
+        points = [*result.pop("samples"), *((s["time"], s["rss"]) for s in stages[:-1])]
+        points = sorted(point for point in points if start <= point[0] <= end)
+        for stage in stages:
+            stage["time"] -= start
+        kept = points[:: max(1, len(points) // 400)] + points[-1:]
+        return result | {"timeline": [(round(at - start, 4), size) for at, size in kept]}

@@ -1,0 +1,47 @@
+"""The benchmarks' models, each with its inputs."""
+
+import re
+from typing import Any
+
+import torch
+
+from serialization import InputError
+from vkpte.sources import load_source
+
+# Name to checkpoint and tokens.
+_PRETRAINED = {
+    "resnet-50": ("microsoft/resnet-50", None),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 128),
+    "vit": ("google/vit-base-patch16-224", None),
+    "distilgpt2": ("distilbert/distilgpt2", 32),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+}
+
+
+def build(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The model, and its keyword inputs."""
+    if match := re.fullmatch(r"mlp(?:-([1-9]\d*)x([1-9]\d*))?", name):
+        return _mlp(int(match[1] or 16), int(match[2] or 2048))
+    checkpoint, length = _PRETRAINED.get(name, (name, None))
+    source = load_source(checkpoint, length=length)
+    if source.inputs is None:
+        raise InputError(f"{name}: a benchmark needs an eager model, not a traced program")
+    return source.model, source.inputs
+
+
+def _mlp(layers: int, width: int) -> tuple[Any, dict[str, torch.Tensor]]:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential()
+    for _ in range(layers):
+        linear = torch.nn.Linear(width, width)
+        # With the default scale the signal fades, and a wrong early layer would go unseen.
+        torch.nn.init.kaiming_uniform_(linear.weight, nonlinearity="relu")
+        model.extend([linear, torch.nn.ReLU()])
+    return model.eval().requires_grad_(False), {"input": torch.randn(1, width)}
+
+
+def flat_outputs(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        return [result]
+    parts = result.values() if isinstance(result, dict) else result or ()
+    return [tensor for part in parts for tensor in flat_outputs(part)]

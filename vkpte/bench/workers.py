@@ -1,0 +1,136 @@
+"""The measurements that each need a fresh process: `python -m vkpte.bench.workers JOB OUT`."""
+
+import hashlib
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import runtime_shim
+from runtime_shim.inputs import arrange
+from serialization import VkpteError
+from serialization.dtypes import ScalarType
+from vkpte.arrays import read_inputs, write_arrays
+from vkpte.bench import rss
+
+_SAMPLE_S = 0.004
+
+
+def in_fresh_process(job: str, **arguments: Any) -> dict[str, Any]:
+    """The job's result, with "samples" of (time, RSS) taken from outside the process."""
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        result_path = Path(folder, "result.json")
+        request = json.dumps([job, arguments], default=str)
+        command = [sys.executable, "-P", "-m", __name__, request, str(result_path)]
+        samples = []
+        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+            while process.poll() is None:
+                samples.append((time.monotonic(), rss.current(process.pid)))
+                time.sleep(_SAMPLE_S)
+        if process.returncode:
+            log.seek(0)
+            lines = log.read().strip().splitlines()
+            raise VkpteError(lines[-1] if lines else f"the {job} ended with {process.returncode}")
+        return {**json.loads(result_path.read_text()), "samples": samples}
+
+
+def measure_export(model: str, export: Callable[[Any, Any], object]) -> dict[str, Any]:
+    """Peak RSS above the built model, with imports warm and the weights resident."""
+    from vkpte.bench import models
+
+    export(*models.build("mlp-2x8"))
+    module, inputs = models.build(model)
+    tensors = [*module.parameters(), *module.buffers()]
+    for tensor in tensors:
+        # `from_pretrained` only maps its file, and reading that would count against the export.
+        tensor.data = tensor.data.clone()
+    before = rss.reset_peak()
+    started = time.monotonic()
+    export(module, inputs)
+    seconds, added = time.monotonic() - started, rss.peak() - before
+    size = sum(tensor.nbytes for tensor in tensors)
+    return {"added_rss": added, "ratio": added / size, "model_bytes": size, "seconds": seconds}
+
+
+def _export(model: str, path: str, inputs_path: str) -> dict[str, Any]:
+    import vulkan_backend
+
+    def export(module: Any, inputs: Any) -> None:
+        vulkan_backend.export(module, inputs, path)
+        write_arrays(Path(inputs_path), {name: tensor.numpy() for name, tensor in inputs.items()})
+
+    return measure_export(model, export)
+
+
+def _run(
+    path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
+) -> dict[str, Any]:
+    importlib.import_module("runtime_shim.engine")  # So that load() is not charged for it.
+
+    given = read_inputs(inputs)
+    stages: list[dict[str, Any]] = []
+
+    def mark(name: str, device_bytes: int, resident: int | None = None) -> float:
+        now = time.monotonic()
+        resident = resident or rss.current()
+        stages.append({"name": name, "time": now, "rss": resident, "device_bytes": device_bytes})
+        return now
+
+    started = mark("before load", 0)
+    source = Path(path).read_bytes() if read_whole else path
+    with runtime_shim.load(source, **options) as program:
+        loaded = mark("after graph build", program.stats.device_bytes)
+        program.prepare(method)
+        mark("after prepare", program.stats.device_bytes)
+        specs = program.methods[method].inputs
+        arguments = arrange(specs, *given, path) if inputs else [_made_up(spec) for spec in specs]
+        mark("at prepack start", program.stats.device_bytes)
+        program.prepack(method)
+        mark("after prepack", program.stats.device_bytes)
+        digest = _digest(program.run(*arguments, method=method))
+        first_done = mark("after first run", program.stats.device_bytes)
+        mark("peak", program.stats.peak_device_bytes, rss.peak())
+        program.run(*arguments, method=method)
+        next_run = time.monotonic() - first_done
+    return {
+        "stages": stages,
+        "peak_rss": stages[-1]["rss"],
+        "load_s": loaded - started,
+        "first_result_s": first_done - started,
+        "next_run_s": next_run,
+        "outputs_sha256": digest,
+    }
+
+
+def _made_up(spec: runtime_shim.ValueSpec) -> np.ndarray:
+    if spec.shape is None:
+        raise VkpteError(f"cannot make up the input {spec.name!r}; give it with --inputs")
+    return np.ones(spec.shape, ScalarType[spec.dtype].numpy())
+
+
+def _digest(outputs: list[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for output in outputs:
+        if output.dtype != object:
+            digest.update(output.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _main(request: str, result_path: str) -> None:
+    job, arguments = json.loads(request)
+    jobs: dict[str, Callable[..., dict[str, Any]]] = {"export": _export, "run": _run}
+    try:
+        Path(result_path).write_text(json.dumps(jobs[job](**arguments)))
+    except VkpteError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,161 @@
+"""`vkpte bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serialization import FileError, InputError, VkpteError
+from vkpte.commands.options import Data, Device, Inputs, Json, Method, size_option
+from vkpte.output import note, print_json, print_table, progress, say, size_text
+
+app = typer.Typer(no_args_is_help=True, help="Measure speed and memory.")
+
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        "-m",
+        help="mlp, mlp-LAYERSxWIDTH, resnet-50, minilm, vit, distilgpt2, smollm2, "
+        "or a Hugging Face name or folder. Repeatable.",
+    ),
+]
+_MIB = 2**20
+
+
+@app.command()
+def speed(
+    models: Models = None,
+    runs: Annotated[int, typer.Option(min=1, help="Timed runs of each runtime.")] = 7,
+    ncnn: Annotated[bool, typer.Option(help="Also time ncnn, on ResNet-50 and MLPs.")] = True,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Time models on Vulkan beside eager PyTorch and ncnn, and check their answers."""
+    from vkpte.bench import ncnn_runner
+    from vkpte.bench import speed as harness
+    from vkpte.bench.machine import describe_machine
+
+    machine = describe_machine(device)
+    if ncnn and not ncnn_runner.is_installed():
+        note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
+        ncnn = False
+    rows = []
+    for name in models or harness.MODELS:
+        with progress(f"Timing {name}") as advance:
+            rows += harness.measure(name, runs, ncnn, device, advance)
+    if as_json:
+        print_json({"machine": machine, "runs": runs, "results": rows})
+        return
+    _say_machine(machine)
+    print_table(
+        ["Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this", ">Error", "Note"],
+        [
+            (
+                row["model"],
+                row["runtime"],
+                *(f"{row[key] * 1e3:.1f}" for key in ("median_s", "min_s", "max_s")),
+                f"{row['vkpte_ratio']:.2f}",
+                f"{row['error']:.1e}",
+                row["note"],
+            )
+            for row in rows
+        ],
+    )
+    say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
+
+
+@app.command()
+def memory(
+    file: Annotated[Path | None, typer.Argument(help="A .pte. Default: built-in models.")] = None,
+    models: Models = None,
+    inputs: Inputs = None,
+    method: Method = "forward",
+    data: Data = None,
+    memory_budget: Annotated[
+        int | None, size_option("Also run under this budget. Default: 64MiB for large MLPs.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Write a timeline to this .png or .svg.")
+    ] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Measure peak memory at export and at load, each in a fresh process. Linux only."""
+    from vkpte.bench import memory as harness
+    from vkpte.bench.machine import describe_machine
+
+    if file and models:
+        raise InputError("give a .pte file or --model, but not both")
+    if not file and (inputs or data or method != "forward"):
+        raise InputError("--inputs, --data and --method need a .pte file")
+    if plot:
+        from vkpte.bench.plot import plot_timelines
+
+        if plot.suffix not in (".png", ".svg"):
+            raise InputError(f"{plot}: the plot's name must end in .png or .svg")
+        if not plot.parent.is_dir():
+            raise FileError(f"{plot}: cannot write: the folder {plot.parent} does not exist")
+    machine = describe_machine(device)
+    results = []
+    with harness.Bench(device, memory_budget) as bench:
+        if file:
+            with progress(f"Measuring {file.name}"):
+                results.append(bench.measure_file(file, data or [], inputs or [], method))
+        for name in [] if file else models or harness.MODELS:
+            with progress(f"Measuring {name}"):
+                results.append(bench.measure_model(name))
+        trivial = bench.trivial
+    if plot:
+        plot_timelines(plot, results, trivial["peak_rss"], machine["device"])
+    if as_json:
+        print_json({"machine": machine, "trivial": trivial, "results": results})
+    else:
+        _say_machine(machine)
+        _print_memory(results, trivial["peak_rss"])
+    for result in results:
+        for failure in result["failures"]:
+            raise VkpteError(f"{result['model']}: {failure}")
+
+
+def _say_machine(machine: dict[str, Any]) -> None:
+    say(f"{machine['device']}, {machine['driver']}, {machine['cpu_cores']} CPU cores")
+
+
+def _print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
+    for result in results:
+        runs = result["runs"]
+        if runs:
+            print_table(
+                ["Stage", *(f">{run['variant']}" for run in runs)],
+                [
+                    (stages[0]["name"], *map(_stage_text, stages))
+                    for stages in zip(*(run["stages"] for run in runs), strict=True)
+                ],
+                f"{result['model']}: RSS / device memory, in MiB",
+            )
+    print_table(
+        ["Model", ">Weights", "Measured", ">Peak MiB", ">x weights", ">load() ms", ">Next run ms"],
+        [row for result in results for row in _summary_rows(result)],
+        f"Peak RSS. Export: above the built model. Runs: above a trivial model's "
+        f"{size_text(trivial_peak)}, with a warm shader cache.",
+    )
+
+
+def _stage_text(stage: dict[str, Any]) -> str:
+    return f"{stage['rss'] / _MIB:.1f} / {stage['device_bytes'] / _MIB:.1f}"
+
+
+def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    measured = [{"variant": "export", **result["export"]}] if result["export"] else []
+    return [
+        (
+            result["model"],
+            size_text(result["weight_bytes"]),
+            item["variant"],
+            f"{item['added_rss'] / _MIB:.1f}",
+            "" if item["ratio"] is None else f"{item['ratio']:.3f}",
+            *(f"{item[key] * 1e3:.1f}" if key in item else "" for key in ("load_s", "next_run_s")),
+        )
+        for item in measured + result["runs"]
+    ]

@@ -1,0 +1,87 @@
+"""`vkpte run`."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import runtime_shim
+from runtime_shim.inputs import arrange
+from vkpte.arrays import check_destination, read_inputs, write_arrays
+from vkpte.commands.options import Data, Device, Inputs, Json, Method, size_option
+from vkpte.output import note, print_json, print_table, progress, say, size_text
+
+_PREVIEW = 5
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="The .pte file.")],
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz or .npy.")
+    ] = None,
+    method: Method = "forward",
+    data: Data = None,
+    device: Device = None,
+    memory_budget: Annotated[int | None, size_option("Stream weights through this much.")] = None,
+    verify: Annotated[bool, typer.Option(help="Check each weight's SHA256.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Run a .pte file on inputs from .npy or .npz files."""
+    with runtime_shim.load(
+        file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
+    ) as program:
+        if method not in program.methods:
+            program.prepare(method)  # Raises, naming the methods that there are.
+        signature = program.methods[method]
+        arguments = arrange(signature.inputs, *read_inputs(inputs or []), f"{file}: {method!r}")
+        if output:
+            check_destination(output, len(signature.outputs))
+        started = time.perf_counter()
+        with progress(f"Running {file.name}"):
+            results = program.run(*arguments, method=method)
+        seconds = time.perf_counter() - started
+        chosen, stats = program.device, program.stats
+    outputs = {spec.name: array for spec, array in zip(signature.outputs, results, strict=True)}
+    if output:
+        write_arrays(output, outputs)
+
+    if as_json:
+        print_json(
+            {
+                "device": dataclasses.asdict(chosen) if chosen else None,
+                "seconds": seconds,
+                "stats": dataclasses.asdict(stats),
+                "outputs": [
+                    {"name": name, "dtype": a.dtype.name, "shape": a.shape, "first": _first(a)}
+                    for name, a in outputs.items()
+                ],
+            }
+        )
+        return
+    if chosen and chosen.kind == "software":
+        note(f"{chosen.name} is a software device; a GPU is much faster")
+    print_table(
+        ["Output", "Type", "First values"],
+        [(name, f"{a.dtype.name}{list(a.shape)}", _preview(a)) for name, a in outputs.items()],
+    )
+    say(
+        f"{seconds:.2f} s on {chosen.name if chosen else 'the CPU'}, loading included; "
+        f"{size_text(stats.peak_device_bytes)} of device memory"
+    )
+
+
+def _first(array: np.ndarray) -> list[Any]:
+    """JSON has no infinity or NaN, so those are text."""
+    return [
+        str(value) if isinstance(value, float) and not np.isfinite(value) else value
+        for value in array.flat[:_PREVIEW].tolist()
+    ]
+
+
+def _preview(array: np.ndarray) -> str:
+    values = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in _first(array)]
+    return " ".join(values + ["..."] * (array.size > _PREVIEW))
