@@ -1,5 +1,6 @@
 """Export PyTorch models to ExecuTorch .pte files that run on Vulkan."""
 
+import vulkan_backend.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from vulkan_backend.exporter import export
 from vulkan_backend.partitioner import VulkanPartitioner
 from vulkan_backend.report import ExportReport

@@ -1,6 +1,8 @@
 """A constant's bytes under their SHA256, streamed from the model's own memory."""
 
+import ctypes
 import hashlib
+import sys
 from collections.abc import Iterator
 from typing import IO
 
@@ -10,6 +12,8 @@ from serialization.errors import IntegrityError
 from vulkan_backend.constant import Constant, chunks
 
 ALIGNMENT = 16
+
+_TRIM_BYTES = 1 << 20
 
 
 class Blob:
@@ -38,9 +42,18 @@ class Blob:
             )
 
     def _pieces(self) -> Iterator[memoryview]:
-        for chunk in chunks(self.constant.load()):
+        tensor = self.constant.load()
+        if tensor.nbytes > _TRIM_BYTES and (self.constant.sources or tensor.dtype != self.dtype):
+            _return_freed_memory()
+        for chunk in chunks(tensor):
             if chunk.numel():
                 dense = chunk.to("cpu", self.dtype).resolve_conj().resolve_neg().contiguous()
                 # A one-element view counts as contiguous whatever its stride.
                 flat = dense.as_strided((dense.numel(),), (1,))
                 yield flat.view(torch.uint8).numpy().data
+
+
+def _return_freed_memory() -> None:
+    """glibc seldom reuses the holes that aligned temporaries leave, so they would add up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

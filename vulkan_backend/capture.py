@@ -1,6 +1,6 @@
 """From what the user gave `export()` to one ExportedProgram for each method."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 
 from serialization.errors import ExportError, InputError
 from vulkan_backend import nodes
+
+_NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
 
 
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
@@ -44,18 +46,23 @@ def _capture_method(name: str, model: Any, inputs: Any, dynamic_shapes: Any) -> 
             raise InputError(
                 f"method '{name}' is already exported; give dynamic_shapes to torch.export.export"
             )
+        _require_cpu((*model.state_dict.items(), *model.constants.items()))
         program = model
     elif isinstance(model, torch.nn.Module):
+        _require_cpu((*model.named_parameters(), *model.named_buffers()))
         program = _trace(name, model, inputs, dynamic_shapes)
     else:
         raise InputError(
             f"method '{name}' is a {type(model).__name__}; give an nn.Module or an ExportedProgram"
         )
     _refuse_custom_classes(program)
-    for weight, tensor in (*program.state_dict.items(), *program.constants.items()):
+    return program
+
+
+def _require_cpu(weights: Iterable[tuple[str, Any]]) -> None:
+    for weight, tensor in weights:
         if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
             raise InputError(f"'{weight}' is on the {tensor.device} device; move it to the CPU")
-    return program
 
 
 def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -75,7 +82,19 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
         cause = first_line(error)
         if "Cache'>" in cause:
             cause += " Set model.config.use_cache = False."
+        if "__torch__.torch.classes" in cause or "fake class" in cause:
+            held = ", ".join(_custom_objects(model))
+            cause = f"it uses the custom-class object '{held}', {_NO_CUSTOM_CLASSES}"
         raise ExportError(f"torch.export cannot trace '{name}': {cause}") from error
+
+
+def _custom_objects(model: torch.nn.Module) -> list[str]:
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.ScriptObject)
+    ]
 
 
 def _distinct(inputs: Any) -> Any:
@@ -97,6 +116,5 @@ def _refuse_custom_classes(program: ExportedProgram) -> None:
             user = next(iter(node.users))
             raise ExportError(
                 f"node '{user.name}' in {nodes.origin(user)} calls the custom-class object "
-                f"'{objects[node.name]}', which no .pte runtime can do; take the call out of the "
-                "model and store the object with objects="
+                f"'{objects[node.name]}', {_NO_CUSTOM_CLASSES}"
             )

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from vulkan_backend import nodes
+from vulkan_backend.decomposition_rules import RULES
 from vulkan_backend.executorch_api import core_decompositions
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.support import refusal
@@ -64,7 +65,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 @cache
 def _core() -> dict[Any, Any]:
-    return dict(core_decompositions().items())
+    return dict(core_decompositions().items()) | RULES
 
 
 def _table(kept: list[Any]) -> dict[Any, Any]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 from torch.utils._pytree import tree_map_only
 
@@ -85,6 +87,16 @@ def named_data(blobs: Iterable[Blob]) -> Any:
     return store.get_named_data_store_output()
 
 
+def alignment_spec() -> CompileSpec:
+    """An empty compile spec that makes the .pte's flatbuffer end on a 16-byte boundary.
+
+    ExecuTorch aligns each blob relative to the first segment, which with `segment_alignment=1`
+    starts where the flatbuffer ends. A flatbuffer is padded to its most strictly aligned vector,
+    and the builder gives a numpy vector its dtype's alignment.
+    """
+    return CompileSpec("align", np.empty(0, np.longdouble))
+
+
 def core_decompositions() -> Any:
     """The decompositions that ExecuTorch applies on the way to the edge dialect."""
     return _default_decomposition_table()
@@ -135,10 +147,22 @@ def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
         dict(programs), compile_config=EdgeCompileConfig(_check_ir_validity=False)
     )
     config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(), emit_mutable_buffer_names=True
+        memory_planning_pass=_MemoryPlanning(), emit_mutable_buffer_names=True
     )
     with _delegates_have_effects():
         return bytes(edge.to_executorch(config).buffer)
+
+
+class _MemoryPlanning(MemoryPlanningPass):
+    """Allows a method that returns no tensor, which fails a check made after planning."""
+
+    def run(self, graph_module: Any, graph_signature: Any = None) -> Any:
+        try:
+            return super().run(graph_module, graph_signature)
+        except AssertionError as error:
+            if str(error) != "graph_output_allocated not set":
+                raise
+            return PassResult(graph_module, True)
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def _serialise(name: Any, value: Any) -> tuple[bytes, str]:
         return bytes(value), "bytes"
     if not isinstance(value, torch.ScriptObject):
         raise InputError(
-            f"object '{name}' is a {type(value).__name__}; give bytes or a torch custom-class object"
+            f"object '{name}' is a {type(value).__name__}; give bytes or a custom-class object"
         )
     buffer = io.BytesIO()
     try:

@@ -22,4 +22,5 @@ class Options:
 
     @classmethod
     def from_specs(cls, specs: Iterable[CompileSpec]) -> "Options":
-        return cls(**{spec.key: spec.value.decode() for spec in specs})
+        known = asdict(cls())
+        return cls(**{spec.key: spec.value.decode() for spec in specs if spec.key in known})

@@ -9,7 +9,12 @@ from torch.fx import Graph, Node
 from vulkan_backend import nodes
 from vulkan_backend.backend import BackendId
 from vulkan_backend.decompose import kept_operators
-from vulkan_backend.executorch_api import DelegationSpec, Partitioner, PartitionResult
+from vulkan_backend.executorch_api import (
+    DelegationSpec,
+    Partitioner,
+    PartitionResult,
+    alignment_spec,
+)
 from vulkan_backend.options import Options
 from vulkan_backend.signature import Signature, read_signature
 from vulkan_backend.stages import assign_stages, is_gpu, is_size
@@ -42,7 +47,7 @@ class VulkanPartitioner(Partitioner):
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)
-        spec = DelegationSpec(BackendId(), self._options.to_specs())
+        spec = DelegationSpec(BackendId(), [*self._options.to_specs(), alignment_spec()])
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
 
 

@@ -8,6 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from vulkan_backend import nodes
+from vulkan_backend.editing import insert_call
+from vulkan_backend.float_sizes import float_size_to_tensor
 from vulkan_backend.support import refusal, value_refusal
 
 aten = torch.ops.aten
@@ -30,6 +32,8 @@ def simplify(graph: Graph) -> None:
             _read_from_storage_order(node)
         elif node.target is operator.pow and node.args[1] == 2:
             node.target, node.args = operator.mul, (node.args[0], node.args[0])
+        else:
+            float_size_to_tensor(node)
     # The graph is functional, so a call that nothing reads has no effect, random or not.
     graph.eliminate_dead_code(lambda node: node.op != "call_function")
 
@@ -49,22 +53,6 @@ def host_readers(node: Node) -> list[Node]:
 def clone(placeholder: Node) -> Node:
     first_call = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
     return insert_call(first_call, aten.clone.default, placeholder)
-
-
-def insert_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new call that is attributed to the same layer and source line as `before`."""
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args, kwargs)
-    inherited = ("nn_module_stack", "stack_trace", "from_node", "debug_handle")
-    node.meta = {key: before.meta[key] for key in inherited if key in before.meta}
-    with _fake_mode(before.graph):
-        node.meta["val"] = op(*nodes.example(args), **kwargs)
-    return node
-
-
-def _fake_mode(graph: Graph) -> Any:
-    examples = (value for node in graph.nodes for value in nodes.leaves(nodes.example(node)))
-    return next(value.fake_mode for value in examples if isinstance(value, torch.Tensor))
 
 
 def _read_from_storage_order(node: Node) -> None:

@@ -13,9 +13,12 @@ from vulkan_backend.ir import Call, Graph, Tensor, Value, is_constant, map_value
 # A large result is a recipe that holds all of its steps at once while it is computed.
 _MAX_DEPTH = 8
 
+Users = Mapping[Value, Sequence[Call | None]]
+
 
 def fold_constants(graph: Graph) -> None:
-    users, known = graph.users(), _computable(graph)
+    users = graph.users()
+    known = _stored_bytes(_computable(graph), users)
     kept = []
     for call in graph.calls:
         if call in known and all(map(is_constant, call.inputs())) and _pays(call, users, known):
@@ -25,21 +28,31 @@ def fold_constants(graph: Graph) -> None:
     graph.calls = kept
 
 
-def _computable(graph: Graph) -> set[Call]:
-    calls: set[Call] = set()
+def _computable(graph: Graph) -> list[Call]:
+    calls = []
     values: set[Value] = set()
     for call in graph.calls:
         if call.evaluate and all(is_constant(v) or v in values for v in call.inputs()):
-            calls.add(call)
+            calls.append(call)
             values.update(call.outputs)
     return calls
+
+
+def _stored_bytes(calls: list[Call], users: Users) -> dict[Call | None, int]:
+    """The large data that folding each call leaves in the file: none if it is only reduced."""
+    stored: dict[Call | None, int] = {}
+    for call in reversed(calls):
+        size = _result_bytes(call)
+        reduced = all(stored.get(user) == 0 for output in call.outputs for user in users[output])
+        stored[call] = 0 if size <= SMALL_BYTES or reduced else size
+    return stored
 
 
 def _result_bytes(call: Call) -> int:
     return sum(output.nbytes for output in call.outputs)
 
 
-def _pays(call: Call, users: Mapping[Value, Sequence[Call | None]], known: set[Call]) -> bool:
+def _pays(call: Call, users: Users, known: Mapping[Call | None, int]) -> bool:
     size = _result_bytes(call)
     if size <= SMALL_BYTES:
         return True
@@ -50,10 +63,9 @@ def _pays(call: Call, users: Mapping[Value, Sequence[Call | None]], known: set[C
         if source.constant.depth >= _MAX_DEPTH:
             return False
         # A large weight may be replaced by what is made of it, but not joined by it.
-        readers = [user for user in users[source] if user is not None and user in known]
-        if len(readers) < len(users[source]):
+        if not all(user in known for user in users[source]):
             return False
-        large = [made for made in map(_result_bytes, readers) if made > SMALL_BYTES]
+        large = [known[user] for user in users[source] if known[user]]
         if len(large) > 1 and sum(large) > source.nbytes:
             return False
     return True

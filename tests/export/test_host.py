@@ -1,0 +1,156 @@
+"""What stays outside the delegate: CPU operators, sizes and control flow."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._higher_order_ops.map import map as map_rows
+from torch.export import Dim
+
+from serialization.errors import ExportError
+from tests.export.checks import Model, check, metadata, open_pte, weight
+from vulkan_backend import export
+
+rn = torch.randn
+LGAMMA = ["aten.lgamma.default"]
+
+
+def test_the_report_names_the_layer_and_the_reason(tmp_path):
+    gamma = Model(lambda m, x: torch.lgamma(x))
+    model = nn.Sequential(nn.Softplus(), nn.Sequential(gamma), nn.Tanh())
+    report = check(tmp_path, model, rn(5), cpu=LGAMMA)
+    assert report.partitions == 2
+    assert "aten.lgamma.default in layer '1.0' of forward: there is no GPU kernel" in str(report)
+    assert metadata(report.path).cpu_operators == list(report.cpu_operators)
+
+
+def test_parallel_cpu_calls_make_no_extra_partitions(tmp_path):
+    model = Model(lambda m, x: sum(torch.lgamma(x.abs() + n) * n for n in range(1, 6)))
+    assert check(tmp_path, model, rn(5), cpu=LGAMMA).partitions == 2
+
+
+ON_CPU = {
+    "cummax": (lambda m, x: torch.cummax(x * 2, 1), ["aten.cummax.default"]),
+    "median": (lambda m, x: (x + 1).median(1), ["aten.median.dim"]),
+    "on a weight": (lambda m, x: torch.lgamma(m.w) * m.w + x, LGAMMA),
+    "on a folded weight": (lambda m, x: torch.lgamma(m.w.abs() + 1) + x, LGAMMA),
+    "on a view": (lambda m, x: torch.lgamma(x.t()[1:]).t().reshape(-1), LGAMMA),
+    "item": (lambda m, x: x * x.argmax().item(), ["aten.mul.Tensor"]),
+    "nonzero": (lambda m, x: (x > 0).nonzero() + 1, ["aten.nonzero.default", "aten.add.Tensor"]),
+    "mask": (lambda m, x: x[x > 0], ["aten.index.Tensor"]),
+    "rank 9": (
+        lambda m, x: (x + 1).view(3, 4, *[1] * 7).sin(),
+        ["aten.view_copy.default", "aten.sin.default"],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ON_CPU)
+def test_cpu_operators(kind, tmp_path):
+    body, cpu = ON_CPU[kind]
+    check(tmp_path, Model(body, w=weight(3, 4)), rn(3, 4), later=[(rn(3, 4),)], cpu=cpu)
+
+
+DECOMPOSED = {
+    "activations": lambda m, x: (F.mish(x), F.logsigmoid(x), F.glu(x), F.selu(x), F.softsign(x)),
+    "statistics": lambda m, x: (x.std(1), *torch.var_mean(x, 0), x.logsumexp(1), x.norm(dim=1)),
+    "selection": lambda m, x: (*x.aminmax(dim=1), (x > 0).all(1), x.tril(), x.roll(1, 1)),
+    "products": lambda m, x: (torch.einsum("ij,kj->ik", x, x), x @ x[0], torch.outer(x[0], x[1])),
+    "rounding": lambda m, x: (x.frac(), x // 0.3, x.exp2(), x.square(), x.nan_to_num(), 1 - x),
+    "sorting": lambda m, x: (*x.sort(dim=1, stable=True), x.argsort(0, descending=True)),
+    "bicubic": lambda m, x: F.interpolate(x[None, None], scale_factor=1.7, mode="bicubic"),
+    "linear 1d": lambda m, x: F.interpolate(x[None], size=7, mode="linear"),
+    "nearest 3d": lambda m, x: F.interpolate(x[None, None, None], scale_factor=2),
+    "circular": lambda m, x: F.pad(x[None], (1, 2), mode="circular"),
+    "instance norm": lambda m, x: F.instance_norm(x[None]),
+    "im2col": lambda m, x: F.unfold(x[None, None], 2),
+}
+
+
+@pytest.mark.parametrize("kind", DECOMPOSED)
+def test_operators_outside_the_table_are_decomposed(kind, tmp_path):
+    assert check(tmp_path, Model(DECOMPOSED[kind]), rn(3, 4)).partitions == 1
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers(kind, tmp_path):
+    model = Model(lambda m, x: m.rnn(x), rnn=kind(4, 5, 2, batch_first=True, bidirectional=True))
+    assert check(tmp_path, model, rn(2, 3, 4)).partitions == 1
+
+
+def test_dropout_in_training_says_what_to_do(tmp_path):
+    report = export(nn.Sequential(nn.Dropout()), (rn(3),), tmp_path / "model.pte")
+    assert "model.eval()" in str(report)
+
+
+def test_an_operator_that_no_pte_can_call_names_its_layer(tmp_path):
+    @torch.library.custom_op("vkpte_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    model = nn.Sequential(nn.ReLU(), Model(lambda m, x: twice(x)))
+    with pytest.raises(ExportError, match=r"vkpte_test\.twice\.default in layer '1'"):
+        export(model, (rn(3),), tmp_path / "model.pte")
+
+
+SIZES = {
+    "as a scalar": lambda m, x: (x * x.shape[0] + torch.arange(x.shape[0])[:, None]) / x.numel(),
+    "arithmetic": lambda m, x: x.flatten()[1 : x.shape[0] // 2 + x.shape[0] % 3 + 2],
+    "squared": lambda m, x: (x @ x.T).reshape(x.shape[0] ** 2),
+    "returned": lambda m, x: (x + 1, x.shape[0] * 2),
+    "slice of a weight": lambda m, x: x + m.w[: x.shape[0]],
+    "as a float": lambda m, x: x * (1 / x.shape[0]) + x.shape[0] ** -0.5,
+    "square root": lambda m, x: x / torch.sym_sqrt(x.shape[0]) * math.pi,
+}
+
+
+@pytest.mark.parametrize("kind", SIZES)
+def test_dynamic_sizes(kind, tmp_path):
+    later, dynamic = [(rn(n, 4),) for n in (9, 2, 5)], [{0: Dim.DYNAMIC(max=9)}]
+    model = Model(SIZES[kind], w=weight(10, 4))
+    assert check(tmp_path, model, rn(4, 4), later=later, dynamic=dynamic).partitions == 1
+
+
+def test_sizes_cross_partitions(tmp_path):
+    def body(m, x):
+        n = x.shape[0]
+        return torch.lgamma(x.abs().view(n * 2, 2) + 1).view(2, n, 2) * n
+
+    later, dynamic = [(rn(n, 4),) for n in (9, 2)], [{0: Dim("n", max=9)}]
+    report = check(tmp_path, Model(body), rn(4, 4), later=later, dynamic=dynamic, cpu=LGAMMA)
+    assert report.partitions == 2
+
+
+def test_a_dynamic_size_needs_a_bound(tmp_path):
+    with pytest.raises(ExportError, match="axis 1 of input 'input' is dynamic with no upper bound"):
+        export(nn.ReLU(), (rn(2, 3),), tmp_path / "model.pte", dynamic_shapes=({1: Dim("n")},))
+
+
+def test_branches_are_delegated_with_their_weights(tmp_path):
+    def body(m, x):
+        return (
+            torch.cond(x.sum() > 0, lambda y: m.yes(y).sin(), lambda y: m.no(y) + 1, (x * 2,)) - 1
+        )
+
+    model, x = Model(body, yes=nn.Linear(4, 3), no=nn.Linear(4, 3)), torch.rand(2, 4)
+    report = check(tmp_path, model, x, later=[(-x,), (x,)])
+    assert report.partitions == 4
+    assert len(metadata(report.path).weights) == 4
+    values = open_pte(report.path).methods["forward"].values
+    assert not any(getattr(value, "data", None) for value in values)
+
+
+def test_a_loop_body_is_delegated(tmp_path):
+    model = Model(lambda m, x: map_rows(lambda row, w: (row * w).tanh(), x, m.w), w=rn(4))
+    assert "aten.tanh.default" in check(tmp_path, model, rn(3, 4)).delegated
+
+
+def test_while_loop_is_refused_by_name(tmp_path):
+    def body(m, x):
+        return torch.while_loop(lambda y: y.sum() < 9, lambda y: (y + 1,), (x,))
+
+    with pytest.raises(ExportError, match="while_loop in"):
+        export(Model(body), (rn(3),), tmp_path / "model.pte")

@@ -1,0 +1,211 @@
+"""VulkanPartitioner under ExecuTorch's own entry points, and ExecuTorch's readers on our files."""
+
+import hashlib
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch import exir
+from executorch.exir.backend.backend_api import to_backend
+from torch import nn
+from torch.export import Dim
+
+import runtime_shim
+from serialization.byte_range import ByteRange
+from serialization.errors import InputError, IntegrityError
+from serialization.ptd import read_ptd
+from tests.export.checks import (
+    Model,
+    assert_matches,
+    assert_runs_like,
+    graphs,
+    open_pte,
+    weight,
+    weight_blobs,
+)
+from vulkan_backend import VulkanPartitioner, export
+
+rn = torch.randn
+
+
+def lower(program, precision="fp32", **options):
+    config = exir.EdgeCompileConfig(_check_ir_validity=False)
+    partitioners = [VulkanPartitioner(precision)]
+    return exir.to_edge_transform_and_lower(
+        program, partitioner=partitioners, compile_config=config, **options
+    )
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(7, 5), nn.SiLU(), nn.Linear(5, 3)).eval()
+
+
+def names(content):
+    return [[call.name for call in graph.chain] for graph in graphs(content)]
+
+
+def test_to_edge_transform_and_lower_keeps_linear_and_attention_whole():
+    model = Model(lambda m, x: F.scaled_dot_product_attention(m.f(x), x, x) + 1, f=nn.Linear(4, 4))
+    inputs = (rn(1, 2, 3, 4),)
+    program = torch.export.export(model, inputs)
+    edge = exir.to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()])
+    content = edge.to_executorch().buffer
+    whole = ["aten.linear.default", "aten.scaled_dot_product_attention.default", "aten.add.Tensor"]
+    assert names(content) == [whole]
+    assert_runs_like(model, content, [inputs])
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_to_backend_rebuilds_linear_from_its_pieces(direct):
+    model, inputs = mlp(), (rn(2, 7),)
+    edge = exir.to_edge(torch.export.export(model, inputs))
+    if direct:
+        edge = exir.EdgeProgramManager(
+            to_backend(edge.exported_program(), VulkanPartitioner()),
+            compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
+        )
+    else:
+        edge = edge.to_backend(VulkanPartitioner())
+    content = edge.to_executorch().buffer
+    assert names(content)[0].count("aten.linear.default") == 2
+    assert_runs_like(model, content, [inputs])
+
+
+_BOTH_BACKENDS = """
+import sys
+for name in sys.argv[2:]:
+    __import__(name)
+import torch
+from executorch import exir
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner as Stock
+from executorch.exir.backend.backend_api import to_backend
+from vulkan_backend import VulkanPartitioner as Ours
+
+def program():
+    return torch.export.export(torch.nn.Linear(8, 8), (torch.ones(2, 8),))
+
+partitioners = {"ours": [Ours()], "stock": [Stock()]}
+edge = exir.to_edge_transform_and_lower({name: program() for name in partitioners},
+                                        partitioner=partitioners)
+programs = {name: edge.exported_program(name) for name in partitioners}
+programs["direct"] = to_backend(exir.to_edge(program()).exported_program(), Ours())
+config = exir.EdgeCompileConfig(_check_ir_validity=False)
+exir.EdgeProgramManager(programs, compile_config=config).to_executorch().save(sys.argv[1])
+"""
+_STOCK = "executorch.backends.vulkan.vulkan_preprocess"
+
+
+@pytest.mark.parametrize(
+    "order",
+    [(_STOCK, "vulkan_backend"), pytest.param(("vulkan_backend", _STOCK), marks=pytest.mark.slow)],
+)
+def test_each_backend_compiles_its_own_partitions_in_either_import_order(order, tmp_path):
+    path = tmp_path / "both.pte"
+    subprocess.run([sys.executable, "-c", _BOTH_BACKENDS, path, *order], check=True)
+    for name, method in open_pte(path).methods.items():
+        assert [delegate.backend for delegate in method.delegates] == ["VulkanBackend"]
+        # Only stock plans memory objects.
+        planned = any(getattr(v, "mem_obj_id", -1) >= 0 for v in graphs(path, name)[0].values)
+        assert planned == (name == "stock")
+
+
+def test_executorch_reads_our_program_and_graph(tmp_path):
+    from executorch.backends.vulkan.serialization import vulkan_graph_serialize as stock
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    model, path = mlp(), tmp_path / "model.pte"
+    export(model, (rn(2, 7),), path)
+    file = deserialize_pte_binary(path.read_bytes())
+    (delegate,) = file.program.execution_plan[0].delegates
+    assert delegate.id == "VulkanBackend"
+    blob = file.program.backend_delegate_data[delegate.processed.index].data
+    graph = stock.flatbuffer_to_vk_graph(stock.extract_vk_flatbuffer(blob))
+    assert [call.name for call in graph.chain] == names(path)[0]
+    stored = {
+        k: file.named_data.buffers[e.buffer_index] for k, e in file.named_data.pte_data.items()
+    }
+    assert [stored[constant.named_key] for constant in graph.constants] == [
+        parameter.detach().numpy().tobytes() for parameter in model.parameters()
+    ]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 5])
+def test_blobs_are_named_by_digest_and_aligned_whatever_the_segment_alignment(width):
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(width)))
+    # The method's name moves the end of the flatbuffer, where the segments start.
+    programs = {"f" * 4 * width: torch.export.export(model, (rn(2, 3),))}
+    config = exir.ExecutorchBackendConfig(segment_alignment=1)
+    blobs = weight_blobs(lower(programs).to_executorch(config).buffer)
+    assert len(blobs) == 2 * width
+    for key, blob in blobs.items():
+        assert (key, blob.offset % 16) == (hashlib.sha256(blob.read()).hexdigest(), 0)
+
+
+def test_a_weight_changed_before_writing_is_an_error(tmp_path):
+    model = mlp()
+    emitted = lower(torch.export.export(model, (rn(2, 7),))).to_executorch()
+    model[2].weight.data[0, 0] += 1
+    with pytest.raises(IntegrityError, match=r"'2\.weight' changed"):
+        _ = emitted.buffer
+
+
+def test_delegate_constant_tag_sends_weights_to_a_ptd(tmp_path):
+    model, inputs = mlp(), (rn(2, 7),)
+    program = torch.export.export(Model(lambda m, x: m.net(x), net=model), inputs)
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name.endswith("weight"):
+            node.meta["custom"] = {"delegate_constant_tag": "base"}
+    emitted = lower(program).to_executorch()
+    (bare := tmp_path / "bare").mkdir()
+    emitted.save(str(bare / "model.pte"))
+    emitted.write_tensor_data_to_file(str(bare))
+    export(program, None, tmp_path / "model.pte")
+    for folder in (bare, tmp_path):
+        assert len(weight_blobs(folder / "model.pte")) == 2
+        assert len(read_ptd(ByteRange.open(folder / "base.ptd")).named_data) == 2
+        assert_runs_like(model, folder / "model.pte", [inputs])
+
+
+def test_a_weight_and_a_size_cross_partitions():
+    def body(m, x):
+        y = torch.lgamma(F.linear(x, m.w).abs() + 1).reshape(x.shape[0] * 2, 2)
+        return torch.cat([F.linear(y.reshape(-1, 4), m.w), m.w]), m.w
+
+    model = Model(body, w=weight(4, 4))
+    shapes = (({0: Dim("n", max=9)},),)
+    content = lower(torch.export.export(model, (rn(3, 4),), dynamic_shapes=shapes))
+    content = content.to_executorch().buffer
+    assert len(graphs(content)) == 2
+    assert_runs_like(model, content, [(rn(n, 4),) for n in (3, 9, 2)])
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_state_keeps_its_initial_value_on_either_side(returned):
+    model = Model(lambda m, x: m.total.add_(x) if returned else m.total.add_(x) * 2, total=rn(3))
+    content = lower(torch.export.export(model, (rn(3),))).to_executorch().buffer
+    assert ("vkpte.state.default" in names(content)[0]) != returned
+    assert_runs_like(model, content, [(rn(3),) for _ in range(3)])
+
+
+def test_a_method_that_only_reads_a_buffer_sees_the_other_method_write_it():
+    total, x = rn(3), rn(3)
+    add = Model(lambda m, x: m.total.add_(x) * 2, total=total)
+    read = Model(lambda m, x: m.total * x, total=total)
+    programs = {"add": torch.export.export(add, (x,)), "read": torch.export.export(read, (x,))}
+    with runtime_shim.load(lower(programs).to_executorch().buffer) as program:
+        program.run(x, method="add")
+        assert_matches(program.run(x, method="read"), (total + x) * x)
+
+
+def test_fused_calls_keep_every_debug_handle():
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.ReLU()).eval()
+    edge = lower(torch.export.export(model, (rn(1, 2, 4, 4),)), generate_etrecord=True)
+    delegate = edge.exported_program().graph_module.lowered_module_0
+    assert delegate.meta["debug_handle_map"] == {0: (1, 2), 1: (3,)}
+
+
+def test_unknown_precision():
+    with pytest.raises(InputError, match="'fp8'"):
+        VulkanPartitioner(precision="fp8")

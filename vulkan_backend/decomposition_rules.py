@@ -1,0 +1,44 @@
+"""Our own decompositions, for operators that torch leaves whole or takes down to primitives."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    variance = aten.var.correction(x, dim, correction=correction, keepdim=keepdim)
+    return variance, aten.mean.dim(x, dim, keepdim)
+
+
+def _sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    # The GPU's sort is always stable.
+    return aten.sort.default(x, dim, descending)
+
+
+def _shift_left(x: Tensor, bits: int) -> Any:
+    return x * 2**bits if 0 <= bits < 31 else NotImplemented
+
+
+def _shift_right(x: Tensor, bits: int) -> Any:
+    fits = 0 <= bits < min(31, torch.iinfo(x.dtype).bits - 1)
+    return torch.div(x, 2**bits, rounding_mode="floor") if fits else NotImplemented
+
+
+RULES: dict[Any, Any] = {
+    aten.var_mean.correction: _var_mean,
+    aten.sort.stable: _sort,
+    aten.exp2.default: lambda x: torch.pow(2.0, x),
+    aten.round.decimals: lambda x, *, decimals: torch.round(x * 10.0**decimals) / 10.0**decimals,
+    aten.isposinf.default: lambda x: x == math.inf,
+    aten.isneginf.default: lambda x: x == -math.inf,
+    aten.fmax.default: lambda x, y: torch.where((x >= y) | y.isnan(), x, y),
+    aten.fmin.default: lambda x, y: torch.where((x <= y) | y.isnan(), x, y),
+    aten.__lshift__.Scalar: _shift_left,
+    aten.__rshift__.Scalar: _shift_right,
+    aten.bitwise_left_shift.Tensor_Scalar: _shift_left,
+    aten.bitwise_right_shift.Tensor_Scalar: _shift_right,
+}

@@ -1,0 +1,69 @@
+"""Renders docs/operators.md from the operator table: `python -m vulkan_backend.operator_docs`."""
+
+from collections import defaultdict
+
+from vulkan_backend.operators import OPERATORS
+from vulkan_backend.support import DTYPES, MAX_ELEMENTS, MAX_RANK
+
+_PAGE = """\
+# Operators
+
+<!-- Generated: python -m vulkan_backend.operator_docs > docs/operators.md -->
+
+Export puts these {count} operators on the GPU. It decomposes other operators into them where it
+can: LSTM, GRU, einsum, instance norm, circular padding and bicubic upsampling, for example. What
+is left runs on the CPU, and the [export report](export.md#the-report) gives the reason.
+
+| Family | Operators (`aten.` and `.default` are left out) |
+|---|---|
+{families}
+
+## Limits
+
+A call stays on the CPU unless all of its tensors meet these limits:
+
+- The dtype is one of {dtypes}.
+- The rank is at most {rank}, and there are at most {elements:,} elements.
+- Every dynamic size has an upper bound and does not depend on data.
+
+These forms also stay on the CPU:
+
+| Operator | Reason |
+|---|---|
+{limits}
+
+## Adding an operator
+
+1. Add its name to a family in `vulkan_backend/operators.py`, with a `Limit` for each form that
+   the kernel does not handle. If Core ATen would decompose it, list it in `decompose.py` too.
+2. Implement it in `runtime_shim/operators/`.
+3. Add a case to the table in `tests/operators/`, and generate this page again.
+"""
+
+
+def render() -> str:
+    families = defaultdict(list)
+    for name, operator in sorted(OPERATORS.items()):
+        families[operator.family].append(_short(name))
+    return _PAGE.format(
+        count=len(OPERATORS),
+        families="\n".join(
+            f"| {f} | {', '.join(names)} |" for f, names in sorted(families.items())
+        ),
+        dtypes=", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES),
+        rank=MAX_RANK,
+        elements=MAX_ELEMENTS,
+        limits="\n".join(
+            f"| {_short(name)} | {limit.reason} |"
+            for name, operator in sorted(OPERATORS.items())
+            for limit in operator.limits
+        ),
+    )
+
+
+def _short(name: str) -> str:
+    return f"`{name.removeprefix('aten.').removesuffix('.default')}`"
+
+
+if __name__ == "__main__":
+    print(render(), end="")
