@@ -1,5 +1,7 @@
 """From what the user gave `export()` to one ExportedProgram for each method."""
 
+import contextlib
+import io
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -76,7 +78,8 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     args, kwargs = _distinct((args, kwargs))
     try:
-        with torch.no_grad():
+        # On a failure, torch prints the graph so far.
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         cause = first_line(error)

@@ -1,6 +1,5 @@
 """Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from vulkan_backend import nodes
-from vulkan_backend.decomposition_rules import RULES
-from vulkan_backend.executorch_api import core_decompositions
 from vulkan_backend.operators import OPERATORS
+from vulkan_backend.retrace import core_rules, retrace
 from vulkan_backend.support import refusal
 
 aten = torch.ops.aten
@@ -55,21 +53,12 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     if all(map(_is_final, nodes.all_calls(program.graph_module))):
         return program
     kept = kept_operators(program.graph_module)
-    program = program.run_decompositions(_table(kept))
+    program = retrace(program, kept, {})
     still_kept = kept_operators(program.graph_module)
     extra = _rescues(program.graph_module)
     if extra or not set(kept) <= set(still_kept):
-        program = program.run_decompositions(_table(still_kept) | extra)
+        program = retrace(program, still_kept, extra)
     return program
-
-
-@cache
-def _core() -> dict[Any, Any]:
-    return dict(core_decompositions().items()) | RULES
-
-
-def _table(kept: list[Any]) -> dict[Any, Any]:
-    return {op: rule for op, rule in _core().items() if op not in kept}
 
 
 def _is_final(node: Node) -> bool:
@@ -77,7 +66,7 @@ def _is_final(node: Node) -> bool:
     if nodes.is_getitem(node):
         return True
     op = nodes.overload(node)
-    return not refusal(node) and (op in _KEPT or op not in _core())
+    return not refusal(node) and (op in _KEPT or op not in core_rules())
 
 
 def _rescues(module: GraphModule) -> dict[Any, Any]:
@@ -99,10 +88,10 @@ def _lands_on_gpu(node: Node, rule: Any) -> bool:
         args, kwargs = tree_unflatten([given.get(i, arg) for i, arg in enumerate(flat)], spec)
         return rule(*args, **kwargs)
 
+    table = {op: core for op, core in core_rules().items() if op not in _KEPT}
     try:
-        trace = make_fx(apply, _table(list(_KEPT)), tracing_mode="fake")
+        trace = make_fx(apply, table, tracing_mode="fake")
         calls = nodes.all_calls(trace(*(flat[index] for index in slots)))
     except Exception:  # A rule that cannot handle these arguments just leaves the call as it is.
         return False
-    # In-place calls become functional when the whole program is traced.
     return bool(calls) and all(nodes.is_getitem(call) or not refusal(call) for call in calls)

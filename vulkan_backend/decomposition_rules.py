@@ -8,6 +8,8 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
+_MAX_COMPARED_EDGES = 256
+
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     variance = aten.var.correction(x, dim, correction=correction, keepdim=keepdim)
@@ -28,8 +30,33 @@ def _shift_right(x: Tensor, bits: int) -> Any:
     return torch.div(x, 2**bits, rounding_mode="floor") if fits else NotImplemented
 
 
+def _addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    rows, columns = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
+    return torch.addmm(x, rows, columns, beta=beta, alpha=alpha)
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if source.numel() == 0:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    # Not clamped from above, so that too short a source is an index error, as in eager.
+    positions = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten()[positions].view(x.shape), x)
+
+
+def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
+    if not isinstance(edges.shape[0], int) or edges.shape[0] > _MAX_COMPARED_EDGES:
+        return NotImplemented
+    # Negated so that NaN lands in the last bucket.
+    passed = ~(x[..., None] < edges if right else x[..., None] <= edges)
+    return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
 RULES: dict[Any, Any] = {
     aten.var_mean.correction: _var_mean,
+    aten.addbmm.default: _addbmm,
+    aten.masked_scatter.default: _masked_scatter,
+    aten.bucketize.Tensor: _bucketize,
     aten.sort.stable: _sort,
     aten.exp2.default: lambda x: torch.pow(2.0, x),
     aten.round.decimals: lambda x, *, decimals: torch.round(x * 10.0**decimals) / 10.0**decimals,

@@ -11,7 +11,7 @@ import torch
 
 from serialization.byte_range import StrPath
 from serialization.errors import ExportError, FileError, InputError, VkpteError
-from serialization.metadata import METADATA_KEY, Metadata
+from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
 from serialization.segments import Entry
 from vulkan_backend import executorch_api
 from vulkan_backend.capture import capture, first_line
@@ -70,7 +70,8 @@ def export(
         for partition in partitions:
             for blob in partition.blobs:
                 data.add_weight(blob)
-        with _step("emit the program"):
+        metadata.cpu_operators = [op for method in lowered.values() for op in method.cpu_operators]
+        with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
             hosts = {name: host_program(programs[name], lowered[name], data) for name in programs}
             skeleton = executorch_api.emit(hosts)
 
@@ -80,7 +81,6 @@ def export(
             data_files |= split_into_shards(weights, data_files.pop(weights), shard_bytes)
         metadata.weights = data.names
         metadata.data_files = [file.name for file in data_files]
-        metadata.cpu_operators = [op for method in lowered.values() for op in method.cpu_operators]
         embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
         write_files(path, skeleton, embedded, data_files)
 
@@ -116,6 +116,13 @@ def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:
         raise InputError("shard_bytes needs weights=, the .ptd path that names the shards")
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes <= 0):
         raise InputError(f"shard_bytes is {shard_bytes!r}; give a positive number of bytes")
+
+
+def _suspects(calls: list[CpuOperator]) -> str:
+    """ExecuTorch's errors name no node, but only a CPU call can be their cause."""
+    places = (f"{call.operator} in '{call.layer or call.method}'" for call in calls)
+    named = list(dict.fromkeys(places))[:4]
+    return f", which calls {', '.join(named)}" if named else ""
 
 
 @contextmanager

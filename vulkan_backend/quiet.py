@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide warnings and log records below ERROR, and leave logging as it was found."""
+    """Hide warnings and log records, and leave logging as it was found. Failures still raise."""
     root = logging.getLogger()
     disabled, level, handlers = root.manager.disable, root.level, list(root.handlers)
-    logging.disable(max(disabled, logging.WARNING))
+    logging.disable(max(disabled, logging.ERROR))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

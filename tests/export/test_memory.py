@@ -23,7 +23,8 @@ def stack(m, x, apply=linear):
 
 def bare(model, inputs, path):
     program = torch.export.export(model, inputs)
-    exir.to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()]).to_executorch().save(path)
+    edge = exir.to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()])
+    edge.to_executorch().save(path)
 
 ways = {
     "plain": (stack, export),
