@@ -1,0 +1,92 @@
+"""One delegate of a program: its graph, and a bounded cache of plans by input shapes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from runtime_shim.fusion import fuse
+from runtime_shim.graph import Graph, device_dtype, host_dtype
+from runtime_shim.plan import Plan, Progress
+from runtime_shim.planner import Planner
+from runtime_shim.resources import Resources
+from runtime_shim.tensor import Shape
+from runtime_shim.tracing import trace
+from runtime_shim.weights.packing import narrowed
+from serialization.errors import FormatError, InputError
+from serialization.vk_graph import SymInt, VkTensor
+
+MAX_PLANS = 8
+
+
+class Delegate:
+    def __init__(self, graph: Graph, resources: Resources) -> None:
+        self.graph = graph
+        self._resources = resources
+        self._schedule = fuse(graph)
+        self._plans: OrderedDict[tuple[Shape | int, ...], Plan] = OrderedDict()
+        values = graph.source.values
+        self._inputs = [values[index] for index in graph.source.input_ids]
+        outputs = [values[index] for index in graph.source.output_ids]
+        self._output_dtypes = [host_dtype(v) if isinstance(v, VkTensor) else None for v in outputs]
+
+    @property
+    def input_count(self) -> int:
+        return len(self._inputs)
+
+    def run(self, inputs: Sequence[np.ndarray | int]) -> list[np.ndarray | int]:
+        given = [self._converted(position, value) for position, value in enumerate(inputs)]
+        shapes = tuple(value.shape if isinstance(value, np.ndarray) else value for value in given)
+        device = self._resources.device
+        with device.exclusive():
+            results = self._plan(shapes).run(given, self.graph.describe)
+            device.pipelines.save()
+        return [
+            value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
+            for value, dtype in zip(results, self._output_dtypes, strict=True)
+        ]
+
+    def prepare(self) -> None:
+        """Plan and compile for the largest shapes, unless they depend on an integer input."""
+        with self._resources.device.exclusive():
+            if plan := self._largest_plan():
+                plan.compile()
+                self._resources.device.pipelines.save()
+
+    def prepack(self, progress: Progress | None = None) -> None:
+        with self._resources.device.exclusive():
+            if plan := self._largest_plan():
+                plan.prepack(progress)
+                self._resources.device.pipelines.save()
+
+    def _largest_plan(self) -> Plan | None:
+        shapes = tuple(value.dims for value in self._inputs if isinstance(value, VkTensor))
+        return self._plan(shapes) if len(shapes) == len(self._inputs) else None
+
+    def _converted(self, position: int, given: np.ndarray | int) -> np.ndarray | int:
+        value = self._inputs[position]
+        try:
+            if isinstance(value, VkTensor):
+                return narrowed(np.asarray(given), device_dtype(value).numpy)
+            number: int = np.asarray(given).item()
+            return int(number) if isinstance(value, SymInt) else number
+        except OverflowError as error:
+            raise InputError(f"{self.graph.label}, input {position}: {error}") from None
+        except (TypeError, ValueError):
+            raise FormatError(f"{self.graph.label}: input {position} is of the wrong kind") from None
+
+    def _plan(self, shapes: tuple[Shape | int, ...]) -> Plan:
+        if shapes in self._plans:
+            self._plans.move_to_end(shapes)
+        else:
+            resources = self._resources
+            planner = Planner(resources.device.limits, resources.weights.piece_bytes)
+            plan = Plan(trace(self.graph, self._schedule, shapes, planner), resources)
+            if len(self._plans) == MAX_PLANS:
+                self._plans.popitem(last=False)[1].close()
+            self._plans[shapes] = plan
+        return self._plans[shapes]
+
+    def close(self) -> None:
+        while self._plans:
+            self._plans.popitem()[1].close()

@@ -1,0 +1,152 @@
+"""Finding, ranking and choosing physical devices."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from runtime_shim.device.features import ADDRESSES, offered
+from runtime_shim.device.instance import API_VERSION, instance
+from runtime_shim.device.limits import Limits
+from runtime_shim.device.native import INSTALL_HINT, checked, vk
+from serialization.errors import DeviceError
+
+MAX_BINDINGS = 8
+"""Storage buffers that a shader may use. Devices that offer fewer are not listed."""
+
+_KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int
+    name: str
+    kind: str
+    driver: str
+    api_version: str
+    memory_bytes: int
+    max_binding_bytes: int
+
+
+@dataclass(frozen=True)
+class MemoryType:
+    index: int
+    flags: int
+    heap_bytes: int
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A physical device that can run our shaders."""
+
+    handle: Any
+    info: DeviceInfo
+    limits: Limits
+    queue_family: int
+    extensions: frozenset[str]
+    memory_types: tuple[MemoryType, ...]
+    cache_id: str
+    """Differs between devices and between driver builds."""
+    timestamp_ns: float
+    """The length of a timestamp tick, or 0 if the queue has no timestamps."""
+
+
+def list_devices() -> list[DeviceInfo]:
+    """The usable devices, best first."""
+    return [adapter.info for adapter in _adapters()]
+
+
+def choose(wanted: int | str | None) -> Adapter:
+    """Pick by index or by part of the name; None takes `VKPTE_DEVICE`, or else the best."""
+    adapters = _adapters()
+    text = os.environ.get("VKPTE_DEVICE", "") if wanted is None else str(wanted)
+    for adapter in adapters:
+        info = adapter.info
+        if int(text) == info.index if text.isdecimal() else text.lower() in info.name.lower():
+            return adapter
+    known = ", ".join(f"{a.info.index}: {a.info.name}" for a in adapters)
+    raise DeviceError(f"no Vulkan device matches {text!r}; the devices are {known}")
+
+
+def _adapters() -> list[Adapter]:
+    vulkan = instance()
+    vulkan.check_process()
+    with checked("listing devices"):
+        try:
+            handles = vk.vkEnumeratePhysicalDevices(vulkan.handle)
+        except vk.VkErrorInitializationFailed:
+            handles = []
+        found = [a for index, handle in enumerate(handles) if (a := _describe(index, handle))]
+    if not found:
+        raise DeviceError(f"no Vulkan 1.1 device with compute support was found: {INSTALL_HINT}")
+    rank = list(_KINDS.values())
+    return sorted(found, key=lambda a: (rank.index(a.info.kind), -a.info.memory_bytes))
+
+
+def _describe(index: int, handle: Any) -> Adapter | None:
+    basic = vk.vkGetPhysicalDeviceProperties(handle)
+    limits = basic.limits
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    compute = [i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    if (
+        basic.apiVersion < API_VERSION
+        or not compute
+        or limits.maxPerStageDescriptorStorageBuffers < MAX_BINDINGS
+    ):
+        return None
+    extensions = frozenset(
+        e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)
+    )
+    driver = vk.VkPhysicalDeviceDriverProperties()
+    sizes = vk.VkPhysicalDeviceMaintenance3Properties(
+        pNext=driver if "VK_KHR_driver_properties" in extensions else None
+    )
+    lanes = vk.VkPhysicalDeviceSubgroupProperties(pNext=sizes)
+    chain = vk.VkPhysicalDeviceProperties2(pNext=lanes)
+    vk.lib.vkGetPhysicalDeviceProperties2(handle, vk.ffi.addressof(chain))
+    driver_text = b" ".join(map(vk.ffi.string, (driver.driverName, driver.driverInfo)))
+
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    types = tuple(
+        MemoryType(i, kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size)
+        for i, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+    )
+    local = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    version = basic.apiVersion
+    info = DeviceInfo(
+        index=index,
+        name=basic.deviceName,
+        kind=_KINDS.get(basic.deviceType, "other"),
+        driver=driver_text.decode(errors="replace").strip() or f"{basic.driverVersion:#x}",
+        api_version=f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}",
+        memory_bytes=max(kind.heap_bytes for kind in types if kind.flags & local),
+        max_binding_bytes=limits.maxStorageBufferRange,
+    )
+    features = offered(handle, extensions)
+    # Addresses serve only lanes.glsl, which suits what Mesa's compiler does from version 26.
+    if not (info.kind == "software" and basic.driverVersion >> 22 >= 26 and lanes.subgroupSize == 8):
+        features -= {ADDRESSES}
+    return Adapter(
+        handle=handle,
+        info=info,
+        limits=Limits(
+            # Shaders index elements with 32-bit signed integers.
+            max_binding_bytes=min(limits.maxStorageBufferRange, 1 << 30),
+            max_allocation_bytes=sizes.maxMemoryAllocationSize,
+            max_groups=min(limits.maxComputeWorkGroupCount),
+            features=features,
+            gpu=info.kind != "software",
+            max_loop=60_000 if info.kind == "software" else 1 << 24,
+            alignment=max(
+                64,
+                limits.minStorageBufferOffsetAlignment,
+                limits.minUniformBufferOffsetAlignment,
+                limits.nonCoherentAtomSize,
+            ),
+        ),
+        queue_family=compute[0],
+        extensions=extensions,
+        memory_types=types,
+        cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{basic.driverVersion:x}-"
+        + bytes(list(basic.pipelineCacheUUID)).hex(),
+        timestamp_ns=limits.timestampPeriod if families[compute[0]].timestampValidBits else 0.0,
+    )

@@ -1,0 +1,49 @@
+"""What a device allows, and the `VKPTE_FORCE` setting that makes it pretend to allow less."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+from serialization.errors import InputError
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_binding_bytes: int
+    max_allocation_bytes: int
+    max_groups: int
+    """Workgroups along one axis of a grid."""
+    alignment: int
+    """Of a binding's offset, in bytes. Also a whole number of non-coherent atoms."""
+    features: frozenset[str]
+    """The optional features in use."""
+    gpu: bool
+    """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
+    max_loop: int
+    """Steps of a shader's loops. Mesa 22 silently leaves loops after 65,535 steps in all."""
+    staging: bool = False
+    """Copy through a staging buffer even where device memory can be mapped."""
+    noncoherent: bool = False
+    """Flush and invalidate even where memory is coherent."""
+
+
+def forced(limits: Limits) -> Limits:
+    """Apply `VKPTE_FORCE`, such as `staging,max_groups=7,features=a+b`. It only tightens."""
+    names = [field.name for field in dataclasses.fields(Limits)]
+    for item in filter(None, os.environ.get("VKPTE_FORCE", "").replace(" ", "").split(",")):
+        name, _, text = item.partition("=")
+        current = getattr(limits, name) if name in names else None
+        value: object
+        if isinstance(current, frozenset):
+            value = current & set(text.split("+"))
+        elif isinstance(current, bool) and not text:
+            value = True
+        elif type(current) is int and text.isdecimal() and int(text) > 0:
+            value = (max if name == "alignment" else min)(current, int(text))
+        else:
+            raise InputError(
+                f"VKPTE_FORCE has {item!r}; it takes flags and name=number items from: "
+                + ", ".join(names)
+            )
+        limits = dataclasses.replace(limits, **{name: value})  # type: ignore[arg-type]
+    return limits

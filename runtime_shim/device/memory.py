@@ -1,0 +1,230 @@
+"""Device memory: blocks, and pools that sub-allocate them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runtime_shim.device.adapters import Adapter, MemoryType
+from runtime_shim.device.features import ADDRESSES
+from runtime_shim.device.limits import Limits
+from runtime_shim.device.native import checked, vk
+from runtime_shim.free_list import FreeList, round_up
+from serialization.errors import DeviceMemoryError
+
+_LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8  # VkMemoryPropertyFlagBits
+_BLOCK_BYTES = 16 << 20
+
+
+class Memory:
+    """Makes blocks on one device, and counts them."""
+
+    def __init__(self, handle: Any, adapter: Adapter, limits: Limits) -> None:
+        self.handle = handle
+        self.limits = limits
+        self._types = adapter.memory_types
+        self.blocks: set[Block] = set()
+        self.allocations = 0
+        self.used_bytes = 0
+        self.peak_bytes = 0
+
+    def ranked_types(self, allowed: int, host: bool) -> list[MemoryType]:
+        """The memory types to try, best first."""
+        plain = _LOCAL | _VISIBLE | _COHERENT | _CACHED
+        types = [t for t in self._types if allowed >> t.index & 1 and not t.flags & ~plain]
+        if host:
+            types = [t for t in types if t.flags & _VISIBLE]
+            return sorted(types, key=lambda t: (not t.flags & _CACHED, -t.heap_bytes))
+        # Heap size comes before mappability: a discrete GPU's mappable heap may be 256 MiB.
+        return sorted(
+            types,
+            key=lambda t: (not t.flags & _LOCAL, -t.heap_bytes, not t.flags & _VISIBLE)
+            + (not t.flags & _CACHED,),
+        )
+
+    def count(self, change: int) -> None:
+        self.used_bytes += change
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
+
+    def close(self) -> None:
+        for block in list(self.blocks):
+            block.close()
+
+
+class Block:
+    """One VkDeviceMemory under one VkBuffer. `mapped` is None if the host cannot reach it."""
+
+    def __init__(self, memory: Memory, size: int, host: bool) -> None:
+        self._owner = memory
+        self.free = FreeList(size)
+        self.buffer: Any = None
+        self._memory: Any = None
+        self.mapped: memoryview | None = None
+        self.cached = False
+        self.address = 0
+        self._coherent = True
+        try:
+            with checked(f"allocating {size:,} bytes"):
+                self._create(size, host)
+        except BaseException:
+            self.close()
+            raise
+        memory.blocks.add(self)
+        memory.allocations += 1
+
+    def _create(self, size: int, host: bool) -> None:
+        device, limits = self._owner.handle, self._owner.limits
+        usage = (
+            vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        )
+        flags = None
+        if ADDRESSES in limits.features:
+            usage |= vk.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+            flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        self.buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(size=size, usage=usage), None)
+        needs = vk.vkGetBufferMemoryRequirements(device, self.buffer)
+        for kind in self._owner.ranked_types(needs.memoryTypeBits, host):
+            info = vk.VkMemoryAllocateInfo(
+                pNext=flags, allocationSize=needs.size, memoryTypeIndex=kind.index
+            )
+            try:
+                self._memory = vk.vkAllocateMemory(device, info, None)
+                break
+            except vk.VkErrorOutOfDeviceMemory:
+                continue
+        else:
+            raise vk.VkErrorOutOfDeviceMemory
+        vk.vkBindBufferMemory(device, self.buffer, self._memory, 0)
+        if flags is not None:
+            function = vk.lib.vkGetDeviceProcAddr(device, b"vkGetBufferDeviceAddressKHR")
+            info = vk.VkBufferDeviceAddressInfo(buffer=self.buffer)
+            address_of = vk.ffi.cast("PFN_vkGetBufferDeviceAddress", function)
+            self.address = address_of(device, vk.ffi.addressof(info))
+        if kind.flags & _VISIBLE and (host or not limits.staging):
+            self.mapped = memoryview(vk.vkMapMemory(device, self._memory, 0, size, 0))
+            self.cached = bool(kind.flags & _CACHED)
+            self._coherent = bool(kind.flags & _COHERENT) and not limits.noncoherent
+
+    def synchronise(self, offset: int, size: int, to_device: bool) -> None:
+        """Make one side's writes to a mapped range visible to the other."""
+        if self._coherent or not size:
+            return
+        atom = self._owner.limits.alignment
+        start, end = offset // atom * atom, round_up(offset + size, atom)
+        ranges = [vk.VkMappedMemoryRange(memory=self._memory, offset=start, size=end - start)]
+        call = vk.vkFlushMappedMemoryRanges if to_device else vk.vkInvalidateMappedMemoryRanges
+        with checked("synchronising mapped memory"):
+            call(self._owner.handle, 1, ranges)
+
+    def close(self) -> None:
+        self._owner.blocks.discard(self)
+        self.mapped = None
+        if self.buffer is not None:
+            vk.vkDestroyBuffer(self._owner.handle, self.buffer, None)
+        if self._memory is not None:
+            vk.vkFreeMemory(self._owner.handle, self._memory, None)
+        self.buffer = self._memory = None
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """A range of a block. Pools hand out multiples of the device's alignment."""
+
+    block: Block
+    offset: int
+    size: int
+
+    def part(self, offset: int, size: int) -> "Allocation":
+        return Allocation(self.block, self.offset + offset, size)
+
+    def overlaps(self, other: "Allocation") -> bool:
+        return (
+            self.block is other.block
+            and self.offset < other.offset + other.size
+            and other.offset < self.offset + self.size
+        )
+
+    @property
+    def mapped(self) -> memoryview:
+        assert self.block.mapped is not None
+        return self.block.mapped[self.offset : self.offset + self.size]
+
+    def flush(self) -> None:
+        self.block.synchronise(self.offset, self.size, to_device=True)
+
+    def invalidate(self) -> None:
+        self.block.synchronise(self.offset, self.size, to_device=False)
+
+
+class Pool:
+    """Hands out ranges of a few large blocks, since a device may allow only 4,096 allocations.
+
+    With a `capacity`, the blocks never add up to more, and are kept when they fall empty.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        *,
+        host: bool = False,
+        block_bytes: int = _BLOCK_BYTES,
+        capacity: int | None = None,
+    ) -> None:
+        self._memory = memory
+        self._host = host
+        if capacity is not None:
+            block_bytes = min(capacity, 4 * _BLOCK_BYTES)
+        self._block_bytes = min(block_bytes, memory.limits.max_allocation_bytes)
+        self._capacity = capacity
+        self._blocks: list[Block] = []
+        self.used_bytes = 0
+
+    def allocate(self, size: int) -> Allocation:
+        allocation = self.try_allocate(size)
+        assert allocation is not None
+        return allocation
+
+    def try_allocate(self, size: int) -> Allocation | None:
+        """None if the pool's capacity leaves no room."""
+        limits = self._memory.limits
+        size = round_up(max(size, 1), limits.alignment)
+        if size > limits.max_allocation_bytes:
+            raise DeviceMemoryError(
+                f"a tensor of {size:,} bytes is more than the device allocates at once "
+                f"({limits.max_allocation_bytes:,}); use a smaller batch or shorter inputs"
+            )
+        for block in self._blocks:
+            if (offset := block.free.take(size)) is not None:
+                return self._hand_out(block, offset, size)
+        # A large request gets a block of its own size, which wastes nothing and is freed with it.
+        block_bytes = size if size > self._block_bytes // 4 else self._block_bytes
+        if self._capacity is not None:
+            left = self._capacity - sum(block.free.size for block in self._blocks)
+            block_bytes = min(self._block_bytes, left) // limits.alignment * limits.alignment
+            if block_bytes < size:
+                return None
+        block = Block(self._memory, block_bytes, self._host)
+        self._blocks.append(block)
+        block.free.take(size)
+        return self._hand_out(block, 0, size)
+
+    def _hand_out(self, block: Block, offset: int, size: int) -> Allocation:
+        self.used_bytes += size
+        self._memory.count(size)
+        return Allocation(block, offset, size)
+
+    def free(self, allocation: Allocation) -> None:
+        block = allocation.block
+        block.free.give(allocation.offset, allocation.size)
+        self.used_bytes -= allocation.size
+        self._memory.count(-allocation.size)
+        if block.free.unused and self._capacity is None:
+            self._blocks.remove(block)
+            block.close()
+
+    def close(self) -> None:
+        while self._blocks:
+            self._blocks.pop().close()
+        self._memory.count(-self.used_bytes)
+        self.used_bytes = 0

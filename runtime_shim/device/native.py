@@ -1,0 +1,36 @@
+"""The `vulkan` binding, and its failures as our errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from serialization.errors import DeviceError, DeviceLostError, DeviceMemoryError
+
+INSTALL_HINT = (
+    "install your GPU's Vulkan driver, or Mesa's software one "
+    "(Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+)
+
+vk: Any
+try:
+    import vulkan as vk  # type: ignore[no-redef]
+except OSError:  # No loader library. Files can still be inspected, so only opening a device fails.
+    vk = None
+
+
+@contextmanager
+def checked(doing: str) -> Iterator[None]:
+    """Turn a failing Vulkan result code into a DeviceError that says what was being done."""
+    try:
+        yield
+    except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory, vk.VkErrorTooManyObjects):
+        raise DeviceMemoryError(
+            f"the Vulkan device ran out of memory while {doing}; "
+            "close other programs or set a memory budget"
+        ) from None
+    except vk.VkErrorDeviceLost:
+        raise DeviceLostError(
+            f"the Vulkan device was lost while {doing}; load the program again"
+        ) from None
+    except (vk.VkError, vk.VkException) as error:
+        raise DeviceError(f"Vulkan reported {type(error).__name__} while {doing}") from None

@@ -1,0 +1,150 @@
+"""Compute pipelines, made on first use, with the driver's cache kept on disk."""
+
+import contextlib
+import hashlib
+import os
+import time
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from runtime_shim.device.native import checked, vk
+from serialization.atomic import atomic_write
+from serialization.errors import FileError
+
+_DIGEST_BYTES = 32
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("VKPTE_CACHE") or platformdirs.user_cache_dir("vkpte"))
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """A shader with its specialisation constants, by id.
+
+    Binding 0 is its uniform buffer of parameters; `buffers` storage buffers follow.
+    """
+
+    shader: str
+    buffers: int
+    constants: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    handle: Any
+    layout: Any
+    set_layout: Any
+
+
+class Pipelines:
+    def __init__(self, device: Any, cache_id: str) -> None:
+        self._device = device
+        self._path = cache_folder() / f"pipelines-{cache_id}.bin"
+        self._pipelines: dict[Kernel, Pipeline] = {}
+        self._layouts: dict[int, tuple[Any, Any]] = {}
+        self.compile_seconds = 0.0
+        saved = self._read_cache()
+        self._saved_bytes, self._saved_count = len(saved), 0
+        data = vk.ffi.from_buffer(saved)
+        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=data)
+        with checked("opening the pipeline cache"):
+            self._cache = vk.vkCreatePipelineCache(device, info, None)
+
+    def __len__(self) -> int:
+        return len(self._pipelines)
+
+    def get(self, kernel: Kernel) -> Pipeline:
+        if kernel not in self._pipelines:
+            start = time.perf_counter()
+            with checked(f"compiling the shader {kernel.shader}"):
+                self._pipelines[kernel] = self._compile(kernel)
+            self.compile_seconds += time.perf_counter() - start
+        return self._pipelines[kernel]
+
+    def _compile(self, kernel: Kernel) -> Pipeline:
+        set_layout, layout = self._layout(kernel.buffers)
+        folder = resources.files("runtime_shim.shaders") / "spirv"
+        code = (folder / f"{kernel.shader}.spv").read_bytes()
+        values = np.array([value for _, value in kernel.constants], np.int32)
+        entries = [
+            vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)
+            for i, (constant, _) in enumerate(kernel.constants)
+        ]
+        # The binding drops a nested struct's pointers unless a variable keeps the struct alive.
+        data = vk.ffi.from_buffer(values)
+        special = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=values.nbytes, pData=data)
+        source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
+        module = vk.vkCreateShaderModule(self._device, source, None)
+        try:
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+                module=module,
+                pName="main",
+                pSpecializationInfo=special,
+            )
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+            handle = vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)[0]
+        finally:
+            vk.vkDestroyShaderModule(self._device, module, None)
+        return Pipeline(handle, layout, set_layout)
+
+    def _layout(self, buffers: int) -> tuple[Any, Any]:
+        if buffers not in self._layouts:
+            kinds = [vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER]
+            kinds += [vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER] * buffers
+            bindings = [
+                vk.VkDescriptorSetLayoutBinding(
+                    binding=i,
+                    descriptorType=kind,
+                    descriptorCount=1,
+                    stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+                )
+                for i, kind in enumerate(kinds)
+            ]
+            info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
+            set_layout = vk.vkCreateDescriptorSetLayout(self._device, info, None)
+            info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout])
+            self._layouts[buffers] = set_layout, vk.vkCreatePipelineLayout(self._device, info, None)
+        return self._layouts[buffers]
+
+    def _read_cache(self) -> bytes:
+        """Drivers trust a cache's contents, so ours begins with a digest of them."""
+        try:
+            stored = self._path.read_bytes()
+        except OSError:
+            return b""
+        data = stored[_DIGEST_BYTES:]
+        return data if hashlib.sha256(data).digest() == stored[:_DIGEST_BYTES] else b""
+
+    def save(self) -> None:
+        """Write the cache if it has grown. A folder that cannot be written only costs time."""
+        if self._saved_count == len(self._pipelines):
+            return
+        self._saved_count = len(self._pipelines)
+        size = vk.ffi.new("size_t*")
+        failed = vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.NULL)
+        if failed or size[0] <= self._saved_bytes:
+            return
+        data = bytearray(size[0])
+        if vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.from_buffer(data)):
+            return
+        del data[size[0] :]
+        self._saved_bytes = len(data)
+        with contextlib.suppress(OSError, FileError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self._path) as file:
+                file.write(hashlib.sha256(data).digest() + data)
+
+    def close(self) -> None:
+        for pipeline in self._pipelines.values():
+            vk.vkDestroyPipeline(self._device, pipeline.handle, None)
+        for set_layout, layout in self._layouts.values():
+            vk.vkDestroyPipelineLayout(self._device, layout, None)
+            vk.vkDestroyDescriptorSetLayout(self._device, set_layout, None)
+        vk.vkDestroyPipelineCache(self._device, self._cache, None)

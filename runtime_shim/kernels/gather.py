@@ -1,0 +1,88 @@
+"""Reading and writing at computed addresses. A bad index is reported, and never followed."""
+
+from collections.abc import Iterator, Sequence
+
+from runtime_shim.kernels.elementwise import compute
+from runtime_shim.kernels.splitting import Cut, Operands, shared_cuts, split, walk
+from runtime_shim.planner import Planner
+from runtime_shim.tensor import I32, I64, INT_MAX, Tensor, constant
+from serialization.errors import UnsupportedError
+
+
+def checked(planner: Planner, index: Tensor, size: int, from_end: bool = False) -> Tensor:
+    """With `from_end`, a negative index counts from the end instead of being an error."""
+    if index.dtype.is_float:
+        raise ValueError("indices must be integers")
+    return compute(planner, "index", I32, index, size, int(from_end))
+
+
+def offsets_of(planner: Planner, indices: Sequence[Tensor], strides: Sequence[int]) -> Tensor:
+    """The sum of checked indices times strides."""
+    total = constant(0, I32)
+    for index, stride in zip(indices, strides, strict=True):
+        total = compute(planner, "index_step", I32, index, stride, total)
+    return total
+
+
+def take(planner: Planner, result: Tensor, x: Tensor, places: Tensor, offsets: Tensor) -> Tensor:
+    """result = x's storage at places + offsets, where `places` is made from `x.addresses()`."""
+    _addressed(planner, "take", "result", result, x, places, offsets)
+    return result
+
+
+def put(
+    planner: Planner, x: Tensor, values: Tensor, places: Tensor, offsets: Tensor, how: str = "last"
+) -> Tensor:
+    """Fold `values` into x's storage at places + offsets. Only "last" can write float16."""
+    values = values.expand(places.shape)
+    fails = x.dtype == I64
+    _addressed(planner, "put", "value", values, x, places, offsets, can_fail=fails, FOLD=how)
+    return x
+
+
+def index_along(planner: Planner, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """Pick along one axis with a vector of indices that are known to be in range."""
+    offsets = offsets_of(planner, [index], [x.strides[axis]])
+    places = x.addresses().with_axis(axis, index.shape, [0])
+    for _ in range(x.rank - 1 - axis):
+        offsets = offsets.unsqueeze(-1)
+    return take(planner, planner.empty(places.shape, x.dtype, x.order), x, places, offsets)
+
+
+def _windows(planner: Planner, x: Tensor) -> Iterator[Operands]:
+    low, high = x.span()
+    if high > INT_MAX:
+        raise UnsupportedError(f"it indexes {high:,} elements, and addresses have 31 bits")
+    whole = x.view([high - low], [1], low - x.offset)
+    return split(planner, {"window": whole}, [Cut({"window": 0}, x.storage.granule)], INT_MAX)
+
+
+def _addressed(
+    planner: Planner,
+    shader: str,
+    name: str,
+    dense: Tensor,
+    x: Tensor,
+    places: Tensor,
+    offsets: Tensor,
+    can_fail: bool = False,
+    **constants: str,
+) -> None:
+    for part in _windows(planner, x) if x.count else ():
+        window = part["window"]
+        relative = places.view(places.shape, places.strides, -window.offset)
+        operands = {name: dense, "place": relative, "offset": offsets.expand(dense.shape)}
+        for piece in split(planner, operands, shared_cuts(list(operands), dense.rank)):
+            axes, count = walk(list(piece.values()), dense.rank), piece[name].count
+            planner.dispatch(
+                shader,
+                count,
+                axes,
+                can_fail=can_fail,
+                count=count,
+                window=window,
+                window_size=window.count,
+                RANK=len(axes),
+                **constants,
+                **piece,
+            )

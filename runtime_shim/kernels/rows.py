@@ -1,0 +1,99 @@
+"""Softmax and normalisation along the last axis."""
+
+import math
+
+from runtime_shim.kernels.elementwise import compute, copy_into
+from runtime_shim.kernels.fold import reduce
+from runtime_shim.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.planner import Planner, as_float32
+from runtime_shim.tensor import BOOL, F32, Tensor
+
+_GPU_TEAM = 32
+
+
+def rows(
+    planner: Planner,
+    kind: str,
+    result: Tensor,
+    x: Tensor,
+    amount: float,
+    extra: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`kind` is a case of rows.glsl.
+
+    For the softmaxes `amount` scales the input and `extra` is a mask, added or boolean. For the
+    norms `amount` is epsilon and `extra` the weight.
+    """
+    if x.count == 0:
+        return result
+    given = {"result": result, "source": x, "extra": extra, "bias": bias}
+    operands = {name: t.expand(x.shape) for name, t in given.items() if t is not None}
+    size, outer = x.shape[-1], x.rank - 1
+    team = _GPU_TEAM if planner.limits.gpu and abs(x.strides[-1]) == 1 else 1
+    lines = [t.view([size], t.strides[-1:]) for t in operands.values()]
+    if 3 * size > team * planner.limits.max_loop or not all(map(planner.fits, lines)):
+        composed = _normalised if kind.endswith("norm") else _softmax
+        return copy_into(planner, result, composed(planner, kind, x, amount, extra, bias))
+    for piece in split(planner, operands, shared_cuts(list(operands), outer)):
+        axes, count = walk([piece.get(name) for name in given], outer), piece["result"].count // size
+        planner.dispatch(
+            "rows",
+            count * team,
+            axes,
+            work=count * size * 32,
+            count=count,
+            size=size,
+            amount=as_float32(amount),
+            RANK=len(axes),
+            ROWS=kind,
+            TEAM=team,
+            **{f"{name}_stride": tensor.strides[-1] for name, tensor in piece.items()},
+            **piece,
+        )
+    return result
+
+
+def _softmax(
+    planner: Planner, kind: str, x: Tensor, scale: float, mask: Tensor | None, _: object
+) -> Tensor:
+    """From general kernels, for rows too long for one thread."""
+    last = [x.rank - 1]
+    x = compute(planner, "fma", F32, x, scale, mask if mask and mask.dtype.is_float else 0.0)
+    if mask and not mask.dtype.is_float:
+        x = compute(planner, "where", F32, mask, x, -math.inf)
+    top = reduce(planner, x, last, "max", F32)
+    shifted = compute(planner, "sub", F32, x, top)
+    powers = compute(planner, "exp", F32, shifted)
+    total = reduce(planner, powers, last, "sum", F32)
+    if kind == "log_softmax":
+        return compute(planner, "sub", F32, shifted, compute(planner, "log", F32, total))
+    result = compute(planner, "div", F32, powers, total)
+    if kind == "attention":
+        masked = compute(planner, "eq", BOOL, top, -math.inf)
+        result = compute(planner, "where", F32, masked, 0.0, result)
+    return result
+
+
+def moments(planner: Planner, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    mean = reduce(planner, x, axes, "sum", F32, mean=True)
+    squares = compute(planner, "squared_difference", F32, x, mean)
+    return mean, reduce(planner, squares, axes, "sum", F32, mean=True)
+
+
+def inverse_deviation(planner: Planner, variance: Tensor, eps: float) -> Tensor:
+    return compute(planner, "rsqrt", F32, compute(planner, "add", F32, variance, eps))
+
+
+def _normalised(
+    planner: Planner, kind: str, x: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    last = [x.rank - 1]
+    if kind == "layer_norm":
+        mean, variance = moments(planner, x, last)
+        x = compute(planner, "sub", F32, x, mean)
+    else:
+        variance = reduce(planner, compute(planner, "mul", F32, x, x), last, "sum", F32, mean=True)
+    x = compute(planner, "mul", F32, x, inverse_deviation(planner, variance, eps))
+    return compute(planner, "fma", F32, x, weight or 1.0, bias or 0.0)

@@ -1,0 +1,69 @@
+"""Cutting a dispatch into pieces whose operands each fit one binding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from runtime_shim.free_list import round_up
+from runtime_shim.planner import Planner
+from runtime_shim.tensor import Axis, Tensor, merged_axes
+
+Operands = Mapping[str, Tensor]
+_MAX_THREADS = 1 << 27
+
+
+class Cut(NamedTuple):
+    """An axis of the work: which axis it is of each operand that has it."""
+
+    axes: Mapping[str, int]
+    granule: int = 1
+
+
+def split(
+    planner: Planner,
+    operands: Operands,
+    cuts: Sequence[Cut],
+    most: int = _MAX_THREADS,
+    fitting: bool = True,
+) -> Iterator[Operands]:
+    """Halve until every operand fits, and the first has at most `most` elements if it can."""
+    first = next(iter(operands))
+    if operands[first].count == 0:
+        return
+    unfit = next((name for name, t in operands.items() if fitting and not planner.fits(t)), None)
+    if unfit is None and operands[first].count <= most:
+        yield operands
+        return
+    name = unfit or first
+    tensor = operands[name]
+    options = [
+        (abs(tensor.strides[axis]), tensor.shape[axis], cut)
+        for cut in cuts
+        if (axis := cut.axes.get(name)) is not None
+        and tensor.shape[axis] > cut.granule
+        and (tensor.strides[axis] or not unfit)
+    ]
+    if not options:
+        if unfit:
+            raise planner.too_large(tensor)
+        yield operands
+        return
+    _, size, cut = max(options, key=lambda option: option[:2])
+    half = round_up(size // 2, cut.granule)
+    for start, length in ((0, half), (half, size - half)):
+        halves = {name: operands[name].narrow(axis, start, length) for name, axis in cut.axes.items()}
+        yield from split(planner, {**operands, **halves}, cuts, most, fitting)
+
+
+def shared_cuts(names: Sequence[str], rank: int) -> list[Cut]:
+    """For operands whose first `rank` axes are the same."""
+    return [Cut(dict.fromkeys(names, axis)) for axis in range(rank)]
+
+
+def walk(tensors: Sequence[Tensor | None], rank: int) -> list[Axis]:
+    """The first `rank` axes, ordered so that neighbouring threads touch the first tensor's
+    neighbouring elements."""
+    lead = tensors[0]
+    assert lead is not None
+    order = [axis for axis in lead.order if axis < rank]
+    strides = [[t.strides[axis] if t else 0 for axis in order] for t in tensors]
+    return merged_axes([lead.shape[axis] for axis in order], strides) or [(1, ())]

@@ -1,0 +1,136 @@
+"""Reductions, running sums and sorting."""
+
+import math
+from collections.abc import Sequence
+
+from runtime_shim.kernels.elementwise import cast, compute, copy_of, reshape
+from runtime_shim.kernels.fold import reduce, running_sum
+from runtime_shim.kernels.rows import moments
+from runtime_shim.kernels.splitting import shared_cuts, split
+from runtime_shim.operators.registry import aten
+from runtime_shim.planner import Planner
+from runtime_shim.tensor import BOOL, F32, I32, INT_MAX, Tensor, constant, positions
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    """No axes means all of them."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted({x.axis(d) for d in dims}) if x.rank else []
+
+
+def _dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    for axis in () if keepdim else reversed(axes):
+        x = x.select(axis, 0)
+    return x
+
+
+def _register_fold(how: str, *names: str, mean: bool = False) -> None:
+    @aten(*names)
+    def fold(
+        planner: Planner, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: None = None
+    ) -> Tensor:
+        axes = _axes(x, dim)
+        x = cast(planner, x, BOOL) if planner.dtype == BOOL else x
+        return _dropped(reduce(planner, x, axes, how, planner.dtype, mean), axes, keepdim)
+
+
+_register_fold("sum", "sum.dim_IntList", "sum")
+_register_fold("sum", "mean.dim", "mean", mean=True)
+_register_fold("prod", "prod.dim_int", "prod")
+_register_fold("max", "amax", "max")
+_register_fold("min", "amin", "min")
+
+
+def _register_test(name: str, how: str) -> None:
+    @aten(name, f"{name}.dim", f"{name}.dims")
+    def test(planner: Planner, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = [] if dim == [] else _axes(x, dim)
+        return _dropped(reduce(planner, cast(planner, x, BOOL), axes, how, BOOL), axes, keepdim)
+
+
+_register_test("any", "sum")
+_register_test("all", "prod")
+
+
+def _register_extreme(how: str) -> None:
+    @aten(f"{how}.dim")
+    def with_index(planner: Planner, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+        axes = _axes(x, dim)
+        best = reduce(planner, x, axes, how, x.dtype)
+        index = constant(0, I32, best.shape)
+        if axes and planner.wanted[-1]:  # The first position that holds the extreme, or a NaN.
+            hits = compute(planner, "matches", BOOL, x, best)
+            found = compute(planner, "where", I32, hits, positions(x.shape, axes[0]), INT_MAX)
+            index = reduce(planner, found, axes, "min", I32)
+        return [_dropped(best, axes, keepdim), _dropped(index, axes, keepdim)]
+
+    @aten(f"arg{how}")
+    def index_only(planner: Planner, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        if dim is not None:
+            return with_index(planner, x, dim, keepdim)[1]
+        index = with_index(planner, reshape(planner, x, [x.count]), 0, False)[1]
+        return index.expand([1] * x.rank) if keepdim else index
+
+
+_register_extreme("max")
+_register_extreme("min")
+
+
+@aten("var.correction", "var.dim")
+def variance(
+    planner: Planner, x: Tensor, dim: Dims, correction: float | None, keepdim: bool
+) -> Tensor:
+    axes = _axes(x, dim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = count - (1 if correction is None else correction)
+    factor = count / freedom if freedom > 0 else math.inf
+    biased = moments(planner, x, axes)[1]
+    return _dropped(compute(planner, "mul", planner.dtype, biased, factor), axes, keepdim)
+
+
+@aten("cumsum")
+def cumsum(planner: Planner, x: Tensor, dim: int, dtype: None = None) -> Tensor:
+    if x.rank == 0:
+        return x
+    return running_sum(planner, x.move(dim, -1), planner.dtype).move(-1, dim)
+
+
+@aten("sort")
+def sort(planner: Planner, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    if x.rank == 0:
+        return [x, constant(0, I32)]
+    lines = x.move(dim, -1)
+    size = lines.shape[-1]
+    operands = {
+        "keys": copy_of(planner, lines, F32 if x.dtype.is_float else x.dtype),
+        "indices": copy_of(planner, positions(lines.shape, x.rank - 1)),
+    }
+    for piece in split(planner, operands, shared_cuts(list(operands), x.rank - 1)):
+        count = piece["keys"].count
+        for level in range(1, (size - 1).bit_length() + 1):
+            # Mirror each block, then compare at halving distances.
+            for mask in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
+                planner.dispatch(
+                    "sort",
+                    count,
+                    count=count,
+                    size=size,
+                    partner_mask=mask,
+                    descending=int(descending),
+                    **piece,
+                )
+    return [tensor.move(-1, dim) for tensor in operands.values()]
+
+
+@aten("sort.stable")
+def stable_sort(
+    planner: Planner, x: Tensor, stable: bool | None, dim: int, descending: bool
+) -> list[Tensor]:
+    return sort(planner, x, dim, descending)
+
+
+@aten("topk")
+def topk(planner: Planner, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
+    return [t.narrow(dim, 0, k) if t.rank else t for t in sort(planner, x, dim, largest)]

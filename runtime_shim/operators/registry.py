@@ -1,0 +1,41 @@
+"""The table from operator names to the functions that plan them."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    """Takes the planner and then the schema's arguments, and returns the result or results."""
+    takes_epilogue: bool
+    mutates: tuple[int, ...]
+    """The arguments that it writes to."""
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        takes_epilogue = "epilogue" in inspect.signature(function).parameters
+        for name in names:
+            assert name not in OPERATORS, name
+            OPERATORS[name] = Operator(function, takes_epilogue, mutates)
+        return function
+
+    return register
+
+
+def aten(*names: str) -> Callable[[Function], Function]:
+    """For ATen operators. A name without an overload means `.default`."""
+    return operator(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
+
+
+def canonical_name(name: str) -> str:
+    """The prefix only tells ExecuTorch's own runtime to refuse the call."""
+    return name.removeprefix("vkpte.")

@@ -1,0 +1,92 @@
+"""A delegate's work for one set of input shapes: recorded once, then replayed."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from runtime_shim.arena import lay_out
+from runtime_shim.device.memory import Allocation
+from runtime_shim.resources import Resources
+from runtime_shim.segment import cut
+from runtime_shim.state import State
+from runtime_shim.tensor import Storage, Tensor
+from runtime_shim.tracing import Trace
+
+Progress = Callable[[int, int], None]
+
+
+class Plan:
+    def __init__(self, trace: Trace, resources: Resources) -> None:
+        self.trace = trace
+        self._resources = resources
+        dispatches = trace.dispatches
+        self._layout = lay_out(
+            dispatches,
+            [value.storage for value in trace.inputs if isinstance(value, Tensor)],
+            [value.storage for value in trace.outputs if isinstance(value, Tensor)],
+            resources.device.limits,
+        )
+        self._segments = cut(dispatches, resources)
+        storages = (w.storage for dispatch in dispatches for w in dispatch.windows if w)
+        self._states = list(dict.fromkeys(s for s in storages if isinstance(s, State)))
+        self._can_fail = any(dispatch.can_fail for dispatch in dispatches)
+
+    def compile(self) -> None:
+        for dispatch in self.trace.dispatches:
+            self._resources.device.pipelines.get(dispatch.kernel)
+
+    def prepack(self, progress: Progress | None) -> None:
+        """Load the weights; under a budget, those that fit."""
+        resources = self._resources
+        self._reserve()
+        total = sum(piece.size for piece in {p for s in self._segments for p in s.pieces})
+        seen, done = set(), 0
+        for segment in self._segments:
+            new = [piece for piece in segment.pieces if piece not in seen]
+            done += sum(piece.size for piece in set(new))
+            seen.update(new)
+            if done > resources.weights.capacity:
+                break
+            segment.bind(self._find)
+            if progress:
+                progress(done, min(total, resources.weights.capacity))
+
+    def run(
+        self, inputs: Sequence[np.ndarray | int], describe_call: Callable[[int], str]
+    ) -> list[np.ndarray | int]:
+        """Arrays come and go in the device's own types."""
+        resources = self._resources
+        device = resources.device
+        self._reserve()
+        for value, given in zip(self.trace.inputs, inputs, strict=True):
+            if isinstance(value, Tensor) and isinstance(given, np.ndarray):
+                device.transfer.write(self._find(value.storage), 0, given)
+        if self._can_fail:
+            resources.status.clear()
+        for segment in self._segments:
+            segment.bind(self._find).submit()
+        resources.submits += len(self._segments)
+        device.queue.wait()
+        if self._can_fail:
+            resources.status.check(describe_call)
+        return [self._read(v) if isinstance(v, Tensor) else v for v in self.trace.outputs]
+
+    def _reserve(self) -> None:
+        self._resources.arena.reserve(self._layout)
+        for state in self._states:
+            self._find(state)
+
+    def _find(self, storage: Storage) -> Allocation:
+        if isinstance(storage, State):
+            return storage.acquire(self._resources.device, self._resources.pool)
+        return self._resources.arena.find(self._layout, storage)
+
+    def _read(self, tensor: Tensor) -> np.ndarray:
+        array = np.empty(tensor.shape, tensor.dtype.numpy)
+        source = self._find(tensor.storage)
+        self._resources.device.transfer.read(source, tensor.offset * array.itemsize, array)
+        return array
+
+    def close(self) -> None:
+        for segment in self._segments:
+            segment.close()

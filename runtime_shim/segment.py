@@ -1,0 +1,132 @@
+"""A run of dispatches that is recorded as one command buffer, with the weights that it needs."""
+
+import struct
+from collections.abc import Callable, Sequence
+
+from runtime_shim.device.memory import Allocation
+from runtime_shim.device.recording import Command, Recording
+from runtime_shim.free_list import round_up
+from runtime_shim.planner import MAX_WORK, OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
+from runtime_shim.resources import Resources
+from runtime_shim.tensor import Storage
+from runtime_shim.weights.residency import Piece
+from runtime_shim.weights.weight import Weight
+
+_MAX_DISPATCHES = 512
+
+
+def piece_of(window: Window, piece_bytes: int) -> Piece:
+    weight = window.storage
+    assert isinstance(weight, Weight)
+    if weight.nbytes <= piece_bytes:
+        return Piece(weight.identity, 0, weight.nbytes, weight)
+    return Piece(weight.identity, window.start, window.size, weight)
+
+
+def cut(dispatches: Sequence[Dispatch], resources: Resources) -> list["Segment"]:
+    """Bound each segment's work, for watchdogs, and its weights, so loading overlaps running."""
+    weights = resources.weights
+    segments: list[Segment] = []
+    work = held = 0
+    for dispatch in dispatches:
+        windows = [w for w in dispatch.windows if w and isinstance(w.storage, Weight)]
+        pieces = dict.fromkeys(piece_of(window, weights.piece_bytes) for window in windows)
+        size = sum(round_up(piece.size, resources.device.limits.alignment) for piece in pieces)
+        if (
+            not segments
+            or work + dispatch.work > MAX_WORK
+            or (size and held and held + size > weights.segment_bytes)
+            or len(segments[-1].dispatches) == _MAX_DISPATCHES
+        ):
+            segments.append(Segment(resources))
+            work = held = 0
+        segments[-1].dispatches.append(dispatch)
+        segments[-1].pieces += pieces
+        work, held = work + dispatch.work, held + size
+    return segments
+
+
+class Segment:
+    """It is recorded again only when the arena or one of its weights has moved."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.dispatches: list[Dispatch] = []
+        self.pieces: list[Piece] = []
+        self._resources = resources
+        self._recording: Recording | None = None
+        self._parameters: Allocation | None = None
+        self._recorded_for: tuple[int, list[Allocation]] | None = None
+
+    def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
+        """Load the weights and return the recording. `find` locates every other storage."""
+        resources, done = self._resources, self._recorded_for
+        generation = resources.arena.generation
+        if not (done and done[0] == generation and resources.weights.stays_put):
+            weights = resources.weights.acquire(self.pieces)
+            if done != (generation, weights):
+                self._recorded_for = None
+                self._record(find, dict(zip(self.pieces, weights, strict=True)))
+                self._recorded_for = generation, weights
+        assert self._recording is not None
+        return self._recording
+
+    def _record(
+        self, find: Callable[[Storage], Allocation], weights: dict[Piece, Allocation]
+    ) -> None:
+        resources = self._resources
+        device = resources.device
+
+        def locate(window: Window) -> Allocation:
+            if not isinstance(window.storage, Weight):
+                return find(window.storage).part(window.start, window.size)
+            piece = piece_of(window, resources.weights.piece_bytes)
+            return weights[piece].part(window.start - piece.start, window.size)
+
+        sizes = [round_up(len(d.parameters), device.limits.alignment) for d in self.dispatches]
+        self._parameters = self._parameters or resources.pool.allocate(sum(sizes))
+        self._recording = self._recording or Recording(device.queue)
+        block, commands, hazards = bytearray(), [], _Hazards()
+        for dispatch, size in zip(self.dispatches, sizes, strict=True):
+            own = self._parameters.part(len(block), size)
+            parameters = bytearray(dispatch.parameters.ljust(size, b"\0"))
+            # Every binding needs a buffer. Those that go unused get the dispatch's own parameters.
+            bindings, touched = [own] * (dispatch.kernel.buffers + 1), []
+            for slot, window in enumerate(dispatch.windows):
+                if window:
+                    bound = bindings[slot + 1] = locate(window)
+                    at = OPERANDS_AT + slot * OPERAND_BYTES + 4
+                    struct.pack_into("<Q", parameters, at, bound.block.address + bound.offset)
+                    touched.append((bound, window.written))
+            if dispatch.can_fail:
+                bindings[-1] = resources.status.allocation
+                touched.append((bindings[-1], True))
+            pipeline = device.pipelines.get(dispatch.kernel)
+            commands.append(Command(pipeline, bindings, dispatch.groups, hazards.add(touched)))
+            block += parameters
+        device.transfer.write(self._parameters, 0, memoryview(block))
+        self._recording.record(commands)
+        resources.recordings += 1
+
+    def close(self) -> None:
+        if self._recording:
+            self._recording.close()
+        if self._parameters:
+            self._resources.pool.free(self._parameters)
+        self._recording = self._parameters = self._recorded_for = None
+
+
+class _Hazards:
+    """The memory touched since the last barrier."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Allocation, bool]] = []
+
+    def add(self, touched: list[tuple[Allocation, bool]]) -> bool:
+        """Whether a dispatch that touches these ranges must wait for the ones before it."""
+        must_wait = len(self._pending) > 32 or any(
+            (writes or wrote) and new.overlaps(old)
+            for new, writes in touched
+            for old, wrote in self._pending
+        )
+        self._pending = touched if must_wait else self._pending + touched
+        return must_wait

@@ -1,0 +1,29 @@
+"""GLSL sources, their committed SPIR-V, and the manifest of what each shader takes."""
+
+import functools
+import json
+from dataclasses import dataclass
+from importlib import resources
+
+
+@dataclass(frozen=True)
+class Shader:
+    operands: list[str]
+    """By binding. Operand n's encoding is specialisation constant n."""
+    outputs: list[str]
+    status: bool
+    """Whether the status buffer follows the operands."""
+    arguments: dict[str, str]
+    """Name to `struct` format, in order."""
+    constants: dict[str, int]
+    """Name to specialisation id."""
+    cases: dict[str, int]
+    """The values of constants that select a `case`, such as OP_ADD."""
+    source_sha256: str
+    spirv_sha256: str
+
+
+@functools.cache
+def manifest() -> dict[str, Shader]:
+    text = (resources.files(__name__) / "spirv" / "manifest.json").read_text()
+    return {name: Shader(**entry) for name, entry in json.loads(text).items()}

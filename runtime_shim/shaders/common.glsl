@@ -1,0 +1,161 @@
+// What every kernel shares: its parameters, its operands, and strided indexing.
+//
+// Before including this, a shader defines ARGUMENTS as its own int and float parameters. It then
+// declares operands with INPUT and OUTPUT. build.py lists arguments, operands and specialisation
+// constants in the manifest, so that Python passes all three by name.
+
+#extension GL_EXT_control_flow_attributes : require
+
+// One axis of an iteration space: (size, magic, shift) and the strides of up to four operands.
+struct Axis {
+    ivec4 extent;
+    ivec4 strides;
+};
+
+layout(binding = 0, std140) uniform Parameters {
+    ivec4 launch;       // workgroups in all, along x, along y; the call, for error reports
+    ivec4 operands[8];  // first element; device address, low and high
+    ARGUMENTS
+    Axis axes[16];
+};
+
+// How an operand's elements are held. These match Encoding in tensor.py.
+const int ABSENT = 0;
+const int F32 = 1, F16 = 2, BF16 = 3, FLOAT_SCALAR = 4;
+const int I32 = 5, I64 = 6, BOOL = 7, I8 = 8, U8 = 9;  // a 32-bit word each
+const int PACKED_I8 = 10, PACKED_U8 = 11, PACKED_I4 = 12, INT_SCALAR = 13, IOTA = 14;
+
+const int INT_MIN = -2147483647 - 1, INT_MAX = 2147483647;
+#define INF uintBitsToFloat(0x7f800000u)
+#define NAN uintBitsToFloat(0x7fc00000u)
+
+// By the bits, because compilers may assume that isnan() is false.
+bool is_nan(float x) { return (floatBitsToUint(x) & 0x7fffffffu) > 0x7f800000u; }
+bool is_inf(float x) { return (floatBitsToUint(x) & 0x7fffffffu) == 0x7f800000u; }
+
+bool holds_floats(int encoding) { return encoding <= FLOAT_SCALAR; }
+
+// log2 of the elements in a word.
+int word_shift(int encoding) {
+    if (encoding == F16 || encoding == BF16) return 1;
+    if (encoding == PACKED_I8 || encoding == PACKED_U8) return 2;
+    return encoding == PACKED_I4 ? 3 : 0;
+}
+
+// Element i of a buffer, given the word that holds it.
+int int_in(int encoding, uint word, int i) {
+    if (encoding == PACKED_I8) return int(word << (24 - 8 * (i & 3))) >> 24;
+    if (encoding == PACKED_U8) return int(word >> (8 * (i & 3)) & 255u);
+    if (encoding == PACKED_I4) return int((word ^ 0x88888888u) << (28 - 4 * (i & 7))) >> 28;
+    return int(word);
+}
+
+float float_in(int encoding, uint word, int i) {
+    if (encoding == F16) return unpackHalf2x16(word >> (16 * (i & 1))).x;
+    if (encoding == BF16) return uintBitsToFloat(word >> (16 * (i & 1)) << 16);
+    return holds_floats(encoding) ? uintBitsToFloat(word) : float(int_in(encoding, word, i));
+}
+
+// Round to nearest even, dropping the low bits of the mantissa.
+float round_mantissa(float x, int dropped) {
+    uint bits = floatBitsToUint(x);
+    bits += (1u << (dropped - 1)) - 1u + (bits >> dropped & 1u);
+    return is_nan(x) ? NAN : uintBitsToFloat(bits >> dropped << dropped);
+}
+
+// packHalf2x16 rounds and overflows as the driver likes, so it gets only exact values.
+uint half_bits(float x) {
+    uint sign = floatBitsToUint(x) >> 16 & 0x8000u;
+    float size = round_mantissa(abs(x), 13);
+    if (is_nan(x)) return 0x7e00u;
+    if (size > 65504.0) return sign | 0x7c00u;
+    if (size < 6.103515625e-5) return sign | uint(roundEven(abs(x) * 16777216.0));
+    return sign | packHalf2x16(vec2(size, 0.0));
+}
+
+// Narrow integers wrap, as in PyTorch.
+uint int_word(int encoding, int x) {
+    if (encoding == BOOL) return uint(x != 0);
+    if (encoding == I8) return uint(x << 24 >> 24);
+    return encoding == U8 ? uint(x & 255) : uint(x);
+}
+
+uint float_word(int encoding, float x) {
+    if (encoding == F32) return floatBitsToUint(x);
+    if (encoding == BOOL) return uint(x != 0.0 || is_nan(x));
+    return int_word(encoding, int(x));
+}
+
+// Indices are relative to the operand's first element. A scalar's bits travel in its place, and an
+// IOTA's elements are their own indices.
+#define OPERAND(n, name, access)                                                                 \
+    layout(constant_id = n) const int name##_encoding = ABSENT;                                  \
+    layout(binding = n + 1, std430) access buffer name##_buffer { uint name##_words[]; };        \
+    int name##_base() { return operands[n].x; }                                                  \
+    uint name##_word(int i) {                                                                    \
+        if (name##_encoding == ABSENT) return 0u;                                                \
+        if (name##_encoding == FLOAT_SCALAR || name##_encoding == INT_SCALAR)                    \
+            return uint(name##_base());                                                          \
+        if (name##_encoding == IOTA) return uint(name##_base() + i);                             \
+        return name##_words[(name##_base() + i) >> word_shift(name##_encoding)];                 \
+    }                                                                                            \
+    float name##_float(int i) {                                                                  \
+        return float_in(name##_encoding, name##_word(i), name##_base() + i);                     \
+    }                                                                                            \
+    int name##_int(int i) {                                                                      \
+        if (holds_floats(name##_encoding)) return int(name##_float(i));                          \
+        return int_in(name##_encoding, name##_word(i), name##_base() + i);                       \
+    }
+
+#define INPUT(n, name) OPERAND(n, name, readonly)
+
+// Two halves share a word and may belong to different threads, hence the atomics.
+#define OUTPUT(n, name)                                                                          \
+    OPERAND(n, name, )                                                                           \
+    void name##_store(int i, float x) {                                                          \
+        i += name##_base();                                                                      \
+        if (name##_encoding == F16) {                                                            \
+            atomicAnd(name##_words[i >> 1], 0xffff0000u >> (16 * (i & 1)));                      \
+            atomicOr(name##_words[i >> 1], half_bits(x) << (16 * (i & 1)));                      \
+        } else {                                                                                 \
+            name##_words[i] = float_word(name##_encoding, x);                                    \
+        }                                                                                        \
+    }                                                                                            \
+    void name##_store(int i, int x) {                                                            \
+        if (holds_floats(name##_encoding)) name##_store(i, float(x));                            \
+        else name##_words[name##_base() + i] = int_word(name##_encoding, x);                     \
+    }
+
+// The first failure of a run is kept for the host. The codes match status.py.
+const uint BAD_INDEX = 1u, OVERFLOW = 2u, ZERO_DIVISION = 3u;
+#define STATUS(n)                                                                                \
+    layout(binding = n + 1, std430) buffer status_buffer { uint status[4]; };                    \
+    void fail(uint code, int value, int limit) {                                                 \
+        if (atomicCompSwap(status[0], 0u, code) != 0u) return;                                   \
+        status[1] = uint(launch.w);                                                              \
+        status[2] = uint(value);                                                                 \
+        status[3] = uint(limit);                                                                 \
+    }
+
+// A grid axis may be capped, so workgroups are numbered through all three.
+int group_index() {
+    ivec3 id = ivec3(gl_WorkGroupID);
+    return id.x + launch.y * (id.y + launch.z * id.z);
+}
+
+#define THREAD_INDEX (group_index() * int(gl_WorkGroupSize.x) + int(gl_LocalInvocationID.x))
+
+// The operands' offsets at step i of the row-major space made of `rank` axes from `first`.
+// Division is a multiplication by the host's magic number: dividing is slow on every device.
+ivec4 locate(int i, int first, int rank) {
+    ivec4 offsets = ivec4(0);
+    [[unroll]] for (int d = rank - 1; d > 0; d--) {
+        ivec4 extent = axes[first + d].extent;
+        uint high, low;
+        umulExtended(uint(i), uint(extent.y), high, low);
+        int outer = int((high + uint(i)) >> extent.z);
+        offsets += (i - outer * extent.x) * axes[first + d].strides;
+        i = outer;
+    }
+    return rank > 0 ? offsets + i * axes[first].strides : offsets;
+}

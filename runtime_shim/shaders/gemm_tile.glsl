@@ -1,0 +1,74 @@
+// The sums of a register tile: TILE rows by WIDTH columns of one panel.
+//
+// The including shader says how memory is read: the types Columns, Words and Cursor, a cursor into
+// each operand, and loads at constant distances from a cursor.
+
+Columns sums[TILE];
+ivec2 row_at[TILE];  // in the result, and in a
+
+Columns weights_in(Words words, int k) {
+    Columns weights;
+    [[unroll]] for (int c = 0; c < WIDTH; c++) weights[c] = float_in(b_encoding, words[c], k);
+    return weights;
+}
+
+Columns input_at(Cursor cursor, int k) {
+    return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
+}
+
+// Add `length` products from value `k` of a tap. `at` is (k, offset in a, word of b).
+void accumulate(ivec3 at, int panel, int length, int k_in_word) {
+    Cursor inputs[TILE], words = b_cursor(at.z);
+    [[unroll]] for (int r = 0; r < TILE; r++) inputs[r] = a_cursor(row_at[r].y + at.y);
+    Columns scale = Columns(1.0), partial = Columns(0.0);
+    if (GROUP > 0) scale = scale_columns(at.x / GROUP * scale_stride + panel * PANEL);
+    [[unroll]] for (int k = 0; k < length; k++) {
+        Words packed = b_columns(words, (k >> word_shift(b_encoding)) * PANEL);
+        Columns weights = weights_in(packed, k + k_in_word);
+        if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
+            partial = fma(input_at(inputs[0], k), weights, partial);
+            continue;
+        }
+        if (GROUP > 0) weights *= scale;
+        [[unroll]] for (int r = 0; r < TILE; r++) {
+            sums[r] = fma(input_at(inputs[r], k), weights, sums[r]);
+        }
+    }
+    if (TILE == 1) sums[0] = fma(partial, scale, sums[0]);
+}
+
+// Sum every `slices`-th step, from step `slice`.
+void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+        row_at[r] = batch.xy + locate(min(tile * TILE + r, rows - 1), ROW_AXES, ROW_RANK).xy;
+        sums[r] = Columns(0.0);
+    }
+    ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, panel_start(batch, panel));
+    int i = first_step + slice, end = last_step;
+    // Without a tail there is always a step, and testing at the bottom is faster on lavapipe.
+    if (!TAIL && slices == 1 || i < end) {
+        do {
+            accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, panel, STEP, 0);
+            i += slices;
+        } while (i < end);
+    }
+    if (!TAIL || slice > 0) return;
+    for (int tap = 0; tap < taps; tap++) {
+        ivec3 at = start + locate(tap, TAP_AXES, TAP_RANK).xyz;
+        for (int k = tail_start; k < run; k++) {
+            ivec3 on = ivec3(k, k * pitch, (k >> word_shift(b_encoding)) * PANEL);
+            accumulate(at + on, panel, 1, k);
+        }
+    }
+}
+
+// The thread's columns are `column`, `column + spacing`, and so on.
+void store_tile(ivec4 batch, int tile, int column, int spacing) {
+    [[unroll]] for (int c = 0; c < WIDTH; c++, column += spacing) {
+        if (column >= columns) continue;
+        float shift = bias_float(batch.w + column * bias_stride);
+        [[unroll]] for (int r = 0; r < TILE; r++) {
+            if (tile * TILE + r < rows) finish(row_at[r].x + column, sums[r][c] + shift);
+        }
+    }
+}

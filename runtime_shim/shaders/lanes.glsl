@@ -1,0 +1,27 @@
+// Fast loads for drivers that run a workgroup of eight as the lanes of one SIMD register.
+//
+// There a load whose address differs by lane is eight tested scalar loads, and every descriptor
+// load is bounds-checked. Loads from one device address for all lanes are plain, and the compiler
+// merges eight of them, chosen by lane, into one vector load.
+
+layout(local_size_x = 8) in;
+layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Cursor {
+    uint words[];
+};
+
+uint64_t address_of(int operand) { return packUint2x32(uvec2(operands[operand].yz)); }
+
+Cursor cursor_at(uint64_t address, int word) {
+    return Cursor(address + uint64_t(uint(word)) * 4ul);
+}
+
+// Lane i gets word `ahead + i`.
+uint lane_word(Cursor at, int ahead) {
+    uint word = at.words[ahead];
+    [[unroll]] for (int lane = 1; lane < 8; lane++) {
+        word = mix(word, at.words[ahead + lane], gl_SubgroupInvocationID == lane);
+    }
+    return word;
+}
+
+float lane_float(Cursor at, int ahead) { return uintBitsToFloat(lane_word(at, ahead)); }

@@ -1,0 +1,77 @@
+// Softmax and normalisation of rows, each by a team of threads.
+#define ARGUMENTS int count; int size; int result_stride; int source_stride; \
+    int extra_stride; int bias_stride; float amount;
+#include "common.glsl"
+#include "math.glsl"
+
+layout(local_size_x = 64) in;
+layout(constant_id = 8) const int RANK = 1;
+layout(constant_id = 9) const int ROWS = 0;
+layout(constant_id = 10) const int TEAM = 1;
+
+OUTPUT(0, result)
+INPUT(1, source)
+INPUT(2, extra)  // a softmax's mask, or a norm's weight
+INPUT(3, bias)
+#include "team.glsl"
+
+ivec4 at, strides;
+int first, last;
+#define EACH for (int k = first; k < last; k += TEAM)
+#define X source_float(at.y + k * strides.y)
+
+float score(int k, float scale) {
+    float mask = extra_float(at.z + k * strides.z);
+    if (holds_floats(extra_encoding)) return X * scale + mask;
+    return mask != 0.0 ? X * scale : -INF;
+}
+
+void softmax(bool logarithm, bool masked_rows_are_zero) {
+    float scale = amount, top = -INF, sum = 0.0;
+    EACH top = max(top, score(k, scale));
+    top = team_fold(top, true);
+    bool empty = masked_rows_are_zero && top == -INF;
+    if (empty) top = 0.0;
+    EACH sum += exp_of(score(k, scale) - top);
+    sum = team_fold(sum, false);
+    float factor = logarithm ? log_of(sum) : empty ? 0.0 : 1.0 / sum;
+    EACH {
+        precise float shifted = score(k, scale) - top;
+        result_store(at.x + k * strides.x, logarithm ? shifted - factor : exp_of(shifted) * factor);
+    }
+}
+
+// The variance takes a second pass: the sum of squares cancels when the mean is large.
+void normalise(bool centred) {
+    float mean = 0.0, squares = 0.0;
+    if (centred) {
+        EACH mean += X;
+        mean = team_fold(mean, false) / float(size);
+    }
+    EACH {
+        float deviation = X - mean;
+        squares += deviation * deviation;
+    }
+    float factor = 1.0 / sqrt(team_fold(squares, false) / float(size) + amount);
+    EACH {
+        float y = (X - mean) * factor;
+        if (extra_encoding != ABSENT) y *= extra_float(at.z + k * strides.z);
+        result_store(at.x + k * strides.x, y + bias_float(at.w + k * strides.w));
+    }
+}
+
+void main() {
+    int row = THREAD_INDEX / TEAM;
+    if (TEAM == 1 && row >= count) return;
+    at = locate(min(row, count - 1), 0, RANK);
+    strides = ivec4(result_stride, source_stride, extra_stride, bias_stride);
+    first = TEAM == 1 ? 0 : int(gl_LocalInvocationID.x) % TEAM;
+    last = TEAM == 1 || row < count ? size : 0;
+    switch (ROWS) {
+    case ROWS_SOFTMAX: softmax(false, false); break;
+    case ROWS_ATTENTION: softmax(false, true); break;
+    case ROWS_LOG_SOFTMAX: softmax(true, false); break;
+    case ROWS_LAYER_NORM: normalise(true); break;
+    case ROWS_RMS_NORM: normalise(false); break;
+    }
+}

@@ -1,0 +1,291 @@
+"""Tensors as the planner sees them: strided views of storage that may not exist yet."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+
+
+class Encoding(IntEnum):
+    """How elements are held on the device. The numbers match common.glsl.
+
+    A tensor's dtype is one of F32, F16, I32, I64, BOOL, I8 and U8, and kernels write only those.
+    Integers take a 32-bit word each, so threads never share one. The rest are only read.
+    """
+
+    ABSENT = 0
+    F32 = 1
+    F16 = 2
+    BF16 = 3
+    FLOAT_SCALAR = 4
+    I32 = 5
+    I64 = 6
+    BOOL = 7
+    I8 = 8
+    U8 = 9
+    PACKED_I8 = 10
+    PACKED_U8 = 11
+    PACKED_I4 = 12
+    INT_SCALAR = 13
+    IOTA = 14
+
+    @property
+    def is_float(self) -> bool:
+        return self <= Encoding.FLOAT_SCALAR
+
+    @property
+    def bits(self) -> int:
+        return _BITS.get(self, 32)
+
+    @property
+    def numpy(self) -> np.dtype:
+        """The host type with the same bytes."""
+        return np.dtype(_NUMPY.get(self, np.int32))
+
+
+F32, F16, I32, I64, BOOL = Encoding.F32, Encoding.F16, Encoding.I32, Encoding.I64, Encoding.BOOL
+_BITS = {F16: 16, Encoding.BF16: 16, Encoding.PACKED_I8: 8, Encoding.PACKED_U8: 8}
+_BITS[Encoding.PACKED_I4] = 4
+_NUMPY = {
+    F32: np.float32,
+    F16: np.float16,
+    Encoding.BF16: ml_dtypes.bfloat16,
+    Encoding.PACKED_I8: np.int8,
+    Encoding.PACKED_U8: np.uint8,
+    Encoding.PACKED_I4: np.uint8,
+}
+
+
+class Storage:
+    """`size` elements somewhere on the device. A binding holds whole multiples of `granule`."""
+
+    __slots__ = ("encoding", "granule", "size")
+
+    def __init__(self, encoding: Encoding, size: int, granule: int = 1) -> None:
+        self.encoding = encoding
+        self.size = size
+        self.granule = granule
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * self.encoding.bits + 7) // 8
+
+
+class Scratch(Storage):
+    """An activation. The plan gives it a place in the arena for as long as it is used."""
+
+    __slots__ = ()
+
+
+class Formula(Storage):
+    """Elements that take no memory: all equal to `value`, or with None, to their own address."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float | None) -> None:
+        scalar = Encoding.FLOAT_SCALAR if isinstance(value, float) else Encoding.INT_SCALAR
+        super().__init__(Encoding.IOTA if value is None else scalar, 0)
+        self.value = value
+
+
+ADDRESSES = Formula(None)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps. `order` lists the axes from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1 and result[axis] not in (1, size):
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+            result[axis] = result[axis] if size == 1 else size
+    return tuple(result)
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    storage: Storage
+    dtype: Encoding
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the largest stride to the smallest."""
+        return sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strided_as(dense_strides(self.shape))
+
+    def strided_as(self, strides: Shape) -> bool:
+        pairs = zip(self.shape, self.strides, strides, strict=True)
+        return all(size == 1 or mine == theirs for size, mine, theirs in pairs)
+
+    def span(self) -> tuple[int, int]:
+        """The first address that it touches, and one past the last."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + 1
+
+    def axis(self, dim: int) -> int:
+        """`dim` counted from the front. As in PyTorch, a scalar has an axis 0."""
+        rank = max(self.rank, 1)
+        if not -rank <= dim < rank:
+            raise ValueError(f"axis {dim} is out of range for shape {self.shape}")
+        return dim % rank
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
+        if min(shape, default=0) < 0 or len(shape) != len(strides):
+            raise ValueError(f"{list(shape)} with strides {list(strides)} is not a shape")
+        return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
+
+    def with_dtype(self, dtype: Encoding) -> "Tensor":
+        return Tensor(self.storage, dtype, self.shape, self.strides, self.offset)
+
+    def addresses(self) -> "Tensor":
+        """Where each element is in its storage."""
+        return Tensor(ADDRESSES, I32, self.shape, self.strides, self.offset)
+
+    def with_axis(
+        self, axis: int, sizes: Sequence[int], strides: Sequence[int], shift: int = 0
+    ) -> "Tensor":
+        """Replace one axis by any number of others."""
+        return self.view(
+            (*self.shape[:axis], *sizes, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], *strides, *self.strides[axis + 1 :]),
+            shift,
+        )
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Tensor":
+        axis = self.axis(axis)
+        size, stride = self.shape[axis], self.strides[axis]
+        if length and not (0 <= start < size and 0 <= start + (length - 1) * step < size):
+            raise ValueError(f"{length} elements from {start} do not fit an axis of {size}")
+        return self.with_axis(axis, [length], [stride * step], start * stride if length else 0)
+
+    def select(self, axis: int, index: int) -> "Tensor":
+        return self.narrow(axis, index, 1).with_axis(self.axis(axis), [], [])
+
+    def flip(self, axis: int) -> "Tensor":
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def unsqueeze(self, axis: int) -> "Tensor":
+        if not -self.rank - 1 <= axis <= self.rank:
+            raise ValueError(f"axis {axis} cannot be added to shape {self.shape}")
+        axis %= self.rank + 1
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return self.view(shape, strides)
+
+    def unflatten(self, axis: int, *sizes: int) -> "Tensor":
+        axis = self.axis(axis)
+        if math.prod(sizes) != self.shape[axis]:
+            raise ValueError(f"an axis of {self.shape[axis]} does not divide into {sizes}")
+        return self.with_axis(axis, sizes, [self.strides[axis] * s for s in dense_strides(sizes)])
+
+    def permute(self, order: Sequence[int]) -> "Tensor":
+        axes = [self.axis(dim) for dim in order]
+        if sorted(axes) != list(range(self.rank)):
+            raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
+        return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+
+    def move(self, source: int, target: int) -> "Tensor":
+        order = list(range(self.rank))
+        order.insert(self.axis(target), order.pop(self.axis(source)))
+        return self.permute(order)
+
+    def expand(self, shape: Sequence[int]) -> "Tensor":
+        if self.shape == shape:
+            return self
+        extra = len(shape) - self.rank
+        sizes, strides = (1,) * extra + self.shape, (0,) * extra + self.strides
+        if extra < 0 or any(old not in (1, new) for old, new in zip(sizes, shape, strict=True)):
+            raise ValueError(f"shape {self.shape} does not expand to {tuple(shape)}")
+        return self.view(shape, [0 if n == 1 else s for n, s in zip(sizes, strides, strict=True)])
+
+    def try_reshape(self, shape: Sequence[int]) -> "Tensor | None":
+        """The same elements in row-major order, if strides can express that."""
+        if math.prod(shape) != self.count:
+            raise ValueError(f"shape {self.shape} cannot be viewed as {tuple(shape)}")
+        if self.count == 0:
+            return self.view(shape, dense_strides(shape))
+        runs = merged_axes(self.shape, [self.strides])
+        strides, left, step = [], 1, 1
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, (step,) = runs.pop()
+            if left % size:
+                return None
+            strides.append(step)
+            left, step = left // size, step * size
+        return self.view(shape, strides[::-1])
+
+
+Axis = tuple[int, Shape]
+"""A size, with each operand's stride along it."""
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+    """The fewest axes that visit the same addresses of every operand in the same order."""
+    axes: list[Axis] = []
+    for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
+        if size == 1:
+            continue
+        if axes and axes[-1][1] == tuple([step * size for step in steps]):
+            size *= axes.pop()[0]
+        axes.append((size, steps))
+    return axes
+
+
+def iota(count: int, start: int = 0, step: int = 1, dtype: Encoding = I32) -> Tensor:
+    return Tensor(ADDRESSES, dtype, (count,), (step,), start)
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Each element's index along one axis."""
+    return Tensor(ADDRESSES, I32, shape, tuple(int(a == axis) for a in range(len(shape))))
+
+
+def constant(value: float, dtype: Encoding, shape: Sequence[int] = ()) -> Tensor:
+    """A tensor filled with `value`, converted as PyTorch would."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            value = float(dtype.numpy.type(value))
+    elif dtype == BOOL:
+        value = int(bool(value))
+    elif dtype == I64:
+        value = int(value)
+    else:
+        span = 2**32 if dtype == I32 else 2**8
+        low = 0 if dtype == Encoding.U8 else -span // 2
+        value = (int(value) - low) % span + low
+    return Tensor(Formula(value), dtype, (), ()).expand(shape)

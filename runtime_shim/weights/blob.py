@@ -1,0 +1,60 @@
+"""A constant's bytes in the file, read in bounded chunks and checked against their key."""
+
+import hashlib
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from serialization.byte_range import ByteRange
+from serialization.errors import FileError, IntegrityError
+from serialization.named_data import is_digest
+
+
+class Blob:
+    def __init__(self, data: ByteRange, key: str, names: Sequence[str], verify: bool) -> None:
+        self.data = data
+        self.label = f"weight {' / '.join(map(repr, names))}" if names else f"constant {key!r}"
+        self.bytes_read = 0
+        self._key = key
+        self._verify = verify and is_digest(key)
+        self._stamp = data.stamp()
+        self._checked = False
+        # Only a digest says that two files' bytes are equal, and only a checked one proves it.
+        self.identity: Hashable = (key, data.size, verify) if is_digest(key) else object()
+
+    def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:
+        """The bytes between consecutive offsets. Each array is valid until the next is asked for.
+
+        They can be trusted only once the iteration has ended without an error. The digest is
+        computed once, and again if the file is modified.
+        """
+        stamp = self.data.stamp()
+        if stamp != self._stamp and self._verify:
+            self._stamp, self._checked = stamp, False
+        digest = None
+        if self._verify and not self._checked:
+            if bounds[0] == 0 and bounds[-1] == self.data.size:
+                digest = hashlib.sha256()
+            else:
+                self._check(self.data.sha256())
+        buffer = np.empty(max((b - a for a, b in pairwise(bounds)), default=0), np.uint8)
+        for start, end in pairwise(bounds):
+            chunk = buffer[: end - start]
+            self.data.read_into(chunk.data, start)
+            self.bytes_read += end - start
+            if digest:
+                digest.update(chunk.data)
+            yield chunk
+        if digest:
+            self._check(digest.hexdigest())
+        elif self.data.stamp() != self._stamp:
+            raise FileError(f"{self.data.origin}: changed after it was loaded; load it again")
+
+    def _check(self, digest: str) -> None:
+        if digest != self._key:
+            raise IntegrityError(
+                f"{self.data.origin}: {self.label} does not match its SHA256 {self._key[:12]}...; "
+                "the file is damaged or was overwritten, so copy or export it again"
+            )
+        self._checked = True

@@ -1,0 +1,156 @@
+"""Which weights are on the device: all that were used, shared by content, or a budget's worth."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from runtime_shim.device import Device
+from runtime_shim.device.memory import Allocation, Pool
+from runtime_shim.weights.weight import Weight
+from serialization.errors import InputError
+
+_SEGMENT_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The bytes of a weight that are loaded together: all of them, unless that is too much."""
+
+    identity: Hashable
+    start: int
+    size: int
+    weight: Weight = field(compare=False)
+
+    def load(self, device: Device, pool: Pool, allocation: Allocation) -> Allocation:
+        try:
+            self.weight.upload(device, allocation, self.start, self.size)
+        except BaseException:
+            device.queue.drain()
+            pool.free(allocation)
+            raise
+        return allocation
+
+
+class _Store:
+    """A device's weights, each with the number of programs that hold it."""
+
+    def __init__(self, device: Device) -> None:
+        self.pool = Pool(device.memory)
+        self.entries: dict[Piece, Allocation] = {}
+        self.holders: dict[Piece, int] = {}
+
+
+_stores: WeakKeyDictionary[Device, _Store] = WeakKeyDictionary()
+
+
+class SharedWeights:
+    """One program's hold on the device's store. An entry goes when its last holder closes."""
+
+    stays_put = True
+    capacity = sys.maxsize
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        if device not in _stores:
+            _stores[device] = _Store(device)
+        self._store = _stores[device]
+        self._held: set[Piece] = set()
+        self.piece_bytes = device.limits.max_allocation_bytes
+        self.segment_bytes = _SEGMENT_BYTES
+        self.resident_bytes = 0
+
+    def acquire(self, pieces: Sequence[Piece]) -> list[Allocation]:
+        store = self._store
+        for piece in pieces:
+            if piece not in store.entries:
+                allocation = store.pool.allocate(piece.size)
+                store.entries[piece] = piece.load(self._device, store.pool, allocation)
+            if piece not in self._held:
+                store.holders[piece] = store.holders.get(piece, 0) + 1
+                self._held.add(piece)
+                self.resident_bytes += piece.size
+        return [store.entries[piece] for piece in pieces]
+
+    def close(self) -> None:
+        store = self._store
+        while self._held:
+            piece = self._held.pop()
+            store.holders[piece] -= 1
+            if not store.holders[piece]:
+                del store.holders[piece]
+                store.pool.free(store.entries.pop(piece))
+        self.resident_bytes = 0
+
+
+class StreamedWeights:
+    """Weights that take turns in a fixed pool. One segment's are read while the last one runs."""
+
+    stays_put = False
+
+    def __init__(self, device: Device, budget: int) -> None:
+        self._device = device
+        self.capacity = budget
+        self._pool = Pool(device.memory, capacity=budget)
+        self._entries: dict[Piece, Allocation] = {}
+        self._clock = 0
+        self._last_use: dict[Piece, int] = {}
+        self._tickets: dict[Piece, int] = {}
+        self._running: Sequence[Piece] = ()
+        # An eighth each for the running and the next segment leaves most of the pool to keep.
+        self.piece_bytes = min(budget // 8, _SEGMENT_BYTES, device.limits.max_allocation_bytes)
+        self.segment_bytes = self.piece_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._pool.used_bytes
+
+    def acquire(self, pieces: Sequence[Piece]) -> list[Allocation]:
+        """Load a segment's weights. The previous call's segment has been submitted by now."""
+        for piece in self._running:
+            self._tickets[piece] = self._device.queue.submitted
+        self._clock += 1
+        if not self._load(pieces):
+            # What the segment already held is in the way, so start from an empty pool.
+            for piece in list(self._entries):
+                self._evict(piece)
+            if not self._load(pieces):
+                raise InputError(f"memory_budget={self.capacity} is too small for one operator")
+        self._running = pieces
+        return [self._entries[piece] for piece in pieces]
+
+    def _load(self, pieces: Sequence[Piece]) -> bool:
+        for piece in pieces:
+            if piece not in self._entries:
+                while (allocation := self._pool.try_allocate(piece.size)) is None:
+                    if (victim := self._victim(piece, set(pieces))) is None:
+                        return False
+                    self._evict(victim)
+                self._entries[piece] = piece.load(self._device, self._pool, allocation)
+            self._last_use[piece] = self._clock
+        return True
+
+    def _victim(self, wanted: Piece, needed: set[Piece]) -> Piece | None:
+        """A model scans its weights in a cycle, so the one used last is needed again last.
+
+        Before that go weights that a whole cycle has passed by, such as another method's; and only
+        after it, those of the segment that is still running.
+        """
+        cycle_start = self._last_use.get(wanted, 0)
+
+        def preference(piece: Piece) -> tuple[bool, bool, int]:
+            used = self._last_use[piece]
+            return used < cycle_start, used < self._clock - 1, used
+
+        return max((p for p in self._entries if p not in needed), key=preference, default=None)
+
+    def _evict(self, piece: Piece) -> None:
+        self._device.queue.wait(self._tickets.pop(piece, 0))
+        self._pool.free(self._entries.pop(piece))
+
+    def close(self) -> None:
+        self._entries.clear()
+        self._pool.close()
+
+
+Residency = SharedWeights | StreamedWeights

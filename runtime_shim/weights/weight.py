@@ -1,0 +1,47 @@
+"""A weight: a blob and a packing, with no memory until an operator needs it."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from runtime_shim.device import Device
+from runtime_shim.device.memory import Allocation
+from runtime_shim.tensor import Storage
+from runtime_shim.weights.blob import Blob
+from runtime_shim.weights.packing import Packing
+from serialization.errors import UnsupportedError
+
+CHUNK_BYTES = 256 << 10  # Small enough to stay in the cache from reading to packing.
+
+
+class Weight(Storage):
+    __slots__ = ("blob", "packing")
+
+    def __init__(self, blob: Blob, packing: Packing) -> None:
+        super().__init__(packing.encoding, packing.units * packing.granule, packing.granule)
+        self.blob = blob
+        self.packing = packing
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for weights with equal device bytes."""
+        return self.blob.identity, self.packing
+
+    def upload(self, device: Device, target: Allocation, start: int, size: int) -> None:
+        """Read, check and pack bytes `start` to `start + size` of the device form into `target`."""
+        packing, end = self.packing, min(start + size, self.nbytes)
+        unit_bytes = self.granule * self.encoding.bits // 8
+        first, last = start // unit_bytes, -(-end // unit_bytes)
+        units = [*range(first, last, max(CHUNK_BYTES // unit_bytes, 1)), last]
+        overflow = None
+        for i, raw in enumerate(self.blob.read([packing.source_offset(u) for u in units])):
+            try:
+                packed = packing.convert(raw, units[i], units[i + 1]).reshape(-1).view(np.uint8)
+            except OverflowError as error:
+                overflow = error  # Reading goes on: if the digest is wrong, that is the cause.
+                continue
+            at = units[i] * unit_bytes
+            skip = max(start - at, 0)
+            device.transfer.write(target, at + skip - start, packed[skip : end - at])
+        if overflow:
+            raise UnsupportedError(f"{self.blob.data.origin}: {self.blob.label}: {overflow}")
