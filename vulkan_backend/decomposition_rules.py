@@ -21,6 +21,21 @@ def _sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = F
     return aten.sort.default(x, dim, descending)
 
 
+def _median_along(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    if x.dim() == 0:
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    values, indices = aten.sort.default(x, dim)
+    # NaN sorts last, and any NaN is the median.
+    numbers = (x == x).sum(dim, keepdim=True)
+    place = torch.where(numbers == x.shape[dim], (numbers - 1) // 2, numbers)
+    found = values.gather(dim, place), indices.gather(dim, place)
+    return found if keepdim else tuple(part.squeeze(dim) for part in found)
+
+
+def _median(x: Tensor) -> Any:
+    return NotImplemented if 0 in x.shape else _median_along(x.reshape(-1), 0)[0]
+
+
 def _shift_left(x: Tensor, bits: int) -> Any:
     return x * 2**bits if 0 <= bits < 31 else NotImplemented
 
@@ -57,6 +72,8 @@ RULES: dict[Any, Any] = {
     aten.addbmm.default: _addbmm,
     aten.masked_scatter.default: _masked_scatter,
     aten.bucketize.Tensor: _bucketize,
+    aten.median.dim: _median_along,
+    aten.median.default: _median,
     aten.sort.stable: _sort,
     aten.exp2.default: lambda x: torch.pow(2.0, x),
     aten.round.decimals: lambda x, *, decimals: torch.round(x * 10.0**decimals) / 10.0**decimals,

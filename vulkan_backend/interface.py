@@ -67,6 +67,11 @@ def _input(name: str, example: Any) -> InputInfo:
             raise ExportError(
                 f"axis {axis} of input '{name}' is dynamic with no upper bound; give its Dim a max"
             )
+        if guard := sizes.divisibility_guard(size):
+            raise ExportError(
+                f"axis {axis} of input '{name}' was traced only for {guard}, and other sizes could "
+                "give wrong answers; declare it as a multiple, such as 4 * Dim('n', max=8)"
+            )
         # Tracing assumes at least 2, so as not to specialise, and records no less.
         lows.append(low if low > 2 or sizes.is_static(size) else 0)
         highs.append(high)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import Mod, PythonMod
 
 
 def bounds(size: Any) -> tuple[int, int | None]:
@@ -19,6 +20,24 @@ def is_static(size: Any) -> bool:
 
 def depends_on_data(size: Any) -> bool:
     return not isinstance(size, int) and bool(free_unbacked_symbols(size))
+
+
+def divisibility_guard(size: Any) -> str | None:
+    """A condition such as `n % 4 == 0` that tracing assumed, and the size's bounds do not say."""
+    if is_static(size):
+        return None
+    shape_env, symbols = size.node.shape_env, size.node.expr.free_symbols
+    for guard in shape_env.guards:
+        condition = shape_env.replace(guard.expr)
+        if condition.is_Relational and condition.rel_op in ("==", "!="):
+            term = condition.lhs
+            if (
+                isinstance(term, Mod | PythonMod)
+                and {term.args[0]} == symbols
+                and term.args[1].is_number
+            ):
+                return f"size % {term.args[1]} {condition.rel_op} {condition.rhs}"
+    return None
 
 
 def _finite(bound: Any) -> int | None:

@@ -33,7 +33,7 @@ def test_parallel_cpu_calls_make_no_extra_partitions(tmp_path):
 
 ON_CPU = {
     "cummax": (lambda m, x: torch.cummax(x * 2, 1), ["aten.cummax.default"]),
-    "median": (lambda m, x: (x + 1).median(1), ["aten.median.dim"]),
+    "mode": (lambda m, x: x.round().mode(1), ["aten.mode.default"]),
     "on a weight": (lambda m, x: torch.lgamma(m.w) * m.w + x, LGAMMA),
     "on a folded weight": (lambda m, x: torch.lgamma(m.w.abs() + 1) + x, LGAMMA),
     "on a view": (lambda m, x: torch.lgamma(x.t()[1:]).t().reshape(-1), LGAMMA),
@@ -65,6 +65,7 @@ DECOMPOSED = {
     "addbmm": lambda m, x: x[:, :3].addbmm(y := x.view(2, 3, 2), y.transpose(1, 2), beta=2),
     "masked scatter": lambda m, x: x.masked_scatter(x[0] > 0, x.t() * 2),
     "bucketize": lambda m, x: [torch.bucketize(x, x[0].sort()[0], right=r) for r in (True, False)],
+    "median": lambda m, x: (x.median(), *x.round().median(0, True), *x.log().median(-1)),
     "bicubic": lambda m, x: F.interpolate(x[None, None], scale_factor=1.7, mode="bicubic"),
     "linear 1d": lambda m, x: F.interpolate(x[None], size=7, mode="linear"),
     "nearest 3d": lambda m, x: F.interpolate(x[None, None, None], scale_factor=2),
@@ -132,6 +133,13 @@ def test_sizes_cross_partitions(tmp_path):
 def test_a_dynamic_size_needs_a_bound(tmp_path):
     with pytest.raises(ExportError, match="axis 1 of input 'input' is dynamic with no upper bound"):
         export(nn.ReLU(), (rn(2, 3),), tmp_path / "model.pte", dynamic_shapes=({1: Dim("n")},))
+
+
+def test_a_branch_on_divisibility_must_be_declared(tmp_path):
+    model = Model(lambda m, x: x + 1 if x.shape[0] % 2 == 0 else x - 1)
+    with pytest.raises(ExportError, match="traced only for size % 2 == 0"):
+        check(tmp_path, model, rn(4), dynamic=[{0: Dim.DYNAMIC(max=8)}])
+    check(tmp_path, model, rn(4), later=[(rn(8),)], dynamic=[{0: 2 * Dim("n", max=4)}])
 
 
 def test_branches_are_delegated_with_their_weights(tmp_path):

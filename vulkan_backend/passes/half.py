@@ -40,7 +40,7 @@ def narrow_to_half(graph: Graph) -> None:
     for state in graph.states:
         # Decided from the buffer alone, so that every method agrees on its dtype.
         initial = state.initial
-        if initial.dtype == torch.float32 and initial.numel > _KEPT_ELEMENTS and _fits(initial):
+        if state.value.dtype == torch.float32 and initial.numel > _KEPT_ELEMENTS and _fits(initial):
             initial.dtype = state.value.dtype = torch.float16
 
     outputs = set(graph.outputs)
