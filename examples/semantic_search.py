@@ -3,6 +3,7 @@
 python examples/semantic_search.py ["Your own question?"]
 """
 
+import logging
 import multiprocessing
 import sys
 import tempfile
@@ -32,7 +33,7 @@ def export(texts: list[str], path: Path) -> tuple[dict[str, np.ndarray], np.ndar
 
     import vulkan_backend
 
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)  # The libraries' deprecation notices.
     model = transformers.AutoModel.from_pretrained(MODEL).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = dict(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"))

@@ -165,11 +165,11 @@ class Interpreter:
     def _fetch_state(self) -> set[str]:
         """Copy in the buffers that another method keeps on the device, and name them."""
         on_device = set()
-        for key, _ in self.layout.state.values():
+        for key, tensor in self.layout.state.values():
             if self._engine is None or not isinstance(key, str):
                 continue
             if (array := self._engine.read_state(key)) is not None:
-                self._host.state[key] = array
+                self._host.state[key] = array.astype(tensor.layout.scalar_type.numpy(), copy=False)
                 on_device.add(key)
         return on_device
 

@@ -120,6 +120,30 @@ def test_objects_are_read_and_checked_only_when_asked_for(path):
             program.objects["config"]
 
 
+class Tally(torch.nn.Module):
+    def __init__(self, counts, on_cpu):
+        super().__init__()
+        self.register_buffer("counts", counts)
+        self.on_cpu = on_cpu
+
+    def forward(self, x):
+        # The GPU has no gcd, so that method must keep the buffer on the host.
+        self.counts.copy_(torch.gcd(self.counts, x) if self.on_cpu else self.counts + x)
+        return self.counts * 2
+
+
+def test_gpu_and_cpu_methods_share_a_buffer(tmp_path):
+    counts, x = torch.tensor([10, 20]), torch.tensor([2, 8])
+    methods = {"add": Tally(counts, False), "gcd": Tally(counts, True)}
+    report = vulkan_backend.export(methods, {"add": (x,), "gcd": (x,)}, tmp_path / "m.pte")
+    assert {item.method for item in report.cpu_operators} == {"gcd"}
+    with runtime_shim.load(report.path) as program:
+        for _ in range(2):
+            results = [program.run(x, method=name)[0].tolist() for name in ("add", "gcd", "add")]
+            assert results == [[24, 56], [4, 8], [8, 24]]
+            program.reset()
+
+
 @pytest.mark.parametrize("options", [{"memory_budget": 0}, {"memory_budget": "1GB"}, {"data": 3}])
 def test_wrong_options(path, options):
     with pytest.raises(InputError):
