@@ -9,27 +9,27 @@
 #define Columns vec2
 #define Words uvec2
 const int WIDTH = 2;
-uint64_t a_address, b_address, scales_address;
+Cursor a_address, b_address, scales_address;
 
 Cursor a_cursor(int offset) { return cursor_at(a_address, offset); }
 Cursor b_cursor(int word) { return cursor_at(b_address, word); }
-float a_value(Cursor at, int ahead) { return uintBitsToFloat(at.words[ahead]); }
+float a_value(Cursor at, int ahead) { return uintBitsToFloat(word_at(at, ahead)); }
 Words b_columns(Cursor at, int ahead) { return Words(lane_word(at, ahead), lane_word(at, ahead + 8)); }
 
 Columns a_columns(Cursor at, int ahead) {
-    return uintBitsToFloat(b_columns(cursor_at(uint64_t(at), ahead), 0));
+    return uintBitsToFloat(b_columns(cursor_at(at, ahead), 0));
 }
 
-Columns scale_columns(int at) { return a_columns(Cursor(scales_address), at); }
+Columns scale_columns(int at) { return a_columns(scales_address, at); }
 
 #include "gemm_tile.glsl"
 
 void main() {
     int unit = group_index();
     if (unit >= units) return;
-    a_address = uint64_t(cursor_at(address_of(1), a_base()));
+    a_address = cursor_at(address_of(1), a_base());
     b_address = address_of(2);
-    scales_address = uint64_t(cursor_at(address_of(5), scales_base()));
+    scales_address = cursor_at(address_of(5), scales_base());
     // Tiles change fastest, so that a panel stays in the cache.
     int tile = unit % tiles, panel = unit / tiles % panels;
     ivec4 batch = locate(unit / tiles / panels, 0, BATCH_RANK);

@@ -5,21 +5,21 @@
 // merges eight of them, chosen by lane, into one vector load.
 
 layout(local_size_x = 8) in;
-layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Cursor {
+layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Memory {
     uint words[];
 };
+#define Cursor uint64_t
 
-uint64_t address_of(int operand) { return packUint2x32(uvec2(operands[operand].yz)); }
+Cursor address_of(int operand) { return packUint2x32(uvec2(operands[operand].yz)); }
 
-Cursor cursor_at(uint64_t address, int word) {
-    return Cursor(address + uint64_t(uint(word)) * 4ul);
-}
+Cursor cursor_at(Cursor start, int word) { return start + uint64_t(int64_t(word) * 4l); }
+uint word_at(Cursor at, int ahead) { return Memory(at).words[ahead]; }
 
 // Lane i gets word `ahead + i`.
 uint lane_word(Cursor at, int ahead) {
-    uint word = at.words[ahead];
+    uint word = word_at(at, ahead);
     [[unroll]] for (int lane = 1; lane < 8; lane++) {
-        word = mix(word, at.words[ahead + lane], gl_SubgroupInvocationID == lane);
+        word = mix(word, word_at(at, ahead + lane), gl_SubgroupInvocationID == lane);
     }
     return word;
 }
