@@ -5,7 +5,6 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ import numpy as np
 import platformdirs
 
 from runtime_shim.device.native import checked, vk
+from runtime_shim.shaders import spirv
+from runtime_shim.shaders.pruning import prune
 from serialization.atomic import atomic_write
 from serialization.errors import FileError
 
@@ -69,8 +70,7 @@ class Pipelines:
 
     def _compile(self, kernel: Kernel) -> Pipeline:
         set_layout, layout = self._layout(kernel.buffers)
-        folder = resources.files("runtime_shim.shaders") / "spirv"
-        code = (folder / f"{kernel.shader}.spv").read_bytes()
+        code = prune(spirv(kernel.shader), dict(kernel.constants))
         values = np.array([value for _, value in kernel.constants], np.int32)
         entries = [
             vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)

@@ -27,3 +27,7 @@ class Shader:
 def manifest() -> dict[str, Shader]:
     text = (resources.files(__name__) / "spirv" / "manifest.json").read_text()
     return {name: Shader(**entry) for name, entry in json.loads(text).items()}
+
+
+def spirv(shader: str) -> bytes:
+    return (resources.files(__name__) / "spirv" / f"{shader}.spv").read_bytes()

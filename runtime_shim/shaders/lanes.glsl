@@ -8,6 +8,9 @@ layout(local_size_x = 8) in;
 layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Memory {
     uint words[];
 };
+layout(buffer_reference, buffer_reference_align = 16, std430) readonly buffer Vectors {
+    uvec4 words[];
+};
 #define Cursor uint64_t
 
 Cursor address_of(int operand) { return packUint2x32(uvec2(operands[operand].yz)); }
@@ -17,11 +20,11 @@ uint word_at(Cursor at, int ahead) { return Memory(at).words[ahead]; }
 
 // Lane i gets word `ahead + i`.
 uint lane_word(Cursor at, int ahead) {
-    uint word = word_at(at, ahead);
-    [[unroll]] for (int lane = 1; lane < 8; lane++) {
-        word = mix(word, word_at(at, ahead + lane), gl_SubgroupInvocationID == lane);
-    }
-    return word;
+    uvec4 low = Vectors(at).words[ahead >> 2], high = Vectors(at).words[(ahead >> 2) + 1];
+    uint lane = gl_SubgroupInvocationID;
+    uvec4 four = mix(low, high, bvec4(lane >= 4u));
+    uvec2 two = mix(four.xy, four.zw, bvec2((lane & 2u) != 0u));
+    return mix(two.x, two.y, (lane & 1u) != 0u);
 }
 
 float lane_float(Cursor at, int ahead) { return uintBitsToFloat(lane_word(at, ahead)); }

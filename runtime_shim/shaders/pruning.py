@@ -1,0 +1,129 @@
+"""Removes from a SPIR-V module the branches that its specialisation constants rule out.
+
+Drivers do this too, but only after translating everything, and Mesa then keeps megabytes per
+pipeline of what it threw away. One general shader with many cases stays cheap this way.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+Instruction = list[int]
+"""An opcode, then its operands."""
+
+# Opcodes and two decorations, from the SPIR-V specification.
+_TRUE, _FALSE, _CONSTANT = 41, 42, 43
+_SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP = 48, 49, 50, 52
+_FUNCTION_END, _DECORATE, _SPEC_ID, _EXACT = 56, 71, 1, 42
+_PHI, _LOOP_MERGE, _SELECTION_MERGE, _LABEL, _BRANCH, _IF, _SWITCH = range(245, 252)
+_UNREACHABLE = 255
+_MERGES = _LOOP_MERGE, _SELECTION_MERGE
+# Conditions compare only small non-negative numbers, so signedness needs no care.
+_FOLDS: dict[int, Callable[..., int]] = {
+    166: operator.or_,
+    167: operator.and_,
+    168: operator.not_,
+    169: lambda condition, yes, no: yes if condition else no,
+    170: operator.eq,
+    171: operator.ne,
+    173: operator.gt,
+    175: operator.ge,
+    177: operator.lt,
+    179: operator.le,
+}
+_SMALL = 1 << 31
+
+
+def prune(code: bytes, constants: Mapping[int, int]) -> bytes:
+    """For a module of one function, as `glslc -O` leaves it. The constants must still be passed."""
+    header, preamble, blocks = _parse(code)
+    known = _known_constants(preamble, constants)
+    sources: dict[int, set[int]] = {blocks[0][0][1]: set()}  # Each live block's live predecessors.
+    live: dict[int, list[Instruction]] = {}
+    for block in blocks:  # They come after their predecessors, but for the back edges of loops.
+        label = block[0][1]
+        if label in sources:
+            _fold(block, sources[label], known)
+            live[label] = _with_known_exit(block, known)
+            for target in _targets(live[label][-1]):
+                sources.setdefault(target, set()).add(label)
+
+    merges = {block[-2][1] for block in live.values() if block[-2][0] in _MERGES}
+    kept: list[Instruction] = []
+    for block in blocks:
+        label = block[0][1]
+        if label in live:
+            kept += (_phi_from(i, sources[label]) if i[0] == _PHI else i for i in live[label])
+        elif label in merges:
+            kept += [block[0], [_UNREACHABLE]]
+    results = {i[2] for i in kept if len(i) > 2}
+    preamble = [i for i in preamble if i[0] != _DECORATE or i[2] != _EXACT or i[1] in results]
+    words = list(header)
+    for instruction in (*preamble, *kept, [_FUNCTION_END]):
+        words += (len(instruction) << 16 | instruction[0], *instruction[1:])
+    return np.array(words, "<u4").tobytes()
+
+
+def _parse(code: bytes) -> tuple[list[int], list[Instruction], list[list[Instruction]]]:
+    words = np.frombuffer(code, "<u4").tolist()
+    sections: list[list[Instruction]] = [[]]
+    at = 5
+    while at < len(words) - 1:
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _LABEL:
+            sections.append([])
+        sections[-1].append([opcode, *words[at + 1 : at + length]])
+        at += length
+    return words[:5], sections[0], sections[1:]
+
+
+def _known_constants(preamble: list[Instruction], given: Mapping[int, int]) -> dict[int, int]:
+    spec_ids = {i[1]: i[3] for i in preamble if i[0] == _DECORATE and i[2] == _SPEC_ID}
+    known: dict[int, int] = {}
+    for opcode, *operands in preamble:
+        if opcode in (_TRUE, _FALSE, _SPEC_TRUE, _SPEC_FALSE, _CONSTANT, _SPEC_CONSTANT):
+            default = operands[2] if len(operands) > 2 else opcode in (_TRUE, _SPEC_TRUE)
+            value = given.get(spec_ids.get(operands[1], -1), default)
+            if 0 <= value < _SMALL and len(operands) <= 3:
+                known[operands[1]] = value
+        elif opcode == _SPEC_OP:
+            _evaluate(operands[2], operands[1], operands[3:], known)
+    return known
+
+
+def _evaluate(opcode: int, result: int, operands: list[int], known: dict[int, int]) -> None:
+    if opcode in _FOLDS and all(operand in known for operand in operands):
+        known[result] = int(_FOLDS[opcode](*(known[operand] for operand in operands)))
+
+
+def _fold(block: list[Instruction], sources: set[int], known: dict[int, int]) -> None:
+    is_loop = block[-2][0] == _LOOP_MERGE
+    for instruction in block:
+        if instruction[0] in _FOLDS:
+            _evaluate(instruction[0], instruction[2], instruction[3:], known)
+        elif instruction[0] == _PHI and not is_loop:
+            edges = zip(instruction[3::2], instruction[4::2], strict=True)
+            values = {known.get(value) for value, source in edges if source in sources}
+            if len(values) == 1 and (value := values.pop()) is not None:
+                known[instruction[2]] = value
+
+
+def _with_known_exit(block: list[Instruction], known: dict[int, int]) -> list[Instruction]:
+    merge, last = block[-2:]
+    if merge[0] != _SELECTION_MERGE or last[1] not in known:
+        return block
+    if last[0] == _IF:
+        return [*block[:-2], [_BRANCH, last[2] if known[last[1]] else last[3]]]
+    # A switch stays, with one way out, since nested blocks may break to its end.
+    cases = dict(zip(last[3::2], last[4::2], strict=True))
+    return [*block[:-1], [_SWITCH, last[1], cases.get(known[last[1]], last[2])]]
+
+
+def _targets(last: Instruction) -> list[int]:
+    return {_BRANCH: last[1:2], _IF: last[2:4], _SWITCH: last[2::2]}.get(last[0], [])
+
+
+def _phi_from(phi: Instruction, sources: set[int]) -> Instruction:
+    edges = zip(phi[3::2], phi[4::2], strict=True)
+    return phi[:3] + [word for edge in edges if edge[1] in sources for word in edge]

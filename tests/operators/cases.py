@@ -1,0 +1,282 @@
+"""The operator table: one line to a case, over awkward shapes.
+
+`case(operator, function, *inputs, weights=...)` names an operator that must be delegated. An input
+is a tensor, or a shape to fill with random floats. Weights follow the inputs as arguments.
+"""
+
+import math
+from collections import namedtuple
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+Case = namedtuple("Case", "operator function inputs weights tolerance")
+CASES = {}
+aten = torch.ops.aten
+_random = torch.Generator().manual_seed(0)
+INF, NAN = math.inf, math.nan
+
+
+def floats(*shape, scale=1.0, dtype=torch.float32):
+    return (torch.randn(shape, generator=_random) * scale).to(dtype)
+
+
+def ints(low, high, *shape, dtype=torch.int64):
+    return torch.randint(low, high, shape, generator=_random).to(dtype)
+
+
+def bools(*shape):
+    return ints(0, 2, *shape, dtype=torch.bool)
+
+
+def case(operator, function, *inputs, weights=(), tolerance=2e-5):
+    inputs, weights = (
+        tuple(floats(*t) if isinstance(t, tuple) else t for t in group) for group in (inputs, weights)
+    )
+    number = sum(known.operator == operator for known in CASES.values())
+    CASES[f"{operator}-{number}"] = Case(operator, function, inputs, weights, tolerance)
+
+
+EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-4, -3e-6, 30, -30, 95, -95, 1e4])
+EDGES = torch.cat([EDGES, torch.tensor([INF, -INF, NAN]), floats(40), floats(9, scale=8)])
+FINITE = EDGES[EDGES.isfinite()]
+SIGNED = torch.tensor([-9, -4, -3, -1, 1, 2, 3, 7])
+BIG = torch.tensor([2**24 + 1, -(2**24) - 3, 2**30 + 1, 5])  # Wrong if they pass through a float.
+TIES = ints(0, 4, 3, 7, 5).float()
+half = partial(floats, dtype=torch.float16)
+
+# Elementwise
+for name in """abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor isinf isnan log
+    log10 log1p log2 logical_not neg reciprocal round rsqrt sigmoid sin sqrt tan tanh trunc relu
+    sinh cosh""".split():
+    case(name, getattr(torch, name), EDGES)
+case("sign", torch.sign, FINITE)
+for name in "gelu silu hardswish hardsigmoid hardshrink softplus leaky_relu elu hardtanh".split():
+    case(name, getattr(F, name), FINITE, tolerance=2e-6)
+case("gelu", partial(F.gelu, approximate="tanh"), FINITE, tolerance=2e-6)
+case("elu", F.selu, (3, 5))
+case("softplus", partial(F.softplus, beta=2.0, threshold=3.0), FINITE)
+case("sqrt", torch.sqrt, ints(0, 99, 7))
+case("clamp", lambda x: (x.clamp(min=-1), x.clamp(max=0.5), x.clamp(1, -1)), EDGES)
+case("clamp", lambda x: (x.clamp(-(2**24) - 1, 2**40), x.clamp(max=2**24 + 1)), BIG)
+case("clamp", lambda x, y, z: (x.clamp(y, z), x.clamp(max=y)), (3, 5), (5,), (3, 1))
+for name in "add sub mul div maximum minimum atan2 eq ne lt le gt ge".split():
+    case(name, getattr(torch, name), EDGES[:19, None], EDGES[:19])
+    case(name, getattr(torch, name), ints(-5, 5, 3, 1, 5), SIGNED[:, None].int())
+for name in "logical_and logical_or logical_xor".split():
+    case(name, getattr(torch, name), TIES, bools(5))
+for name in "bitwise_and bitwise_or bitwise_xor".split():
+    op = getattr(torch, name)
+    case(name, lambda x, y, m, op=op: (op(x, y), op(x, 6), op(m, m.flip(0))), BIG, BIG.flip(0), bools(9))
+case("bitwise_not", lambda *xs: [~x for x in xs], BIG, bools(5), ints(0, 256, 5, dtype=torch.uint8))
+for name, op in dict(fmod=torch.fmod, remainder=torch.remainder).items():
+    case(name, lambda x, y, op=op: (op(x, y), op(x, 0.7)), floats(9, 1, scale=300), SIGNED / 4)
+    case(name, lambda x, y, op=op: (op(x, y), op(x, -3)), torch.cat([BIG, SIGNED])[:, None], SIGNED)
+for mode in ("floor", "trunc"):
+    case("div", partial(torch.div, rounding_mode=mode), SIGNED[:, None] * 1.5, SIGNED / 2)
+    case("div", partial(torch.div, rounding_mode=mode), torch.cat([BIG, SIGNED])[:, None], SIGNED)
+case("pow", torch.pow, EDGES[:8, None] * 2, torch.tensor([0, 1, 2, 3, -1, -2, 0.5, 1.7, 17]))
+case("pow", lambda x: [x**p for p in (2, 3, 0.5, -0.5, -1, 2.5)] + [2**x], (3, 5))
+case("pow", torch.pow, SIGNED[:, None], torch.arange(6))
+case("add", lambda x, y: (torch.add(x, y, alpha=3), torch.sub(x, y, alpha=0.5)), (2, 3), (3,))
+case("add", lambda x: (x + 1, x - 2**24, x * -1, x > 2**24, x < 2**40, x.abs()), BIG)
+case("add", lambda x, y: (x + y, x * y, x - y), *(ints(0, 256, 9, dtype=torch.uint8) for _ in "xy"))
+case("mul", lambda x, y: (x + y, x * y, -x), *(ints(-128, 128, 9, dtype=torch.int8) for _ in "xy"))
+case("mul", lambda x: x * x, ints(2**20, 2**30, 5, dtype=torch.int32))
+case("add", torch.add, (), ())
+case("add", torch.add, (2, 1, 3, 1, 2, 1, 3, 1), (1, 2, 1, 3, 1, 2, 1, 2))
+case("add", lambda x, y: x + y.t(), (130, 131), (131, 130))
+case("add", torch.add, (0, 3), (3,))
+case("mul", lambda x, y: (x * y, x == 0.1), half(3, 7), half(7))
+case("mul", lambda x, w: x * w, floats(5, dtype=torch.bfloat16), weights=[floats(5).bfloat16()])
+case("mul", torch.mul, floats(5, dtype=torch.float64), weights=[floats(5).double()])
+case("mul", torch.mul, (70, 300), weights=[(70, 300)])
+case("where", torch.where, bools(3, 1), (5,), ints(-9, 9, 3, 5))
+case("where", torch.where, bools(4), BIG, BIG.flip(0))
+case("where", lambda x, m: torch.where(m, x, -INF), (3, 5), weights=[bools(5)])
+case("masked_fill", lambda x, m: x.masked_fill(m, -1e9), (3, 5), bools(3, 1))
+TYPES = torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool
+case("_to_copy", lambda x: [x.to(t) for t in TYPES], floats(33, scale=40).abs())
+case("_to_copy", lambda x: [x.to(t) for t in (*TYPES[2:], torch.float32)], BIG * 0 + BIG)
+case("_to_copy", lambda x: x.half().float(), torch.cat([EDGES, EDGES * 7, EDGES / 3e4]))
+
+# Views, copies and creation
+case("permute_copy", lambda x: x.permute(4, 2, 0, 3, 1).reshape(-1, 6), (2, 3, 1, 5, 7))
+case("permute_copy", lambda x: x.permute(7, 0, 6, 1, 5, 2, 4, 3), (2, 3, 2, 1, 2, 3, 2, 2))
+case("view_copy", lambda x: (x.view(7, -1), x[:, 1:].reshape(2, 3, 7)), (3, 3, 7))
+case("slice_copy", lambda x: (x[1:, ::2, -3:], x[:, 9:], x[:, -99:99:4]), (3, 7, 5))
+case("select_copy", lambda x: (x[-1], x[:, 2], x[0, 0, 0]), (3, 7, 5))
+case("expand_copy", lambda x: x.expand(2, -1, 4, 5), (3, 1, 5))
+case("squeeze_copy", lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((1, 2))), (1, 3, 1))
+case("unsqueeze_copy", lambda x: (x.unsqueeze(-1), x.unsqueeze(1)), (3, 5))
+case("split_with_sizes_copy", lambda x: (*x.split([2, 0, 5], 1), *x.chunk(2)), (3, 7))
+case("diagonal_copy", lambda x: [x.diagonal(k, 2, 0) for k in (0, 2, -1, 9)], (4, 3, 5))
+case("unfold_copy", lambda x: x.unfold(1, 3, 2), (2, 9, 3))
+case("as_strided_copy", lambda x: x.as_strided((3, 2), (2, 3), 1), (3, 5))
+case("flip", lambda x: x.flip(0, 2), (3, 7, 5))
+case("cat", lambda x, y, z: torch.cat([x, y, z], -2), (2, 3, 5), (2, 0, 5), ints(0, 9, 2, 1, 5))
+case("cat", lambda x, y: torch.cat([x, y], 1), half(3, 3), half(3, 2))
+case("repeat", lambda x: x.repeat(2, 1, 3), (3, 5))
+case("slice_scatter", lambda x, y: x.slice_scatter(y, 1, 1, 6, 2), (3, 7), (3, 3))
+case("where", lambda x, y: x.select_scatter(y, 1, -2), (3, 7), (3,))
+case("pixel_shuffle", lambda x: F.pixel_shuffle(x, 3), (2, 18, 3, 5))
+case("pixel_unshuffle", lambda x: F.pixel_unshuffle(x, 2), (2, 3, 6, 10))
+case("constant_pad_nd", lambda x: F.pad(x, (2, 2, -1, 3, 1, 0), value=1.5), (2, 4, 5))
+for mode, name in (("reflect", "reflection"), ("replicate", "replication")):
+    for rank, pad in ((1, (3, 1)), (2, (1, 2, 3, -1)), (3, (1, 1, 0, 2, 2, 1))):
+        case(f"{name}_pad{rank}d", partial(F.pad, pad=pad, mode=mode), (2, 3, *(4, 5, 6)[:rank]))
+case("cat", lambda x: torch.cat([x[:, -2:], x, x[:, :1]], 1) + F.pad(x, (2, 1), "circular"), (2, 5))
+
+# Reductions
+for name in ("sum", "mean", "amax", "amin", "var"):
+    op = getattr(torch, name)
+    dims = ((0,), (-1,), (0, 2), (1, 3), (0, 1, 2, 3))
+    case(name, lambda x, op=op, dims=dims: [op(x, d, keepdim=len(d) == 2) for d in dims], (3, 7, 2, 5))
+    case(name, lambda x, op=op: (op(x, (0,)), op(x, (1,)), op(x, (0, 1))), floats(259, 270) + 1)
+case("sum", lambda x, m: (x.sum(), m.sum(0), m.sum(dtype=torch.float32)), BIG, bools(300, 3))
+case("sum", lambda x: (x.sum(0), x.sum(1), x.mean(0), x.prod(0)), (0, 3))
+case("sum", lambda x: x.sum(-1), half(3, 999) + 1)
+case("prod", lambda x, y: (x.prod(), x.prod(1), y.prod(0)), (3, 5), SIGNED)
+case("any", lambda x, y: (x.any(), x.any(1), y.any((0, 2)), x.all(0), y.all()), bools(3, 2), TIES - 1)
+for name in ("max", "min"):
+    op, arg = getattr(torch, name), getattr(torch, f"arg{name}")
+    case(name, lambda x, y, op=op: (op(x), *op(x, 1), *op(y, 0)), TIES, EDGES)
+    case(f"arg{name}", lambda x, y, arg=arg: (arg(x), arg(x, 1, True), arg(y, 0)), TIES, BIG)
+case("argmax", lambda x: x.argmax(-1), (2, 70001))
+case("cumsum", lambda x, y: (x.cumsum(1), y.cumsum(0), (x > 0).cumsum(0)), (3, 7, 2), BIG)
+case("cumsum", lambda x: x.cumsum(0), ints(0, 9, 70001, 2))
+case("sort", lambda x, y: (*x.sort(1), *y.sort(0, True)), (3, 13, 2), BIG)
+case("sort", lambda x: x.sort()[0], EDGES)
+case("topk", lambda x: (*x.topk(5), *x.topk(1, 0, largest=False)), (3, 1001))
+
+# Normalisation
+case("_softmax", lambda x: [x.softmax(d) for d in range(3)], floats(3, 7, 1) - 300)
+case("_softmax", lambda x: x.softmax(-1), floats(3, 70001, scale=3), tolerance=1e-4)
+case("_softmax", lambda x: x.softmax(-1), torch.tensor([[-INF, 1, 2], [-INF, -INF, -INF]]))
+case("_log_softmax", lambda x: (x.log_softmax(0), x.log_softmax(1)), floats(5, 333, scale=9))
+case("native_layer_norm", lambda x, w, b: F.layer_norm(x, (13,), w, b), (2, 5, 13), weights=[(13,), (13,)])
+case("native_layer_norm", lambda x: F.layer_norm(x, (7, 67)), floats(3, 7, 67) + 9, tolerance=1e-4)
+case("native_layer_norm", lambda x, w: torch.native_layer_norm(x, (5,), w, None, 0.1), (3, 5), (5,))
+case("rms_norm", lambda x, w: F.rms_norm(x, (333,), w, 1e-6), (2, 3, 333), weights=[(333,)])
+case("native_group_norm", lambda x, w, b: F.group_norm(x, 3, w, b), (2, 6, 5, 3), weights=[(6,), (6,)])
+case("native_group_norm", lambda x: F.group_norm(x, 1), (1, 2, 12001))
+STATISTICS = [(13,), floats(13).abs() + 0.1, (13,), (13,)]
+case("_native_batch_norm_legit_no_training", F.batch_norm, (2, 13, 3, 5), weights=STATISTICS)
+case("_native_batch_norm_legit", F.instance_norm, (2, 3, 5, 7))
+
+# Matrix products
+for m, k, n in ((1, 1, 1), (1, 67, 35), (7, 13, 17), (13, 64, 48), (50, 300, 131), (1, 256, 160)):
+    case("linear", F.linear, (m, k), weights=[(n, k), (n,)])
+case("linear", F.linear, (2, 3, 5, 19), (21, 19), (21,))
+case("linear", F.linear, (19,), weights=[(3, 19)])
+case("linear", F.linear, (3, 19), (19,))
+case("linear", F.linear, (0, 5), weights=[(3, 5)])
+case("linear", F.linear, half(7, 37), weights=[half(19, 37), half(19)], tolerance=4e-3)
+case("linear", F.linear, floats(1, 70).bfloat16(), weights=[floats(19, 70).bfloat16()])
+case("linear", lambda x, w: F.linear(x.transpose(0, 2), w), (12, 3, 5), weights=[(17, 12)])
+for act in (F.relu, F.relu6, F.gelu, partial(F.gelu, approximate="tanh"), F.silu, F.hardswish):
+    case("linear", lambda x, r, w, b, act=act: act(r + F.linear(x, w, b)), (7, 9), (7, 19), weights=[(19, 9), (19,)])
+case("linear", lambda x, r, w: (F.linear(x, w) + r).relu(), (7, 9), (2, 1, 19), weights=[(19, 9)])
+case("mm", torch.mm, (7, 37), (37, 19))
+case("mm", torch.mm, (3, 0), (0, 5))
+case("mm", torch.mm, ints(-3000, 3000, 3, 7), ints(-3000, 3000, 7, 5))
+case("bmm", torch.bmm, (3, 9, 33), (3, 33, 18))
+case("bmm", torch.matmul, (2, 1, 1, 5), (3, 5, 7))
+case("bmm", torch.bmm, (3, 9, 5), weights=[(3, 5, 18)])
+case("addmm", torch.addmm, (7, 1), (7, 5), (5, 19))
+case("addmm", partial(torch.addmm, beta=0.5, alpha=-2), (19,), (7, 5), (5, 19))
+sdpa, SDPA = F.scaled_dot_product_attention, "scaled_dot_product_attention"
+QKV = (2, 3, 5, 6), (2, 3, 7, 6), (2, 3, 7, 9)
+case(SDPA, sdpa, *QKV)
+case(SDPA, partial(sdpa, is_causal=True, scale=0.3), *QKV)
+case(SDPA, sdpa, *QKV, (2, 1, 5, 7))
+case(SDPA, sdpa, *QKV, bools(5, 7) & (torch.arange(5) > 0)[:, None])
+case(SDPA, partial(sdpa, enable_gqa=True, is_causal=True), (1, 6, 19, 8), (1, 2, 19, 8), (1, 2, 19, 8))
+case(SDPA, sdpa, (1, 33), (250, 33), (250, 4))
+case(SDPA, sdpa, (1, 2, 1400, 4), (1, 2, 401, 4), (1, 2, 401, 4))
+
+
+# Convolution
+def conv(x, w, transposed=False, **options):
+    op = getattr(F, f"conv{'_transpose' * transposed}{len(x) - 2}d")
+    channels = w[1] * options.get("groups", 1) if transposed else w[0]
+    case("convolution", partial(op, **options), x, weights=[w, (channels,)])
+
+
+conv((1, 3, 17, 15), (19, 3, 7, 7), stride=2, padding=3)
+conv((2, 13, 5, 7), (17, 13, 3, 3), padding=1)
+conv((1, 32, 30, 29), (40, 32, 3, 3), padding=(0, 2))
+conv((2, 13, 5, 7), (17, 13, 1, 1))
+conv((1, 16, 7, 7), (32, 16, 1, 1), stride=2)
+conv((1, 5, 11, 9), (3, 5, 2, 3), dilation=(3, 2), stride=(1, 2))
+conv((1, 4, 6, 5), (6, 2, 3, 3), groups=2)
+conv((2, 12, 3, 5), (51, 4, 1, 1), groups=3)
+conv((1, 13, 8, 8), (13, 1, 7, 7), groups=13, padding=3)
+conv((2, 32, 21, 19), (32, 1, 3, 3), groups=32, stride=2, dilation=2, padding=1)
+conv((1, 6, 5, 5), (6, 1, 1, 1), groups=6)
+conv((1, 4, 5, 6), (12, 1, 3, 2), groups=4)
+conv((2, 5, 19), (7, 5, 3), stride=2, padding=4)
+conv((1, 18, 70), (18, 1, 41), groups=18, padding=20)
+conv((1, 1, 99), (5, 1, 10), stride=5)
+conv((1, 3, 4, 5, 6), (5, 3, 2, 3, 3), padding=1)
+conv((1, 5, 4, 5, 6), (5, 1, 3, 3, 3), padding=1, groups=5)
+conv((1, 1, 1, 1), (1, 1, 1, 1))
+conv((2, 5, 7), (5, 3, 4), True, stride=3, padding=1, output_padding=2)
+conv((1, 4, 5, 3), (4, 3, 3, 2), True, stride=(2, 3), dilation=(2, 2), groups=2, padding=(3, 0))
+conv((1, 3, 2, 3, 4), (3, 17, 2, 3, 1), True, stride=2)
+case("convolution", partial(F.conv2d, padding=1), (1, 5, 6, 7), (19, 5, 3, 3), (19,))
+case("convolution", partial(F.conv2d, groups=5), (1, 5, 6, 7), (5, 1, 3, 3))
+case("convolution", F.conv2d, half(1, 3, 6, 7), weights=[half(5, 3, 3, 3)], tolerance=4e-3)
+case("convolution", partial(F.conv1d, groups=5), half(1, 5, 9), weights=[half(5, 1, 3)], tolerance=4e-3)
+case("convolution", lambda x, w: F.relu(F.conv2d(y := F.conv2d(x, w), w) + y), (2, 7, 5, 3), weights=[(7, 7, 1, 1)])
+case("convolution", lambda x, w: F.relu6(F.conv2d(x, w) + x), (2, 7, 5, 3), weights=[(7, 7, 1, 1)])
+
+# Pooling
+max_pool = partial(F.max_pool2d, return_indices=True)
+case("max_pool2d_with_indices", lambda x: max_pool(x, 3, 2, 1), TIES[None] - 9)
+case("max_pool2d_with_indices", lambda x: max_pool(x, (2, 3), 2, 1, (2, 1), ceil_mode=True), (3, 8, 9))
+case("max_pool2d_with_indices", lambda x: max_pool(x, 2)[0], EDGES[:48].view(1, 1, 6, 8))
+case("max_pool2d_with_indices", lambda x: F.max_pool1d(x, 3), (2, 3, 11))
+case("max_pool3d_with_indices", lambda x: F.max_pool3d(x, 2, 1, 1, return_indices=True), (1, 2, 3, 4, 5))
+case("adaptive_max_pool2d", lambda x: F.adaptive_max_pool2d(x, (3, 7), True), (1, 2, 7, 5))
+case("adaptive_max_pool3d", lambda x: F.adaptive_max_pool3d(x, 2, True), (1, 2, 3, 4, 5))
+for options in ({}, dict(count_include_pad=False), dict(divisor_override=5)):
+    case("avg_pool2d", partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True, **options), (2, 3, 8, 7))
+case("avg_pool3d", lambda x: F.avg_pool3d(x, (1, 2, 3)), (1, 2, 3, 5, 7))
+case("_adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, (3, 7)), (2, 3, 9, 5))
+case("_adaptive_avg_pool3d", lambda x: F.adaptive_avg_pool3d(x, (2, 3, 2)), (1, 2, 3, 5, 7))
+
+# Indexing
+case("embedding", F.embedding, ints(0, 37, 2, 5), weights=[(37, 13)])
+case("embedding", F.embedding, ints(0, 2001, 99).int(), weights=[(2001, 20)])
+case("embedding", F.embedding, ints(0, 37, 9), weights=[half(37, 13)])
+case("embedding", F.embedding, ints(0, 7, 9), (7, 3))
+for mode in ("sum", "mean", "max"):
+    bag = partial(F.embedding_bag, mode=mode, padding_idx=2)
+    case("_embedding_bag_forward_only", lambda i, o, w, bag=bag: bag(i, w, o), ints(0, 5, 11), torch.tensor([0, 3, 3, 9]), weights=[(5, 7)])
+case("index_select", lambda x, i: (x.index_select(1, i), x.index_select(0, i)), (5, 7, 3), ints(0, 5, 9))
+case("gather", lambda x, i: x.gather(1, i), (4, 7, 3), ints(0, 7, 3, 9, 2))
+case("gather", lambda x, i: x.gather(0, i), ints(-(2**30), 2**30, 20001), ints(0, 20001, 99))
+case("index", lambda x, i, j: (x[i], x[:, i, j], x[i, :, j], x[..., j]), (5, 6, 7), ints(-5, 5, 3, 1), ints(-6, 6, 4))
+ROWS = torch.tensor([3, 0, -1])
+case("index_put", lambda x, i, v: x.index_put((i,), v), (5, 3), ROWS, (3,))
+case("index_put", lambda x, i, v: x.index_copy(1, i % 5, v), half(2, 5, 3), ROWS, half(2, 3, 3))
+case("index_put", lambda x, i, j, v: x.index_put((i, j), v, True), (3, 2), ints(0, 3, 99), ints(0, 2, 99), (99,))
+case("index_put", lambda x, m, v: x.index_put((m,), v), (5, 3), bools(5), ())
+PLACES = floats(3, 7).argsort(1)[:2, :4]
+case("scatter", lambda x, i, v: (x.scatter(1, i, v), x.scatter(1, i, 2.5)), (3, 7), PLACES, (3, 5))
+case("scatter_add", lambda x, i, v: x.scatter_add(0, i, v), BIG, ints(0, 4, 70), ints(-9, 9, 70))
+case("scatter_add", lambda x, i, v: x.scatter_add(0, i, v), (20001,), ints(0, 20001, 70), (70,))
+for how in ("sum", "prod", "mean", "amax", "amin"):
+    case("scatter_reduce", lambda x, i, v, how=how: [x.scatter_reduce(1, i, v, how, include_self=s) for s in (True, False)], (3, 7), ints(0, 7, 3, 9), (3, 9))
+
+# Resampling
+for options in (dict(size=(7, 4)), dict(scale_factor=(2, 1.7))):
+    case("upsample_nearest2d", partial(F.interpolate, **options), (2, 3, 5, 9))
+    for corners in (False, True):
+        case("upsample_bilinear2d", partial(F.interpolate, mode="bilinear", align_corners=corners, **options), (2, 3, 5, 9))
+for index, mode in enumerate(("bilinear", "nearest", "bicubic")):
+    for turn, padding in enumerate(("zeros", "border", "reflection")):
+        sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=(index + turn) % 2 == 0)
+        case("grid_sampler_2d", sample, (2, 3, 5, 7), floats(2, 4, 6, 2, scale=1.3))
