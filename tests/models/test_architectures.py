@@ -1,4 +1,4 @@
-"""Many architectures from transformers, small and with random weights."""
+"""Many architectures from transformers, with random weights and mostly small."""
 
 import pytest
 import torch
@@ -24,6 +24,7 @@ BOTH = {
     **{f"{side}_ffn_dim": 48 for side in ("encoder", "decoder")},
 }
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
+BACKBONE = {"model_type": "resnet", **STAGES, "embedding_size": 8, "out_indices": [2]}
 WAVE = {"conv_dim": [8, 8], "conv_kernel": [10, 3], "conv_stride": [5, 2]}
 
 
@@ -49,20 +50,38 @@ QUICK = {
     "T5": (
         "T5ForConditionalGeneration",
         {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1},
-        lambda: text() | decoder(),
+        # Long enough that the position buckets are computed on the GPU, not folded.
+        lambda: padded_tokens(2, 100, 99) | decoder(),
+    ),
+    "Detr": (
+        "DetrForObjectDetection",
+        {**BOTH, "num_queries": 5, "backbone_config": BACKBONE},
+        lambda: {**image(), "pixel_mask": (torch.arange(32) < 20).long().repeat(2, 32, 1)},
+    ),
+    "MobileNetV2": (
+        "MobileNetV2ForImageClassification",
+        {"depth_multiplier": 0.25},
+        lambda: image(96),
     ),
     "GPT2": ("GPT2LMHeadModel", {"vocab_size": 99, "n_embd": 32, "n_layer": 1, "n_head": 4}, text),
     "Dinov2": ("Dinov2Model", VISION, lambda: image(48)),
     "Wav2Vec2": ("Wav2Vec2ForCTC", ENCODER | WAVE, lambda: {"input_values": rn(2, 300)}),
     "ConvNext": ("ConvNextForImageClassification", {**STAGES, "num_stages": 2}, image),
+}
+SLOW = {
+    "ConvNext-tiny": ("ConvNextForImageClassification", {}, lambda: image(224)),
+    "MobileNetV2-1.0": ("MobileNetV2ForImageClassification", {}, lambda: image(224)),
+    "Detr-resnet-50": (
+        "DetrForObjectDetection",
+        {"backbone_config": {"model_type": "resnet", "out_indices": [4]}},
+        lambda: image(128),
+    ),
     "Llama": ("LlamaForCausalLM", DECODER, text),
     "Swin": (
         "SwinModel",
         {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
         image,
     ),
-}
-SLOW = {
     "Qwen3": ("Qwen3ForCausalLM", DECODER, text),
     "Gemma2": ("Gemma2ForCausalLM", {**DECODER, "sliding_window": 4}, text),
     "Phi": ("PhiForCausalLM", TEXT, text),
@@ -108,13 +127,27 @@ ARCHITECTURES = QUICK | SLOW
 def build(name):
     kind, settings, inputs = ARCHITECTURES[name]
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**settings)
+    config = getattr(transformers, f"{name.partition('-')[0]}Config")(**settings)
     config.use_cache = False
     model = getattr(transformers, kind)(config).eval()
     # Fresh models have zero biases and tiny gains, which would hide mistakes.
     for parameter in model.parameters():
-        parameter.data += rn(parameter.shape) * 0.1
+        parameter.data += rn(parameter.shape) * min(
+            0.1, torch.atleast_1d(parameter)[0].numel() ** -0.5 / 2
+        )
+    calibrate(model, inputs())
     return model, inputs()
+
+
+def calibrate(model, inputs):
+    """Give batch norms real statistics; without them the input fades out of a deep stack."""
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    if norms:
+        for norm in norms:
+            norm.train().momentum = 1.0
+        with torch.no_grad():
+            model(**inputs)
+        model.eval()
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)])
