@@ -66,6 +66,8 @@ class Planner:
         # The rest describe the call that is being planned.
         self.call = 0
         self.dtypes: Sequence[Encoding] = (F32,)
+        self.bounds: Sequence[int] = ()
+        """The largest shape that the file allows its first result."""
         self.wanted: Sequence[bool] = (True,)
         """Which of its results anything reads."""
         self.in_place = False

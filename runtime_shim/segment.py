@@ -55,18 +55,17 @@ class Segment:
         self._resources = resources
         self._recording: Recording | None = None
         self._parameters: Allocation | None = None
-        self._recorded_for: tuple[int, list[Allocation]] | None = None
+        self._recorded_for: int | None = None  # A generation of the arena.
 
     def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
         """Load the weights and return the recording. `find` locates every other storage."""
-        resources, done = self._resources, self._recorded_for
-        generation = resources.arena.generation
-        if not (done and done[0] == generation and resources.weights.stays_put):
-            weights = resources.weights.acquire(self.pieces)
-            if done != (generation, weights):
-                self._recorded_for = None
-                self._record(find, dict(zip(self.pieces, weights, strict=True)))
-                self._recorded_for = generation, weights
+        weights, generation = self._resources.weights, self._resources.arena.generation
+        if self._recorded_for != generation or not weights.stays_put:
+            # Closed on eviction, since drivers keep much memory for each recording.
+            allocations = weights.acquire(self.pieces, on_move=self.close)
+            if self._recorded_for != generation:
+                self._record(find, dict(zip(self.pieces, allocations, strict=True)))
+                self._recorded_for = generation
         assert self._recording is not None
         return self._recording
 

@@ -74,6 +74,7 @@ class _Tracer:
         declared = [self._values[index] for index in outputs]
         planner.call, planner.in_place = fused.step.call, fused.in_place
         planner.dtypes = [device_dtype(v) if isinstance(v, VkTensor) else I64 for v in declared]
+        planner.bounds = next((v.dims for v in declared if isinstance(v, VkTensor)), ())
         planner.wanted = [self._graph.readers[index] > 0 for index in outputs]
         extra = {}
         if fused.absorbed:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
+from runtime_shim.device.features import ADDRESSES
 from serialization.errors import InputError
 
 
@@ -25,6 +26,11 @@ class Limits:
     """Copy through a staging buffer even where device memory can be mapped."""
     noncoherent: bool = False
     """Flush and invalidate even where memory is coherent."""
+
+    @property
+    def lanes(self) -> bool:
+        """Whether to use the kernels for CPU drivers, which lanes.glsl describes."""
+        return ADDRESSES in self.features and not self.gpu
 
 
 def forced(limits: Limits) -> Limits:

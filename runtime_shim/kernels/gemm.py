@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from runtime_shim.device.features import ADDRESSES
 from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into, copy_of
 from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
@@ -15,7 +14,7 @@ from runtime_shim.weights.packing import PANEL
 from runtime_shim.weights.weight import Weight
 from serialization.errors import UnsupportedError
 
-_NO_ACTIVATION = Activation("none")
+_NO_ACTIVATION = Activation("clamp")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Variant:
 
 
 def _variant(planner: Planner, rows: int) -> Variant:
-    if ADDRESSES in planner.limits.features and not planner.limits.gpu:
+    if planner.limits.lanes:
         return Variant("gemm_lanes", 1 if rows == 1 else 6, 32, 8, workgroup=8)
     if rows > 1:
         return Variant("gemm", 8, 8, 4)
@@ -162,6 +161,7 @@ def _dispatch(
         if not final:
             operands["result"] = _float32_like(planner, result)
         given = {name: t for name, t in operands.items() if final or name != "bias"}
+        last = act if final else _NO_ACTIVATION
         planner.dispatch(
             variant.shader,
             units * variant.threads,
@@ -182,8 +182,8 @@ def _dispatch(
             pitch=pitch,
             bias_stride=piece["bias"].strides[-1] if "bias" in piece else 0,
             scale_stride=scales.strides[0] if scales else 0,
-            low=as_float32(act.low),
-            high=as_float32(act.high),
+            low=as_float32(last.low),
+            high=as_float32(last.high),
             BATCH_RANK=len(batch_axes),
             ROW_RANK=len(row_axes),
             TAP_RANK=len(tap_axes),
@@ -192,9 +192,10 @@ def _dispatch(
             TILE=variant.tile,
             DEPTHWISE=form.depthwise,
             GROUP=group,
-            ACTIVATION=act.op if final else "none",
+            ACTIVATION=last.op,
             **constants,
-            **given,
+            has_residual=int("residual" in given),
+            **{"residual": given["result"], **given},
         )
         operands["residual"], operands["result"] = operands["result"], result
 

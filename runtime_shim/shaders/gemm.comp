@@ -44,5 +44,5 @@ void main() {
     [[unroll]] for (int r = 0; r < TILE; r++) {
         [[unroll]] for (int c = 0; c < WIDTH; c++) sums[r][c] = team_fold(sums[r][c], false);
     }
-    if (slice == 0 && wanted < units) store_tile(batch, tile, panel * PANEL + quad * WIDTH, 1);
+    if (slice == 0 && wanted < units) store_tile(batch, panel * PANEL + quad * WIDTH, 1);
 }

@@ -34,5 +34,5 @@ void main() {
     int tile = unit % tiles, panel = unit / tiles % panels;
     ivec4 batch = locate(unit / tiles / panels, 0, BATCH_RANK);
     sum_tile(batch, tile, panel, 0, 1);
-    store_tile(batch, tile, panel * PANEL + int(gl_SubgroupInvocationID), 8);
+    store_tile(batch, panel * PANEL + int(gl_SubgroupInvocationID), 8);
 }

@@ -15,7 +15,7 @@
 //   TAP_RANK tap axes and the axis of steps  (k, a, words of b)
 #define ARGUMENTS int units; int rows; int columns; int tiles; int panels; int panel_words; \
     int first_step; int last_step; int taps; int tail_start; int run; int pitch; \
-    int bias_stride; int scale_stride; float low; float high;
+    int has_residual; int bias_stride; int scale_stride; float low; float high;
 #include "common.glsl"
 #include "math.glsl"
 
@@ -44,19 +44,15 @@ int panel_start(ivec4 batch, int panel) {
     return ((b_base() + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
 }
 
+// No activation is a clamp to infinity, and the residual is a flag: both save pipelines.
 float activate(float x) {
     switch (ACTIVATION) {
-    case ACTIVATION_CLAMP: return is_nan(x) ? x : min(max(x, low), high);
+    case ACTIVATION_CLAMP: return x < low ? low : x > high ? high : x;
     case ACTIVATION_GELU: return gelu(x);
     case ACTIVATION_GELU_TANH: return gelu_tanh(x);
     case ACTIVATION_HARDSWISH: return x * hardsigmoid(x);
     case ACTIVATION_SILU: return x * sigmoid(x);
-    case ACTIVATION_NONE: return x;
     }
     return x;
 }
 
-// Store one sum, which already has its bias.
-void finish(int at, float sum) {
-    result_store(at, activate(residual_encoding == ABSENT ? sum : sum + residual_float(at)));
-}

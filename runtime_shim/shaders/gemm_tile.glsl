@@ -63,12 +63,16 @@ void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
 }
 
 // The thread's columns are `column`, `column + spacing`, and so on.
-void store_tile(ivec4 batch, int tile, int column, int spacing) {
+void store_tile(ivec4 batch, int column, int spacing) {
     [[unroll]] for (int c = 0; c < WIDTH; c++, column += spacing) {
         if (column >= columns) continue;
+        // Past the last row, row_at repeats it, so those sums read and store what it does.
+        if (has_residual != 0) {
+            [[unroll]] for (int r = 0; r < TILE; r++) sums[r][c] += residual_float(row_at[r].x + column);
+        }
         float shift = bias_float(batch.w + column * bias_stride);
         [[unroll]] for (int r = 0; r < TILE; r++) {
-            if (tile * TILE + r < rows) finish(row_at[r].x + column, sums[r][c] + shift);
+            result_store(row_at[r].x + column, activate(sums[r][c] + shift));
         }
     }
 }

@@ -76,6 +76,7 @@ float of_floats(float a, float b, float c) {
     case OP_NE: return float(a != b || is_nan(a));
     case OP_NEG: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
     case OP_POW: return pow_of(a, b);
+    case OP_PRODUCT: return a * b * c;
     case OP_RECIPROCAL: return 1.0 / a;
     case OP_REMAINDER: return remainder_of(a, b);
     case OP_ROUND: return roundEven(a);

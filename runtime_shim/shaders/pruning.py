@@ -5,9 +5,9 @@ pipeline of what it threw away. One general shader with many cases stays cheap t
 """
 
 import operator
-from collections.abc import Callable, Mapping
-
-import numpy as np
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 
 Instruction = list[int]
 """An opcode, then its operands."""
@@ -18,6 +18,7 @@ _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP = 48, 49, 50, 52
 _FUNCTION_END, _DECORATE, _SPEC_ID, _EXACT = 56, 71, 1, 42
 _PHI, _LOOP_MERGE, _SELECTION_MERGE, _LABEL, _BRANCH, _IF, _SWITCH = range(245, 252)
 _UNREACHABLE = 255
+_HEADER_WORDS, _LABEL_WORD = 5, 2 << 16 | _LABEL
 _MERGES = _LOOP_MERGE, _SELECTION_MERGE
 # Conditions compare only small non-negative numbers, so signedness needs no care.
 _FOLDS: dict[int, Callable[..., int]] = {
@@ -37,13 +38,16 @@ _SMALL = 1 << 31
 
 def prune(code: bytes, constants: Mapping[int, int]) -> bytes:
     """For a module of one function, as `glslc -O` leaves it. The constants must still be passed."""
-    header, preamble, blocks = _parse(code)
+    words = memoryview(code).cast("I")
+    starts = [at for at in _positions(words, _HEADER_WORDS, len(words)) if words[at] == _LABEL_WORD]
+    spans = {words[start + 1]: (start, end) for start, end in pairwise([*starts, len(words) - 1])}
+    preamble = _parse(words, _HEADER_WORDS, starts[0])
     known = _known_constants(preamble, constants)
-    sources: dict[int, set[int]] = {blocks[0][0][1]: set()}  # Each live block's live predecessors.
+    sources: dict[int, set[int]] = {next(iter(spans)): set()}  # Each live block's predecessors.
     live: dict[int, list[Instruction]] = {}
-    for block in blocks:  # They come after their predecessors, but for the back edges of loops.
-        label = block[0][1]
+    for label, span in spans.items():  # Blocks follow their predecessors, but for back edges.
         if label in sources:
+            block = _parse(words, *span)
             _fold(block, sources[label], known)
             live[label] = _with_known_exit(block, known)
             for target in _targets(live[label][-1]):
@@ -51,31 +55,30 @@ def prune(code: bytes, constants: Mapping[int, int]) -> bytes:
 
     merges = {block[-2][1] for block in live.values() if block[-2][0] in _MERGES}
     kept: list[Instruction] = []
-    for block in blocks:
-        label = block[0][1]
+    for label in spans:
         if label in live:
             kept += (_phi_from(i, sources[label]) if i[0] == _PHI else i for i in live[label])
         elif label in merges:
-            kept += [block[0], [_UNREACHABLE]]
+            kept += [[_LABEL, label], [_UNREACHABLE]]
     results = {i[2] for i in kept if len(i) > 2}
     preamble = [i for i in preamble if i[0] != _DECORATE or i[2] != _EXACT or i[1] in results]
-    words = list(header)
+    pruned = array("I", words[:_HEADER_WORDS])
     for instruction in (*preamble, *kept, [_FUNCTION_END]):
-        words += (len(instruction) << 16 | instruction[0], *instruction[1:])
-    return np.array(words, "<u4").tobytes()
+        pruned.extend((len(instruction) << 16 | instruction[0], *instruction[1:]))
+    return pruned.tobytes()
 
 
-def _parse(code: bytes) -> tuple[list[int], list[Instruction], list[list[Instruction]]]:
-    words = np.frombuffer(code, "<u4").tolist()
-    sections: list[list[Instruction]] = [[]]
-    at = 5
-    while at < len(words) - 1:
-        length, opcode = divmod(words[at], 1 << 16)
-        if opcode == _LABEL:
-            sections.append([])
-        sections[-1].append([opcode, *words[at + 1 : at + length]])
-        at += length
-    return words[:5], sections[0], sections[1:]
+def _positions(words: memoryview, at: int, end: int) -> Iterator[int]:
+    while at < end:
+        yield at
+        at += words[at] >> 16
+
+
+def _parse(words: memoryview, start: int, end: int) -> list[Instruction]:
+    return [
+        [words[at] & 0xFFFF, *words[at + 1 : at + (words[at] >> 16)]]
+        for at in _positions(words, start, end)
+    ]
 
 
 def _known_constants(preamble: list[Instruction], given: Mapping[int, int]) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """Which weights are on the device: all that were used, shared by content, or a budget's worth."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -60,7 +60,7 @@ class SharedWeights:
         self.segment_bytes = _SEGMENT_BYTES
         self.resident_bytes = 0
 
-    def acquire(self, pieces: Sequence[Piece]) -> list[Allocation]:
+    def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
         store = self._store
         for piece in pieces:
             if piece not in store.entries:
@@ -96,6 +96,7 @@ class StreamedWeights:
         self._clock = 0
         self._last_use: dict[Piece, int] = {}
         self._tickets: dict[Piece, int] = {}
+        self._watchers: dict[Piece, set[Callable[[], None]]] = {}
         self._running: Sequence[Piece] = ()
         # An eighth each for the running and the next segment leaves most of the pool to keep.
         self.piece_bytes = min(budget // 8, _SEGMENT_BYTES, device.limits.max_allocation_bytes)
@@ -105,8 +106,11 @@ class StreamedWeights:
     def resident_bytes(self) -> int:
         return self._pool.used_bytes
 
-    def acquire(self, pieces: Sequence[Piece]) -> list[Allocation]:
-        """Load a segment's weights. The previous call's segment has been submitted by now."""
+    def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
+        """Load a segment's weights. The previous call's segment has been submitted by now.
+
+        `on_move` is called when one of them is evicted, once no running work uses it.
+        """
         for piece in self._running:
             self._tickets[piece] = self._device.queue.submitted
         self._clock += 1
@@ -117,6 +121,8 @@ class StreamedWeights:
             if not self._load(pieces):
                 raise InputError(f"memory_budget={self.capacity} is too small for one operator")
         self._running = pieces
+        for piece in pieces:
+            self._watchers.setdefault(piece, set()).add(on_move)
         return [self._entries[piece] for piece in pieces]
 
     def _load(self, pieces: Sequence[Piece]) -> bool:
@@ -146,10 +152,13 @@ class StreamedWeights:
 
     def _evict(self, piece: Piece) -> None:
         self._device.queue.wait(self._tickets.pop(piece, 0))
+        for on_move in self._watchers.pop(piece, ()):
+            on_move()
         self._pool.free(self._entries.pop(piece))
 
     def close(self) -> None:
         self._entries.clear()
+        self._watchers.clear()
         self._pool.close()
 
 

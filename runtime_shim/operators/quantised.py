@@ -1,0 +1,130 @@
+"""Linear layers and embeddings whose weights stay int8 or int4 on the device."""
+
+from runtime_shim.free_list import round_up
+from runtime_shim.kernels.elementwise import compute, copy_into, pad_into, reshape
+from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
+from runtime_shim.kernels.gather import checked
+from runtime_shim.kernels.gemm import gemm
+from runtime_shim.kernels.matrix import (
+    Matrix,
+    in_memory_as_float32,
+    prepacked,
+    stored_weight,
+    widened,
+)
+from runtime_shim.operators.embedding import panel_rows, table_rows
+from runtime_shim.operators.registry import aten, operator
+from runtime_shim.planner import Planner
+from runtime_shim.tensor import F32, Encoding, Tensor
+from runtime_shim.weights.packing import PANEL, Panels
+from serialization.errors import UnsupportedError
+
+_ENCODINGS = {Encoding.I8: Encoding.PACKED_I8, Encoding.U8: Encoding.PACKED_I4}
+
+
+def packed_codes(codes: Tensor, high_nibble_first: bool = False) -> Tensor:
+    """Panels from int8 [columns, k], or from uint8 [columns, k / 2] holding each code plus 8."""
+    weight = stored_weight(codes)
+    if weight is None or codes.dtype not in _ENCODINGS:
+        raise UnsupportedError("quantised weights must be int8 or uint8 constants")
+    columns, channels = codes.shape
+    encoding = _ENCODINGS[codes.dtype]
+    packing = Panels(encoding.numpy, encoding, 1, columns, channels, swap_nibbles=high_nibble_first)
+    return prepacked(weight, packing).select(0, 0)
+
+
+def _by_group(scales: Tensor) -> Tensor:
+    return scales.unsqueeze(0) if scales.rank == 1 else scales
+
+
+def quantised_product(
+    planner: Planner,
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    group: int,
+    bias: Tensor | None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    """Stock files pad the codes' rows and the scales' and bias's columns; those are left out."""
+    columns, depth = data.shape
+    if not depth - 8 < x.shape[-1] <= depth:
+        raise ValueError(f"{x.shape[-1]} input features meet a weight with {depth}")
+    columns = min(columns, planner.bounds[-1])
+    scales = widened(_by_group(scales))
+    group = depth if scales.shape[0] == 1 else group
+    scales = scales.narrow(0, 0, -(-x.shape[-1] // group)).narrow(1, 0, columns)
+    aligned = scales.offset % 4 == scales.strides[0] % 4 == 0 and scales.strides[1] == 1
+    if columns % PANEL or not (aligned and in_memory_as_float32(scales)):
+        whole = planner.empty((scales.shape[0], round_up(columns, PANEL)), F32)
+        scales = copy_into(planner, whole.narrow(1, 0, columns), scales)
+    if round_up(x.shape[-1], 32 // data.storage.encoding.bits) != depth:
+        x = pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
+    result = planner.empty((*x.shape[:-1], columns), planner.dtype)
+    matrix = Matrix(data.narrow(0, 0, columns), scales, group)
+    return gemm(planner, result, x, matrix, bias and bias.narrow(0, 0, columns), epilogue)
+
+
+@operator("linear_quantized.default", "et_vk.linear_q4gsw.default", "et_vk.q4gsw_linear.default")
+def linear(
+    planner: Planner,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    group_size: int,
+    bias: Tensor | None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    return quantised_product(planner, x, packed_codes(codes), scales, group_size, bias, epilogue)
+
+
+@aten("_weight_int8pack_mm")
+@operator("et_vk.linear_q8csw.default")
+def linear_per_channel(
+    planner: Planner,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    return linear(planner, x, codes, scales, 0, bias, epilogue)
+
+
+@operator("et_vk.linear_qcs4w.default")
+def linear_int4_per_channel(planner: Planner, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return quantised_product(planner, x, packed_codes(codes, True), scales, 0, None)
+
+
+def _lookup(planner: Planner, data: Tensor, scales: Tensor, group: int, indices: Tensor) -> Tensor:
+    """`scales` is [rows, groups]."""
+    width, groups = planner.bounds[-1], scales.shape[1]
+    valid = checked(planner, indices, min(data.shape[0], scales.shape[0]))
+    codes = panel_rows(planner, data, valid, F32).narrow(-1, 0, width)
+    factors = table_rows(planner, scales, valid, F32)
+    if groups > 1:
+        spread = factors.unsqueeze(-1).expand((*factors.shape, group))
+        factors = reshape(planner, spread, (*valid.shape, groups * group)).narrow(-1, 0, width)
+    return compute(planner, "mul", planner.dtype, codes, factors)
+
+
+@operator("embedding_quantized.default")
+def embedding(
+    planner: Planner, codes: Tensor, scales: Tensor, group_size: int, indices: Tensor
+) -> Tensor:
+    """Reads a linear layer's codes and scales, so that a tied pair is resident once."""
+    by_row = widened(_by_group(scales)).move(0, 1)
+    return _lookup(planner, packed_codes(codes), by_row, group_size, indices)
+
+
+@operator("et_vk.embedding_q4gsw.default")
+def embedding_int4(
+    planner: Planner,
+    codes: Tensor,
+    scales: Tensor,
+    group_size: int,
+    indices: Tensor,
+    is_linear_weight: bool = False,
+) -> Tensor:
+    by_row = scales.unsqueeze(1) if scales.rank == 1 else scales
+    return _lookup(planner, packed_codes(codes, not is_linear_weight), by_row, group_size, indices)
