@@ -12,10 +12,11 @@ from itertools import pairwise
 Instruction = list[int]
 """An opcode, then its operands."""
 
-# Opcodes and two decorations, from the SPIR-V specification.
+# Opcodes and decorations, from the SPIR-V specification.
 _TRUE, _FALSE, _CONSTANT = 41, 42, 43
 _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP = 48, 49, 50, 52
-_FUNCTION_END, _DECORATE, _SPEC_ID, _EXACT = 56, 71, 1, 42
+_FUNCTION_END, _DECORATE, _SPEC_ID = 56, 71, 1
+_ON_RESULTS = 0, 42  # RelaxedPrecision and NoContraction, which go with their instruction.
 _PHI, _LOOP_MERGE, _SELECTION_MERGE, _LABEL, _BRANCH, _IF, _SWITCH = range(245, 252)
 _UNREACHABLE = 255
 _HEADER_WORDS, _LABEL_WORD = 5, 2 << 16 | _LABEL
@@ -61,7 +62,9 @@ def prune(code: bytes, constants: Mapping[int, int]) -> bytes:
         elif label in merges:
             kept += [[_LABEL, label], [_UNREACHABLE]]
     results = {i[2] for i in kept if len(i) > 2}
-    preamble = [i for i in preamble if i[0] != _DECORATE or i[2] != _EXACT or i[1] in results]
+    preamble = [
+        i for i in preamble if i[0] != _DECORATE or i[2] not in _ON_RESULTS or i[1] in results
+    ]
     pruned = array("I", words[:_HEADER_WORDS])
     for instruction in (*preamble, *kept, [_FUNCTION_END]):
         pruned.extend((len(instruction) << 16 | instruction[0], *instruction[1:]))

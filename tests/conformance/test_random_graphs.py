@@ -8,7 +8,7 @@ import os
 
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, assume, given, note, settings
+from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 import vulkan_backend
@@ -77,7 +77,7 @@ def evaluate(steps, last, *inputs):
 
 def is_exact(x):
     limit = 400 if x.dtype == torch.float16 else 20_000
-    return x.numel() < 20_000 and bool((x.double().abs() < limit).all())
+    return x.dtype in DTYPES and x.numel() < 20_000 and bool((x.double().abs() < limit).all())
 
 
 @settings(
@@ -85,6 +85,7 @@ def is_exact(x):
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],  # A failure prints its graph, and exports are too slow to shrink it.
     suppress_health_check=list(HealthCheck),
 )
 @given(data=st.data())
