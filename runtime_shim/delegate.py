@@ -10,8 +10,7 @@ from runtime_shim.graph import Graph, device_dtype, host_dtype
 from runtime_shim.plan import Plan, Progress
 from runtime_shim.planner import Planner
 from runtime_shim.resources import Resources
-from runtime_shim.tensor import Shape
-from runtime_shim.tracing import trace
+from runtime_shim.tracing import Given, trace
 from runtime_shim.weights.packing import narrowed
 from serialization.errors import FormatError, InputError
 from serialization.vk_graph import SymInt, VkTensor
@@ -24,7 +23,8 @@ class Delegate:
         self.graph = graph
         self._resources = resources
         self._schedule = fuse(graph)
-        self._plans: OrderedDict[tuple[Shape | int, ...], Plan] = OrderedDict()
+        self._plans: OrderedDict[tuple[Given | int, ...], Plan] = OrderedDict()
+        self._sizes = graph.inputs_used_as_sizes()
         values = graph.source.values
         self._inputs = [values[index] for index in graph.source.input_ids]
         outputs = [values[index] for index in graph.source.output_ids]
@@ -36,7 +36,7 @@ class Delegate:
 
     def run(self, inputs: Sequence[np.ndarray | int]) -> list[np.ndarray | int]:
         given = [self._converted(position, value) for position, value in enumerate(inputs)]
-        shapes = tuple(value.shape if isinstance(value, np.ndarray) else value for value in given)
+        shapes = tuple(self._known(position, value) for position, value in enumerate(given))
         device = self._resources.device
         with device.exclusive():
             results = self._plan(shapes).run(given, self.graph.describe)
@@ -60,8 +60,13 @@ class Delegate:
                 self._resources.device.pipelines.save()
 
     def _largest_plan(self) -> Plan | None:
-        shapes = tuple(value.dims for value in self._inputs if isinstance(value, VkTensor))
-        return self._plan(shapes) if len(shapes) == len(self._inputs) else None
+        shapes = tuple(Given(value.dims) for value in self._inputs if isinstance(value, VkTensor))
+        return self._plan(shapes) if len(shapes) == len(self._inputs) and not self._sizes else None
+
+    def _known(self, position: int, value: np.ndarray | int) -> Given | int:
+        if not isinstance(value, np.ndarray):
+            return value
+        return Given(value.shape, tuple(value.ravel().tolist()) if position in self._sizes else None)
 
     def _converted(self, position: int, given: np.ndarray | int) -> np.ndarray | int:
         value = self._inputs[position]
@@ -75,7 +80,7 @@ class Delegate:
         except (TypeError, ValueError):
             raise FormatError(f"{self.graph.label}: input {position} is of the wrong kind") from None
 
-    def _plan(self, shapes: tuple[Shape | int, ...]) -> Plan:
+    def _plan(self, shapes: tuple[Given | int, ...]) -> Plan:
         if shapes in self._plans:
             self._plans.move_to_end(shapes)
         else:

@@ -81,6 +81,14 @@ class Graph:
     def describe(self, call: int) -> str:
         return f"{self.label}, call {call} ({self.source.chain[call].name})"
 
+    def inputs_used_as_sizes(self) -> set[int]:
+        """The positions of the inputs whose elements `select_as_symint` may read."""
+        wanted: set[int] = set()
+        for step in reversed(self.steps):
+            if step.name == "et_vk.select_as_symint.default" or step.output in wanted:
+                wanted.update(step.args[:1])
+        return {at for at, index in enumerate(self.source.input_ids) if index in wanted}
+
     def leaves(self, ids: Sequence[int]) -> Iterator[int]:
         """The values, with each list of values replaced by its items."""
         for index in ids:

@@ -63,6 +63,8 @@ class Planner:
         self.limits = limits
         self.dispatches: list[Dispatch] = []
         self._piece_bytes = piece_bytes
+        self.host_values: dict[Storage, Sequence[int]] = {}
+        """The elements of the inputs that the plan depends on."""
         # The rest describe the call that is being planned.
         self.call = 0
         self.dtypes: Sequence[Encoding] = (F32,)

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime_shim.fusion import Fused
 from runtime_shim.graph import Graph, device_dtype
@@ -20,6 +20,13 @@ from serialization.vk_graph import BoolList, DoubleList, IntList, SymInt, ValueL
 _MALFORMED = (TypeError, AttributeError, LookupError, ArithmeticError, AssertionError, struct.error)
 
 
+class Given(NamedTuple):
+    """What a plan knows of an input tensor."""
+
+    shape: Shape
+    elements: tuple[int, ...] | None = None
+
+
 @dataclass(frozen=True)
 class Trace:
     inputs: list[Tensor | int]
@@ -29,7 +36,7 @@ class Trace:
 
 
 def trace(
-    graph: Graph, schedule: Sequence[Fused], inputs: Sequence[Shape | int], planner: Planner
+    graph: Graph, schedule: Sequence[Fused], inputs: Sequence[Given | int], planner: Planner
 ) -> Trace:
     tracer = _Tracer(graph, planner)
     where = graph.label
@@ -58,11 +65,13 @@ class _Tracer:
         self._results: dict[int, Any] = dict(graph.known)
         self._updates: dict[State, Tensor] = {}
 
-    def input(self, index: int, given: Shape | int) -> Tensor | int:
+    def input(self, index: int, given: Given | int) -> Tensor | int:
         value = self._values[index]
-        if isinstance(value, VkTensor) and isinstance(given, tuple):
-            self._check_bounds(value, given, "an input")
-            self._results[index] = self._planner.empty(given, device_dtype(value))
+        if isinstance(value, VkTensor) and isinstance(given, Given):
+            self._check_bounds(value, given.shape, "an input")
+            tensor = self._results[index] = self._planner.empty(given.shape, device_dtype(value))
+            if given.elements is not None:
+                self._planner.host_values[tensor.storage] = given.elements
         else:
             self._results[index] = given
         result: Tensor | int = self._results[index]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into, copy_of, pad_into, reshape
-from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
+from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
 from runtime_shim.kernels.gemm import Form, gemm
 from runtime_shim.kernels.matrix import (
     Matrix,
@@ -16,7 +16,7 @@ from runtime_shim.kernels.matrix import (
     repacked,
     stored_weight,
 )
-from runtime_shim.operators.registry import aten, operator
+from runtime_shim.operators.registry import aten
 from runtime_shim.planner import Planner
 from runtime_shim.tensor import F32, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
@@ -67,14 +67,6 @@ def convolution(
     if result.count:
         kind(planner, result, pixels, weight, bias, stride, padding, dilation, groups, finish)
     return result.move(-1, 1) if fused is epilogue else epilogue.apply(planner, result.move(-1, 1))
-
-
-@operator("et_vk.conv_with_clamp.default", "conv_with_clamp.default")
-def convolution_with_clamp(planner: Planner, *args: object) -> Tensor:
-    *rest, low, high = args
-    assert isinstance(low, int | float) and isinstance(high, int | float)
-    epilogue = Epilogue(activation=Activation("clamp", low, high))
-    return convolution(planner, *rest, epilogue=epilogue)  # type: ignore[arg-type,misc]
 
 
 def _padded(planner: Planner, x: Tensor, before: Sizes, after: Sizes, channels: int) -> Tensor:

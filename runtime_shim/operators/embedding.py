@@ -70,7 +70,7 @@ def embedding_bag(
         padding = compute(planner, "eq", BOOL, indices, padding_idx)
         bag = compute(planner, "where", I32, padding, INT_MIN, bag)
 
-    def bagged(values: Tensor, start: float, how: str) -> Tensor:
+    def bagged(values: Tensor, bag: Tensor, start: float, how: str) -> Tensor:
         """Rows of no bag fall outside the result, and are skipped."""
         total = copy_of(planner, constant(start, F32, (bags, values.shape[1])))
         places = total.addresses().with_axis(0, [count], [0])
@@ -80,9 +80,11 @@ def embedding_bag(
     rows = _lookup(planner, weight, indices, F32)
     if per_sample_weights:
         rows = compute(planner, "mul", F32, rows, per_sample_weights.unsqueeze(-1))
-    result = bagged(rows, -math.inf, "max") if mode == _MAX else bagged(rows, 0, "sum")
+    result = bagged(rows, bag, -math.inf, "max") if mode == _MAX else bagged(rows, bag, 0, "sum")
     if mode != _SUM and width:
-        sizes = bagged(constant(1, F32, (count, 1)), 0, "sum")
+        if mode == _MEAN:  # PyTorch counts indices past the last offset into the last bag's size.
+            bag = compute(planner, "minimum", I32, bag, bags - 1)
+        sizes = bagged(constant(1, F32, (count, 1)), bag, 0, "sum")
         result = compute(planner, "div", F32, result, sizes) if mode == _MEAN else result
         result = compute(planner, "where", F32, sizes, result, 0)
     return [result, None, None, None]

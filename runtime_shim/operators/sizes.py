@@ -6,6 +6,7 @@ from collections.abc import Callable
 from runtime_shim.operators.registry import operator
 from runtime_shim.planner import Planner
 from runtime_shim.tensor import Tensor
+from serialization.errors import UnsupportedError
 
 _ARITHMETIC: dict[str, Callable[..., int]] = {
     "add": python.add,
@@ -16,12 +17,34 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "neg": python.neg,
     "sym_max": max,
     "sym_min": min,
+    **{name: getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 
 
 @operator("sym_size.int")
 def size(planner: Planner, x: Tensor, dim: int) -> int:
     return x.shape[x.axis(dim)]
+
+
+@operator("et_vk.select_as_symint.default")
+def element(planner: Planner, x: Tensor, dim: int, index: int) -> int:
+    """An input's element as a size. Each new value is a new plan."""
+    if x.storage not in planner.host_values:
+        raise UnsupportedError("only an element of an input can be used as a size")
+    picked = x.select(dim, index % x.shape[dim])
+    return planner.host_values[x.storage][picked.offset]
+
+
+@operator("_assert_scalar.default", "aten._assert_scalar.default")
+def check(planner: Planner, condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(f"the model's check failed: {message!r}")
+
+
+@operator("sym_constrain_range_for_size.default", "aten.sym_constrain_range_for_size.default")
+def check_range(planner: Planner, size: int, low: int | None, high: int | None) -> None:
+    if size < (low or 0) or (high is not None and size > high):
+        raise ValueError(f"a size of {size} is outside its range, {low} to {high}")
 
 
 def _register(name: str, function: Callable[..., int]) -> None:

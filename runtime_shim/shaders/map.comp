@@ -34,6 +34,7 @@ float of_floats(float a, float b, float c) {
     case OP_COPYSIGN: return with_sign(a, b);
     case OP_COS: return sine(a, 1);
     case OP_COSH: return 0.5 * (exp_of(a) + exp_of(-a));
+    case OP_DEQUANTISE: return (a - c) * b;
     case OP_DIV: return a / b;
     case OP_ELU: return a > 0.0 ? a : b * expm1_of(a * c);
     case OP_EQ: return float(a == b && !is_nan(a));
@@ -77,6 +78,7 @@ float of_floats(float a, float b, float c) {
     case OP_NEG: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
     case OP_POW: return pow_of(a, b);
     case OP_PRODUCT: return a * b * c;
+    case OP_QUANTISE: return roundEven(a * b) + c;
     case OP_RECIPROCAL: return 1.0 / a;
     case OP_REMAINDER: return remainder_of(a, b);
     case OP_ROUND: return roundEven(a);

@@ -14,6 +14,7 @@ import unittest
 import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from executorch.backends.test.suite import operators
@@ -35,7 +36,7 @@ def suite_tests():
 class _Collector:
     """Stands where the suite expects its test runner."""
 
-    _flow = None
+    _flow = SimpleNamespace(quantize=False)
 
     def __init__(self):
         self.cases = []

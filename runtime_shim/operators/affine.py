@@ -1,0 +1,200 @@
+"""Quantising and dequantising activations: x = (code - zero point) * scale."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
+from runtime_shim.kernels.fold import reduce
+from runtime_shim.operators.registry import operator
+from runtime_shim.planner import Planner
+from runtime_shim.tensor import F32, Encoding, Tensor
+from serialization.errors import UnsupportedError
+
+_EPSILON = float(np.finfo(np.float32).eps)
+_RANGES = {Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
+
+
+def quantised(
+    planner: Planner,
+    x: Tensor,
+    scale: Operand,
+    zero_point: Operand | None,
+    dtype: Encoding = Encoding.I8,
+    low: int | None = None,
+    high: int | None = None,
+) -> Tensor:
+    default = _RANGES.get(dtype, _RANGES[Encoding.I8])
+    inverse = compute(planner, "reciprocal", F32, scale) if isinstance(scale, Tensor) else 1 / scale
+    codes = compute(planner, "quantise", F32, x, inverse, zero_point or 0)
+    bounds = default[0] if low is None else low, default[1] if high is None else high
+    return cast(planner, compute(planner, "clamp", F32, codes, *bounds), dtype)
+
+
+def dequantised(planner: Planner, codes: Tensor, scale: Operand, zero_point: Operand | None) -> Tensor:
+    return compute(planner, "dequantise", F32, codes, scale, zero_point or 0)
+
+
+def _one(planner: Planner, x: Operand) -> Operand:
+    return reshape(planner, x, ()) if isinstance(x, Tensor) else x
+
+
+def _names(name: str, *overloads: str) -> list[str]:
+    return [f"quantized_decomposed.{name}.{overload}" for overload in overloads]
+
+
+@operator(*_names("quantize_per_tensor", "default", "tensor"))
+def quantize(
+    planner: Planner, x: Tensor, scale: Operand, zero: Operand, low: int, high: int, _dtype: None
+) -> Tensor:
+    return quantised(planner, x, _one(planner, scale), _one(planner, zero), planner.dtype, low, high)
+
+
+@operator(*_names("dequantize_per_tensor", "default", "tensor"))
+def dequantize(planner: Planner, x: Tensor, scale: Operand, zero: Operand, *_range: object) -> Tensor:
+    return dequantised(planner, x, _one(planner, scale), _one(planner, zero))
+
+
+def _along(x: Tensor, values: Tensor, axis: int) -> Tensor:
+    for _ in range(x.rank - 1 - x.axis(axis)):
+        values = values.unsqueeze(-1)
+    return values
+
+
+@operator(*_names("quantize_per_channel", "default"))
+def quantize_per_channel(
+    planner: Planner,
+    x: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    axis: int,
+    low: int,
+    high: int,
+    _dtype: None,
+) -> Tensor:
+    scales, zeros = _along(x, scales, axis), _along(x, zeros, axis)
+    return quantised(planner, x, scales, zeros, planner.dtype, low, high)
+
+
+@operator(*_names("dequantize_per_channel", "default"))
+def dequantize_per_channel(
+    planner: Planner, x: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_range: object
+) -> Tensor:
+    return dequantised(planner, x, _along(x, scales, axis), zeros and _along(x, zeros, axis))
+
+
+def _blocks(x: Tensor, block_size: Sequence[int]) -> Tensor:
+    """Each axis as (blocks, elements of a block)."""
+    for axis in reversed(range(x.rank)):
+        x = x.unflatten(axis, x.shape[axis] // max(block_size[axis], 1), block_size[axis])
+    return x
+
+
+def _per_block(planner: Planner, blocks: Tensor, values: Tensor) -> Tensor:
+    shape = [1 if axis % 2 else size for axis, size in enumerate(blocks.shape)]
+    return reshape(planner, values, shape if values.count != 1 else ())
+
+
+def token_blocks(x: Tensor) -> list[int]:
+    return [*[1] * (x.rank - 1), x.shape[-1]]
+
+
+@operator("torchao.quantize_affine.default")
+def quantize_affine(
+    planner: Planner,
+    x: Tensor,
+    block_size: Sequence[int],
+    scale: Tensor,
+    zero: Tensor | None,
+    _dtype: None,
+    low: int | None,
+    high: int | None,
+) -> Tensor:
+    blocks = _blocks(x, block_size)
+    scale, zero = _per_block(planner, blocks, scale), zero and _per_block(planner, blocks, zero)
+    return reshape(planner, quantised(planner, blocks, scale, zero, planner.dtype, low, high), x.shape)
+
+
+@operator("torchao.dequantize_affine.default")
+def dequantize_affine(
+    planner: Planner,
+    x: Tensor,
+    block_size: Sequence[int],
+    scale: Tensor,
+    zero: Tensor | None,
+    *_range: object,
+) -> Tensor:
+    blocks = _blocks(x, block_size)
+    scale, zero = _per_block(planner, blocks, scale), zero and _per_block(planner, blocks, zero)
+    return reshape(planner, dequantised(planner, blocks, scale, zero), x.shape)
+
+
+@operator(*_names("quantize_per_token", "default"))
+def quantize_per_token(
+    planner: Planner, x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, _dtype: None
+) -> Tensor:
+    return quantize_affine(planner, x, token_blocks(x), scales, zeros, None, low, high)
+
+
+@operator(*_names("dequantize_per_token", "default"))
+def dequantize_per_token(
+    planner: Planner, x: Tensor, scales: Tensor, zeros: Tensor, *_range: object
+) -> Tensor:
+    return dequantize_affine(planner, x, token_blocks(x), scales, zeros)
+
+
+def _parameters(
+    planner: Planner, x: Tensor, axes: Sequence[int], low: int, high: int, eps: float, centred: bool
+) -> list[Tensor]:
+    """The scale and zero point that cover each block's values, and zero."""
+    least = compute(planner, "minimum", F32, reduce(planner, x, axes, "min", F32), 0)
+    most = compute(planner, "maximum", F32, reduce(planner, x, axes, "max", F32), 0)
+    if centred:
+        most = compute(planner, "maximum", F32, most, compute(planner, "neg", F32, least))
+        least = compute(planner, "neg", F32, most)
+    width = compute(planner, "sub", F32, most, least)
+    scale = compute(planner, "maximum", F32, compute(planner, "div", F32, width, high - low), eps)
+    if centred:
+        return [scale, compute(planner, "fma", F32, scale, 0, math.trunc((high + low + 1) / 2))]
+    steps = compute(planner, "round", F32, compute(planner, "div", F32, least, scale))
+    zero = compute(planner, "sub", F32, low, steps)
+    return [scale, compute(planner, "clamp", F32, zero, low, high)]
+
+
+@operator(*_names("choose_qparams", "tensor"))
+def choose_per_tensor(
+    planner: Planner, x: Tensor, low: int, high: int, eps: float, _dtype: None
+) -> list[Tensor]:
+    found = _parameters(planner, x, range(x.rank), low, high, eps, centred=False)
+    return [reshape(planner, t, [1] * len(planner.bounds)) for t in found]
+
+
+@operator(*_names("choose_qparams_per_token_asymmetric", "default"))
+def choose_per_token(planner: Planner, x: Tensor, _dtype: None) -> list[Tensor]:
+    return _parameters(planner, x, [x.rank - 1], -128, 127, _EPSILON, centred=False)
+
+
+@operator("torchao.choose_qparams_affine.default")
+def choose_per_block(
+    planner: Planner,
+    x: Tensor,
+    mapping_type: str,
+    block_size: Sequence[int],
+    _dtype: None,
+    low: int | None,
+    high: int | None,
+    eps: float | None,
+    *_options: object,
+) -> list[Tensor]:
+    """The file does not say the codes' dtype, so a missing range means int8, as it does to stock."""
+    if mapping_type not in ("ASYMMETRIC", "SYMMETRIC"):
+        raise UnsupportedError(f"the mapping {mapping_type!r} is not supported")
+    blocks = _blocks(x, block_size)
+    low, high = -128 if low is None else low, 127 if high is None else high
+    inner = range(1, blocks.rank, 2)
+    found = _parameters(planner, blocks, inner, low, high, eps or _EPSILON, mapping_type == "SYMMETRIC")
+    shape = list(blocks.shape[::2])
+    if len(planner.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
+        shape = [n for n, size in zip(shape, block_size, strict=True) if n > 1 or size == 1]
+    return [reshape(planner, t, shape) for t in found]
