@@ -36,6 +36,8 @@ def export(
     weights: StrPath | None = None,
     shard_bytes: int | None = None,
     precision: str = "fp32",
+    quantize: str | None = None,
+    group_size: int | None = None,
     objects: Mapping[str, Any] | None = None,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
@@ -49,9 +51,11 @@ def export(
         weights: a .ptd file for the weights. None keeps them in the .pte.
         shard_bytes: split `weights` into files of at most this size.
         precision: "fp32", or "fp16" for half storage behind a float32 interface.
+        quantize: "int8" or "int4" for the weights of linear layers and embeddings.
+        group_size: how many int4 weights share a scale; a multiple of 8, and 32 by default.
         objects: bytes or torch custom-class objects to store in the file, by name.
     """
-    options = Options(precision)
+    options = Options(precision, quantize, group_size)
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
     _check_weights(path, weights, shard_bytes)

@@ -43,6 +43,12 @@ def _reads_foreign_storage(args: Arguments) -> bool:
 
 
 _LIMITS = {
+    "torchao.dequantize_affine.default": (
+        Limit(
+            "its input has a dynamic size, so it is no weight",
+            lambda a: not all(isinstance(size, int) for size in a["input"].shape),
+        ),
+    ),
     "aten.scaled_dot_product_attention.default": (
         Limit("dropout is random; call model.eval()", lambda a: a["dropout_p"] != 0),
     ),
@@ -105,6 +111,7 @@ _FAMILIES = {
         _embedding_bag _embedding_bag_forward_only embedding gather index:Tensor index_put
         index_select scatter:src,value scatter_add scatter_reduce:two""",
     "Resampling": "grid_sampler_2d upsample_bilinear2d:vec upsample_nearest2d:vec",
+    "Quantisation": "torchao.dequantize_affine",
 }
 
 _SIZE_OPERATORS = "sym_size.int add sub mul floordiv mod neg sym_max sym_min"

@@ -25,12 +25,14 @@ _TAG = "delegation_tag"
 class VulkanPartitioner(Partitioner):
     """Delegates every call that the operator table accepts.
 
-    Pass it to `to_edge_transform_and_lower` or `to_backend`. `precision` is "fp32" or "fp16".
+    Pass it to `to_edge_transform_and_lower` or `to_backend`. The arguments are `export()`'s.
     """
 
-    def __init__(self, precision: str = "fp32") -> None:
+    def __init__(
+        self, precision: str = "fp32", *, quantize: str | None = None, group_size: int | None = None
+    ) -> None:
         super().__init__()
-        self._options = Options(precision)
+        self._options = Options(precision, quantize, group_size)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.

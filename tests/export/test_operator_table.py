@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import torchao.quantization  # noqa: F401 - registers its operators.
 
 from vulkan_backend import operator_docs
 from vulkan_backend.operators import OPERATORS

@@ -1,23 +1,40 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
 from vulkan_backend.ir import Graph
-from vulkan_backend.options import Options
+from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
+from vulkan_backend.passes.cached_attention import fuse_cached_attention
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
 from vulkan_backend.passes.identities import own_outputs, remove_identities
 from vulkan_backend.passes.linear import matmul_to_linear
+from vulkan_backend.passes.narrow_weights import read_narrow_weights
+from vulkan_backend.passes.quantise import quantise_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
+from vulkan_backend.passes.rotary import fuse_rotary
+from vulkan_backend.passes.torchao_weights import lower_torchao
 
 
 def run(graph: Graph, options: Options) -> None:
-    rewrites = (remove_identities, fold_constants, matmul_to_linear, fold_batch_norm, fuse_rms_norm)
+    rewrites = (
+        remove_identities,
+        lower_torchao,
+        read_narrow_weights,
+        fuse_cached_attention,
+        fold_constants,
+        matmul_to_linear,
+        fold_batch_norm,
+        fuse_rms_norm,
+        fuse_rotary,
+    )
     for rewrite in rewrites:
         rewrite(graph)
         # Each rewrite counts users to see what is shared, so dead ones must not linger.
         remove_dead_code(graph)
+    if options.quantize:
+        quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
     own_outputs(graph)
     lower_bfloat16(graph)
     if options.precision == "fp16":

@@ -1,0 +1,21 @@
+"""Let a layer read a 16-bit weight itself, where the model widens it first."""
+
+import torch
+
+from vulkan_backend.ir import Graph, is_constant
+from vulkan_backend.passes.identities import CASTS
+
+
+def read_narrow_weights(graph: Graph) -> None:
+    """The kernels widen each element as they load it, which gives the same numbers."""
+    producers = graph.producers()
+    for call in graph.calls:
+        if call.name not in ("aten.linear.default", "aten.embedding.default"):
+            continue
+        cast = producers.get(call.args["weight"])
+        if cast is None or cast.name not in CASTS or cast.output.dtype != torch.float32:
+            continue
+        weight = cast.args["self"]
+        if is_constant(weight) and weight.dtype in (torch.bfloat16, torch.float16):
+            # Folding it now would give a 16-bit result, or fail on the mixed types.
+            call.args["weight"], call.evaluate = weight, None
