@@ -9,11 +9,12 @@ import typer
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from serialization import VkpteError
-from vkpte.commands import bench, devices, export, inspect, run, verify, weights
+from vkpte.commands import bench, devices, export, generate, inspect, run, tune, verify, weights
 from vkpte.output import printable
 
 _EXTRAS = {
     "executorch": "export",
+    "psutil": "bench",
     "torch": "export",
     "transformers": "export",
     "matplotlib": "bench",
@@ -29,7 +30,9 @@ app = typer.Typer(
 app.command()(devices.devices)
 app.command()(export.export)
 app.command()(run.run)
+app.command()(generate.generate)
 app.command()(inspect.inspect)
+app.command()(tune.tune)
 app.command()(verify.verify)
 app.add_typer(weights.app, name="weights")
 app.add_typer(bench.app, name="bench")

@@ -78,8 +78,14 @@ def by_rows(
 
     def compute(*tensors: torch.Tensor) -> torch.Tensor:
         result = torch.empty(count, columns, dtype=dtype)
-        for start in range(0, count, step):
-            result[start : start + step] = function(*(t[start : start + step] for t in tensors))
+        # Each operation is so short that threads would mostly wait, and on a busy machine for long.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            for start in range(0, count, step):
+                result[start : start + step] = function(*(t[start : start + step] for t in tensors))
+        finally:
+            torch.set_num_threads(threads)
         return result
 
     return derived(compute, *sources, dtype=dtype, shape=(count, columns))

@@ -7,11 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from serialization import VkpteError
 from serialization.atomic import atomic_write
+from serialization.generation import METHOD
 from serialization.inline_layout import write_inline
 from serialization.model import Model
-from vkpte.bench import rss
+from vkpte.bench import llama_shapes, rss
 from vkpte.bench.workers import in_fresh_process
 from vkpte.output import size_text
 from vkpte.weight_files import weights_of
@@ -19,8 +22,9 @@ from vkpte.weight_files import weights_of
 MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "mlp-160x2048")
 _TRIVIAL = "mlp-1x8"
 _MLP_BUDGET = 64 * 2**20
-# Past this, the baselines' second copy of the weights may not fit the machine.
-_MAX_BASELINE_BYTES = 2**30
+_LLAMA_BUDGET = 512 * 2**20
+# The baselines hold a second copy of the weights, and a third's room is left for the machine.
+_BASELINE_COPIES = 3
 
 
 class Bench:
@@ -44,6 +48,12 @@ class Bench:
         return self._run(path, inputs)
 
     def measure_model(self, name: str) -> dict[str, Any]:
+        if llama_shapes.is_llama(name):
+            path = self._folder / "model.pte"
+            in_fresh_process("llama export", model=name, path=path)
+            result = self._measure(path, [], [], METHOD, self._budget or _LLAMA_BUDGET)
+            # Its weights are views of a small pool, so its export's memory would mean nothing.
+            return result | {"model": name, "export": None}
         path, inputs, export = self._export(name, "model")
         is_large_mlp = name.startswith("mlp") and export["model_bytes"] > 2 * _MLP_BUDGET
         budget = self._budget or (_MLP_BUDGET if is_large_mlp else None)
@@ -70,7 +80,7 @@ class Bench:
             model.require_data()
             size = sum(weight.size for weight in weights_of(model))
             size += sum(source.inline.size for source in model.graphs.values())
-            if size <= _MAX_BASELINE_BYTES:
+            if _BASELINE_COPIES * size <= psutil.virtual_memory().available:
                 inline = self._folder / "inline.pte"
                 with atomic_write(inline) as file:
                     write_inline(file, model)
@@ -89,11 +99,13 @@ class Bench:
                 failures.append(f"{variant}: {error}")
                 continue
             added = run["peak_rss"] - self.trivial["peak_rss"]
-            ratio = added / size if size else None
+            needed = size + run["state_bytes"]
+            ratio = added / needed if needed else None
             runs.append({"variant": variant, "added_rss": added, "ratio": ratio, **run})
             if run["outputs_sha256"] != runs[0]["outputs_sha256"]:
                 failures.append(f"{variant}: its outputs differ from those of {runs[0]['variant']}")
-        return {"weight_bytes": size, "runs": runs, "failures": failures}
+        state = runs[0]["state_bytes"] if runs else 0
+        return {"weight_bytes": size, "state_bytes": state, "runs": runs, "failures": failures}
 
     def _export(self, name: str, stem: str) -> tuple[Path, list[str], dict[str, Any]]:
         path, inputs = self._folder / f"{stem}.pte", self._folder / f"{stem}.npz"

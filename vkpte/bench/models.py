@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from serialization import InputError
+from vkpte.bench.llama_shapes import is_llama
 from vkpte.sources import load_source
 
 # Name to checkpoint and tokens.
@@ -22,6 +23,8 @@ def build(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
     """The model, and its keyword inputs."""
     if match := re.fullmatch(r"mlp(?:-([1-9]\d*)x([1-9]\d*))?", name):
         return _mlp(int(match[1] or 16), int(match[2] or 2048))
+    if is_llama(name):
+        raise InputError(f"{name} is for `bench memory`; time generation with --language-model")
     checkpoint, length = _PRETRAINED.get(name, (name, None))
     source = load_source(checkpoint, length=length)
     if source.inputs is None:

@@ -33,7 +33,7 @@ def plot_timelines(
             ratio = "" if run["ratio"] is None else f": {run['ratio']:.2f}x"
             added = [(size - trivial_peak) / _MIB for size in sizes]
             axes.plot(times, added, label=run["variant"] + ratio, **style)
-        weights = result["weight_bytes"] / _MIB
+        weights = (result["weight_bytes"] + result["state_bytes"]) / _MIB
         axes.axhline(weights, color="gray", linestyle=":", label=f"weights: {weights:.0f} MiB")
         axes.set_title(result["model"], parse_math=False)
         axes.set(xlabel="seconds", ylabel="RSS above a trivial model's, MiB")

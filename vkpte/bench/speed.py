@@ -17,10 +17,10 @@ from serialization import VkpteError
 from vkpte.bench import models, ncnn_runner
 
 MODELS = ("mlp", "resnet-50", "minilm", "vit", "distilgpt2")
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _WARM_UP_RUNS = 2
 # Thread pools spin for a while after their work, which would slow the next runtime in line.
-_PAUSE_S = 0.05
+PAUSE_S = 0.05
 
 
 def measure(
@@ -48,7 +48,7 @@ def measure(
         times, errors = _interleave(runtimes, eager(), runs, progress)
 
     for runtime, error in errors.items():
-        if not error <= _TOLERANCE:
+        if not error <= TOLERANCE:
             raise VkpteError(f"{name}: {runtime} is {error:.1e} from eager, so its time is void")
     medians = {runtime: statistics.median(samples) for runtime, samples in times.items()}
     return [
@@ -77,7 +77,7 @@ def _interleave(
     errors = dict.fromkeys(runtimes, 0.0)
     for turn in range(_WARM_UP_RUNS + runs):
         for runtime, run in runtimes.items():
-            time.sleep(_PAUSE_S)
+            time.sleep(PAUSE_S)
             started = time.perf_counter()
             outputs = run()
             if turn >= _WARM_UP_RUNS:

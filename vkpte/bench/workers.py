@@ -8,19 +8,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import runtime_shim
+from runtime_shim.generation.decoder import Decoder
 from runtime_shim.inputs import arrange
 from serialization import VkpteError
 from serialization.dtypes import ScalarType
+from serialization.generation import METHOD, SETTINGS
 from vkpte.arrays import read_inputs, write_arrays
-from vkpte.bench import rss
+from vkpte.bench import llama_shapes, rss
 
 _SAMPLE_S = 0.004
+_PROMPT_TOKENS, _STEPS = 16, 4
 
 
 def in_fresh_process(job: str, **arguments: Any) -> dict[str, Any]:
@@ -69,6 +73,13 @@ def _export(model: str, path: str, inputs_path: str) -> dict[str, Any]:
     return measure_export(model, export)
 
 
+def _export_llama(model: str, path: str) -> dict[str, Any]:
+    from vkpte.causal import export_causal
+
+    export_causal(llama_shapes.build(model), None, path, forward=False, quantize="int4")
+    return {}
+
+
 def _run(
     path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
 ) -> dict[str, Any]:
@@ -91,22 +102,37 @@ def _run(
         mark("after prepare", program.stats.device_bytes)
         specs = program.methods[method].inputs
         arguments = arrange(specs, *given, path) if inputs else [_made_up(spec) for spec in specs]
+        work = partial(program.run, *arguments, method=method)
+        if method == METHOD and SETTINGS in program.objects and not inputs:
+            work = partial(_generate, program, path)
         mark("at prepack start", program.stats.device_bytes)
         program.prepack(method)
         mark("after prepack", program.stats.device_bytes)
-        digest = _digest(program.run(*arguments, method=method))
+        digest = _digest(work())
         first_done = mark("after first run", program.stats.device_bytes)
         mark("peak", program.stats.peak_device_bytes, rss.peak())
-        program.run(*arguments, method=method)
+        state_bytes = program.stats.state_bytes
+        work()
         next_run = time.monotonic() - first_done
     return {
         "stages": stages,
         "peak_rss": stages[-1]["rss"],
+        "state_bytes": state_bytes,
         "load_s": loaded - started,
         "first_result_s": first_done - started,
         "next_run_s": next_run,
         "outputs_sha256": digest,
     }
+
+
+def _generate(program: runtime_shim.Program, path: str) -> list[np.ndarray]:
+    """The logits of a short prompt, and of a few greedy steps."""
+    decoder = Decoder(program, path)
+    length = max(1, min(_PROMPT_TOKENS, decoder.settings.context - _STEPS))
+    logits = [decoder.feed([n % decoder.vocabulary for n in range(length)])]
+    for _ in range(min(_STEPS, decoder.settings.context - length)):
+        logits.append(decoder.feed([int(logits[-1].argmax())]))
+    return logits
 
 
 def _made_up(spec: runtime_shim.ValueSpec) -> np.ndarray:
@@ -125,7 +151,11 @@ def _digest(outputs: list[np.ndarray]) -> str:
 
 def _main(request: str, result_path: str) -> None:
     job, arguments = json.loads(request)
-    jobs: dict[str, Callable[..., dict[str, Any]]] = {"export": _export, "run": _run}
+    jobs: dict[str, Callable[..., dict[str, Any]]] = {
+        "export": _export,
+        "llama export": _export_llama,
+        "run": _run,
+    }
     try:
         Path(result_path).write_text(json.dumps(jobs[job](**arguments)))
     except VkpteError as error:

@@ -17,6 +17,7 @@ Models = Annotated[
         "--model",
         "-m",
         help="mlp, mlp-LAYERSxWIDTH, resnet-50, minilm, vit, distilgpt2, smollm2, "
+        "llama-1b, llama-3b or llama-LAYERSxWIDTH (memory only), "
         "or a Hugging Face name or folder. Repeatable.",
     ),
 ]
@@ -26,28 +27,76 @@ _MIB = 2**20
 @app.command()
 def speed(
     models: Models = None,
+    language_models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--language-model",
+            "-l",
+            help="Time generation: smollm2, distilgpt2, or a name or folder. Repeatable.",
+        ),
+    ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each runtime.")] = 7,
     ncnn: Annotated[bool, typer.Option(help="Also time ncnn, on ResNet-50 and MLPs.")] = True,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Time models on Vulkan beside eager PyTorch and ncnn, and check their answers."""
-    from vkpte.bench import ncnn_runner
+    from vkpte.bench import language, ncnn_runner
     from vkpte.bench import speed as harness
     from vkpte.bench.machine import describe_machine
 
     machine = describe_machine(device)
-    if ncnn and not ncnn_runner.is_installed():
+    if not (models or language_models):
+        models, language_models = list(harness.MODELS), ["smollm2"]
+    if models and ncnn and not ncnn_runner.is_installed():
         note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
         ncnn = False
     rows = []
-    for name in models or harness.MODELS:
+    for name in models or ():
         with progress(f"Timing {name}") as advance:
             rows += harness.measure(name, runs, ncnn, device, advance)
+    generation = []
+    for name in language_models or ():
+        with progress(f"Timing generation with {name}") as advance:
+            generation.append(language.measure(name, runs, device, advance))
     if as_json:
-        print_json({"machine": machine, "runs": runs, "results": rows})
+        print_json({"machine": machine, "runs": runs, "results": rows, "generation": generation})
         return
     _say_machine(machine)
+    if rows:
+        _print_speed(rows)
+    for result in generation:
+        _print_generation(result)
+    say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
+
+
+def _print_generation(result: dict[str, Any]) -> None:
+    forms = {
+        "prefill_tokens_per_second": ".1f",
+        "decode_tokens_per_second": ".1f",
+        "bandwidth_share": ".0%",
+        "python_share": ".1%",
+        "error": ".1e",
+    }
+    print_table(
+        ["Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Bandwidth", ">Python", ">Error"],
+        [
+            (
+                row["runtime"],
+                row["weights"],
+                size_text(row["weight_bytes"]),
+                *(format(row[key], form) if key in row else "" for key, form in forms.items()),
+            )
+            for row in result["results"]
+        ],
+        f"{result['model']}: tokens per second, for a prompt of {result['prompt_tokens']} tokens "
+        f"and {result['steps']} steps",
+    )
+    rates = (f"{rate / 1e9:.1f} GB/s by {how}" for how, rate in result["bytes_per_second"].items())
+    say(f"Bandwidth: decode's weight bytes per second, over the best of {' and '.join(rates)}.")
+
+
+def _print_speed(rows: list[dict[str, Any]]) -> None:
     print_table(
         ["Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this", ">Error", "Note"],
         [
@@ -62,7 +111,6 @@ def speed(
             for row in rows
         ],
     )
-    say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
 
 
 @app.command()
@@ -73,7 +121,10 @@ def memory(
     method: Method = "forward",
     data: Data = None,
     memory_budget: Annotated[
-        int | None, size_option("Also run under this budget. Default: 64MiB for large MLPs.")
+        int | None,
+        size_option(
+            "Also run under this budget. Default: 64MiB for large MLPs, 512MiB for Llamas."
+        ),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Write a timeline to this .png or .svg.")
@@ -138,7 +189,7 @@ def _print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
         ["Model", ">Weights", "Measured", ">Peak MiB", ">x weights", ">load() ms", ">Next run ms"],
         [row for result in results for row in _summary_rows(result)],
         f"Peak RSS. Export: above the built model. Runs: above a trivial model's "
-        f"{size_text(trivial_peak)}, with a warm shader cache.",
+        f"{size_text(trivial_peak)}, with a warm shader cache. State counts as weights.",
     )
 
 
@@ -147,11 +198,12 @@ def _stage_text(stage: dict[str, Any]) -> str:
 
 
 def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    state = result["state_bytes"]
     measured = [{"variant": "export", **result["export"]}] if result["export"] else []
     return [
         (
             result["model"],
-            size_text(result["weight_bytes"]),
+            size_text(result["weight_bytes"]) + f" + {size_text(state)}" * bool(state),
             item["variant"],
             f"{item['added_rss'] / _MIB:.1f}",
             "" if item["ratio"] is None else f"{item['ratio']:.3f}",

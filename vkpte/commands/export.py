@@ -1,15 +1,20 @@
 """`vkpte export`."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from serialization import ByteRange, FileError, InputError
+from serialization.generation import TOKENIZER
 from vkpte.arrays import read_inputs
 from vkpte.commands.options import Inputs, Json, ShardSize
-from vkpte.output import print_json, progress, say
+from vkpte.output import note, print_json, progress, say
+
+Writer = Callable[..., Any]
 
 
 def export(
@@ -21,6 +26,16 @@ def export(
     max_batch: Annotated[int | None, typer.Option(help="Allow any batch up to this.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Allow any length up to this.")] = None,
     precision: Annotated[str, typer.Option(help="fp32, or fp16 for half storage.")] = "fp32",
+    quantize: Annotated[
+        str | None, typer.Option(help="int8 or int4, for linear layers and embeddings.")
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="How many int4 weights share a scale. Default: 32.")
+    ] = None,
+    max_context: Annotated[
+        int | None, typer.Option(help="Tokens in a language model's cache. Default: up to 2048.")
+    ] = None,
+    cache: Annotated[bool, typer.Option(help="Give a language model a key-value cache.")] = True,
     weights: Annotated[Path | None, typer.Option(help="Put the weights in this .ptd.")] = None,
     shard_size: ShardSize = None,
     objects: Annotated[
@@ -39,34 +54,60 @@ def export(
         raise InputError("give the example inputs all by position or all by name")
     stored = dict(map(_read_object, objects or []))
 
-    with progress(f"Loading {source}"):
-        import vulkan_backend
-        from vkpte.sources import load_source
+    shapes: dict[str, Any] = {
+        "inputs": named or positional or None,
+        "batch": batch,
+        "length": length,
+        "max_batch": max_batch,
+        "max_length": max_length,
+    }
+    plain = ["--no-cache"] * (not cache)
+    plain += [f"--{name.replace('_', '-')}" for name, value in shapes.items() if value is not None]
+    if plain and max_context is not None:
+        raise InputError(f"--max-context sizes a cache, and {plain[0]} exports without one")
+    options = {"precision": precision, "quantize": quantize, "group_size": group_size}
 
-        loaded = load_source(
-            source,
-            inputs=named or positional or None,
-            batch=batch,
-            length=length,
-            max_batch=max_batch,
-            max_length=max_length,
-        )
+    with progress(f"Loading {source}"):
+        from vulkan_backend.options import Options
+
+        Options(precision, quantize, group_size)
+        write = None if plain else _load_causal(source, max_context, stored)
+        write = write or _load_plain(source, shapes)
     with progress(f"Exporting to {output}"):
-        report = vulkan_backend.export(
-            loaded.model,
-            loaded.inputs,
-            output,
-            dynamic_shapes=loaded.dynamic_shapes,
-            weights=weights,
-            shard_bytes=shard_size,
-            precision=precision,
-            objects=stored,
-        )
+        report = write(output, weights=weights, shard_bytes=shard_size, objects=stored, **options)
     if as_json:
         print_json(dataclasses.asdict(report))
         return
     for line in str(report).splitlines():
         say(line)
+
+
+def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> Writer | None:
+    """None if the source is no language model that can be given a cache."""
+    from vkpte.causal import checkpoint, exporter
+
+    if (config := checkpoint.causal_config(source)) is None:
+        if context is not None:
+            known = ", ".join(checkpoint.ARCHITECTURES)
+            raise InputError(
+                f"--max-context needs a language model, and {source} is none of {known}"
+            )
+        return None
+    context = exporter.choose_context(config, context)
+    model, tokenizer = checkpoint.load_model(source), checkpoint.load_tokenizer(source)
+    if tokenizer is None and TOKENIZER not in stored:
+        note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
+    return partial(exporter.export_causal, model, tokenizer, max_context=context)
+
+
+def _load_plain(source: str, shapes: dict[str, Any]) -> Writer:
+    import vulkan_backend
+    from vkpte.sources import load_source
+
+    loaded = load_source(source, **shapes)
+    return partial(
+        vulkan_backend.export, loaded.model, loaded.inputs, dynamic_shapes=loaded.dynamic_shapes
+    )
 
 
 def _read_object(item: str) -> tuple[str, bytes]:

@@ -1,6 +1,6 @@
 """Bring the weights that torchao has quantised to our own quantised layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,16 +23,14 @@ def lower_torchao(graph: Graph) -> None:
             found[call] = _quantised(call)
     kept = {call.output: weight for call, weight in found.items() if weight is not None}
     use_quantised(graph, kept)
-    graph.calls = [
-        new
-        for call in graph.calls
-        for new in (_spelled_out(call) if call.name == _DEQUANTISE else [call])
-    ]
     _lower_scaled_products(graph)
 
 
 def _quantised(call: Call) -> Quantised | None:
-    """None if no kernel fits: the zero points must fold into codes of at most eight bits."""
+    """None if no kernel fits: the zero points must fold into codes of at most eight bits.
+
+    The runtime then expands the weight on every run.
+    """
     codes, scale, zero = call.args["input"], call.args["scale"], call.args["zero_point"]
     (count, depth), (block_rows, group) = codes.shape, call.args["block_size"]
     if not (is_constant(codes) and is_constant(scale) and (zero is None or is_constant(zero))):
@@ -60,33 +58,6 @@ def _quantised(call: Call) -> Quantised | None:
         return None
     packed = reach <= 8 and group % GROUP_STEP == 0
     return assemble(centred, sources, by_group(scale, torch.float32), group, packed)
-
-
-def _spelled_out(call: Call) -> list[Call]:
-    """(codes - zero point) * scale in plain operators, with each axis split into its blocks."""
-    codes, dtype, calls = call.args["input"], call.output.dtype, []
-
-    def step(name: str, result: Tensor, **args: Any) -> Tensor:
-        calls.append(Call(name, args, [result], call.origins))
-        return result
-
-    def view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        return step(_VIEW, Tensor(tensor.dtype, tuple(shape)), self=tensor, size=list(shape))
-
-    axes = list(zip(codes.shape, call.args["block_size"], strict=True))
-    blocked = tuple(size for total, block in axes for size in (total // block, block))
-    per_block = [size for total, block in axes for size in (total // block, 1)]
-    values, zero = view(codes, blocked), call.args["zero_point"]
-    # Integers of eight bits would wrap in the subtraction.
-    values = step("aten.mul.Scalar", Tensor(torch.float32, blocked), self=values, other=1.0)
-    if zero is not None:
-        values = step(
-            "aten.sub.Tensor", values.like(), self=values, other=view(zero, per_block), alpha=1
-        )
-    scale = view(call.args["scale"], per_block)
-    values = step("aten.mul.Tensor", values.like(dtype), self=values, other=scale)
-    step(_VIEW, call.output, self=values, size=list(codes.shape))
-    return calls
 
 
 def _lower_scaled_products(graph: Graph) -> None:

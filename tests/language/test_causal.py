@@ -1,0 +1,67 @@
+"""Each family's cached method against transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import runtime_shim
+from runtime_shim.generation.decoder import Decoder
+from serialization import InputError
+from tests.export.checks import assert_matches
+from tests.language import tiny
+from vkpte.causal import export_causal
+
+IDS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=160).tolist()
+
+
+def assert_decodes_like(eager, program, tolerance=1e-4):
+    """Two chunks with padding, then single steps up to the cache's last slot."""
+    expected = eager(torch.tensor([IDS])).logits[0]
+    decoder, fed = Decoder(program, "test"), 0
+    for end in (157, 158, 159, 160):
+        assert_matches([decoder.feed(IDS[fed:end])], expected[end - 1], tolerance)
+        fed = end
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("llama", torch.bfloat16),
+        ("qwen2", torch.float32),
+        ("qwen3", torch.float16),
+        ("gpt2", torch.bfloat16),
+    ],
+)
+def test_families(family, dtype, tmp_path):
+    model = tiny.model(family, dtype)
+    eager, size = copy.deepcopy(model).float(), sum(p.nbytes for p in model.parameters())
+    report = export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)
+    assert (report.partitions, report.cpu_operators) == (1, ())
+    assert report.delegated["vkpte.cached_attention.default"] == 2
+    assert report.delegated.get("vkpte.rotary.default", 0) == (0 if family == "gpt2" else 4)
+    with runtime_shim.load(report.path) as program:
+        assert_decodes_like(eager, program)
+        assert program.stats.weight_bytes < 1.15 * size, "the weights were widened or doubled"
+
+
+def test_half_precision(tmp_path):
+    model, options = tiny.model(), {"max_context": 160, "forward": False, "precision": "fp16"}
+    with runtime_shim.load(
+        export_causal(model, None, tmp_path / "m.pte", **options).path
+    ) as program:
+        assert_decodes_like(model, program, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "context", "message"),
+    [
+        ({}, 513, "the model has 512 positions"),
+        ({}, 0, "at least 4"),
+        ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, 17, "window"),
+    ],
+)
+def test_a_context_that_the_model_cannot_fill(changes, context, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        export_causal(tiny.model("qwen2", **changes), None, tmp_path / "m", max_context=context)

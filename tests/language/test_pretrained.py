@@ -1,0 +1,55 @@
+"""Real checkpoints, through the command line."""
+
+import pytest
+import torch
+import transformers
+
+from runtime_shim.generation import Generator
+from tests.export.checks import assert_matches
+from tests.language import tiny
+from vkpte.bench.dequantised import dequantised
+from vkpte.causal import checkpoint, export_causal
+
+pytestmark = pytest.mark.slow
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each asks for a long answer, so that no stop token cuts the comparison short.
+PROMPTS = (
+    "Why is the sky blue? Explain in detail.",
+    "Write a long story about a lighthouse keeper.",
+    "def fibonacci(n):",
+    "The history of the Roman Empire begins with",
+    "List ten things to see in Zürich, and say why.",
+)
+
+
+@pytest.mark.parametrize("name", [SMOLLM2, "distilbert/distilgpt2"])
+def test_greedy_tokens_are_eagers(name, vkpte, tmp_path):
+    assert vkpte("export", name, "-o", tmp_path / "m.pte", "--json").json["cpu_operators"] == []
+    eager = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with Generator(tmp_path / "m.pte") as generator:
+        for prompt in PROMPTS:
+            ids = tokenizer.encode(prompt)
+            if tokenizer.chat_template:
+                turns = [{"role": "user", "content": prompt}]
+                options = {"add_generation_prompt": True, "return_dict": False}
+                ids = tokenizer.apply_chat_template(turns, **options)
+            result = generator.generate(prompt, max_tokens=64, temperature=0)
+            assert result.tokens == tiny.greedy(eager, ids, 64)
+            assert len(result.tokens) == 64
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_logits(kind, tmp_path):
+    model, tokenizer = checkpoint.load_model(SMOLLM2), checkpoint.load_tokenizer(SMOLLM2)
+    ids = torch.tensor([tokenizer.encode(" ".join(PROMPTS))])
+    count = ids.shape[1]
+    expected = dequantised(model, kind)(ids).logits
+    export_causal(model, tokenizer, tmp_path / "m.pte", forward=False, quantize=kind)
+    with Generator(tmp_path / "m.pte") as generator:
+        for start, end in [(0, count - 1), (count - 1, count)]:
+            got = generator.program.run(
+                ids[:, start:end], torch.arange(start, end), method="decode"
+            )
+            assert_matches(got, expected[:, end - 1], 1e-3)

@@ -1,0 +1,145 @@
+"""Times a language model's prefill and decode at each weight type, beside eager PyTorch."""
+
+import contextlib
+import copy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime_shim.generation import Generator
+from runtime_shim.generation.decoder import Decoder
+from serialization import InputError, VkpteError
+from vkpte.bench import bandwidth
+from vkpte.bench.dequantised import dequantised
+from vkpte.bench.speed import PAUSE_S, TOLERANCE, relative_error
+from vkpte.causal import checkpoint, export_causal
+
+MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
+WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
+PROMPT_TOKENS, STEPS = 128, 32
+
+Sample = dict[str, float]
+
+
+def measure(
+    name: str, runs: int, device: str | None, progress: Callable[[int, int], None]
+) -> dict[str, Any]:
+    model, tokenizer = _load(name)
+    sentence = "A long time ago, people looked at the sky and asked why it is blue. "
+    prompt = tokenizer.decode(
+        tokenizer.encode(sentence * 32)[:PROMPT_TOKENS], skip_special_tokens=True
+    )
+    ids = tokenizer.encode(prompt)
+    rows: dict[str, dict[str, Any]] = {}
+    turns: dict[str, Callable[[], Sample]] = {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        rates = bandwidth.measure(Path(folder), device)
+        for kind in WEIGHT_TYPES:
+            path = Path(folder, f"{kind}.pte")
+            expected = _export(model, tokenizer, kind, path, ids)
+            generator = stack.enter_context(Generator(path, device=device))
+            error = relative_error([Decoder(generator.program, name).feed(ids)], [expected])
+            if not error <= TOLERANCE:
+                raise VkpteError(f"{name}: {kind} is {error:.1e} from eager, so its time is void")
+            size = generator.program.stats.weight_bytes
+            rows[kind] = {"runtime": "vkpte", "weights": kind, "weight_bytes": size, "error": error}
+            turns[kind] = partial(_time_generator, generator, prompt)
+        size = sum(weight.nbytes for weight in model.parameters())
+        rows["eager"] = {"runtime": "eager", "weights": "fp32", "weight_bytes": size}
+        turns["eager"] = partial(_time_eager, model, ids)
+        medians = _interleave(turns, runs, progress)
+    for kind, row in rows.items():
+        row |= medians[kind]
+        if row["runtime"] == "vkpte":
+            read = row["weight_bytes"] * row["decode_tokens_per_second"]
+            row["bandwidth_share"] = read / max(rates.values())
+    sizes = {"prompt_tokens": len(ids), "steps": STEPS}
+    return {"model": name, **sizes, "bytes_per_second": rates, "results": list(rows.values())}
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    source = MODELS.get(name, name)
+    if checkpoint.causal_config(source) is None:
+        raise InputError(f"{name} is none of {', '.join(checkpoint.ARCHITECTURES)}")
+    if (tokenizer := checkpoint.load_tokenizer(source)) is None:
+        raise InputError(f"{name} has no usable tokenizer, and the benchmark includes detokenising")
+    model = checkpoint.load_model(source).float()
+    # Every run must take the same number of steps.
+    model.generation_config.eos_token_id = []
+    return model, tokenizer
+
+
+def _export(model: Any, tokenizer: Any, kind: str, path: Path, ids: list[int]) -> Any:
+    """Returns eager's logits after `ids`, with the weights that the file holds."""
+    stored = copy.deepcopy(model).to(torch.bfloat16 if kind == "bf16" else torch.float32)
+    # `to` also rounds buffers, such as the rotary frequencies, which a checkpoint does not.
+    for buffer, original in zip(stored.buffers(), model.buffers(), strict=True):
+        buffer.data = original
+    quantize = kind if kind.startswith("int") else None
+    export_causal(stored, tokenizer, path, forward=False, quantize=quantize)
+    reference = dequantised(stored, kind) if quantize else stored
+    with torch.inference_mode():
+        return reference(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
+
+
+def _time_generator(generator: Generator, prompt: str) -> Sample:
+    complete = partial(generator.generate, raw=True, temperature=0)
+    complete("?", max_tokens=1)  # Otherwise the cache would already hold the prompt.
+    first = complete(prompt, max_tokens=1)
+    # Now it does, so this call is decode steps alone. The thread sleeps while the device works.
+    started, busy = time.perf_counter(), time.thread_time()
+    steps = len(complete(prompt, max_tokens=STEPS).tokens)
+    seconds, busy = time.perf_counter() - started, time.thread_time() - busy
+    fed = first.prompt_tokens - first.cached_tokens
+    return {
+        "prefill_tokens_per_second": fed / first.prefill_seconds,
+        "decode_tokens_per_second": steps / seconds,
+        "python_share": busy / seconds,
+    }
+
+
+class _Clock:
+    """A transformers streamer. It is handed the prompt, and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _time_eager(model: Any, ids: list[int]) -> Sample:
+    clock, given = _Clock(), torch.tensor([ids])
+    options = {"max_new_tokens": STEPS + 1, "do_sample": False, "repetition_penalty": 1.0}
+    options |= {"eos_token_id": None, "pad_token_id": 0}
+    model.generate(given, attention_mask=torch.ones_like(given), streamer=clock, **options)
+    started, first, *later = clock.times
+    return {
+        "prefill_tokens_per_second": len(ids) / (first - started),
+        "decode_tokens_per_second": len(later) / (later[-1] - first),
+    }
+
+
+def _interleave(
+    turns: dict[str, Callable[[], Sample]], runs: int, progress: Callable[[int, int], None]
+) -> dict[str, Sample]:
+    """Medians, after one turn each to warm up."""
+    samples: dict[str, list[Sample]] = {kind: [] for kind in turns}
+    for run in range(1 + runs):
+        for kind, turn in turns.items():
+            time.sleep(PAUSE_S)
+            samples[kind].append(turn())
+        progress(run + 1, 1 + runs)
+    return {
+        kind: {key: statistics.median(sample[key] for sample in taken[1:]) for key in taken[0]}
+        for kind, taken in samples.items()
+    }

@@ -1,0 +1,152 @@
+"""`vkpte generate`."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from serialization import InputError
+from serialization.generation import CHAT_TEMPLATE, METHOD
+from vkpte.commands.options import Data, Device, Json, size_option
+from vkpte.output import note, printable, progress
+
+if TYPE_CHECKING:
+    from runtime_shim.generation import Completion
+
+
+def generate(
+    file: Annotated[Path, typer.Argument(help="A language model from `vkpte export`.")],
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="Without it, each input line is a turn.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no template.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a reply.")] = 256,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. Default: the model's own.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from this much of the probability.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Make sampling repeatable.")] = None,
+    memory_budget: Annotated[int | None, size_option("Stream weights through this much.")] = None,
+    data: Data = None,
+    device: Device = None,
+    verify: Annotated[bool, typer.Option(help="Check each weight's SHA256.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Generate text from a prompt, or chat."""
+    from runtime_shim.generation import Generator
+    from runtime_shim.generation.sampling import check_sampling
+
+    check_sampling(temperature, top_p, seed)
+    with Generator(
+        file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
+    ) as generator:
+        is_chat = not raw and CHAT_TEMPLATE in generator.program.objects
+        if system is not None and not is_chat:
+            raise InputError("--system needs a model with a chat template, and no --raw")
+        with progress(f"Loading {file.name}", in_bytes=True) as advance:
+            generator.program.prepack(METHOD, progress=advance)
+        complete = partial(
+            generator.generate,
+            raw=raw,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+        )
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        session = _Session(complete, opening if is_chat else None, generator.context, as_json)
+        if prompt is None:
+            session.converse()
+        else:
+            session.answer(prompt)
+
+
+class _Session:
+    """`opening` is how each conversation starts, or None if prompts are continued as they are."""
+
+    def __init__(
+        self,
+        complete: Callable[..., "Completion"],
+        opening: list[dict[str, str]] | None,
+        context: int,
+        as_json: bool,
+    ) -> None:
+        self._complete, self._context, self._as_json = complete, context, as_json
+        self._opening = opening
+        self._turns: list[dict[str, str]] = []
+
+    def answer(self, text: str) -> None:
+        turns = [*self._turns, {"role": "user", "content": text}]
+        prompt = text if self._opening is None else [*self._opening, *turns]
+        result = self._complete(prompt, on_text=None if self._as_json else _write)
+        self._turns = [*turns, {"role": "assistant", "content": result.text}]
+        rates = _rates(result)
+        # One line for each reply, so that a chat is JSON Lines.
+        print(json.dumps(dataclasses.asdict(result) | rates) if self._as_json else "", flush=True)
+        if result.stop == "context":
+            note(
+                f"the context is full at {self._context} tokens, so the text stops here; "
+                "export with a larger --max-context for more"
+            )
+        if self._as_json:
+            return
+        if result.stop == "max_tokens":
+            note(f"stopped at {len(result.tokens)} tokens; --max-tokens allows more")
+        reading, writing = (f"{rate:.1f} tokens/s" if rate else "-" for rate in rates.values())
+        print(
+            f"prompt: {result.prompt_tokens} tokens, {reading}; "
+            f"reply: {len(result.tokens)} tokens, {writing}",
+            file=sys.stderr,
+        )
+
+    def converse(self) -> None:
+        on_terminal = sys.stdin.isatty()
+        if on_terminal:
+            note("/reset starts again, Ctrl-C stops a reply, and Ctrl-D leaves")
+        while True:
+            if on_terminal:
+                print("> ", end="", file=sys.stderr, flush=True)
+            try:
+                line = sys.stdin.readline()
+            except UnicodeDecodeError as error:
+                raise InputError(f"the input is not {error.encoding} text") from None
+            if not line:
+                return
+            if line.strip() == "/reset":
+                self._turns = []
+            elif line.strip():
+                try:
+                    self.answer(line.rstrip("\r\n"))
+                except (InputError, KeyboardInterrupt) as error:
+                    if not on_terminal:
+                        raise
+                    print()
+                    note(f"{error}; /reset starts again" if str(error) else "reply dropped")
+
+
+def _rates(result: "Completion") -> dict[str, Any]:
+    fed, steps = result.prompt_tokens - result.cached_tokens, len(result.tokens) - 1
+    return {
+        "prefill_tokens_per_second": fed / result.prefill_seconds,
+        "decode_tokens_per_second": steps / result.decode_seconds if steps else None,
+    }
+
+
+def _write(piece: str) -> None:
+    """A model may write anything, so control characters other than layout are escaped."""
+    text = "".join(printable(c) if _is_control(c) else c for c in piece)
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def _is_control(character: str) -> bool:
+    return (character < " " or "\x7f" <= character <= "\x9f") and character not in "\n\t"
