@@ -19,17 +19,19 @@ def _is_active(test):
 
 
 _CASE = suite.TestVulkanBackend
-NAMES = [name for name, test in vars(_CASE).items() if name.startswith("test_") and _is_active(test)]
+NAMES = [
+    name for name, test in vars(_CASE).items() if name.startswith("test_") and _is_active(test)
+]
 SAMPLE = random.Random(0).sample(NAMES, 10)
 del _CASE
 
 
 class _Module:
     def __init__(self, buffer):
-        self._program = runtime_shim.load(buffer)
+        self._program = runtime_shim.Runtime.get().load_program(buffer)
 
     def run_method(self, name, inputs):
-        return [torch.from_numpy(array) for array in self._program.run(*inputs, method=name)]
+        return self._program.load_method(name).execute(inputs)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,19 @@
+"""Files made by ExecuTorch's own Vulkan exporter."""
+
+import torch
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+from executorch.exir import to_edge_transform_and_lower
+
+from serialization.model import Model
+
+
+def stock_export(model, inputs, folder, options=None, dynamic_shapes=None):
+    """The file's path, and the names that its delegates call."""
+    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    traced = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    lowered = to_edge_transform_and_lower(traced, partitioner=[VulkanPartitioner(options or {})])
+    program, path = lowered.to_executorch(), folder / "stock.pte"
+    path.write_bytes(program.buffer)
+    program.write_tensor_data_to_file(folder)
+    with Model(path) as opened:
+        return path, {call.name for item in opened.graphs.values() for call in item.graph.chain}
