@@ -1,7 +1,9 @@
 """Runs ExecuTorch .pte files on Vulkan, without torch."""
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
+from runtime_shim.device_array import DeviceArray
+from runtime_shim.executorch_shape import Runtime, Verification
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
 
-__all__ = ["Program", "Signature", "ValueSpec", "load"]
+__all__ = ["DeviceArray", "Program", "Runtime", "Signature", "ValueSpec", "Verification", "load"]

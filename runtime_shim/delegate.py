@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from runtime_shim.device_array import DeviceArray
 from runtime_shim.fusion import fuse
 from runtime_shim.graph import Graph, device_dtype, host_dtype
-from runtime_shim.plan import Plan, Progress
+from runtime_shim.plan import Plan, Progress, Value
 from runtime_shim.planner import Planner
 from runtime_shim.resources import Resources
-from runtime_shim.tracing import Given, trace
+from runtime_shim.tracing import Given, Trace, trace
 from runtime_shim.weights.packing import narrowed
 from serialization.errors import FormatError, InputError
 from serialization.vk_graph import SymInt, VkTensor
@@ -34,12 +35,15 @@ class Delegate:
     def input_count(self) -> int:
         return len(self._inputs)
 
-    def run(self, inputs: Sequence[np.ndarray | int]) -> list[np.ndarray | int]:
+    def run(
+        self, inputs: Sequence[Value], keep_as: Sequence[np.dtype] | None = None
+    ) -> list[Value]:
+        """With `keep_as`, the outputs are DeviceArrays of those dtypes."""
         given = [self._converted(position, value) for position, value in enumerate(inputs)]
-        shapes = tuple(self._known(position, value) for position, value in enumerate(given))
+        shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
         device = self._resources.device
         with device.exclusive():
-            results = self._plan(shapes).run(given, self.graph.describe)
+            results = self._plan(shapes).run(given, self.graph.describe, keep_as)
             device.pipelines.save()
         return [
             value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
@@ -59,33 +63,49 @@ class Delegate:
                 plan.prepack(progress)
                 self._resources.device.pipelines.save()
 
+    def traces(self) -> list[Trace]:
+        """Of the plans that have been made."""
+        return [plan.trace for plan in self._plans.values()]
+
     def _largest_plan(self) -> Plan | None:
         shapes = tuple(Given(value.dims) for value in self._inputs if isinstance(value, VkTensor))
         return self._plan(shapes) if len(shapes) == len(self._inputs) and not self._sizes else None
 
-    def _known(self, position: int, value: np.ndarray | int) -> Given | int:
-        if not isinstance(value, np.ndarray):
+    def _known(self, position: int, value: Value) -> Given | int:
+        if not isinstance(value, np.ndarray | DeviceArray):
             return value
-        return Given(value.shape, tuple(value.ravel().tolist()) if position in self._sizes else None)
+        return Given(
+            value.shape, tuple(np.ravel(value).tolist()) if position in self._sizes else None
+        )
 
-    def _converted(self, position: int, given: np.ndarray | int) -> np.ndarray | int:
+    def _converted(self, position: int, given: Value) -> Value:
         value = self._inputs[position]
         try:
             if isinstance(value, VkTensor):
-                return narrowed(np.asarray(given), device_dtype(value).numpy)
+                held_as, device = device_dtype(value).numpy, self._resources.device
+                if isinstance(given, DeviceArray) and (given._device, given._held_as) == (
+                    device,
+                    held_as,
+                ):
+                    return given
+                return narrowed(np.asarray(given), held_as)
             number: int = np.asarray(given).item()
             return int(number) if isinstance(value, SymInt) else number
         except OverflowError as error:
             raise InputError(f"{self.graph.label}, input {position}: {error}") from None
         except (TypeError, ValueError):
-            raise FormatError(f"{self.graph.label}: input {position} is of the wrong kind") from None
+            raise FormatError(
+                f"{self.graph.label}: input {position} is of the wrong kind"
+            ) from None
 
     def _plan(self, shapes: tuple[Given | int, ...]) -> Plan:
         if shapes in self._plans:
             self._plans.move_to_end(shapes)
         else:
             resources = self._resources
-            planner = Planner(resources.device.limits, resources.weights.piece_bytes)
+            planner = Planner(
+                resources.device.limits, resources.weights.piece_bytes, resources.tuned
+            )
             plan = Plan(trace(self.graph, self._schedule, shapes, planner), resources)
             if len(self._plans) == MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()

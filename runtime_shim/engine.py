@@ -51,16 +51,16 @@ class Engine:
         self._data = data
         self._verify = verify
         self._weight_names = weight_names
-        self._device = open_device(device)
-        self.device_info = self._device.info
+        self.device = open_device(device)
+        self.device_info = self.device.info
         self._blobs: dict[object, Blob] = {}
         self._named_states: dict[str, State] = {}
-        self._delegates: list[Delegate] = []
-        with self._device.exclusive():
-            self._resources = Resources(self._device, memory_budget)
+        self.delegates: list[Delegate] = []
+        with self.device.exclusive():
+            self._resources = Resources(self.device, memory_budget)
         # The collector may run in the middle of other device work, so it only leaves a request.
         self._dropped = weakref.finalize(
-            self, self._device.later, _release, self._resources, self._delegates
+            self, self.device.later, _release, self._resources, self.delegates
         )
 
     def delegate(self, graph: VkGraph, inline: ByteRange, label: str) -> Delegate:
@@ -77,11 +77,11 @@ class Engine:
             return self._blobs[where]
 
         delegate = Delegate(Graph(graph, label, blob_of, self._named_states), self._resources)
-        self._delegates.append(delegate)
+        self.delegates.append(delegate)
         return delegate
 
     def _states(self) -> set[State]:
-        return {state for item in self._delegates for state in item.graph.states.values()}
+        return {state for item in self.delegates for state in item.graph.states.values()}
 
     def reset(self) -> None:
         for state in self._states():
@@ -92,8 +92,8 @@ class Engine:
         if (state := self._named_states.get(name)) is None:
             return None
         array = np.empty(state.tensor.shape, state.encoding.numpy)
-        with self._device.exclusive():
-            self._device.transfer.read(state.acquire(self._device, self._resources.pool), 0, array)
+        with self.device.exclusive():
+            self.device.transfer.read(state.acquire(self.device, self._resources.pool), 0, array)
         return array
 
     def write_state(self, name: str, array: np.ndarray) -> None:
@@ -102,12 +102,12 @@ class Engine:
             values = narrowed(np.broadcast_to(array, state.tensor.shape), state.encoding.numpy)
         except (OverflowError, ValueError) as error:
             raise InputError(f"the buffer {name!r}: {error}") from None
-        with self._device.exclusive():
-            target = state.acquire(self._device, self._resources.pool)
-            self._device.transfer.write(target, 0, values)
+        with self.device.exclusive():
+            target = state.acquire(self.device, self._resources.pool)
+            self.device.transfer.write(target, 0, values)
 
     def stats(self) -> EngineStats:
-        resources, device = self._resources, self._device
+        resources, device = self._resources, self.device
         with device.exclusive():
             return EngineStats(
                 weight_bytes=resources.weights.resident_bytes,
@@ -124,9 +124,9 @@ class Engine:
 
     def close(self) -> None:
         # A device that is closed, or belongs to the parent of a fork, has nothing left to free.
-        with contextlib.suppress(DeviceError), self._device.exclusive():
+        with contextlib.suppress(DeviceError), self.device.exclusive():
             if self._dropped.detach():
-                _release(self._resources, self._delegates)
+                _release(self._resources, self.delegates)
 
 
 def _release(resources: Resources, delegates: list[Delegate]) -> None:

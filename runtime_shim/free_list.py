@@ -18,7 +18,9 @@ class FreeList:
 
     def take(self, size: int) -> int | None:
         """The offset of `size` bytes from the smallest range that holds them, if any does."""
-        fits = [(end - start, i) for i, (start, end) in enumerate(self._ranges) if end - start >= size]
+        fits = [
+            (end - start, i) for i, (start, end) in enumerate(self._ranges) if end - start >= size
+        ]
         if not fits:
             return None
         room, index = min(fits)

@@ -110,7 +110,9 @@ class Graph:
                 raise FormatError(f"{self.describe(position)} has no output")
             steps.append(Step(position, canonical_name(call.name), call.args[:-1], call.args[-1]))
         supported = OPERATORS.keys() | {_BFLOAT16, _STATE}
-        if unknown := sorted({self.source.chain[s.call].name for s in steps if s.name not in supported}):
+        if unknown := sorted(
+            {self.source.chain[s.call].name for s in steps if s.name not in supported}
+        ):
             raise UnsupportedError(
                 f"{self.label} calls {', '.join(map(repr, unknown))}, which this runtime does not "
                 "have; a newer vkpte may"

@@ -1,11 +1,13 @@
 """A method's signature, and turning what a caller holds into what the method takes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from runtime_shim.device_array import DeviceArray
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType
 from serialization.metadata import InputInfo, MethodInfo
@@ -109,14 +111,16 @@ class Binder:
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         return arrange(self._specs, positional, named, self._label)
 
-    def convert(self, arguments: Sequence[Any]) -> list[Any]:
+    def convert(self, arguments: Sequence[Any], by_capacity: bool = False) -> list[Any]:
+        """With `by_capacity`, as in ExecuTorch's runtime, a dynamic axis may pass its bound while
+        the tensor as a whole does not."""
         converted = []
         for position, (spec, dtype) in enumerate(zip(self._specs, self._dtypes, strict=True)):
             try:
                 if dtype is None:
                     value = self._scalar(position, spec, arguments[position])
                 else:
-                    value = _tensor(spec, dtype, arguments[position])
+                    value = _tensor(spec, dtype, arguments[position], by_capacity)
             except _Mismatch as error:
                 raise InputError(f"{self._label}: input {spec.name!r} {error}") from None
             converted.append(value)
@@ -152,9 +156,10 @@ def _used_values(method: pte.Method) -> set[int]:
     return used
 
 
-def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any) -> np.ndarray:
+def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any, by_capacity: bool) -> Any:
     try:
-        array = as_array(value)
+        stays = isinstance(value, DeviceArray) and value.dtype == dtype
+        array = value if stays else as_array(value)
     except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
         reason = str(error).partition("\n")[0]
         raise _Mismatch(f"is a {type(value).__name__} that numpy cannot read: {reason}") from None
@@ -163,10 +168,11 @@ def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any) -> np.ndarray:
             raise _Mismatch(f"must be {spec}, but is a {type(value).__name__} of no numeric type")
         array = _cast(array, dtype, is_literal=isinstance(value, int | list | tuple))
     assert spec.shape is not None and spec.min_shape is not None
+    roomy = by_capacity and array.size <= math.prod(spec.shape)
     if array.shape != spec.shape and (
         array.ndim != len(spec.shape)
         or not all(
-            low <= size <= high
+            low <= size <= high or (roomy and low < high < size)
             for low, size, high in zip(spec.min_shape, array.shape, spec.shape, strict=True)
         )
     ):

@@ -9,6 +9,7 @@ import numpy as np
 
 from runtime_shim import cpu_numpy
 from runtime_shim.cpu_values import Frame, HostData, Layout
+from runtime_shim.device_array import DeviceArray
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 
@@ -68,14 +69,23 @@ class Interpreter:
         self._host = host
         self._label = label
         self._handed_over = self._fresh_outputs()
+        self._direct = self._direct_call()
 
     def prepare(self) -> None:
         for name in torch_operators(self._method):
             _torch_kernel(name)
 
-    def run(self, inputs: Sequence[Any]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The outputs, and the new values of the inputs that the method changes."""
+    def run(self, inputs: Sequence[Any], keep: bool = False) -> tuple[list[Any], list[np.ndarray]]:
+        """The outputs, and the new values of the inputs that the method changes.
+
+        With `keep`, the outputs of a method that is one delegate call stay on the device.
+        """
         method = self._method
+        if self._direct:
+            delegate, sources, dtypes = self._direct
+            results = delegate.run([inputs[at] for at in sources], dtypes if keep else None)
+            pairs = zip(results, dtypes, strict=True)
+            return [r if isinstance(r, DeviceArray) else np.asarray(r, t) for r, t in pairs], []
         frame = Frame(self.layout, self._host)
         on_device = self._fetch_state()
         for index, value in zip(method.inputs, inputs, strict=True):
@@ -185,6 +195,22 @@ class Interpreter:
         for name in on_device & updates.keys():
             assert self._engine is not None and isinstance(name, str)
             self._engine.write_state(name, updates[name])
+
+    def _direct_call(self) -> "tuple[Delegate, list[int], list[np.dtype]] | None":
+        """If one delegate turns the inputs into the outputs: it, which inputs, and what dtypes."""
+        method = self._method
+        if len(method.instructions) != 1 or not isinstance(
+            step := method.instructions[0], pte.DelegateCall
+        ):
+            return None
+        delegate = self.delegates[step.delegate]
+        sources, results = step.args[: delegate.input_count], step.args[delegate.input_count :]
+        if results != method.outputs or not set(sources) <= set(method.inputs):
+            return None
+        if self.layout.state or not self.layout.dtypes.keys() >= set(results):
+            return None
+        dtypes = [self.layout.dtypes[index] for index in results]
+        return delegate, [method.inputs.index(index) for index in sources], dtypes
 
     def _fresh_outputs(self) -> list[bool]:
         """Which outputs come straight from a delegate, and so need no copy to be the caller's."""

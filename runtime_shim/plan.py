@@ -6,12 +6,14 @@ import numpy as np
 
 from runtime_shim.arena import lay_out
 from runtime_shim.device.memory import Allocation
+from runtime_shim.device_array import DeviceArray
 from runtime_shim.resources import Resources
 from runtime_shim.segment import cut
 from runtime_shim.state import State
 from runtime_shim.tensor import Storage, Tensor
 from runtime_shim.tracing import Trace
 
+Value = np.ndarray | DeviceArray | int
 Progress = Callable[[int, int], None]
 
 
@@ -52,24 +54,36 @@ class Plan:
                 progress(done, min(total, resources.weights.capacity))
 
     def run(
-        self, inputs: Sequence[np.ndarray | int], describe_call: Callable[[int], str]
-    ) -> list[np.ndarray | int]:
-        """Arrays come and go in the device's own types."""
+        self,
+        inputs: Sequence[Value],
+        describe_call: Callable[[int], str],
+        keep_as: Sequence[np.dtype] | None = None,
+    ) -> list[Value]:
+        """Arrays come and go in the device's own types. With `keep_as`, the outputs stay on the
+        device, and have those dtypes when they leave it."""
         resources = self._resources
-        device = resources.device
+        transfer = resources.device.transfer
         self._reserve()
         for value, given in zip(self.trace.inputs, inputs, strict=True):
             if isinstance(value, Tensor) and isinstance(given, np.ndarray):
-                device.transfer.write(self._find(value.storage), 0, given)
+                transfer.write(self._find(value.storage), 0, given)
+            elif isinstance(value, Tensor) and isinstance(given, DeviceArray):
+                transfer.copy(given._memory, self._find(value.storage))
         if self._can_fail:
             resources.status.clear()
-        for segment in self._segments:
-            segment.bind(self._find).submit()
-        resources.submits += len(self._segments)
-        device.queue.wait()
+        self.replay()
         if self._can_fail:
             resources.status.check(describe_call)
-        return [self._read(v) if isinstance(v, Tensor) else v for v in self.trace.outputs]
+        outputs = enumerate(self.trace.outputs)
+        if keep_as is not None:
+            return [self._keep(v, keep_as[i]) if isinstance(v, Tensor) else v for i, v in outputs]
+        return [self._read(v) if isinstance(v, Tensor) else v for _, v in outputs]
+
+    def replay(self) -> None:
+        for segment in self._segments:
+            segment.bind(self._find).submit()
+        self._resources.submits += len(self._segments)
+        self._resources.device.queue.wait()
 
     def _reserve(self) -> None:
         self._resources.arena.reserve(self._layout)
@@ -85,6 +99,15 @@ class Plan:
         array = np.empty(tensor.shape, tensor.dtype.numpy)
         source = self._find(tensor.storage)
         self._resources.device.transfer.read(source, tensor.offset * array.itemsize, array)
+        return array
+
+    def _keep(self, tensor: Tensor, dtype: np.dtype) -> DeviceArray:
+        device, held_as = self._resources.device, tensor.dtype.numpy
+        array = DeviceArray(device, tensor.shape, dtype, held_as)
+        source = self._find(tensor.storage).part(
+            tensor.offset * held_as.itemsize, array._memory.size
+        )
+        device.transfer.copy(source, array._memory)
         return array
 
     def close(self) -> None:

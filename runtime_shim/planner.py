@@ -2,9 +2,9 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.pipelines import Kernel
@@ -59,8 +59,12 @@ class Dispatch:
 class Planner:
     """Collects the dispatches of one graph for one set of input shapes. It touches no device."""
 
-    def __init__(self, limits: Limits, piece_bytes: int) -> None:
+    def __init__(self, limits: Limits, piece_bytes: int, tuned: Mapping[str, str]) -> None:
         self.limits = limits
+        self.tuned = tuned
+        """The fastest variant, by matrix product."""
+        self.products: dict[Any, Any] = {}
+        """One of each kind of matrix product that was planned, for tuning."""
         self.dispatches: list[Dispatch] = []
         self._piece_bytes = piece_bytes
         self.host_values: dict[Storage, Sequence[int]] = {}
@@ -125,12 +129,13 @@ class Planner:
         self,
         shader: str,
         threads: int,
-        axes: Sequence[Axis] = (),
+        axes: Sequence[Axis],
+        operands: Mapping[str, Tensor],
         *,
         workgroup: int = WORKGROUP,
         work: int | None = None,
         can_fail: bool = False,
-        **named: Tensor | float | str | None,
+        **named: Any,
     ) -> None:
         """Run a shader. Its operands, arguments and constants are passed by their GLSL names."""
         if threads == 0:
@@ -143,8 +148,8 @@ class Planner:
         header = [groups, grid[0], grid[1], self.call] + [0] * 4 * _MAX_OPERANDS
         windows, constants = [], []
         for slot, name in enumerate(spec.operands):
-            tensor, window = named.pop(name, None), None
-            if isinstance(tensor, Tensor):
+            tensor, window = operands.get(name), None
+            if tensor is not None:
                 window, header[4 + 4 * slot] = self._bind(tensor, name in spec.outputs)
                 constants.append((slot, int(tensor.storage.encoding)))
             windows.append(window)

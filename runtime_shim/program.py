@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runtime_shim.cpu_values import HostData
+from runtime_shim.device_array import DeviceArray
 from runtime_shim.inputs import Binder, Signature, as_array, signature_of
 from runtime_shim.interpreter import Interpreter, check_operators
 from serialization import FormatError, InputError, UnsupportedError, pte
@@ -111,10 +112,29 @@ class Program:
 
     def run(self, /, *inputs: Any, method: str = "forward", **named: Any) -> list[np.ndarray]:
         """Run a method on flat inputs, given by position or by name. The outputs are yours."""
+        return self._run(inputs, named, method)
+
+    def run_on_device(
+        self, /, *inputs: Any, method: str = "forward", **named: Any
+    ) -> list[DeviceArray | np.ndarray]:
+        """Like `run`, but the outputs stay on the device, for a later call or another program.
+
+        A method with work on the CPU has its outputs there, and returns them as numpy arrays.
+        """
+        return self._run(inputs, named, method, keep=True)
+
+    def _run(
+        self,
+        inputs: tuple[Any, ...],
+        named: dict[str, Any],
+        method: str,
+        by_capacity: bool = False,
+        keep: bool = False,
+    ) -> list[Any]:
         with self._open():
             binder, interpreter = self._find(method)
             arguments = binder.arrange(inputs, named)
-            outputs, changed = interpreter.run(binder.convert(arguments))
+            outputs, changed = interpreter.run(binder.convert(arguments, by_capacity), keep)
         for position, value in zip(interpreter.layout.changed_inputs, changed, strict=True):
             target = as_array(arguments[position])
             if target.flags.writeable and target.shape == value.shape:

@@ -4,6 +4,7 @@ from runtime_shim.arena import Arena
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Pool
 from runtime_shim.status import Status
+from runtime_shim.tuning_cache import read_choices
 from runtime_shim.weights.residency import Residency, SharedWeights, StreamedWeights
 
 
@@ -18,6 +19,7 @@ class Resources:
         self.arena = Arena(self.pool)
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.status = Status(self._host_pool)
+        self.tuned = read_choices(device)
         self.recordings = 0
         self.submits = 0
 

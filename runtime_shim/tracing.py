@@ -1,7 +1,8 @@
 """Walks a graph with real input shapes, and collects the dispatches that its operators plan."""
 
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from runtime_shim.fusion import Fused
 from runtime_shim.graph import Graph, device_dtype
 from runtime_shim.kernels.elementwise import cast, copy_into, copy_of
 from runtime_shim.kernels.epilogue import Epilogue
+from runtime_shim.kernels.gemm import Product
+from runtime_shim.kernels.variants import Problem
 from runtime_shim.operators import OPERATORS
 from runtime_shim.planner import Dispatch, Planner
 from runtime_shim.state import State
@@ -33,6 +36,7 @@ class Trace:
     outputs: list[Tensor | int]
     """Tensors among them are contiguous activations."""
     dispatches: list[Dispatch]
+    products: Mapping[Problem, Product]
 
 
 def trace(
@@ -54,7 +58,7 @@ def trace(
         raise InputError(f"{where}: {error}") from None
     except _MALFORMED as error:
         raise FormatError(f"{where} has arguments that do not suit it: {error!r}") from error
-    return Trace(given, outputs, planner.dispatches)
+    return Trace(given, outputs, planner.dispatches, planner.products)
 
 
 class _Tracer:
@@ -122,7 +126,7 @@ class _Tracer:
     @staticmethod
     def _check_bounds(value: VkTensor, shape: Shape, what: str) -> None:
         bounds = value.dims
-        if len(shape) != len(bounds) or any(n > most for n, most in zip(shape, bounds, strict=True)):
+        if len(shape) != len(bounds) or math.prod(shape) > math.prod(bounds):
             raise InputError(
                 f"{what} has shape {list(shape)}, but the file allows at most {list(bounds)}"
             )

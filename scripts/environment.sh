@@ -57,6 +57,21 @@ prefer_new_lavapipe() {
     fi
 }
 
+# Debian's layer predates cooperative matrices, which would then go untested. Versions after this
+# one need a newer C++ library than the one that torch has already loaded.
+prefer_new_validation_layer() {
+    local prefix=$PWD/.driver/validation library=libVkLayer_khronos_validation.so
+    [[ ${VK_ICD_FILENAMES:-} == "$PWD"/.driver/* ]] || return 0
+    if [[ ! -f $prefix/layer/validation.json ]] && command -v micromamba >/dev/null &&
+        micromamba create --yes --quiet --prefix "$prefix" --override-channels \
+            --channel conda-forge vulkan-validation-layers=1.3.290 >/dev/null; then
+        mkdir -p "$prefix/layer"
+        sed "s#\"$library\"#\"../lib/$library\"#" \
+            "$prefix"/share/vulkan/explicit_layer.d/*validation.json >"$prefix/layer/validation.json"
+    fi
+    [[ ! -f $prefix/layer/validation.json ]] || export VK_LAYER_PATH=$prefix/layer
+}
+
 select_driver() {
     local devices
     if ! devices=$(vkpte devices --json 2>/dev/null); then

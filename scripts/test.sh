@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
+prefer_new_validation_layer
 VKPTE_VALIDATE=1 vkpte devices >/dev/null 2>&1 || apt_install vulkan-validationlayers
 vkpte devices
 exec python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 import runtime_shim
 import vulkan_backend
+from runtime_shim.kernels.variants import VARIANTS
 
 # VKPTE_FORCE settings that make one driver take the paths of other devices.
 DEVICES = {
@@ -16,6 +17,8 @@ DEVICES = {
     "discrete": "gpu,staging,noncoherent,alignment=256",
     "minimal": "features=,max_binding_bytes=32768,max_groups=24,max_loop=600",
 }
+# For cases with a matrix product, every variant as well; and teams without subgroup operations.
+VARIANT_DEVICES = {name: f"variant={name}" for name in VARIANTS} | {"plain GPU": "gpu,features="}
 
 
 class Function(torch.nn.Module):
@@ -42,7 +45,7 @@ def as_numpy(tensor):
 
 
 def assert_matches(outputs, expected, tolerance=2e-5, note=""):
-    """Shape and dtype first. Floats may differ by `tolerance` of the value plus the typical size."""
+    """Shape and dtype first. Floats may differ by `tolerance` of their own plus typical size."""
     expected = _pytree.tree_leaves(expected)
     assert len(outputs) == len(expected), note
     for got, want in zip(outputs, map(torch.as_tensor, expected), strict=True):
@@ -67,6 +70,6 @@ def check(model, inputs, path, *, tolerance=2e-5, devices=DEVICES, **options):
     with torch.no_grad():
         expected = model(*inputs)
     for name in devices:
-        with load(path, DEVICES[name]) as program:
+        with load(path, (DEVICES | VARIANT_DEVICES)[name]) as program:
             assert_matches(program.run(*inputs), expected, tolerance, f"on the {name} device")
     return report

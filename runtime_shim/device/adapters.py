@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.device.features import ADDRESSES, offered
+from runtime_shim.device.features import offered
 from runtime_shim.device.instance import API_VERSION, instance
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import INSTALL_HINT, checked, vk
@@ -100,8 +100,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     sizes = vk.VkPhysicalDeviceMaintenance3Properties(
         pNext=driver if "VK_KHR_driver_properties" in extensions else None
     )
-    lanes = vk.VkPhysicalDeviceSubgroupProperties(pNext=sizes)
-    chain = vk.VkPhysicalDeviceProperties2(pNext=lanes)
+    chain = vk.VkPhysicalDeviceProperties2(pNext=sizes)
     vk.lib.vkGetPhysicalDeviceProperties2(handle, vk.ffi.addressof(chain))
     driver_text = b" ".join(map(vk.ffi.string, (driver.driverName, driver.driverInfo)))
 
@@ -121,10 +120,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         memory_bytes=max(kind.heap_bytes for kind in types if kind.flags & local),
         max_binding_bytes=limits.maxStorageBufferRange,
     )
-    features = offered(handle, extensions)
-    # Addresses serve only lanes.glsl, which suits what Mesa's compiler does from version 26.
-    if not (info.kind == "software" and basic.driverVersion >> 22 >= 26 and lanes.subgroupSize == 8):
-        features -= {ADDRESSES}
+    features, subgroup_size, matrix_side = offered(handle, extensions)
     return Adapter(
         handle=handle,
         info=info,
@@ -134,6 +130,8 @@ def _describe(index: int, handle: Any) -> Adapter | None:
             max_allocation_bytes=sizes.maxMemoryAllocationSize,
             max_groups=min(limits.maxComputeWorkGroupCount),
             features=features,
+            subgroup_size=subgroup_size,
+            matrix_side=matrix_side,
             gpu=info.kind != "software",
             max_loop=60_000 if info.kind == "software" else 1 << 24,
             alignment=max(

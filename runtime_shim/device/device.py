@@ -4,18 +4,18 @@ import atexit
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from runtime_shim.device.adapters import Adapter, choose
 from runtime_shim.device.features import FeatureChain
 from runtime_shim.device.instance import instance
 from runtime_shim.device.limits import Limits, forced
-from runtime_shim.device.memory import Memory
+from runtime_shim.device.memory import Memory, Pool
 from runtime_shim.device.native import checked, vk
 from runtime_shim.device.pipelines import Pipelines
 from runtime_shim.device.queue import Queue
 from runtime_shim.device.transfer import Transfer
-from serialization.errors import DeviceError
+from serialization.errors import DeviceError, DeviceLostError
 
 _open: dict[tuple[int, Limits], "Device"] = {}
 _opening = threading.Lock()
@@ -42,9 +42,17 @@ class Device:
         with checked(f"opening {adapter.info.name}"):
             self.handle = vk.vkCreateDevice(adapter.handle, info, None)
         self.memory = Memory(self.handle, adapter, limits)
-        self.queue = Queue(self.handle, adapter.queue_family)
-        self.pipelines = Pipelines(self.handle, adapter.cache_id)
+        with ExitStack() as teardown:
+            teardown.callback(lambda: vk.vkDestroyDevice(self.handle, None))
+            teardown.callback(self.memory.close)
+            self.pipelines = teardown.enter_context(
+                closing(Pipelines(self.handle, adapter.cache_id))
+            )
+            self.queue = teardown.enter_context(closing(Queue(self.handle, adapter.queue_family)))
+            self._teardown = teardown.pop_all()
         self.transfer = Transfer(self.memory, self.queue)
+        self.array_pool = Pool(self.memory, block_bytes=1 << 20)
+        """For tensors that outlive their program."""
         atexit.register(self.close)
 
     @contextmanager
@@ -52,6 +60,8 @@ class Device:
         """Hold the device. However the block ends, no work is left running."""
         instance().check_process()
         with self._lock:
+            if self.closed and self.queue.lost:
+                raise DeviceLostError("the Vulkan device was lost earlier; load the program again")
             if self.closed:
                 raise DeviceError("the Vulkan device has been closed")
             try:
@@ -66,18 +76,11 @@ class Device:
         self._deferred.append(functools.partial(action, *args))
 
     def close(self) -> None:
-        try:
-            with self.exclusive():
-                self.closed = True
-                self.queue.drain()
-                self.transfer.close()
-                self.queue.close()
-                self.pipelines.close()
-                self.memory.close()
-                if not instance().validating:  # It would list programs that were never closed.
-                    vk.vkDestroyDevice(self.handle, None)
-        except DeviceError:
-            pass  # Already closed, or a forked child, which must leave its parent's device alone.
+        # Already closed, or a forked child, which must leave its parent's device alone.
+        with suppress(DeviceError), self.exclusive():
+            self.closed = True
+            atexit.unregister(self.close)
+            self._teardown.close()
 
 
 def open_device(wanted: int | str | None = None) -> Device:
@@ -86,6 +89,8 @@ def open_device(wanted: int | str | None = None) -> Device:
         adapter = choose(wanted)
         limits = forced(adapter.limits)
         key = adapter.info.index, limits
-        if key not in _open or _open[key].queue.lost:
+        if key in _open and _open[key].queue.lost:
+            _open.pop(key).close()
+        if key not in _open:
             _open[key] = Device(adapter, limits)
         return _open[key]

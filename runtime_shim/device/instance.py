@@ -21,6 +21,7 @@ class Instance:
             raise DeviceError(f"no Vulkan loader library was found: {INSTALL_HINT}")
         self.pid = os.getpid()
         self.validating = os.environ.get("VKPTE_VALIDATE", "0") not in ("", "0")
+        self.validation_version = 0
         with checked("starting Vulkan"):
             try:
                 self.handle = self._create()
@@ -61,6 +62,10 @@ class Instance:
             validation_messages.append(vk.ffi.string(data.pMessage).decode(errors="replace"))
             return 0
 
+        layers = vk.vkEnumerateInstanceLayerProperties()
+        self.validation_version = max(
+            x.specVersion for x in layers if x.layerName == _VALIDATION_LAYER
+        )
         info = vk.VkDebugUtilsMessengerCreateInfoEXT(
             messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
             | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,

@@ -4,8 +4,10 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from runtime_shim.device.features import ADDRESSES
+from runtime_shim.device.features import LANES
 from serialization.errors import InputError
+
+_FACTS = "subgroup_size", "matrix_side"
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,15 @@ class Limits:
     """Of a binding's offset, in bytes. Also a whole number of non-coherent atoms."""
     features: frozenset[str]
     """The optional features in use."""
+    subgroup_size: int
+    matrix_side: int
+    """Of a cooperative matrix."""
     gpu: bool
     """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
     max_loop: int
     """Steps of a shader's loops. Mesa 22 silently leaves loops after 65,535 steps in all."""
+    variant: str = ""
+    """The matrix-product kernel to use wherever it can be."""
     staging: bool = False
     """Copy through a staging buffer even where device memory can be mapped."""
     noncoherent: bool = False
@@ -30,18 +37,20 @@ class Limits:
     @property
     def lanes(self) -> bool:
         """Whether to use the kernels for CPU drivers, which lanes.glsl describes."""
-        return ADDRESSES in self.features and not self.gpu
+        return LANES in self.features and not self.gpu
 
 
 def forced(limits: Limits) -> Limits:
     """Apply `VKPTE_FORCE`, such as `staging,max_groups=7,features=a+b`. It only tightens."""
-    names = [field.name for field in dataclasses.fields(Limits)]
+    names = [field.name for field in dataclasses.fields(Limits) if field.name not in _FACTS]
     for item in filter(None, os.environ.get("VKPTE_FORCE", "").replace(" ", "").split(",")):
         name, _, text = item.partition("=")
         current = getattr(limits, name) if name in names else None
         value: object
         if isinstance(current, frozenset):
             value = current & set(text.split("+"))
+        elif isinstance(current, str):
+            value = text
         elif isinstance(current, bool) and not text:
             value = True
         elif type(current) is int and text.isdecimal() and int(text) > 0:

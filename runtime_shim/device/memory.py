@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime_shim.device.adapters import Adapter, MemoryType
-from runtime_shim.device.features import ADDRESSES
+from runtime_shim.device.features import LANES
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
 from runtime_shim.free_list import FreeList, round_up
@@ -36,8 +36,7 @@ class Memory:
         # Heap size comes before mappability: a discrete GPU's mappable heap may be 256 MiB.
         return sorted(
             types,
-            key=lambda t: (not t.flags & _LOCAL, -t.heap_bytes, not t.flags & _VISIBLE)
-            + (not t.flags & _CACHED,),
+            key=lambda t: (not t.flags & _LOCAL, -t.heap_bytes, -(t.flags & (_VISIBLE | _CACHED))),
         )
 
     def count(self, change: int) -> None:
@@ -79,7 +78,7 @@ class Block:
             | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         )
         flags = None
-        if ADDRESSES in limits.features:
+        if LANES in limits.features:
             usage |= vk.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
             flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
         self.buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(size=size, usage=usage), None)

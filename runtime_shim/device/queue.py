@@ -22,6 +22,8 @@ class Queue:
             self.command_pool = vk.vkCreateCommandPool(device, info, None)
         self._idle_fences: list[Any] = []
         self._pending: deque[tuple[int, Any]] = deque()
+        self.recordings: set[Any] = set()
+        """Those that are open, to be closed with the queue."""
         self.submitted = 0
         self.lost = False
 
@@ -66,6 +68,8 @@ class Queue:
 
     def close(self) -> None:
         self.drain()
+        for recording in list(self.recordings):
+            recording.close()
         for fences in self._idle_fences:
             vk.vkDestroyFence(self.device, fences[0], None)
         vk.vkDestroyCommandPool(self.device, self.command_pool, None)

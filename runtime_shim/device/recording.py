@@ -35,6 +35,7 @@ class Recording:
         info = vk.VkCommandBufferAllocateInfo(commandPool=queue.command_pool, commandBufferCount=1)
         with checked("allocating a command buffer"):
             self._buffers = vk.vkAllocateCommandBuffers(queue.device, info)
+        queue.recordings.add(self)
         self._buffer = self._buffers[0]
         self._submit = vk.ffi.new("VkSubmitInfo*")
         self._submit.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
@@ -94,7 +95,10 @@ class Recording:
 
     def _descriptor_sets(self, commands: Sequence[Command]) -> Any:
         device = self._queue.device
-        uniform, storage = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        uniform, storage = (
+            vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
+            vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+        )
         total = sum(len(command.bindings) for command in commands)
         sizes = [
             vk.VkDescriptorPoolSize(type=uniform, descriptorCount=len(commands)),
@@ -127,5 +131,8 @@ class Recording:
             vk.vkDestroyDescriptorPool(self._queue.device, descriptors, None)
 
     def close(self) -> None:
+        if self not in self._queue.recordings:
+            return
+        self._queue.recordings.remove(self)
         vk.vkFreeCommandBuffers(self._queue.device, self._queue.command_pool, 1, self._buffers)
         self._drop_descriptors()

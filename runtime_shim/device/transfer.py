@@ -68,6 +68,11 @@ class Transfer:
             window.invalidate()
             chunk[:] = window.mapped
 
+    def copy(self, source: Allocation, target: Allocation) -> None:
+        """Within the device, after all submitted work."""
+        if source.size:
+            self._next_slot().copy(source, target)
+
     def _next_slot(self) -> _Slot:
         """Two slots take turns, so the host fills one while the device copies the other."""
         if len(self._slots) < 2:
@@ -81,8 +86,3 @@ class Transfer:
             self._slots.reverse()
         self._queue.wait(self._slots[-1].ticket)
         return self._slots[-1]
-
-    def close(self) -> None:
-        while self._slots:
-            self._slots.pop().recording.close()
-        self._pool.close()

@@ -54,26 +54,14 @@ def _dispatch(planner: Planner, piece: Operands, scale: float, parts: int) -> No
     (keys, depth), count = key.shape[-2:], piece["position"].count
     walked = [piece[name].strides[: len(rows)] for name in ("query", "key", "position", "result")]
     axes = merged_axes(rows, walked)
-    inputs = {name: tensor for name, tensor in piece.items() if name != "result"}
-    shared: dict[str, Any] = {"keys": keys, "key_stride": key.strides[-2], "scale": scale, **inputs}
-    shared |= {"DEPTH": depth, "RANK": len(axes)}
-    work = 4 * count * keys * depth
+    shared: dict[str, Any] = {"keys": keys, "key_stride": key.strides[-2], "scale": scale}
+    shared |= {"work": 4 * count * keys * depth, "DEPTH": depth, "RANK": len(axes)}
     if not parts:
-        shared |= {"count": count, "result": piece["result"]}
-        planner.dispatch("attend_lanes", 8 * count, axes, workgroup=8, work=work, **shared)
+        planner.dispatch("attend_lanes", 8 * count, axes, piece, workgroup=8, count=count, **shared)
         return
-    partial = planner.empty((count, parts, depth + 2), F32)
-    shared |= {"count": count * parts, "parts": parts, "partial": partial}
-    planner.dispatch("attend", count * parts, axes, work=work, **shared)
-    axes = merged_axes(rows, walked[-1:])
-    planner.dispatch(
-        "attend_merge",
-        count * depth,
-        axes,
-        count=count * depth,
-        parts=parts,
-        depth=depth,
-        RANK=len(axes),
-        result=piece["result"],
-        partial=partial,
-    )
+    operands = {**piece, "partial": planner.empty((count, parts, depth + 2), F32)}
+    threads = count * parts
+    planner.dispatch("attend", threads, axes, operands, count=threads, parts=parts, **shared)
+    axes, threads = merged_axes(rows, walked[-1:]), count * depth
+    sizes: dict[str, Any] = {"count": threads, "parts": parts, "depth": depth, "RANK": len(axes)}
+    planner.dispatch("attend_merge", threads, axes, operands, **sizes)

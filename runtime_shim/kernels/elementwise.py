@@ -26,7 +26,13 @@ _BY_OPERANDS = {*COMPARISONS, "matches", "copy"}
 _AS_FLOATS = {"isnan", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"}
 _FAILING = {"index", "floor_divide", "trunc_divide", "fmod", "remainder"}
 _NAMES = ("result", "first", "second", "third")
-_WIDER = {F16: (F32,), BOOL: (I32, I64), Encoding.I8: (I32, I64), Encoding.U8: (I32, I64), I32: (I64,)}
+_WIDER = {
+    F16: (F32,),
+    BOOL: (I32, I64),
+    Encoding.I8: (I32, I64),
+    Encoding.U8: (I32, I64),
+    I32: (I64,),
+}
 
 
 def compute(planner: Planner, op: str, dtype: Encoding, *operands: Operand) -> Tensor:
@@ -48,7 +54,9 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
         # Any 32-bit integer compares with such a number as it does with infinity.
         integer = False
         operands = tuple(math.inf * beyond if (beyond := _past_int32(o)) else o for o in operands)
-    inputs = [_as_tensor(operand, integer, result.dtype).expand(result.shape) for operand in operands]
+    inputs = [
+        _as_tensor(operand, integer, result.dtype).expand(result.shape) for operand in operands
+    ]
     named = dict(zip(_NAMES, (result, *inputs), strict=False))
     for piece in split(planner, named, shared_cuts(list(named), result.rank)):
         axes, count = walk(list(piece.values()), result.rank), piece["result"].count
@@ -56,12 +64,12 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
             "map",
             count,
             axes,
+            piece,
             can_fail=result.storage.encoding == I64 or (integer and op in _FAILING),
             count=count,
             RANK=len(axes),
             OP=op,
             INTEGER=integer,
-            **piece,
         )
     return result
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, copy_of
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.kernels.variants import team_shader
 from runtime_shim.planner import Planner
 from runtime_shim.tensor import F32, I64, Encoding, Tensor, constant
 
 _CHUNK = 256
+_GPU_TEAM = 16
 _IDENTITIES = {"sum": 0, "prod": 1}
 
 
@@ -46,7 +48,9 @@ def running_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
     copy_into(planner, padded.narrow(-1, length, chunks * _CHUNK - length), 0)
     grid = padded.unflatten(-1, chunks, _CHUNK)
     _dispatch(planner, grid, grid, "sum", scan=True)
-    carried = running_sum(planner, grid.select(-1, _CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype)
+    carried = running_sum(
+        planner, grid.select(-1, _CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype
+    )
     later = grid.narrow(-2, 1, chunks - 1)
     compute_into(planner, "add", later, later, carried.unsqueeze(-1))
     return padded.narrow(-1, 0, length)
@@ -87,13 +91,16 @@ def _dispatch(
 ) -> None:
     steps, outer = x.shape[-1], x.rank - 1
     operands = {"source": bindable_lines(planner, x, steps), "result": result}
+    sums_floats = how == "sum" and not scan and result.dtype.is_float
+    team = _GPU_TEAM if planner.limits.gpu and sums_floats and x.strides[-1] == 1 else 1
     for piece in split(planner, operands, shared_cuts(list(operands), outer)):
         axes = walk([piece["result"], piece["source"]], outer)
         count = piece["source"].count // steps
         planner.dispatch(
-            "fold",
-            count,
+            team_shader("fold", planner.limits, team),
+            count * team,
             axes,
+            piece,
             work=count * steps * 8,
             can_fail=result.dtype == I64,
             count=count,
@@ -104,5 +111,5 @@ def _dispatch(
             RANK=len(axes),
             FOLD=how,
             SCAN=scan,
-            **piece,
+            TEAM=team,
         )

@@ -1,6 +1,7 @@
 """Reading and writing at computed addresses. A bad index is reported, and never followed."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from runtime_shim.kernels.elementwise import compute
 from runtime_shim.kernels.splitting import Cut, Operands, shared_cuts, split, walk
@@ -66,7 +67,7 @@ def _addressed(
     places: Tensor,
     offsets: Tensor,
     can_fail: bool = False,
-    **constants: str,
+    **constants: Any,
 ) -> None:
     for part in _windows(planner, x) if x.count else ():
         window = part["window"]
@@ -78,11 +79,10 @@ def _addressed(
                 shader,
                 count,
                 axes,
+                {**piece, "window": window},
                 can_fail=can_fail,
                 count=count,
-                window=window,
                 window_size=window.count,
                 RANK=len(axes),
                 **constants,
-                **piece,
             )

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into, copy_of
 from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
 from runtime_shim.kernels.matrix import Matrix, in_memory_as_float32
 from runtime_shim.kernels.splitting import Cut, Operands, split
+from runtime_shim.kernels.variants import Problem, Variant
 from runtime_shim.planner import MAX_WORK, Planner, as_float32
-from runtime_shim.tensor import F32, Axis, Tensor, merged_axes
+from runtime_shim.tensor import F16, F32, Axis, Tensor, merged_axes
 from runtime_shim.weights.packing import PANEL
-from runtime_shim.weights.weight import Weight
 from serialization.errors import UnsupportedError
 
 _NO_ACTIVATION = Activation("clamp")
@@ -27,24 +28,14 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Variant:
-    shader: str
-    tile: int
-    """Rows to a thread."""
-    step: int
-    """The most values of k in one unrolled step."""
-    threads: int
-    """To a tile of one panel."""
-    workgroup: int = 64
-    team: int = 1
+class Product:
+    """A checked product. The operands have their names in gemm_operands.glsl."""
 
-
-def _variant(planner: Planner, rows: int) -> Variant:
-    if planner.limits.lanes:
-        return Variant("gemm_lanes", 1 if rows == 1 else 6, 32, 8, workgroup=8)
-    if rows > 1:
-        return Variant("gemm", 8, 8, 4)
-    return Variant("gemm", 1, 8, 64, team=16) if planner.limits.gpu else Variant("gemm", 1, 16, 4)
+    operands: Operands
+    form: Form
+    group: int
+    varies: bool
+    activation: Activation
 
 
 def gemm(
@@ -54,7 +45,7 @@ def gemm(
     b: Matrix,
     bias: Tensor | None = None,
     epilogue: Epilogue = NO_EPILOGUE,
-    form: Form = Form(),  # noqa: B008
+    form: Form = Form(),
 ) -> Tensor:
     """Fill `result`, [batch..., rows..., columns] with neighbouring columns, and return the
     finished product, which is another tensor if the epilogue could not be fused."""
@@ -72,6 +63,7 @@ def gemm(
         return epilogue.apply(planner, copy_into(planner, result, bias or 0))
     if not epilogue.suits(result):
         return epilogue.apply(planner, gemm(planner, result, a, b, bias, NO_EPILOGUE, form))
+    halves = a.dtype == result.dtype == F16
     if not in_memory_as_float32(a) or (a.strides[-1] != 1 and a.shape[-1] > 1):
         a = copy_of(planner, a, F32)
 
@@ -79,27 +71,41 @@ def gemm(
     given["bias"] = bias and bias.expand(b.data.shape[:-1])
     given["scales"] = b.scales
     operands = {name: tensor for name, tensor in given.items() if tensor is not None}
-    by_row = ("result", "a", "residual")
-    by_column = {"result": outer, "residual": outer, "b": batch_rank, "bias": batch_rank}
-    by_column |= {"scales": 1} | ({"a": a.rank - 1} if form.depthwise else {})
-    cuts = [dict.fromkeys((*by_row, "b", "bias"), axis) for axis in range(batch_rank)]
-    cuts += [dict.fromkeys(by_row, axis) for axis in range(batch_rank, outer)]
-    present = [
-        Cut({name: axis for name, axis in axes.items() if name in operands}, granule)
-        for axes, granule in [*((axes, 1) for axes in cuts), (by_column, PANEL)]
-    ]
-    # One variant for all pieces, so that a memory budget does not change the order of any sum.
-    variant = _variant(planner, math.prod(result.shape[batch_rank:outer]))
-    most = MAX_WORK // (2 * math.prod(summed))
-    for piece in split(planner, operands, present, most):
-        _dispatch(planner, piece, b.group, epilogue.activation or _NO_ACTIVATION, form, variant)
+    product = Product(operands, form, b.group, b.varies, epilogue.activation or _NO_ACTIVATION)
+    weights = b.data.storage.encoding
+    problem = Problem(
+        math.prod(result.shape[:batch_rank]),
+        math.prod(result.shape[batch_rank:outer]),
+        columns,
+        math.prod(summed),
+        weights.name.lower(),
+        halves and weights == F16,
+        form.depthwise,
+    )
+    planner.products[problem] = product
+    multiply(planner, product, problem.choose(planner.limits, planner.tuned.get(str(problem))))
     return result
 
 
-def _step(run: int, most: int, b: Tensor, group: int) -> tuple[int, bool]:
+def multiply(planner: Planner, product: Product, variant: Variant) -> None:
+    """One variant serves all pieces, so that a memory budget changes the order of no sum."""
+    operands, form = product.operands, product.form
+    a, batch_rank, outer = operands["a"], form.batch_rank, operands["result"].rank - 1
+    by_row = ("result", "a", "residual")
+    by_column = {"result": outer, "residual": outer, "b": batch_rank, "bias": batch_rank}
+    by_column |= {"scales": 1} | ({"a": a.rank - 1} if form.depthwise else {})
+    cuts = [Cut(dict.fromkeys((*by_row, "b", "bias"), axis)) for axis in range(batch_rank)]
+    cuts += [Cut(dict.fromkeys(by_row, axis)) for axis in range(batch_rank, outer)]
+    most = MAX_WORK // (2 * operands["b"].shape[-1])
+    for piece in split(planner, operands, [*cuts, Cut(by_column, PANEL)], most):
+        _dispatch(planner, piece, product, variant)
+
+
+def _step(run: int, most: int, product: Product) -> tuple[int, bool]:
     """How many values of k to unroll, and whether some are left over."""
-    if not isinstance(b.storage, Weight):
-        return min(most, 16), True  # k may be a dynamic size, which must not need a new pipeline.
+    group, b = product.group, product.operands["b"]
+    if product.varies:
+        return min(most, 16), True  # A new length must not need a new pipeline.
     if run <= most and not 0 < group < run:
         return run, False
     unit = max(4, 32 // b.storage.encoding.bits)
@@ -115,10 +121,8 @@ def _whole_panels(x: Tensor) -> Tensor:
     return x.view((*x.shape[:-1], round_up(x.shape[-1], PANEL)), x.strides)
 
 
-def _dispatch(
-    planner: Planner, piece: Operands, group: int, act: Activation, form: Form, variant: Variant
-) -> None:
-    operands = dict(piece)
+def _dispatch(planner: Planner, piece: Operands, product: Product, variant: Variant) -> None:
+    operands, form = dict(piece), product.form
     result, a, b = piece["result"], piece["a"], piece["b"]
     batch_rank, outer, columns = form.batch_rank, result.rank - 1, result.shape[-1]
     k_axis = outer + form.tap_rank
@@ -140,16 +144,14 @@ def _dispatch(
     taps = a.shape[outer:k_axis]
     tap_words = [PANEL * run_words * math.prod(taps[i + 1 :]) for i in range(len(taps))]
     tap_axes = merged_axes(taps, [[0] * len(taps), a.strides[outer:k_axis], tap_words])
-    step, tail = _step(run, variant.step, b, group)
+    step, tail = _step(run, variant.step, product)
     step_axis = max(run // step, 1), (step, step * pitch, step // per_word * PANEL)
     rows, tap_count = math.prod(result.shape[batch_rank:outer]), math.prod(taps)
     tiles = -(-rows // variant.tile)
-    units = math.prod(result.shape[:batch_rank]) * tiles * panels
-    constants = {}
-    if variant.shader == "gemm":
-        walked = [strides[1] for _, strides in batch_axes + row_axes + tap_axes if strides]
-        aligned = not tail and all(n % 4 == 0 for n in (a.offset, step, *walked))
-        constants = {"ALIGNED": aligned, "TEAM": variant.team}
+    units = math.prod(result.shape[:batch_rank]) * tiles * -(-panels // variant.panels)
+    walked = [strides[1] for _, strides in batch_axes + row_axes + tap_axes if strides]
+    aligned = not tail and all(n % 4 == 0 for n in (a.offset, step, *walked))
+    constants: dict[str, Any] = dict(variant.constants(planner.limits, aligned))
 
     # A sum too long for one shader's loops is added up over several dispatches.
     total, budget = tap_count * (run // step), planner.limits.max_loop // 2
@@ -161,11 +163,12 @@ def _dispatch(
         if not final:
             operands["result"] = _float32_like(planner, result)
         given = {name: t for name, t in operands.items() if final or name != "bias"}
-        last = act if final else _NO_ACTIVATION
+        last = product.activation if final else _NO_ACTIVATION
         planner.dispatch(
             variant.shader,
             units * variant.threads,
             [*batch_axes, *row_axes, *tap_axes, step_axis],
+            {"residual": given["result"], **given},
             workgroup=variant.workgroup,
             work=2 * result.count * tap_count * run // len(starts),
             units=units,
@@ -191,11 +194,10 @@ def _dispatch(
             TAIL=tail,
             TILE=variant.tile,
             DEPTHWISE=form.depthwise,
-            GROUP=group,
+            GROUP=product.group,
             ACTIVATION=last.op,
             **constants,
             has_residual=int("residual" in given),
-            **{"residual": given["result"], **given},
         )
         operands["residual"], operands["result"] = operands["result"], result
 

@@ -23,6 +23,8 @@ class Matrix:
     """For integer data: float32 [groups, columns]."""
     group: int = 0
     """Values of a column that share a scale."""
+    varies: bool = False
+    """Whether the length of a column may be a dynamic size."""
 
 
 def stored_weight(x: Tensor) -> Weight | None:
@@ -55,10 +57,10 @@ def in_memory_as_float32(x: Tensor) -> bool:
 
 def matrix_of(planner: Planner, w: Tensor) -> Matrix:
     """From [batch..., columns, k]."""
-    weight, batch = stored_weight(w), w.shape[:-2]
+    weight, (*batch, columns, depth) = stored_weight(w), w.shape
     if weight is None or not weight.encoding.is_float:
         return repacked(planner, w, len(batch))
-    packing = Panels(weight.packing.source, weight.encoding, math.prod(batch), *w.shape[-2:])
+    packing = Panels(weight.packing.source, weight.encoding, math.prod(batch), columns, depth)
     return Matrix(prepacked(weight, packing).unflatten(0, *batch))
 
 
@@ -82,4 +84,4 @@ def repacked(planner: Planner, w: Tensor, batch_rank: int) -> Matrix:
     data = scratch.view(
         (*shape[:batch_rank], columns, length), (*scratch.strides[:batch_rank], length, 1)
     )
-    return Matrix(data.expand((*batch, columns, length)))
+    return Matrix(data.expand((*batch, columns, length)), varies=True)

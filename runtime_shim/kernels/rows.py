@@ -1,10 +1,12 @@
 """Softmax and normalisation along the last axis."""
 
 import math
+from typing import Any
 
 from runtime_shim.kernels.elementwise import compute, copy_into
 from runtime_shim.kernels.fold import reduce
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.kernels.variants import team_shader
 from runtime_shim.planner import Planner, as_float32
 from runtime_shim.tensor import BOOL, F32, Tensor
 
@@ -36,11 +38,16 @@ def rows(
         composed = _normalised if kind.endswith("norm") else _softmax
         return copy_into(planner, result, composed(planner, kind, x, amount, extra, bias))
     for piece in split(planner, operands, shared_cuts(list(operands), outer)):
-        axes, count = walk([piece.get(name) for name in given], outer), piece["result"].count // size
+        axes, count = (
+            walk([piece.get(name) for name in given], outer),
+            piece["result"].count // size,
+        )
+        strides: dict[str, Any] = {f"{name}_stride": t.strides[-1] for name, t in piece.items()}
         planner.dispatch(
-            "rows",
+            team_shader("rows", planner.limits, team),
             count * team,
             axes,
+            piece,
             work=count * size * 32,
             count=count,
             size=size,
@@ -48,8 +55,7 @@ def rows(
             RANK=len(axes),
             ROWS=kind,
             TEAM=team,
-            **{f"{name}_stride": tensor.strides[-1] for name, tensor in piece.items()},
-            **piece,
+            **strides,
         )
     return result
 

@@ -50,7 +50,9 @@ def split(
     _, size, cut = max(options, key=lambda option: option[:2])
     half = round_up(size // 2, cut.granule)
     for start, length in ((0, half), (half, size - half)):
-        halves = {name: operands[name].narrow(axis, start, length) for name, axis in cut.axes.items()}
+        halves = {
+            n: t.narrow(cut.axes[n], start, length) for n, t in operands.items() if n in cut.axes
+        }
         yield from split(planner, {**operands, **halves}, cuts, most, fitting)
 
 

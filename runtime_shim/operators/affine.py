@@ -32,7 +32,9 @@ def quantised(
     return cast(planner, compute(planner, "clamp", F32, codes, *bounds), dtype)
 
 
-def dequantised(planner: Planner, codes: Tensor, scale: Operand, zero_point: Operand | None) -> Tensor:
+def dequantised(
+    planner: Planner, codes: Tensor, scale: Operand, zero_point: Operand | None
+) -> Tensor:
     return compute(planner, "dequantise", F32, codes, scale, zero_point or 0)
 
 
@@ -48,11 +50,15 @@ def _names(name: str, *overloads: str) -> list[str]:
 def quantize(
     planner: Planner, x: Tensor, scale: Operand, zero: Operand, low: int, high: int, _dtype: None
 ) -> Tensor:
-    return quantised(planner, x, _one(planner, scale), _one(planner, zero), planner.dtype, low, high)
+    return quantised(
+        planner, x, _one(planner, scale), _one(planner, zero), planner.dtype, low, high
+    )
 
 
 @operator(*_names("dequantize_per_tensor", "default", "tensor"))
-def dequantize(planner: Planner, x: Tensor, scale: Operand, zero: Operand, *_range: object) -> Tensor:
+def dequantize(
+    planner: Planner, x: Tensor, scale: Operand, zero: Operand, *_range: object
+) -> Tensor:
     return dequantised(planner, x, _one(planner, scale), _one(planner, zero))
 
 
@@ -113,7 +119,9 @@ def quantize_affine(
 ) -> Tensor:
     blocks = _blocks(x, block_size)
     scale, zero = _per_block(planner, blocks, scale), zero and _per_block(planner, blocks, zero)
-    return reshape(planner, quantised(planner, blocks, scale, zero, planner.dtype, low, high), x.shape)
+    return reshape(
+        planner, quantised(planner, blocks, scale, zero, planner.dtype, low, high), x.shape
+    )
 
 
 @operator("torchao.dequantize_affine.default")
@@ -187,13 +195,15 @@ def choose_per_block(
     eps: float | None,
     *_options: object,
 ) -> list[Tensor]:
-    """The file does not say the codes' dtype, so a missing range means int8, as it does to stock."""
+    """The file does not give the codes' dtype, so no range means int8, as it does to stock."""
     if mapping_type not in ("ASYMMETRIC", "SYMMETRIC"):
         raise UnsupportedError(f"the mapping {mapping_type!r} is not supported")
     blocks = _blocks(x, block_size)
     low, high = -128 if low is None else low, 127 if high is None else high
     inner = range(1, blocks.rank, 2)
-    found = _parameters(planner, blocks, inner, low, high, eps or _EPSILON, mapping_type == "SYMMETRIC")
+    found = _parameters(
+        planner, blocks, inner, low, high, eps or _EPSILON, mapping_type == "SYMMETRIC"
+    )
     shape = list(blocks.shape[::2])
     if len(planner.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
         shape = [n for n, size in zip(shape, block_size, strict=True) if n > 1 or size == 1]

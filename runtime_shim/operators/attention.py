@@ -85,8 +85,8 @@ def attention(
     # The products split themselves to fit bindings, so only the number of scores matters here.
     for piece in split(planner, operands, cuts, _MAX_SCORES, fitting=False):
         scores = planner.empty(piece["scores"].shape, F32)
-        gemm(planner, scores, piece["query"], Matrix(piece["key"]), form=form)
+        gemm(planner, scores, piece["query"], Matrix(piece["key"], varies=True), form=form)
         factor = depth**-0.5 if scale is None else scale
         rows(planner, "attention", scores, scores, factor, piece.get("mask"))
-        gemm(planner, piece["result"], scores, Matrix(piece["value"]), form=form)
+        gemm(planner, piece["result"], scores, Matrix(piece["value"], varies=True), form=form)
     return result if keys else constant(0, planner.dtype, result.shape)

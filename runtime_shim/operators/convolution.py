@@ -77,7 +77,7 @@ def _padded(planner: Planner, x: Tensor, before: Sizes, after: Sizes, channels: 
     if shape == x.shape and x.is_contiguous and in_memory_as_float32(x) and x.offset % 4 == 0:
         return x
     target = planner.empty(shape, F32).narrow(-1, 0, x.shape[-1])
-    return pad_into(planner, target, x, (0, *before, 0), 0)
+    return pad_into(planner, target, x, (0, *before, 0), 0).with_dtype(x.dtype)
 
 
 def _patches(x: Tensor, sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
@@ -150,7 +150,8 @@ def _depthwise(
         pixels = reshape(planner, copy_of(planner, repeated, F32), (*pixels.shape[:-1], columns))
     pixels = _padded(planner, pixels, padding, padding, round_up(columns, PANEL))
     a = _patches(pixels, result.shape[1:-1], kernel, stride, dilation)
-    matrix = Matrix(_matrix(planner, weight, 1, kernel[-1]).data.select(0, 0))
+    matrix = _matrix(planner, weight, 1, kernel[-1])
+    matrix = dataclasses.replace(matrix, data=matrix.data.select(0, 0))
     gemm(planner, result, a, matrix, bias, epilogue, Form(tap_rank=len(kernel) - 1, depthwise=True))
 
 
@@ -176,7 +177,9 @@ def _transposed(
     if result.count == 0:
         return result
     before = [d * (k - 1) // s for _, k, s, _, d in axes]
-    after = [max((m - 1 + p) // s + 1 - n, 0) for (n, _, s, p, _), m in zip(axes, sizes, strict=True)]
+    after = [
+        max((m - 1 + p) // s + 1 - n, 0) for (n, _, s, p, _), m in zip(axes, sizes, strict=True)
+    ]
     pixels = _padded(planner, pixels, before, after, pixels.shape[-1])
     weight = weight.unflatten(0, groups, weight.shape[0] // groups).move(1, -1)
     for phase in itertools.product(*(range(min(s, m)) for s, m in zip(stride, sizes, strict=True))):

@@ -45,7 +45,9 @@ def repeat_interleave(
     x = reshape(planner, x, [x.count]) if dim is None else x
     axis, shape = x.axis(dim or 0), list(x.shape)
     shape[axis] *= repeats
-    return reshape(planner, x.with_axis(axis, [x.shape[axis], repeats], [x.strides[axis], 0]), shape)
+    return reshape(
+        planner, x.with_axis(axis, [x.shape[axis], repeats], [x.strides[axis], 0]), shape
+    )
 
 
 @aten("slice_scatter")

@@ -38,7 +38,7 @@ def cached_attention(
 
 
 def rotated(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, pair_axis: int) -> Tensor:
-    """All three have an axis of two at `pair_axis`, from the end; a pair (a, b) turns by (-b, a)."""
+    """`pair_axis`, counted from the end, has size two. A pair (a, b) turns towards (-b, a)."""
     signs = iota(2, -1, 2).view((2, *[1] * (-1 - pair_axis)), (2, *[0] * (-1 - pair_axis)))
     turned = compute(planner, "product", F32, x.flip(x.axis(pair_axis)), sin, signs)
     result = planner.empty(x.shape, planner.dtype, x.order)

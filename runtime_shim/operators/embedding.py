@@ -28,7 +28,9 @@ def panel_rows(planner: Planner, data: Tensor, valid: Tensor, dtype: Encoding) -
     shape = (*valid.shape, length // per_word, per_word)
     places = data.addresses().view(shape, (*[0] * valid.rank, PANEL * per_word, 1))
     whole = data.view([data.storage.size], [1])
-    rows = take(planner, planner.empty(shape, dtype), whole, places, offsets.unsqueeze(-1).unsqueeze(-1))
+    rows = take(
+        planner, planner.empty(shape, dtype), whole, places, offsets.unsqueeze(-1).unsqueeze(-1)
+    )
     return reshape(planner, rows, (*valid.shape, length))
 
 

@@ -15,7 +15,9 @@ _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "m
 _MASKS = (BOOL, Encoding.U8)
 
 
-def _indexed(planner: Planner, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+def _indexed(
+    planner: Planner, x: Tensor, indices: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor]:
     """The places and offsets of x[indices]."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in _MASKS for index in given.values()):
@@ -52,14 +54,18 @@ def _along(planner: Planner, x: Tensor, dim: int, index: Tensor) -> tuple[Tensor
     lines = x if x.rank else x.unsqueeze(0)
     axis, places = x.axis(dim), lines.addresses()
     for other, size in enumerate(index.shape or (1,)):
-        places = places.with_axis(axis, [size], [0]) if other == axis else places.narrow(other, 0, size)
+        places = (
+            places.with_axis(axis, [size], [0]) if other == axis else places.narrow(other, 0, size)
+        )
     valid = checked(planner, index, lines.shape[axis])
     offsets = offsets_of(planner, [valid], [lines.strides[axis]])
     return places if index.rank else places.select(0, 0), offsets
 
 
 @aten("gather")
-def gather(planner: Planner, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+def gather(
+    planner: Planner, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
+) -> Tensor:
     result = planner.empty(index.shape, planner.dtype)
     return take(planner, result, x, *_along(planner, x, dim, index)) if index.count else result
 

@@ -57,7 +57,9 @@ def linear(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     if weight.rank == 1:
-        y = _product(planner, x, weight.unsqueeze(0), None, planner.dtype, NO_EPILOGUE).select(-1, 0)
+        y = _product(planner, x, weight.unsqueeze(0), None, planner.dtype, NO_EPILOGUE).select(
+            -1, 0
+        )
         return epilogue.apply(planner, compute(planner, "add", y.dtype, y, bias) if bias else y)
     return _product(planner, x, weight, bias, planner.dtype, epilogue)
 

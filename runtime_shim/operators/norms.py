@@ -47,7 +47,9 @@ def layer_norm(
     size = math.prod(x.shape[len(outer) :])
     lines = reshape(planner, x, (*outer, size))
     weight, bias = (t and reshape(planner, t, [size]) for t in (weight, bias))
-    y = rows(planner, "layer_norm", planner.empty(lines.shape, planner.dtype), lines, eps, weight, bias)
+    y = rows(
+        planner, "layer_norm", planner.empty(lines.shape, planner.dtype), lines, eps, weight, bias
+    )
     kept = (*outer, *[1] * len(normalized_shape))
     return [reshape(planner, y, x.shape), *_statistics(planner, lines, eps, kept)]
 
@@ -74,7 +76,9 @@ def group_norm(
     eps: float,
 ) -> Results:
     lines = reshape(planner, x, (x.shape[0], group, math.prod(x.shape[1:]) // group))
-    y = reshape(planner, rows(planner, "layer_norm", planner.empty(lines.shape, F32), lines, eps), x.shape)
+    y = reshape(
+        planner, rows(planner, "layer_norm", planner.empty(lines.shape, F32), lines, eps), x.shape
+    )
     if weight or bias:
         scale, shift = (t and _per_channel(x, t) for t in (weight, bias))
         y = compute(planner, "fma", planner.dtype, y, scale or 1.0, shift or 0.0)

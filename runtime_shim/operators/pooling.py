@@ -58,7 +58,9 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
     if result.count == 0:
         return result
     steps = min(window.kernel or size // outputs + 2, size)
-    if not 0 < steps <= planner.limits.max_loop or (not window.kernel and outputs * (size % outputs) >> 30):
+    if not 0 < steps <= planner.limits.max_loop or (
+        not window.kernel and outputs * (size % outputs) >> 30
+    ):
         raise UnsupportedError(f"pooling {size:,} elements to {outputs:,} is not supported")
     lines = bindable_lines(planner, x.move(axis, -1), size).move(-1, axis)
     operands = {"result": result, "source": lines, "position": positions(result.shape, axis)}
@@ -70,6 +72,7 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
             "pool",
             count,
             axes,
+            piece,
             work=count * steps * 8,
             count=count,
             size=size,
@@ -82,7 +85,6 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
             RANK=len(axes),
             POOL=how,
             ADAPTIVE=not window.kernel,
-            **piece,
         )
     return result
 

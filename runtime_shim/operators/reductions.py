@@ -115,11 +115,12 @@ def sort(planner: Planner, x: Tensor, dim: int, descending: bool) -> list[Tensor
                 planner.dispatch(
                     "sort",
                     count,
+                    (),
+                    piece,
                     count=count,
                     size=size,
                     partner_mask=mask,
                     descending=int(descending),
-                    **piece,
                 )
     return [tensor.move(-1, dim) for tensor in operands.values()]
 
@@ -132,5 +133,7 @@ def stable_sort(
 
 
 @aten("topk")
-def topk(planner: Planner, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
+def topk(
+    planner: Planner, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool
+) -> list[Tensor]:
     return [t.narrow(dim, 0, k) if t.rank else t for t in sort(planner, x, dim, largest)]

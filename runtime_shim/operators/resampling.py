@@ -41,7 +41,9 @@ def upsample_nearest(
     for axis, outputs, step in _resized(x, output_size, scale_factors):
         size = x.shape[axis]
         if outputs != size:
-            position = compute(planner, "mul", F32, iota(outputs), 0.5 if outputs == 2 * size else step)
+            position = compute(
+                planner, "mul", F32, iota(outputs), 0.5 if outputs == 2 * size else step
+            )
             x = index_along(planner, x, axis, compute(planner, "clamp", I32, position, 0, size - 1))
     return x
 
@@ -153,6 +155,8 @@ def grid_sampler(
             weight = compute(planner, "mul", F32, weight, factor)
         offsets = offsets_of(planner, [index for index, _ in corner], x.strides[2:])
         zeros = copy_of(planner, constant(0, F32, places.shape))
-        total = compute(planner, "fma", F32, take(planner, zeros, x, places, offsets), weight, total)
+        total = compute(
+            planner, "fma", F32, take(planner, zeros, x, places, offsets), weight, total
+        )
     assert isinstance(total, Tensor)
     return total

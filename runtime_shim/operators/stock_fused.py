@@ -1,4 +1,4 @@
-"""The stock exporter's other fused operators: KV caches, rotary embeddings and convolution forms."""
+"""The stock exporter's other fused operators: KV caches, rotary embeddings, convolutions."""
 
 import math
 from typing import Any
@@ -19,7 +19,9 @@ from serialization.errors import UnsupportedError
 def update_cache(planner: Planner, value: Tensor, cache: Tensor, start: int) -> None:
     """[batch, positions, heads, depth]."""
     if not 0 <= start <= cache.shape[1] - value.shape[1]:
-        raise ValueError(f"{value.shape[1]} positions from {start} pass a cache of {cache.shape[1]}")
+        raise ValueError(
+            f"{value.shape[1]} positions from {start} pass a cache of {cache.shape[1]}"
+        )
     copy_into(planner, cache.narrow(1, start, value.shape[1]), value)
 
 
@@ -65,11 +67,15 @@ def update_and_attend(
 
 def _rotate_pairs(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = x.unflatten(-1, x.shape[-1] // 2, 2)
-    return reshape(planner, rotated(planner, pairs, cos.unsqueeze(-1), sin.unsqueeze(-1), -1), x.shape)
+    return reshape(
+        planner, rotated(planner, pairs, cos.unsqueeze(-1), sin.unsqueeze(-1), -1), x.shape
+    )
 
 
 @operator("et_vk.apply_rotary_emb.default")
-def rotary_of_pairs(planner: Planner, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+def rotary_of_pairs(
+    planner: Planner, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> list[Tensor]:
     cos, sin = (t.unsqueeze(1) if t.rank == 2 else t for t in (cos, sin))
     return [_rotate_pairs(planner, x, cos, sin) for x in (q, k)]
 
@@ -111,7 +117,8 @@ def _clamp(low: float | None, high: float | None) -> Epilogue:
 
 @operator("et_vk.conv_with_clamp.default", "conv_with_clamp.default")
 def convolution_with_clamp(planner: Planner, *args: Any) -> Tensor:
-    return convolution(planner, *[*args[:-2], _clamp(*args[-2:])])
+    arguments: list[Any] = [*args[:-2], _clamp(*args[-2:])]
+    return convolution(planner, *arguments)
 
 
 operator("et_vk.conv2d_gemm.default")(convolution)

@@ -96,7 +96,7 @@ def convolution_int8_weights(
     groups: int,
     output_padding: Sizes | None = None,
 ) -> Tensor:
-    """Codes are [outputs, height * width * inputs of a group], or depthwise [height, width, outputs].
+    """Codes are [outputs, height * width * group inputs], or depthwise [height, width, outputs].
 
     With an `output_padding`, it is transposed.
     """
@@ -104,7 +104,9 @@ def convolution_int8_weights(
     if codes.rank == 3:
         codes = codes.move(-1, 0).unsqueeze(-1)
     else:
-        codes = codes.narrow(1, 0, math.prod(kernel_size) * inputs).unflatten(1, *kernel_size, inputs)
+        codes = codes.narrow(1, 0, math.prod(kernel_size) * inputs).unflatten(
+            1, *kernel_size, inputs
+        )
     if output_padding is not None:  # Its scales run over the outputs of one group.
         scales = scales.narrow(0, 0, outputs // groups).expand((groups, outputs // groups))
     else:
@@ -115,7 +117,9 @@ def convolution_int8_weights(
         swapped = weight.unflatten(0, groups, outputs // groups).move(2, 1)
         weight = reshape(planner, swapped, (x.shape[1], *swapped.shape[2:]))
     bias, extra = bias and bias.narrow(0, 0, outputs), output_padding or [0]
-    return convolution(planner, x, weight, bias, stride, padding, dilation, transposed, extra, groups)
+    return convolution(
+        planner, x, weight, bias, stride, padding, dilation, transposed, extra, groups
+    )
 
 
 @operator(*_et_vk("conv2d_q8ta_q8csw"))
@@ -194,7 +198,9 @@ def add_int8(
 def relu_int8(
     planner: Planner, x: Tensor, scale: float, zero: int, output_scale: float, output_zero: int
 ) -> Tensor:
-    return _finished(planner, dequantised(planner, x, scale, zero), output_scale, output_zero, "relu")
+    return _finished(
+        planner, dequantised(planner, x, scale, zero), output_scale, output_zero, "relu"
+    )
 
 
 @operator(*_et_vk("q8ta_pixel_shuffle"))
@@ -231,4 +237,6 @@ def embedding_4bit(
 
     factors = per_group(scales)
     groups = rows.unflatten(-1, factors.shape[-2], width // factors.shape[-2])
-    return reshape(planner, dequantised(planner, groups, factors, zeros and per_group(zeros)), rows.shape)
+    return reshape(
+        planner, dequantised(planner, groups, factors, zeros and per_group(zeros)), rows.shape
+    )

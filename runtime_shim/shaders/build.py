@@ -44,7 +44,7 @@ def _describe(source: Path, spirv: bytes) -> Shader:
 
 
 def _compile(source: Path) -> bytes:
-    compiler = shutil.which("glslc") or sys.exit("glslc is not installed (apt install glslc)")
+    compiler = shutil.which("glslc") or sys.exit("glslc 2024 or later is needed (package shaderc)")
     cases = [f"-D{name}={number}" for name, number in _describe(source, b"").cases.items()]
     command = [compiler, "-O", "-Werror", "--target-env=vulkan1.1", *cases, str(source), "-o", "-"]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)

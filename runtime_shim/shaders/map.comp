@@ -158,7 +158,9 @@ void main() {
         result_store(at.x, of_ints(first_int(at.y), second_int(at.z), third_int(at.w)));
     } else {
         float value = of_floats(first_float(at.y), second_float(at.z), third_float(at.w));
-        if (WIDE && !(value >= -2147483648.0 && value < 2147483648.0)) fail(OVERFLOW, 0, 0);
+        // PyTorch leaves this cast undefined, and models such as T5 make it and discard it.
+        if (WIDE && (is_nan(value) || is_inf(value))) value = 0.0;
+        if (WIDE && (value < -2147483648.0 || value >= 2147483648.0)) fail(OVERFLOW, 0, 0);
         result_store(at.x, value);
     }
 }

@@ -87,10 +87,13 @@ def _parse(words: memoryview, start: int, end: int) -> list[Instruction]:
 def _known_constants(preamble: list[Instruction], given: Mapping[int, int]) -> dict[int, int]:
     spec_ids = {i[1]: i[3] for i in preamble if i[0] == _DECORATE and i[2] == _SPEC_ID}
     known: dict[int, int] = {}
-    for opcode, *operands in preamble:
+    for instruction in preamble:
+        opcode, *operands = instruction
         if opcode in (_TRUE, _FALSE, _SPEC_TRUE, _SPEC_FALSE, _CONSTANT, _SPEC_CONSTANT):
             default = operands[2] if len(operands) > 2 else opcode in (_TRUE, _SPEC_TRUE)
             value = given.get(spec_ids.get(operands[1], -1), default)
+            if opcode == _SPEC_CONSTANT:  # Validation layers judge some types by the default.
+                instruction[3] = value
             if 0 <= value < _SMALL and len(operands) <= 3:
                 known[operands[1]] = value
         elif opcode == _SPEC_OP:

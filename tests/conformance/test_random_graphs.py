@@ -99,7 +99,9 @@ def test_random_graph(tmp_path, data):
     def inputs_of(length):
         sizes = [length if axis == dynamic else size for axis, size in enumerate(shape)]
         whole = [torch.randint(-6, 7, sizes, generator=generator) for _ in dtypes]
-        return [(x / 4 if t.is_floating_point else x).to(t) for x, t in zip(whole, dtypes, strict=True)]
+        return [
+            (x / 4 if t.is_floating_point else x).to(t) for x, t in zip(whole, dtypes, strict=True)
+        ]
 
     runs = [inputs_of(length) for length in ([7] if dynamic is None else [7, MAX_LENGTH, 4])]
     steps = []

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from runtime_shim.device import list_devices, open_device
 from runtime_shim.device.adapters import MemoryType
-from runtime_shim.device.native import vk
 from runtime_shim.device.instance import validation_messages
 from runtime_shim.device.memory import Memory, Pool
+from runtime_shim.device.native import vk
 from runtime_shim.device.pipelines import Pipelines
 from runtime_shim.device.recording import Recording
 from runtime_shim.free_list import FreeList
@@ -25,7 +25,9 @@ def test_synchronisation_validation_is_really_on():
     with device.exclusive(), recording._recording():
         for _ in range(2):  # Two writes with no barrier between them.
             copy = vk.ffi.new("VkBufferCopy[]", region)
-            vk.lib.vkCmdCopyBuffer(recording._buffer, first.block.buffer, second.block.buffer, 1, copy)
+            vk.lib.vkCmdCopyBuffer(
+                recording._buffer, first.block.buffer, second.block.buffer, 1, copy
+            )
     recording.close()
     pool.close()
     assert "WRITE-AFTER-WRITE" in "".join(validation_messages).replace("_", "-")
@@ -81,7 +83,7 @@ def test_an_edited_header_makes_its_shaders_stale(tmp_path):
     folder = shutil.copytree(build.FOLDER, tmp_path / "shaders")
     assert build.update(folder, write=False) == []
     (folder / "combine.glsl").write_text("// changed\n")
-    assert build.update(folder, write=False) == ["fold", "put"]
+    assert build.update(folder, write=False) == ["fold", "fold_subgroups", "put"]
 
 
 @settings(derandomize=True, max_examples=100, database=None, deadline=None)

@@ -117,9 +117,9 @@ def test_a_budget_passes_to_the_method_in_use(tmp_path):
 
 
 def test_too_small_a_budget_says_what_would_do(path):
-    with load(path, memory_budget=1000) as program:
-        with pytest.raises(InputError, match=r"'0\.weight' needs a memory_budget of") as error:
-            program.run(X)
+    refusal = pytest.raises(InputError, match=r"'0\.weight' needs a memory_budget of")
+    with load(path, memory_budget=1000) as program, refusal as error:
+        program.run(X)
     enough = int(str(error.value).split()[-2].replace(",", ""))
     with load(path, memory_budget=enough) as program:
         assert_matches(program.run(X), mlp()(X))

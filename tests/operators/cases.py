@@ -32,7 +32,8 @@ def bools(*shape):
 
 def case(operator, function, *inputs, weights=(), tolerance=2e-5):
     inputs, weights = (
-        tuple(floats(*t) if isinstance(t, tuple) else t for t in group) for group in (inputs, weights)
+        tuple(floats(*t) if isinstance(t, tuple) else t for t in group)
+        for group in (inputs, weights)
     )
     number = sum(known.operator == operator for known in CASES.values())
     CASES[f"{operator}-{number}"] = Case(operator, function, inputs, weights, tolerance)
@@ -47,12 +48,23 @@ TIES = ints(0, 4, 3, 7, 5).float()
 half = partial(floats, dtype=torch.float16)
 
 # Elementwise
-for name in """abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor isinf isnan log
-    log10 log1p log2 logical_not neg reciprocal round rsqrt sigmoid sin sqrt tan tanh trunc relu
-    sinh cosh""".split():
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor isinf isnan log log10
+    log1p log2 logical_not neg reciprocal round rsqrt sigmoid sin sqrt tan tanh trunc relu sinh
+    cosh"""
+for name in UNARY.split():
     case(name, getattr(torch, name), EDGES)
 case("sign", torch.sign, FINITE)
-for name in "gelu silu hardswish hardsigmoid hardshrink softplus leaky_relu elu hardtanh".split():
+for name in [
+    "gelu",
+    "silu",
+    "hardswish",
+    "hardsigmoid",
+    "hardshrink",
+    "softplus",
+    "leaky_relu",
+    "elu",
+    "hardtanh",
+]:
     case(name, getattr(F, name), FINITE, tolerance=2e-6)
 case("gelu", partial(F.gelu, approximate="tanh"), FINITE, tolerance=2e-6)
 case("elu", F.selu, (3, 5))
@@ -61,16 +73,36 @@ case("sqrt", torch.sqrt, ints(0, 99, 7))
 case("clamp", lambda x: (x.clamp(min=-1), x.clamp(max=0.5), x.clamp(1, -1)), EDGES)
 case("clamp", lambda x: (x.clamp(-(2**24) - 1, 2**40), x.clamp(max=2**24 + 1)), BIG)
 case("clamp", lambda x, y, z: (x.clamp(y, z), x.clamp(max=y)), (3, 5), (5,), (3, 1))
-for name in "add sub mul div maximum minimum atan2 eq ne lt le gt ge".split():
+for name in [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "maximum",
+    "minimum",
+    "atan2",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+]:
     case(name, getattr(torch, name), EDGES[:19, None], EDGES[:19])
     case(name, getattr(torch, name), ints(-5, 5, 3, 1, 5), SIGNED[:, None].int())
-for name in "logical_and logical_or logical_xor".split():
+for name in ["logical_and", "logical_or", "logical_xor"]:
     case(name, getattr(torch, name), TIES, bools(5))
-for name in "bitwise_and bitwise_or bitwise_xor".split():
+for name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
     op = getattr(torch, name)
-    case(name, lambda x, y, m, op=op: (op(x, y), op(x, 6), op(m, m.flip(0))), BIG, BIG.flip(0), bools(9))
+    case(
+        name,
+        lambda x, y, m, op=op: (op(x, y), op(x, 6), op(m, m.flip(0))),
+        BIG,
+        BIG.flip(0),
+        bools(9),
+    )
 case("bitwise_not", lambda *xs: [~x for x in xs], BIG, bools(5), ints(0, 256, 5, dtype=torch.uint8))
-for name, op in dict(fmod=torch.fmod, remainder=torch.remainder).items():
+for name, op in {"fmod": torch.fmod, "remainder": torch.remainder}.items():
     case(name, lambda x, y, op=op: (op(x, y), op(x, 0.7)), floats(9, 1, scale=300), SIGNED / 4)
     case(name, lambda x, y, op=op: (op(x, y), op(x, -3)), torch.cat([BIG, SIGNED])[:, None], SIGNED)
 for mode in ("floor", "trunc"):
@@ -100,6 +132,8 @@ TYPES = torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, tor
 case("_to_copy", lambda x: [x.to(t) for t in TYPES], floats(33, scale=40).abs())
 case("_to_copy", lambda x: [x.to(t) for t in (*TYPES[2:], torch.float32)], BIG * 0 + BIG)
 case("_to_copy", lambda x: x.half().float(), torch.cat([EDGES, EDGES * 7, EDGES / 3e4]))
+
+case("_to_copy", lambda x: torch.where(x < 1, 0, 8 + x.log().long()), torch.arange(4.0))
 
 # Views, copies and creation
 case("permute_copy", lambda x: x.permute(4, 2, 0, 3, 1).reshape(-1, 6), (2, 3, 1, 5, 7))
@@ -132,13 +166,19 @@ case("cat", lambda x: torch.cat([x[:, -2:], x, x[:, :1]], 1) + F.pad(x, (2, 1), 
 for name in ("sum", "mean", "amax", "amin", "var"):
     op = getattr(torch, name)
     dims = ((0,), (-1,), (0, 2), (1, 3), (0, 1, 2, 3))
-    case(name, lambda x, op=op, dims=dims: [op(x, d, keepdim=len(d) == 2) for d in dims], (3, 7, 2, 5))
+    case(
+        name,
+        lambda x, op=op, dims=dims: [op(x, d, keepdim=len(d) == 2) for d in dims],
+        (3, 7, 2, 5),
+    )
     case(name, lambda x, op=op: (op(x, (0,)), op(x, (1,)), op(x, (0, 1))), floats(259, 270) + 1)
 case("sum", lambda x, m: (x.sum(), m.sum(0), m.sum(dtype=torch.float32)), BIG, bools(300, 3))
 case("sum", lambda x: (x.sum(0), x.sum(1), x.mean(0), x.prod(0)), (0, 3))
 case("sum", lambda x: x.sum(-1), half(3, 999) + 1)
 case("prod", lambda x, y: (x.prod(), x.prod(1), y.prod(0)), (3, 5), SIGNED)
-case("any", lambda x, y: (x.any(), x.any(1), y.any((0, 2)), x.all(0), y.all()), bools(3, 2), TIES - 1)
+case(
+    "any", lambda x, y: (x.any(), x.any(1), y.any((0, 2)), x.all(0), y.all()), bools(3, 2), TIES - 1
+)
 for name in ("max", "min"):
     op, arg = getattr(torch, name), getattr(torch, f"arg{name}")
     case(name, lambda x, y, op=op: (op(x), *op(x, 1), *op(y, 0)), TIES, EDGES)
@@ -155,11 +195,21 @@ case("_softmax", lambda x: [x.softmax(d) for d in range(3)], floats(3, 7, 1) - 3
 case("_softmax", lambda x: x.softmax(-1), floats(3, 70001, scale=3), tolerance=1e-4)
 case("_softmax", lambda x: x.softmax(-1), torch.tensor([[-INF, 1, 2], [-INF, -INF, -INF]]))
 case("_log_softmax", lambda x: (x.log_softmax(0), x.log_softmax(1)), floats(5, 333, scale=9))
-case("native_layer_norm", lambda x, w, b: F.layer_norm(x, (13,), w, b), (2, 5, 13), weights=[(13,), (13,)])
+case(
+    "native_layer_norm",
+    lambda x, w, b: F.layer_norm(x, (13,), w, b),
+    (2, 5, 13),
+    weights=[(13,), (13,)],
+)
 case("native_layer_norm", lambda x: F.layer_norm(x, (7, 67)), floats(3, 7, 67) + 9, tolerance=1e-4)
 case("native_layer_norm", lambda x, w: torch.native_layer_norm(x, (5,), w, None, 0.1), (3, 5), (5,))
 case("rms_norm", lambda x, w: F.rms_norm(x, (333,), w, 1e-6), (2, 3, 333), weights=[(333,)])
-case("native_group_norm", lambda x, w, b: F.group_norm(x, 3, w, b), (2, 6, 5, 3), weights=[(6,), (6,)])
+case(
+    "native_group_norm",
+    lambda x, w, b: F.group_norm(x, 3, w, b),
+    (2, 6, 5, 3),
+    weights=[(6,), (6,)],
+)
 case("native_group_norm", lambda x: F.group_norm(x, 1), (1, 2, 12001))
 STATISTICS = [(13,), floats(13).abs() + 0.1, (13,), (13,)]
 case("_native_batch_norm_legit_no_training", F.batch_norm, (2, 13, 3, 5), weights=STATISTICS)
@@ -173,10 +223,17 @@ case("linear", F.linear, (19,), weights=[(3, 19)])
 case("linear", F.linear, (3, 19), (19,))
 case("linear", F.linear, (0, 5), weights=[(3, 5)])
 case("linear", F.linear, half(7, 37), weights=[half(19, 37), half(19)], tolerance=4e-3)
+case("linear", F.linear, half(45, 100), weights=[half(83, 100)], tolerance=4e-3)
 case("linear", F.linear, floats(1, 70).bfloat16(), weights=[floats(19, 70).bfloat16()])
 case("linear", lambda x, w: F.linear(x.transpose(0, 2), w), (12, 3, 5), weights=[(17, 12)])
 for act in (F.relu, F.relu6, F.gelu, partial(F.gelu, approximate="tanh"), F.silu, F.hardswish):
-    case("linear", lambda x, r, w, b, act=act: act(r + F.linear(x, w, b)), (7, 9), (7, 19), weights=[(19, 9), (19,)])
+    case(
+        "linear",
+        lambda x, r, w, b, act=act: act(r + F.linear(x, w, b)),
+        (7, 9),
+        (7, 19),
+        weights=[(19, 9), (19,)],
+    )
 case("linear", lambda x, r, w: (F.linear(x, w) + r).relu(), (7, 9), (2, 1, 19), weights=[(19, 9)])
 case("mm", torch.mm, (7, 37), (37, 19))
 case("mm", torch.mm, (3, 0), (0, 5))
@@ -192,7 +249,13 @@ case(SDPA, sdpa, *QKV)
 case(SDPA, partial(sdpa, is_causal=True, scale=0.3), *QKV)
 case(SDPA, sdpa, *QKV, (2, 1, 5, 7))
 case(SDPA, sdpa, *QKV, bools(5, 7) & (torch.arange(5) > 0)[:, None])
-case(SDPA, partial(sdpa, enable_gqa=True, is_causal=True), (1, 6, 19, 8), (1, 2, 19, 8), (1, 2, 19, 8))
+case(
+    SDPA,
+    partial(sdpa, enable_gqa=True, is_causal=True),
+    (1, 6, 19, 8),
+    (1, 2, 19, 8),
+    (1, 2, 19, 8),
+)
 case(SDPA, sdpa, (1, 33), (250, 33), (250, 4))
 case(SDPA, sdpa, (1, 2, 1400, 4), (1, 2, 401, 4), (1, 2, 401, 4))
 
@@ -228,21 +291,44 @@ conv((1, 3, 2, 3, 4), (3, 17, 2, 3, 1), True, stride=2)
 case("convolution", partial(F.conv2d, padding=1), (1, 5, 6, 7), (19, 5, 3, 3), (19,))
 case("convolution", partial(F.conv2d, groups=5), (1, 5, 6, 7), (5, 1, 3, 3))
 case("convolution", F.conv2d, half(1, 3, 6, 7), weights=[half(5, 3, 3, 3)], tolerance=4e-3)
-case("convolution", partial(F.conv1d, groups=5), half(1, 5, 9), weights=[half(5, 1, 3)], tolerance=4e-3)
-case("convolution", lambda x, w: F.relu(F.conv2d(y := F.conv2d(x, w), w) + y), (2, 7, 5, 3), weights=[(7, 7, 1, 1)])
+case(
+    "convolution",
+    partial(F.conv1d, groups=5),
+    half(1, 5, 9),
+    weights=[half(5, 1, 3)],
+    tolerance=4e-3,
+)
+case(
+    "convolution",
+    lambda x, w: F.relu(F.conv2d(y := F.conv2d(x, w), w) + y),
+    (2, 7, 5, 3),
+    weights=[(7, 7, 1, 1)],
+)
 case("convolution", lambda x, w: F.relu6(F.conv2d(x, w) + x), (2, 7, 5, 3), weights=[(7, 7, 1, 1)])
 
 # Pooling
 max_pool = partial(F.max_pool2d, return_indices=True)
 case("max_pool2d_with_indices", lambda x: max_pool(x, 3, 2, 1), TIES[None] - 9)
-case("max_pool2d_with_indices", lambda x: max_pool(x, (2, 3), 2, 1, (2, 1), ceil_mode=True), (3, 8, 9))
+case(
+    "max_pool2d_with_indices",
+    lambda x: max_pool(x, (2, 3), 2, 1, (2, 1), ceil_mode=True),
+    (3, 8, 9),
+)
 case("max_pool2d_with_indices", lambda x: max_pool(x, 2)[0], EDGES[:48].view(1, 1, 6, 8))
 case("max_pool2d_with_indices", lambda x: F.max_pool1d(x, 3), (2, 3, 11))
-case("max_pool3d_with_indices", lambda x: F.max_pool3d(x, 2, 1, 1, return_indices=True), (1, 2, 3, 4, 5))
+case(
+    "max_pool3d_with_indices",
+    lambda x: F.max_pool3d(x, 2, 1, 1, return_indices=True),
+    (1, 2, 3, 4, 5),
+)
 case("adaptive_max_pool2d", lambda x: F.adaptive_max_pool2d(x, (3, 7), True), (1, 2, 7, 5))
 case("adaptive_max_pool3d", lambda x: F.adaptive_max_pool3d(x, 2, True), (1, 2, 3, 4, 5))
-for options in ({}, dict(count_include_pad=False), dict(divisor_override=5)):
-    case("avg_pool2d", partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True, **options), (2, 3, 8, 7))
+for options in ({}, {"count_include_pad": False}, {"divisor_override": 5}):
+    case(
+        "avg_pool2d",
+        partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True, **options),
+        (2, 3, 8, 7),
+    )
 case("avg_pool3d", lambda x: F.avg_pool3d(x, (1, 2, 3)), (1, 2, 3, 5, 7))
 case("_adaptive_avg_pool2d", lambda x: F.adaptive_avg_pool2d(x, (3, 7)), (2, 3, 9, 5))
 case("_adaptive_avg_pool3d", lambda x: F.adaptive_avg_pool3d(x, (2, 3, 2)), (1, 2, 3, 5, 7))
@@ -254,29 +340,67 @@ case("embedding", F.embedding, ints(0, 37, 9), weights=[half(37, 13)])
 case("embedding", F.embedding, ints(0, 7, 9), (7, 3))
 for mode in ("sum", "mean", "max"):
     bag = partial(F.embedding_bag, mode=mode, padding_idx=2)
-    case("_embedding_bag_forward_only", lambda i, o, w, bag=bag: bag(i, w, o), ints(0, 5, 11), torch.tensor([0, 3, 3, 9]), weights=[(5, 7)])
-case("index_select", lambda x, i: (x.index_select(1, i), x.index_select(0, i)), (5, 7, 3), ints(0, 5, 9))
+    case(
+        "_embedding_bag_forward_only",
+        lambda i, o, w, bag=bag: bag(i, w, o),
+        ints(0, 5, 11),
+        torch.tensor([0, 3, 3, 9]),
+        weights=[(5, 7)],
+    )
+case(
+    "index_select",
+    lambda x, i: (x.index_select(1, i), x.index_select(0, i)),
+    (5, 7, 3),
+    ints(0, 5, 9),
+)
 case("gather", lambda x, i: x.gather(1, i), (4, 7, 3), ints(0, 7, 3, 9, 2))
 case("gather", lambda x, i: x.gather(0, i), ints(-(2**30), 2**30, 20001), ints(0, 20001, 99))
-case("index", lambda x, i, j: (x[i], x[:, i, j], x[i, :, j], x[..., j]), (5, 6, 7), ints(-5, 5, 3, 1), ints(-6, 6, 4))
+case(
+    "index",
+    lambda x, i, j: (x[i], x[:, i, j], x[i, :, j], x[..., j]),
+    (5, 6, 7),
+    ints(-5, 5, 3, 1),
+    ints(-6, 6, 4),
+)
 ROWS = torch.tensor([3, 0, -1])
 case("index_put", lambda x, i, v: x.index_put((i,), v), (5, 3), ROWS, (3,))
 case("index_put", lambda x, i, v: x.index_copy(1, i % 5, v), half(2, 5, 3), ROWS, half(2, 3, 3))
-case("index_put", lambda x, i, j, v: x.index_put((i, j), v, True), (3, 2), ints(0, 3, 99), ints(0, 2, 99), (99,))
+case(
+    "index_put",
+    lambda x, i, j, v: x.index_put((i, j), v, True),
+    (3, 2),
+    ints(0, 3, 99),
+    ints(0, 2, 99),
+    (99,),
+)
 case("index_put", lambda x, m, v: x.index_put((m,), v), (5, 3), bools(5), ())
 PLACES = floats(3, 7).argsort(1)[:2, :4]
 case("scatter", lambda x, i, v: (x.scatter(1, i, v), x.scatter(1, i, 2.5)), (3, 7), PLACES, (3, 5))
 case("scatter_add", lambda x, i, v: x.scatter_add(0, i, v), BIG, ints(0, 4, 70), ints(-9, 9, 70))
 case("scatter_add", lambda x, i, v: x.scatter_add(0, i, v), (20001,), ints(0, 20001, 70), (70,))
 for how in ("sum", "prod", "mean", "amax", "amin"):
-    case("scatter_reduce", lambda x, i, v, how=how: [x.scatter_reduce(1, i, v, how, include_self=s) for s in (True, False)], (3, 7), ints(0, 7, 3, 9), (3, 9))
+    case(
+        "scatter_reduce",
+        lambda x, i, v, how=how: [
+            x.scatter_reduce(1, i, v, how, include_self=s) for s in (True, False)
+        ],
+        (3, 7),
+        ints(0, 7, 3, 9),
+        (3, 9),
+    )
 
 # Resampling
-for options in (dict(size=(7, 4)), dict(scale_factor=(2, 1.7))):
+for options in ({"size": (7, 4)}, {"scale_factor": (2, 1.7)}):
     case("upsample_nearest2d", partial(F.interpolate, **options), (2, 3, 5, 9))
     for corners in (False, True):
-        case("upsample_bilinear2d", partial(F.interpolate, mode="bilinear", align_corners=corners, **options), (2, 3, 5, 9))
+        case(
+            "upsample_bilinear2d",
+            partial(F.interpolate, mode="bilinear", align_corners=corners, **options),
+            (2, 3, 5, 9),
+        )
 for index, mode in enumerate(("bilinear", "nearest", "bicubic")):
     for turn, padding in enumerate(("zeros", "border", "reflection")):
-        sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=(index + turn) % 2 == 0)
+        sample = partial(
+            F.grid_sample, mode=mode, padding_mode=padding, align_corners=(index + turn) % 2 == 0
+        )
         case("grid_sampler_2d", sample, (2, 3, 5, 7), floats(2, 4, 6, 2, scale=1.3))

@@ -76,6 +76,6 @@ def test_an_int64_range_past_32_bits_is_an_error(tmp_path):
 
 def test_integer_division_by_zero_is_an_error(tmp_path):
     x = torch.tensor([4, 2])
-    with exported(tmp_path, torch.floor_divide, x, x + 1) as program:
-        with pytest.raises(InputError, match="division by zero"):
-            program.run(x, x * 0)
+    program = exported(tmp_path, torch.floor_divide, x, x + 1)
+    with program, pytest.raises(InputError, match="division by zero"):
+        program.run(x, x * 0)

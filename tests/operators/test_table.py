@@ -1,17 +1,39 @@
 import pytest
+import torch
 
 import runtime_shim.operators
 import vulkan_backend.operators
-from tests.harness import Function, check
+from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
 from tests.operators.cases import CASES
+
+_PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", "scaled_dot_product_attention"
+PRODUCTS = [name for name, case in CASES.items() if case.operator in _PRODUCTS]
+FOR_HALVES = ["half", "cooperative"]
+TEAMS = {"sum", "mean", "_softmax", "_log_softmax", "native_layer_norm", "rms_norm"}
+
+
+def run(name, devices, folder):
+    case = CASES[name]
+    model = Function(case.function, case.weights)
+    report = check(model, case.inputs, folder / "m.pte", tolerance=case.tolerance, devices=devices)
+    assert case.operator in {call.split(".")[-2] for call in report.delegated if "." in call}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, tmp_path):
-    case = CASES[name]
-    model = Function(case.function, case.weights)
-    report = check(model, case.inputs, tmp_path / "m.pte", tolerance=case.tolerance)
-    assert case.operator in {call.split(".")[-2] for call in report.delegated if "." in call}
+    """Products also take turns at the variants; those of float16 always get theirs."""
+    devices = [*DEVICES, *["plain GPU"] * (CASES[name].operator in TEAMS)]
+    if name in PRODUCTS:
+        others = [device for device in VARIANT_DEVICES if device not in FOR_HALVES]
+        halves = CASES[name].inputs[0].dtype == torch.float16
+        devices += FOR_HALVES if halves else [others[PRODUCTS.index(name) % len(others)]]
+    run(name, devices, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_every_variant(name, tmp_path):
+    run(name, VARIANT_DEVICES, tmp_path)
 
 
 def test_the_runtime_has_every_operator_that_export_writes():

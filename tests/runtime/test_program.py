@@ -151,10 +151,18 @@ def test_wrong_options(path, options):
 
 
 def test_the_public_api_is_pinned():
-    assert runtime_shim.__all__ == ["Program", "Signature", "ValueSpec", "load"]
+    assert runtime_shim.__all__ == [
+        "DeviceArray",
+        "Program",
+        "Runtime",
+        "Signature",
+        "ValueSpec",
+        "Verification",
+        "load",
+    ]
     parameters = inspect.signature(runtime_shim.load).parameters
     assert list(parameters) == ["source", "data", "device", "verify", "memory_budget"]
     assert {name for name in vars(runtime_shim.Program) if not name.startswith("_")} == {
         *("methods", "objects", "device", "stats"),
-        *("run", "prepare", "prepack", "reset", "close"),
+        *("run", "run_on_device", "prepare", "prepack", "reset", "close"),
     }

@@ -1,0 +1,51 @@
+// Each thread folds one line of `steps` elements. With SCAN it stores every partial result.
+#define ARGUMENTS int count; int steps; int source_stride; int result_stride; float scale;
+#include "common.glsl"
+#include "math.glsl"
+
+layout(local_size_x = 64) in;
+layout(constant_id = 8) const int RANK = 1;
+layout(constant_id = 9) const int FOLD = 0;
+layout(constant_id = 10) const bool SCAN = false;
+layout(constant_id = 11) const int TEAM = 1;  // More only for sums of floats.
+
+OUTPUT(0, result)
+INPUT(1, source)
+STATUS(2)
+const bool WIDE = result_encoding == I64;
+#include "integers.glsl"
+#include "combine.glsl"
+#include "team.glsl"
+
+#define FOLD_LINE(type, load, finish)                                   \
+    type total = load(at.y);                                            \
+    for (int k = 1; k < last; k++) {                                    \
+        if (SCAN) result_store(at.x + (k - 1) * write_step, total);     \
+        total = combine(total, load(at.y + k * read_step));             \
+    }                                                                   \
+    result_store(at.x + (last - 1) * write_step, finish);
+
+void sum_as_team() {
+    int line = THREAD_INDEX / TEAM, member = int(gl_LocalInvocationID.x) % TEAM;
+    ivec4 at = locate(min(line, count - 1), 0, RANK);
+    float total = 0.0;
+    for (int k = member; k < steps; k += TEAM) total += source_float(at.y + k * source_stride);
+    total = team_fold(total, false);
+    if (member == 0 && line < count) result_store(at.x, total * scale);
+}
+
+void main() {
+    if (TEAM > 1) {
+        sum_as_team();
+        return;
+    }
+    int i = THREAD_INDEX;
+    if (i >= count) return;
+    ivec4 at = locate(i, 0, RANK);
+    int last = steps, read_step = source_stride, write_step = result_stride;
+    if (holds_floats(result_encoding)) {
+        FOLD_LINE(float, source_float, total * scale)
+    } else {
+        FOLD_LINE(int, source_int, total)
+    }
+}

@@ -1,0 +1,130 @@
+"""Times each variant of a program's matrix products, on random data of the same shapes."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime_shim.kernels.elementwise import copy_of
+from runtime_shim.kernels.gemm import Product, multiply
+from runtime_shim.kernels.variants import BASELINE, Problem, Variant
+from runtime_shim.plan import Plan
+from runtime_shim.planner import Planner
+from runtime_shim.program import Program
+from runtime_shim.resources import Resources
+from runtime_shim.tensor import F16, F32, Formula, Scratch, Tensor
+from runtime_shim.tracing import Trace
+from runtime_shim.tuning_cache import add_choices
+
+_RUNS = 3
+_WORK_PER_RUN = 1 << 26  # Small products are repeated up to this, so that submitting is no part.
+_MARGIN = 0.95  # What a variant must take of the default's time, to rule out noise.
+
+
+@dataclass(frozen=True)
+class Tuned:
+    problem: str
+    default: str
+    winner: str
+    seconds: dict[str, float]
+    """By variant."""
+    wrong: list[str]
+    """Variants whose answer differs from the baseline kernel's. They cannot win."""
+
+
+def tune(program: Program, progress: Callable[[int, int], None] | None = None) -> list[Tuned]:
+    """Tune for the shapes that the program has run or prepared. Later loads use the winners."""
+    engine = program._engine
+    if engine is None:
+        return []
+    traces = [trace for delegate in engine.delegates for trace in delegate.traces()]
+    products = {problem: product for t in traces for problem, product in t.products.items()}
+    results = []
+    for problem, product in products.items():
+        with engine.device.exclusive():
+            resources = Resources(engine.device, None)
+            try:
+                results.append(_race(problem, product, resources))
+            finally:
+                engine.device.queue.drain()
+                resources.close()
+        if progress:
+            progress(len(results), len(products))
+    add_choices(engine.device, {result.problem: result.winner for result in results})
+    return results
+
+
+def _race(problem: Problem, product: Product, resources: Resources) -> Tuned:
+    limits = resources.device.limits
+    product, inputs = _with_random_operands(product, problem.halves)
+    repeats = min(max(_WORK_PER_RUN // problem.work, 1), 64)
+    default = problem.choose(limits)
+    expected, _ = _measure(product, inputs, BASELINE, 1, resources)
+    rounds = product.operands["result"].dtype == F16
+    allowed = (4e-3 if rounds else 1e-4) * np.abs(expected).max()
+    seconds, wrong = {}, []
+    for variant in problem.candidates(limits):
+        if variant.tile == 1 and problem.rows > 4 and variant != default:
+            continue  # It reads every weight once for each row.
+        answer, seconds[variant.name] = _measure(product, inputs, variant, repeats, resources)
+        if not np.abs(answer - expected).max() <= allowed:
+            wrong.append(variant.name)
+    scores = {
+        name: taken * (_MARGIN if name == default.name else 1)
+        for name, taken in seconds.items()
+        if name not in wrong
+    }
+    winner = min(scores, key=scores.__getitem__, default=BASELINE.name)
+    return Tuned(str(problem), default.name, winner, seconds, wrong)
+
+
+def _with_random_operands(
+    product: Product, halves: bool
+) -> tuple[Product, list[tuple[Tensor, np.ndarray]]]:
+    random = np.random.default_rng(0)
+    operands, inputs = dict(product.operands), []
+    for name, tensor in product.operands.items():
+        old = tensor.storage
+        if isinstance(old, Formula):
+            continue
+        storage = Scratch(old.encoding, old.size, old.granule)
+        operands[name] = dataclasses.replace(tensor, storage=storage)
+        if not old.encoding.is_float:
+            values = random.integers(0, 256, storage.nbytes, np.uint8)
+        else:
+            values = random.random(old.size, np.float32) - 0.5
+            values = (values.astype(np.float16) if halves else values).astype(old.encoding.numpy)
+        inputs.append((operands[name], values))
+    return dataclasses.replace(product, operands=operands), inputs
+
+
+def _measure(
+    product: Product,
+    inputs: list[tuple[Tensor, np.ndarray]],
+    variant: Variant,
+    repeats: int,
+    resources: Resources,
+) -> tuple[np.ndarray, float]:
+    planner = Planner(resources.device.limits, resources.weights.piece_bytes, {})
+    for _ in range(repeats):
+        multiply(planner, product, variant)
+    timed = len(planner.dispatches)
+    answer = copy_of(planner, product.operands["result"], F32)
+    tensors: list[Tensor | int] = [tensor for tensor, _ in inputs]
+    whole = Plan(Trace(tensors, [answer], planner.dispatches, {}), resources)
+    product_only = Plan(Trace(tensors, [], planner.dispatches[:timed], {}), resources)
+    try:
+        (values,) = whole.run([array for _, array in inputs], str)
+        product_only.run([array for _, array in inputs], str)
+        times = []
+        for _ in range(_RUNS):
+            start = time.perf_counter()
+            product_only.replay()
+            times.append(time.perf_counter() - start)
+    finally:
+        resources.device.queue.drain()
+        whole.close()
+        product_only.close()
+    return np.asarray(values), min(times) / repeats

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import vulkan_backend
+from runtime_shim import tuning
+from runtime_shim.kernels import variants
+from runtime_shim.tuning_cache import add_choices, choices_path
+from tests.harness import assert_matches, load
+from vkpte.cli import run_app
+
+MODEL, X = nn.Sequential(nn.Linear(24, 20)).requires_grad_(False), torch.randn(9, 24)
+PROBLEM = "1x9x20x24 f32"
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("VKPTE_CACHE", str(tmp_path / "cache"))
+    vulkan_backend.export(MODEL, (X,), tmp_path / "m.pte")
+    return tmp_path / "m.pte"
+
+
+def shaders_of(program):
+    assert_matches(program.run(X), MODEL(X))
+    (trace,) = program._engine.delegates[0].traces()
+    return {dispatch.kernel.shader for dispatch in trace.dispatches}
+
+
+def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run_app(["tune", str(path), "--json"])
+    (result,) = json.loads(capsys.readouterr().out)
+    assert (result["problem"], result["wrong"]) == (PROBLEM, [])
+    assert {"registers", "shared"} <= result["seconds"].keys()
+    with load(path) as program:
+        device = program._engine.device
+        assert json.loads(choices_path(device).read_text()) == {PROBLEM: result["winner"]}
+    add_choices(device, {PROBLEM: "shared"})
+    with load(path) as program:
+        assert shaders_of(program) == {"gemm_shared"}
+    choices_path(device).write_text("[damaged")
+    with load(path) as program:
+        assert shaders_of(program) < {"gemm", "gemm_lanes"}
+
+
+def test_a_fast_but_wrong_variant_cannot_win(path, monkeypatch):
+    # It claims twice the columns that its shader makes, so it leaves half of the result undone.
+    broken = variants.Variant("broken", "gemm", 8, 8, 4, panels=2)
+    monkeypatch.setitem(variants.VARIANTS, "broken", broken)
+    with load(path) as program:
+        program.prepare()
+        (result,) = tuning.tune(program)
+    assert result.wrong == ["broken"] != [result.winner]
