@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from serialization import vk_graph as vk
+from serialization.stock_kernels import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
 from vulkan_backend.blob import Blob
 from vulkan_backend.ir import Call, Graph, Size, Tensor
 
@@ -61,7 +62,8 @@ class _Builder:
     def index(self, arg: Any) -> int:
         if isinstance(arg, Tensor | Size):
             if arg not in self.indices:
-                self._add(arg, self._tensor(arg) if isinstance(arg, Tensor) else vk.SymInt())
+                value = self._tensor(arg) if isinstance(arg, Tensor) else vk.SymInt(_int32(arg))
+                self._add(arg, value)
             return self.indices[arg]
         literal = self._list(arg) if isinstance(arg, list) else arg
         if isinstance(literal, _UNSTATED):
@@ -87,14 +89,24 @@ class _Builder:
         return vk.ValueList(tuple(map(self.index, items)))
 
     def _tensor(self, tensor: Tensor) -> vk.VkTensor:
-        datatype, constant_id = _DATATYPES[tensor.dtype], -1
+        constant_id = -1
         if tensor.constant is not None:
-            if tensor.dtype == torch.bfloat16:
-                # Only `vkpte.bfloat16_bits` reads it, and knows what the 16 bits mean.
-                datatype = vk.VkDataType.FLOAT16
             blob = Blob(tensor.constant, tensor.dtype)
             constant_id = len(self.blobs)
             self.blobs.append(blob)
             self.graph.constants.append(vk.VkBytes(vk.NAMED_OFFSET, blob.size, blob.key))
-        staging = _DATATYPES[tensor.interface] if tensor.interface else vk.VkDataType.UNSET
-        return vk.VkTensor(datatype, tensor.shape, constant_id, staging_datatype=staging)
+        return describe(tensor, constant_id)
+
+
+def describe(tensor: Tensor, constant_id: int) -> vk.VkTensor:
+    datatype = _DATATYPES[tensor.dtype]
+    if constant_id >= 0 and tensor.dtype == torch.bfloat16:
+        # Only `vkpte.bfloat16_bits` reads it, and knows what the 16 bits mean.
+        datatype = vk.VkDataType.FLOAT16
+    place = (TEXTURE, CHANNELS_PACKED) if tensor.texture else (BUFFER, WIDTH_PACKED)
+    staging = _DATATYPES[tensor.interface] if tensor.interface else vk.VkDataType.UNSET
+    return vk.VkTensor(datatype, tensor.shape, constant_id, -1, *place, staging)
+
+
+def _int32(size: Size) -> int:
+    return max(-(2**31), min(size.bound, 2**31 - 1))

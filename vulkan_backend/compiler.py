@@ -12,6 +12,7 @@ from vulkan_backend.ir import Call
 from vulkan_backend.options import Options
 from vulkan_backend.reader import Partition, read_graph
 from vulkan_backend.signature import Weight
+from vulkan_backend.stock.naming import prefix_own_forms
 
 
 @dataclass
@@ -38,4 +39,6 @@ def compile_partition(
     graph = read_graph(partition, weights, state_names)
     passes.run(graph, options)
     built, blobs = builder.build(graph)
-    return Compiled(write_delegate(built), blobs, builder.chain(graph))
+    chain = builder.chain(graph)
+    prefix_own_forms(built, chain, partition.calls)
+    return Compiled(write_delegate(built), blobs, chain)

@@ -27,15 +27,17 @@ class Origin:
 
 @dataclass(eq=False)
 class Tensor:
-    """`shape` holds upper bounds if `dynamic`. `node` names the FX node with the same value."""
+    """`shape` holds upper bounds on the `dynamic` axes. `node` names an FX node of equal value."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     node: str = ""
-    dynamic: bool = False
+    dynamic: tuple[int, ...] = ()
     constant: Constant | None = None
     interface: torch.dtype | None = None
     """The dtype that the caller sees, when the tensor is stored in a narrower one."""
+    texture: bool = False
+    """ExecuTorch's C++ runtime holds it as a channels-packed texture, and not as a buffer."""
 
     @property
     def numel(self) -> int:
@@ -52,9 +54,10 @@ class Tensor:
 
 @dataclass(eq=False)
 class Size:
-    """An integer that is known only at run time."""
+    """An integer that is known only at run time. It is `bound` when all inputs are largest."""
 
     node: str = ""
+    bound: int = 0
 
 
 Value = Tensor | Size

@@ -102,9 +102,10 @@ def _declare(example: Any, node: str) -> Any:
     if isinstance(example, list | tuple):
         return [_declare(item, "") for item in example]
     if not isinstance(example, torch.Tensor):
-        return Size(node)
+        return Size(node, sizes.at_largest(example))
     shape = tuple(sizes.bounds(size)[1] or 0 for size in example.shape)
-    return Tensor(example.dtype, shape, node, not all(map(sizes.is_static, example.shape)))
+    dynamic = tuple(axis for axis, size in enumerate(example.shape) if not sizes.is_static(size))
+    return Tensor(example.dtype, shape, node, dynamic)
 
 
 def _evaluator(name: str, op: Any) -> Callable[..., Any] | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import Mod, PythonMod
+from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
 
 
 def bounds(size: Any) -> tuple[int, int | None]:
@@ -12,6 +12,24 @@ def bounds(size: Any) -> tuple[int, int | None]:
         return size, size
     span = size.node.shape_env.bound_sympy(size.node.expr)
     return _finite(span.lower) or 0, _finite(span.upper)
+
+
+def at_largest(size: Any) -> int:
+    """The value when every symbol in it is at its upper bound, or 0 if one has none."""
+    if not hasattr(size, "node"):
+        return int(size)
+    expr, ranges = size.node.expr, size.node.shape_env.var_to_range
+    uppers = {symbol: ranges[symbol].upper for symbol in expr.free_symbols}
+    if not all(upper.is_Integer for upper in uppers.values()):
+        return 0
+    return _finite(expr.xreplace(uppers)) or 0
+
+
+def follows_inputs(size: Any) -> bool:
+    """Whether a size is never clamped, and meets its bound when the inputs meet theirs."""
+    if is_static(size):
+        return True
+    return not size.node.expr.has(Min, Max) and at_largest(size) == bounds(size)[1]
 
 
 def is_static(size: Any) -> bool:

@@ -52,7 +52,11 @@ def test_to_edge_transform_and_lower_keeps_linear_and_attention_whole():
     program = torch.export.export(model, inputs)
     edge = exir.to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()])
     content = edge.to_executorch().buffer
-    whole = ["aten.linear.default", "aten.scaled_dot_product_attention.default", "aten.add.Tensor"]
+    whole = [
+        "aten.linear.default",
+        "vkpte.aten.scaled_dot_product_attention.default",
+        "aten.add.Tensor",
+    ]
     assert names(content) == [whole]
     assert_runs_like(model, content, [inputs])
 

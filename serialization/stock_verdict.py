@@ -1,0 +1,86 @@
+"""Whether ExecuTorch's C++ runtime can run a file, and which calls stop it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from serialization import pte
+from serialization.delegate_blob import BACKEND_ID, read_delegate
+from serialization.dtypes import ScalarType
+from serialization.stock_calls import PREFIX, Fault, judge, operands
+from serialization.stock_operators import CPU_KERNELS, REVISION
+from serialization.vk_graph import VkGraph
+
+_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class StockCalls:
+    """The calls to one operator, in one method, that share a reason."""
+
+    operator: str
+    reason: str
+    method: str
+    count: int
+
+
+@dataclass(frozen=True)
+class StockVerdict:
+    runs: bool
+    stops: tuple[StockCalls, ...]
+    """The calls that the runtime refuses, or computes wrongly."""
+    differences: tuple[StockCalls, ...]
+    """The calls that run, but differ from PyTorch in precision or on unusual values."""
+
+    def lines(self, everything: bool = True) -> list[str]:
+        lines = [f"ExecuTorch's C++ runtime ({REVISION}) can{'not' * (not self.runs)} run it"]
+        listed = [("stops", calls) for calls in self.stops]
+        listed += [("differs", calls) for calls in self.differences]
+        shown = listed if everything else listed[:_SHOWN]
+        for kind, calls in shown:
+            count = f" x{calls.count}" * (calls.count > 1)
+            lines.append(f"  {kind}: {calls.operator}{count} in {calls.method}: {calls.reason}")
+        if len(shown) < len(listed):
+            lines.append(f"  and {len(listed) - len(shown)} more, which `vkpte inspect` lists")
+        return lines
+
+
+def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
+    """Other backends' delegates, and the CPU kernels' own limits, are not judged."""
+    counts = Counter(
+        (operator, fault, method.name) for method in methods for operator, fault in _faults(method)
+    )
+    found: dict[bool, list[StockCalls]] = {True: [], False: []}
+    for (operator, fault, method), count in counts.items():
+        found[fault.stops].append(StockCalls(operator, fault.reason, method, count))
+    return StockVerdict(not found[True], tuple(found[True]), tuple(found[False]))
+
+
+def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
+    for step in method.instructions:
+        if isinstance(step, pte.KernelCall) and method.operators[step.operator] not in CPU_KERNELS:
+            yield method.operators[step.operator], Fault("the runtime has no such CPU kernel")
+        if isinstance(step, pte.DelegateCall) and _passes_bfloat16(method, step):
+            yield BACKEND_ID, Fault("it takes and gives no bfloat16")
+    resized = any(isinstance(value, pte.Tensor) and value.dynamic for value in method.values)
+    for blob in dict.fromkeys(d.blob for d in method.delegates if d.backend == BACKEND_ID):
+        yield from _graph_faults(read_delegate(blob)[0], resized)
+
+
+def _passes_bfloat16(method: pte.Method, call: pte.DelegateCall) -> bool:
+    values = (method.values[index] for index in call.args)
+    return method.delegates[call.delegate].backend == BACKEND_ID and any(
+        isinstance(value, pte.Tensor) and value.layout.scalar_type == ScalarType.bfloat16
+        for value in values
+    )
+
+
+def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:
+    for call in graph.chain:
+        name = call.name.removeprefix(PREFIX)
+        fault = judge(name, operands(graph, call), resized)
+        if name != call.name:
+            # The name stops the runtime. The form says why it was given that name.
+            yield call.name, Fault(fault.reason if fault else "only vkpte's runtime has this form")
+        elif fault:
+            yield call.name, fault

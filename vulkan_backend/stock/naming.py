@@ -1,0 +1,36 @@
+"""The default target: a call keeps its stock name only if the C++ runtime would get it right."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from serialization.stock_calls import PREFIX, judge, operands
+from serialization.vk_graph import VkGraph
+from vulkan_backend import nodes, sizes
+from vulkan_backend.ir import Call, Tensor
+
+
+def prefix_own_forms(built: VkGraph, chain: Sequence[Call], sources: Iterable[Node]) -> None:
+    """That runtime then refuses the file at load. `sources` are the partition's FX calls."""
+    resizable = all(map(can_resize, sources))
+    for position, (written, call) in enumerate(zip(built.chain, chain, strict=True)):
+        if call.name.startswith(PREFIX):
+            continue
+        values = [*call.inputs(), *call.outputs]
+        resized = any(not isinstance(value, Tensor) or value.dynamic for value in values)
+        # The file says float32 for these, so the table cannot see them.
+        wide = any(isinstance(value, Tensor) and value.dtype == torch.bfloat16 for value in values)
+        if (
+            wide
+            or (resized and not resizable)
+            or judge(call.name, operands(built, written), resized)
+        ):
+            built.chain[position] = replace(written, name=PREFIX + call.name)
+
+
+def can_resize(node: Node) -> bool:
+    """The C++ runtime starts from the bounds, and works sizes out only when an input differs."""
+    tensors = (v for v in nodes.leaves(nodes.example(node)) if isinstance(v, torch.Tensor))
+    return all(sizes.follows_inputs(size) for tensor in tensors for size in tensor.shape)
