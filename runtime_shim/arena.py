@@ -8,6 +8,7 @@ from runtime_shim.device.memory import Allocation, Pool
 from runtime_shim.free_list import FreeList, round_up
 from runtime_shim.planner import Dispatch
 from runtime_shim.tensor import Scratch, Storage
+from serialization.errors import DeviceMemoryError
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ class Arena:
         return sum(chunk.size for chunk in self._chunks.values())
 
     def reserve(self, layout: Layout) -> None:
+        # A driver that shares the host's memory may promise more than exists, and then be killed.
+        if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._pool.heap_bytes:
+            raise DeviceMemoryError(
+                f"the activations need {sum(layout.chunk_bytes):,} bytes, and the device has "
+                f"{self._pool.heap_bytes:,}; use a smaller batch or shorter inputs"
+            )
         for index, size in enumerate(layout.chunk_bytes):
             if index in self._chunks and self._chunks[index].size < size:
                 self.generation += 1

@@ -50,6 +50,8 @@ class HostData:
         self._model.check_unchanged(blob)
         if self._verify and tensor.external:
             self._model.check(tensor.name, raw.data)
+        elif self._verify:
+            self._model.check_constants()
         return raw
 
 

@@ -25,6 +25,7 @@ from runtime_shim.tensor import (
 )
 from runtime_shim.weights.weight import Weight
 from serialization.errors import InputError, UnsupportedError
+from serialization.limits import MAX_DISPATCHES
 
 WORKGROUP = 64
 MAX_WORK = 1 << 33
@@ -112,6 +113,10 @@ class Planner:
             return InputError(f"{label} needs a memory_budget of at least {size * 8:,} bytes")
         return UnsupportedError(f"it needs {size:,} bytes at once, and the device binds {limit:,}")
 
+    def check_room(self, dispatches: int) -> None:
+        if len(self.dispatches) + dispatches > MAX_DISPATCHES:
+            raise UnsupportedError(f"its work is past the limit of {MAX_DISPATCHES:,} dispatches")
+
     def _binding_bytes(self, storage: Storage) -> int:
         limit = self.limits.max_binding_bytes
         return min(limit, self._piece_bytes) if isinstance(storage, Weight) else limit
@@ -140,6 +145,7 @@ class Planner:
         """Run a shader. Its operands, arguments and constants are passed by their GLSL names."""
         if threads == 0:
             return
+        self.check_room(1)
         if len(axes) > _MAX_AXES or threads > INT_MAX - workgroup:
             raise UnsupportedError(f"{threads:,} threads over {len(axes)} axes are too many")
         spec = manifest()[shader]

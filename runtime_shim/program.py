@@ -38,7 +38,7 @@ def load(
     Args:
         data: .ptd files. Those beside the .pte are found without being named.
         device: an index or part of a name, as `vkpte devices` lists them. Default: the best.
-        verify: check each weight against its SHA256 as it is read.
+        verify: check the file against its digest, and each weight against its key as it is read.
         memory_budget: the most bytes of weights that may be resident; the rest are streamed.
     """
     is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
@@ -50,7 +50,7 @@ def load(
         if not isinstance(memory_budget, int | np.integer) or memory_budget <= 0:
             raise InputError(f"memory_budget must be a positive integer, not {memory_budget!r}")
         memory_budget = int(memory_budget)
-    return Program(Model(source, files), device, verify, memory_budget)
+    return Program(Model(source, files, verify), device, verify, memory_budget)
 
 
 class Program:

@@ -28,7 +28,8 @@ def write_inline(file: BinaryIO, model: Model) -> None:
             replaced[delegate.segment] = _inline_blob(model, model.graphs[delegate.blob])
     entries = [Entry.of(key, model.data[key]) for key in kept]
     if METADATA_KEY in model.data:
-        metadata = dataclasses.replace(model.metadata, data_files=[])
+        # Checking a seal would read the delegates' blobs, and so every weight, at load.
+        metadata = dataclasses.replace(model.metadata, data_files=[], sealed=False)
         entries.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
     rewrite_pte(file, model.program, entries, replaced)
 

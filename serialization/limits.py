@@ -20,5 +20,8 @@ MAX_LIST_DEPTH = 4
 
 MAX_METADATA_BYTES = 64 * 2**20
 
-MAX_INSTRUCTIONS_PER_RUN = 10_000_000
+MAX_INSTRUCTIONS_PER_RUN = 1_000_000
 """Stops a method whose jumps never end."""
+
+MAX_DISPATCHES = 1_000_000
+"""Shader launches in one run of a delegate. A large call takes several."""

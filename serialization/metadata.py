@@ -57,6 +57,8 @@ class Metadata:
     data_files: list[str] = field(default_factory=list)
     """Bare names of the .ptd files, which are looked for beside the .pte."""
     cpu_operators: list[CpuOperator] = field(default_factory=list)
+    sealed: bool = False
+    """The header is followed by digests of the file's other bytes."""
 
     def to_bytes(self) -> bytes:
         content = {"version": VERSION, **dataclasses.asdict(self)}

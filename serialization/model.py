@@ -13,9 +13,10 @@ from serialization.delegate_blob import BACKEND_ID, read_delegate
 from serialization.errors import FormatError, IntegrityError, MissingDataError, VkpteError
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.metadata import METADATA_KEY, Metadata
-from serialization.named_data import NamedDataMap, is_digest
+from serialization.named_data import NamedDataMap, promised_digest
 from serialization.ptd import PtdFile, read_ptd
 from serialization.pte_reader import read_pte
+from serialization.seal import Seal
 from serialization.vk_graph import VkGraph
 
 Source = StrPath | bytes | bytearray | memoryview
@@ -30,7 +31,7 @@ class Graph:
 class Model:
     """Opening reads the structure and no weight. Files stay open until `close()`."""
 
-    def __init__(self, source: Source, data: Iterable[Source] = ()) -> None:
+    def __init__(self, source: Source, data: Iterable[Source] = (), verify: bool = True) -> None:
         self._stamps: dict[ByteRange, Hashable] = {}
         self.data_files: list[PtdFile] = []
         self.graphs: dict[ByteRange, Graph] = {}
@@ -40,7 +41,13 @@ class Model:
         try:
             self.program = read_pte(self._open(source))
             self.origin = self.program.file.origin
+            self._seal = Seal.open(self.program) if verify else None
             self.metadata = self._read_metadata()
+            if verify and self.metadata.sealed and not self._seal:
+                raise IntegrityError(
+                    f"{self.origin}: the digest that its metadata promises is gone; the file is "
+                    "damaged, or another tool rewrote it, in which case load it unverified"
+                )
             self.data = NamedDataMap(self.program.named_data)
             self._read_methods()
             for item in data:
@@ -50,6 +57,11 @@ class Model:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def sealed(self) -> bool:
+        """Whether the file has a digest of its structure, which has then been checked."""
+        return self._seal is not None
 
     def missing(self) -> list[str]:
         return [key for key in self.needed if key not in self.data]
@@ -84,11 +96,18 @@ class Model:
 
     def check(self, key: str, content: bytes | memoryview) -> None:
         """Raise if `content`, just read, is not what a content-addressed key promises."""
-        if is_digest(key) and hashlib.sha256(content).hexdigest() != key:
+        if not (digest := promised_digest(key)):
+            self.check_constants()
+        elif hashlib.sha256(content).hexdigest() != digest:
             raise IntegrityError(
                 f"{self.data[key].origin}: {self.describe(key)} does not match its SHA256; "
                 "the file is damaged, so fetch or export it again"
             )
+
+    def check_constants(self) -> None:
+        """In a sealed file, raise if any of the data that has no SHA256 key is damaged."""
+        if self._seal:
+            self._seal.check_constants(self.program.file)
 
     def check_unchanged(self, blob: ByteRange) -> None:
         """For bytes without a digest: raise if their file was written to since it was opened."""
@@ -163,7 +182,7 @@ class Model:
             wanted = [
                 key
                 for key in self.missing()
-                if is_digest(key) or candidate.name == "_default_external_constant.ptd"
+                if promised_digest(key) or candidate.name == "_default_external_constant.ptd"
             ]
             if not wanted:
                 continue

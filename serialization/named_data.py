@@ -15,6 +15,12 @@ def is_digest(key: str) -> bool:
     return _DIGEST.fullmatch(key) is not None
 
 
+def promised_digest(key: str) -> str | None:
+    """The SHA256 that a key promises. A dot and a layout follow it if one blob has several."""
+    digest = key.partition(".")[0]
+    return digest if is_digest(digest) else None
+
+
 class NamedDataMap(Mapping[str, ByteRange]):
     """Key to unread bytes. Where several files have a key, the first one added serves it."""
 

@@ -83,7 +83,7 @@ def write_ptd(file: BinaryIO, entries: Iterable[Entry]) -> None:
     room = segments.align(_HEADER.size)
     base = segments.align(room + len(table), segments.SEGMENT_ALIGNMENT)
     header = _HEADER.pack(_MAGIC, _HEADER.size, room, len(table), base, data_size)
-    segments.write_file(file, table, header.ljust(room, b"\0"), blobs)
+    segments.write_file(file, segments.with_header(table, header.ljust(room, b"\0")), blobs)
 
 
 def shard(entries: Iterable[Entry], max_bytes: int | None) -> list[list[Entry]]:

@@ -95,3 +95,6 @@ class PteFile:
     methods: dict[str, Method]
     named_data: dict[str, ByteRange]
     segments: list[ByteRange]
+    table: ByteRange
+    """The header and the flatbuffer."""
+    named_segments: dict[str, int]

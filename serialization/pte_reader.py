@@ -42,8 +42,9 @@ def read_pte(file: ByteRange) -> pte.PteFile:
         method = parser.method(table)
         if methods.setdefault(method.name, method) is not method:
             raise root.reader.error(f"two methods are named {method.name!r}")
-    keys = segments.read_keys(root, 7, len(ranges))
-    return pte.PteFile(file, methods, {key: ranges[at] for key, (at, _) in keys.items()}, ranges)
+    named = {key: at for key, (at, _) in segments.read_keys(root, 7, len(ranges)).items()}
+    named_data = {key: ranges[at] for key, at in named.items()}
+    return pte.PteFile(file, methods, named_data, ranges, root.reader.source, named)
 
 
 class _MethodParser:

@@ -4,15 +4,17 @@ The methods are not encoded again. Their part of the flatbuffer is kept byte for
 root table, so fields that this package does not know survive.
 """
 
+import io
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
 from flatbuffers import Builder
 
-from serialization import segments
+from serialization import seal, segments
 from serialization.errors import UnsupportedError
 from serialization.flatbuffer import Table, add_numbers, add_tables
 from serialization.limits import MAX_NAMED_DATA
+from serialization.metadata import METADATA_KEY, Metadata
 from serialization.pte import PteFile
 from serialization.pte_reader import HEADER, HEADER_MAGIC, IDENTIFIER, open_program
 from serialization.segments import Entry
@@ -28,7 +30,10 @@ def rewrite_pte(
     named_data: Iterable[Entry],
     replaced_segments: Mapping[int, Entry] | None = None,
 ) -> None:
-    """Write `program` with exactly this named data, and with some of its segments replaced."""
+    """Write `program` with exactly this named data, and with some of its segments replaced.
+
+    The file is sealed if the metadata among the named data says so.
+    """
     root, _ = open_program(program.file)
     if any(root.reader.fields(root.reader.number("I", 0))[_ROOT_SLOTS:]):
         raise UnsupportedError(
@@ -55,10 +60,22 @@ def rewrite_pte(
     builder.Finish(builder.EndObject(), IDENTIFIER)
 
     table = bytes(builder.Output())
-    size = HEADER.size + len(table)
+    blank_seal = bytes(seal.SIZE if _promises_a_seal(named) else 0)
+    size = HEADER.size + len(blank_seal) + len(table)
     base = segments.align(size, segments.SEGMENT_ALIGNMENT)
     header = HEADER.pack(HEADER_MAGIC, HEADER.size, size, base, data_size)
-    segments.write_file(file, table, header, blobs + named)
+    head = segments.with_header(table, header + blank_seal)
+    if blank_seal:
+        head = seal.fill_in(head, blobs + named, program, named_from=len(blobs))
+    segments.write_file(file, head, blobs + named)
+
+
+def _promises_a_seal(named: list[Entry]) -> bool:
+    for entry in named:
+        if entry.key == METADATA_KEY:
+            entry.write(content := io.BytesIO())
+            return Metadata.from_bytes(content.getvalue()).sealed
+    return False
 
 
 def _unnamed_segments(

@@ -97,10 +97,13 @@ def add_key(builder: Builder, key: str, segment: int, layout: int = 0) -> int:
     return int(builder.EndObject())
 
 
-def write_file(file: BinaryIO, table: bytes, header: bytes, entries: Sequence[Entry]) -> None:
-    """Write the flatbuffer with `header` spliced in after its identifier, then the segments."""
+def with_header(table: bytes, header: bytes) -> bytes:
+    """The flatbuffer with `header` spliced in after its identifier."""
     (root,) = struct.unpack_from("<I", table)
-    head = struct.pack("<I", root + len(header)) + table[4:8] + header + table[8:]
+    return struct.pack("<I", root + len(header)) + table[4:8] + header + table[8:]
+
+
+def write_file(file: BinaryIO, head: bytes, entries: Sequence[Entry]) -> None:
     file.write(head.ljust(align(len(head), SEGMENT_ALIGNMENT), b"\0"))
     end = 0
     for entry in entries:

@@ -65,7 +65,17 @@ class SymInt:
 
 
 VkValue = (
-    None | bool | int | float | str | VkTensor | IntList | DoubleList | BoolList | ValueList | SymInt
+    None
+    | bool
+    | int
+    | float
+    | str
+    | VkTensor
+    | IntList
+    | DoubleList
+    | BoolList
+    | ValueList
+    | SymInt
 )
 
 

@@ -103,6 +103,7 @@ def write_weights(path: Path, weights: Iterable[Weight], progress: Progress) -> 
 
 def embed(model: Model, output: Path, progress: Progress) -> list[Weight]:
     model.require_data()
+    model.check_constants()  # Or the new seal would vouch for old damage.
     weights = weights_of(model)
     with atomic_write(output) as file:
         rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
@@ -119,6 +120,7 @@ def split(
 ) -> tuple[list[Weight], list[Path]]:
     """Move the weights that no base holds into .ptd files. Returns both."""
     model.require_data()
+    model.check_constants()
     held: set[tuple[str, str]] = set()
     weights = weights_of(model)
     keys = {weight.key for weight in weights}

@@ -60,7 +60,7 @@ def export(
     weights = None if weights is None else _destination("weights", weights)
     _check_weights(path, weights, shard_bytes)
     data = NamedData(path, weights)
-    metadata = Metadata(objects=data.add_objects(objects))
+    metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     with quiet(), torch.no_grad():
         programs = capture(model, example_inputs, dynamic_shapes)

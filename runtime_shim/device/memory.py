@@ -179,6 +179,10 @@ class Pool:
         self._blocks: list[Block] = []
         self.used_bytes = 0
 
+    @property
+    def heap_bytes(self) -> int:
+        return self._memory.ranked_types(-1, self._host)[0].heap_bytes
+
     def allocate(self, size: int) -> Allocation:
         allocation = self.try_allocate(size)
         assert allocation is not None

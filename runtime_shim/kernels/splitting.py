@@ -33,6 +33,7 @@ def split(
     if unfit is None and operands[first].count <= most:
         yield operands
         return
+    planner.check_room(operands[first].count // max(most, 1))
     name = unfit or first
     tensor = operands[name]
     options = [

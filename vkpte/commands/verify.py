@@ -10,7 +10,7 @@ import typer
 from serialization import ByteRange, IntegrityError
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
-from serialization.named_data import is_digest
+from serialization.named_data import promised_digest
 from serialization.ptd import read_ptd
 from vkpte.commands.options import Data, Json
 from vkpte.output import print_json, print_table, progress, say, size_text
@@ -22,12 +22,12 @@ def verify(
     data: Data = None,
     as_json: Json = False,
 ) -> None:
-    """Check the file's structure, and every named blob against its SHA256. Needs no device."""
+    """Check the file against its digest, and each blob against its key. Needs no device."""
     with contextlib.ExitStack() as stack:
         describe: Callable[[str], str] = repr
         if is_ptd(file):
             ptd = read_ptd(stack.enter_context(contextlib.closing(ByteRange.open(file))))
-            blobs, unnamed = ptd.named_data, 0
+            blobs, unnamed, sealed = ptd.named_data, 0, None
         else:
             model = stack.enter_context(Model(file, data or ()))
             model.require_data()
@@ -35,19 +35,21 @@ def verify(
                 key for key in (*model.needed, *model.program.named_data) if key != METADATA_KEY
             ]
             blobs, describe = {key: model.data[key] for key in keys}, model.describe
-            unnamed = _unnamed_bytes(model)
-        checkable = [(key, blob) for key, blob in blobs.items() if is_digest(key)]
+            model.check_constants()
+            unnamed, sealed = 0 if model.sealed else _unnamed_bytes(model), model.sealed
+        checkable = [(key, blob) for key, blob in blobs.items() if promised_digest(key)]
         damaged = [
             {"key": key, "name": describe(key), "file": blobs[key].origin}
             for key in _damaged(checkable)
         ]
     good = len(checkable) - len(damaged)
-    unchecked = [key for key in blobs if not is_digest(key)]
+    unchecked = [key for key in blobs if not promised_digest(key)]
     if as_json:
         print_json(
             {
                 "file": str(file),
                 "ok": not damaged,
+                "sealed": sealed,
                 "verified": good,
                 "damaged": damaged,
                 "unverified_keys": unchecked,
@@ -57,6 +59,10 @@ def verify(
     else:
         total = size_text(sum(blob.size for _, blob in checkable))
         say(f"{file}: {good} of {len(checkable)} keys match their SHA256 ({total})")
+        if sealed:
+            say("The program, its graphs and its metadata match the file's digest")
+        elif sealed is not None:
+            say("Unverified: the program and its graphs, since the file has no digest")
         if unchecked:
             say(f"Unverified: {len(unchecked)} keys that are not digests, such as {unchecked[0]!r}")
         if unnamed:
@@ -75,7 +81,7 @@ def _damaged(blobs: Sequence[tuple[str, ByteRange]]) -> list[str]:
     total, done, keys = sum(blob.size for _, blob in blobs), 0, []
     with progress("Verifying", in_bytes=True) as advance:
         for key, blob in blobs:
-            if blob.sha256() != key:
+            if blob.sha256() != promised_digest(key):
                 keys.append(key)
             done += blob.size
             advance(done, total)

@@ -1,0 +1,38 @@
+"""Files that a release wrote run in every later one."""
+
+import json
+
+import pytest
+
+import runtime_shim
+from runtime_shim.generation import Generator
+from tests.compatibility.samples import RELEASES, load_calls
+from tests.harness import assert_matches
+
+SAMPLES = sorted(RELEASES.glob("*/*.pte"))
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def test_the_samples_are_there():
+    assert len(SAMPLES) >= 10
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=label)
+def test_a_released_file_gives_eagers_answers(path):
+    with runtime_shim.load(path) as program:
+        for method, inputs, expected in load_calls(path):
+            tolerance = 5e-3 if "fp16" in path.name else 1e-4
+            assert_matches(program.run(*inputs, method=method), expected, tolerance)
+        if path.stem in ("vision", "inline"):
+            assert dict(program.objects) == {"labels": b"cat dog"}
+
+
+@pytest.mark.parametrize("path", sorted(RELEASES.glob("*/chat.pte")), ids=label)
+def test_a_released_language_model_generates(path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    with Generator(path) as generator:
+        result = generator.generate(expected["prompt"], raw=True, temperature=0, max_tokens=8)
+    assert result.tokens == expected["tokens"]

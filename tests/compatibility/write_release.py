@@ -1,0 +1,115 @@
+"""Write a release's sample files: `python -m tests.compatibility.write_release NAME`.
+
+Run it when export starts to write something new. Earlier folders are never written again.
+"""
+
+import sys
+
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+import vulkan_backend
+from serialization.inline_layout import write_inline
+from serialization.model import Model
+from tests.compatibility.samples import RELEASES, Call, save_calls
+from tests.harness import as_numpy
+from tests.language import tiny
+from vkpte.bench.dequantised import dequantised
+from vkpte.causal import export_causal
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(12, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 12, activation="gelu", batch_first=True)
+
+    def forward(self, ids):
+        hidden = self.layer(self.embedding(ids), src_key_padding_mask=ids == 0)
+        return hidden.mean(1), hidden.argmax(-1)
+
+
+class PartlyOnCpu(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(5, 6)
+        self.register_buffer("other", torch.linspace(1, 2, 6))
+
+    def forward(self, x):
+        return torch.special.zeta(self.linear(x).abs() + 2, self.other).log()
+
+
+class Add(nn.Module):
+    def __init__(self, total):
+        super().__init__()
+        self.register_buffer("total", total)
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+class Read(Add):
+    def forward(self, x):
+        return self.total - x
+
+
+def record(path, steps):
+    """`steps` are (method, eager model, inputs), run in order."""
+    calls = [
+        Call(method, [*map(as_numpy, inputs)], [*map(as_numpy, tree_leaves(model(*inputs)))])
+        for method, model, inputs in steps
+    ]
+    save_calls(path, calls)
+
+
+def write(folder):
+    torch.manual_seed(0)
+
+    def sample(name, model, *inputs, reference=None, **options):
+        vulkan_backend.export(model.eval(), inputs[:1], folder / f"{name}.pte", **options)
+        record(folder / name, [("forward", reference or model, (x,)) for x in inputs])
+
+    vision = nn.Sequential(
+        *(nn.Conv2d(3, 6, 3, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 6, 3, groups=6), nn.Flatten(), nn.Linear(24, 5), nn.Softmax(-1)),
+    )
+    pixels = torch.randn(1, 3, 8, 8)
+    sample("vision", vision, pixels, objects={"labels": b"cat dog"})
+    sample("vision-fp16", vision, pixels, precision="fp16")
+    with Model(folder / "vision.pte") as model, open(folder / "inline.pte", "wb") as file:
+        write_inline(file, model)
+    record(folder / "inline", [("forward", vision, (pixels,))])
+
+    ids = torch.tensor([[3, 1, 11, 0], [2, 0, 0, 0]]), torch.tensor([[5, 6], [7, 0]])
+    shapes = ({1: Dim("length", min=2, max=9)},)
+    sample("encoder", Encoder(), *ids, dynamic_shapes=shapes, weights=folder / "encoder.ptd")
+    sample("cpu", PartlyOnCpu(), torch.randn(2, 5))
+    sample("cpu-apart", PartlyOnCpu(), torch.randn(2, 5), weights=folder / "cpu-apart.ptd")
+    for kind in ("int8", "int4"):
+        model = nn.Sequential(nn.Embedding(12, 32), nn.Linear(32, 9))
+        sample(kind, model, ids[0], reference=dequantised(model, kind), quantize=kind)
+
+    total, x = torch.arange(3.0), (torch.randn(3),)
+    methods = {"add": Add(total), "read": Read(total)}
+    vulkan_backend.export(methods, dict.fromkeys(methods, x), folder / "state.pte")
+    record(folder / "state", [(name, methods[name], x) for name in ("add", "add", "read")])
+
+    model, tokenizer = tiny.model(hidden_size=32, intermediate_size=32), tiny.tokenizer()
+    export_causal(model, tokenizer, folder / "chat.pte", max_context=32, quantize="int4")
+    prompt = torch.tensor([tokenizer.encode("Why?")])
+    reference = dequantised(model, "int4")
+    steps = [
+        ("forward", lambda *given: reference(*given).logits, (prompt, torch.ones_like(prompt)))
+    ]
+    record(folder / "chat", steps)
+    reply = tiny.greedy(reference, prompt[0].tolist(), 8)
+    (folder / "chat.json").write_text(f'{{"prompt": "Why?", "tokens": {reply}}}\n')
+
+
+if __name__ == "__main__":
+    (name,) = sys.argv[1:]
+    (RELEASES / name).mkdir(parents=True)
+    with torch.no_grad():
+        write(RELEASES / name)

@@ -1,0 +1,136 @@
+"""Load and run damaged files: `python -m tests.damage.campaign [COUNT] [--table] [--first N]`.
+
+A mutant is a function of its number. Half are loaded with the digest on, and must then be refused
+or answer exactly as the whole file does. All must end soon, in an answer or a VkpteError.
+They run in a child process, so a crash or a hang is a finding like any other.
+"""
+
+import argparse
+import faulthandler
+import functools
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import runtime_shim
+from runtime_shim.device.instance import validation_messages
+from serialization import VkpteError
+from tests.compatibility.samples import RELEASES, Call, load_calls, save_calls
+from tests.damage.mutations import Victim
+
+PATIENCE_S = 60
+GOOD = ("refused by its digest or a check", "unchanged", "refused unverified", "ran unverified")
+_BLIND = [Victim.flip_a_bit, Victim.truncate, Victim.overwrite_a_block]
+
+
+def answers(files, calls, verify):
+    with runtime_shim.load(files[0], data=files[1:], verify=verify) as program:
+        outputs = [program.run(*call.inputs, method=call.method) for call in calls]
+        return [array for arrays in outputs for array in arrays], dict(program.objects)
+
+
+@functools.cache
+def _sample(path):
+    victim, calls = Victim(path), load_calls(path)
+    return victim, calls, functools.cache(lambda: answers(victim.files, calls, True))
+
+
+def try_mutant(number, paths):
+    """What became of it, and what it was."""
+    generator = random.Random(number)
+    victim, calls, expected = _sample(path := generator.choice(paths))
+    verify = number % 2 == 0 and victim.sealed
+    # A graph that was written again is another file, not a damaged one.
+    structured = [Victim.change_fields] + [Victim.change_a_graph] * 4 * (not verify)
+    mutation = generator.choice(generator.choice([_BLIND, structured, structured]))
+    what = f"{path.stem}, {mutation.__name__}"
+    files = mutation(victim, generator)
+    try:
+        arrays, objects = answers(files, calls, verify)
+    except VkpteError:
+        outcome = GOOD[0 if verify else 2]
+    except Exception:
+        return "another kind of error", f"{what}\n{traceback.format_exc(-3)}"
+    else:
+        outcome = GOOD[1 if verify else 3]
+        if verify and (objects != expected()[1] or not _same(arrays, expected()[0])):
+            outcome = "a wrong answer"
+    if validation_messages:
+        outcome, what = "a misuse of Vulkan", f"{what}\n{validation_messages[0]}"
+        validation_messages.clear()
+    return outcome, what
+
+
+def _same(arrays, expected):
+    def content(items):
+        return [(item.shape, item.dtype, item.tobytes()) for item in items]
+
+    return content(arrays) == content(expected)
+
+
+def run(numbers, folder=RELEASES):
+    """The count of each outcome, and a line for each finding."""
+    counts, findings, number = Counter(), [], numbers.start
+    while number < numbers.stop:
+        command = [sys.executable, "-m", __spec__.name, str(numbers.stop - number)]
+        command += ["--first", str(number), "--child", str(folder)]
+        child = subprocess.run(command, capture_output=True, text=True, cwd=RELEASES.parents[2])
+        results = [json.loads(line) for line in child.stdout.splitlines()]
+        if child.returncode:
+            results.append(["a crash or a hang", child.stderr[:1500]])
+        for outcome, what in results:
+            counts[outcome] += 1
+            if outcome not in GOOD:
+                findings.append(f"mutant {number}: {outcome}: {what}")
+            number += 1
+    return counts, findings
+
+
+def write_table_samples(folder):
+    """Every case of the operator table, so that each operator's arguments get damaged."""
+    import vulkan_backend
+    from tests.harness import Function
+    from tests.operators.cases import CASES
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, case in CASES.items():
+        if "bfloat16" in str(case.inputs) or (path := folder / f"{name}.pte").exists():
+            continue  # An .npz cannot hold bfloat16.
+        vulkan_backend.export(Function(case.function, case.weights), case.inputs, path)
+        save_calls(path, [Call("forward", [np.asarray(x) for x in case.inputs], [])])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int, nargs="?", default=10_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--table", action="store_true", help="damage the operator table's files")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps those between runs")
+    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    numbers = range(args.first, args.first + args.count)
+    if args.child:
+        paths = sorted(args.child.rglob("*.pte"))
+        faulthandler.enable()
+        for number in numbers:
+            faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
+            print(json.dumps(try_mutant(number, paths)), flush=True)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.keep or Path(scratch)) if args.table else RELEASES
+        if args.table:
+            write_table_samples(folder)
+        counts, findings = run(numbers, folder)
+    print(*findings, *(f"{count:7} {outcome}" for outcome, count in counts.items()), sep="\n")
+    sys.exit(bool(findings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Ways to damage a .pte and its .ptd. Each takes a random generator and returns the new pair."""
+
+import dataclasses
+import io
+import math
+import struct
+from functools import cached_property
+from unittest import mock
+
+from runtime_shim.operators import OPERATORS
+from serialization.delegate_blob import write_delegate
+from serialization.flatbuffer import Reader
+from serialization.metadata import METADATA_KEY
+from serialization.model import Model
+from serialization.pte_writer import rewrite_pte
+from serialization.segments import Entry
+from serialization.vk_graph import DoubleList, IntList, SymInt, ValueList, VkDataType, VkTensor
+
+_SMALL = [0, 1, 2, 3, 4, 7, -1, -2, -9]
+_LARGE = [255, 65536, 2**31 - 1, 2**31, -(2**31), 2**32 - 1, 2**40, 2**63 - 1, -(2**63)]
+_FLOATS = [0.0, -1.0, 1e-30, 1e300, math.inf, -math.inf, math.nan]
+
+
+class Victim:
+    def __init__(self, path):
+        paths = [path, path.with_suffix(".ptd")]
+        self.files = [item.read_bytes() for item in paths if item.exists()]
+
+    def _model(self):
+        return Model(self.files[0], self.files[1:], verify=False)
+
+    @cached_property
+    def sealed(self):
+        return self._model().metadata.sealed
+
+    @cached_property
+    def fields(self):
+        """Every number that the readers look at: its file, offset and size."""
+        found, number, numbers = set(), Reader.number, Reader.numbers
+
+        def note(reader, code, position):
+            file = int(reader.data[4:6] == b"FT")
+            found.add((file, reader.source.offset + position, struct.calcsize(code)))
+
+        def note_one(reader, code, position):
+            note(reader, code, position)
+            return number(reader, code, position)
+
+        def note_all(reader, code, position):
+            items = numbers(reader, code, position)
+            for at in range(len(items)):
+                note(reader, code, position + 4 + at * struct.calcsize(code))
+            return items
+
+        with mock.patch.multiple(Reader, number=note_one, numbers=note_all):
+            model = self._model()
+        headers = [(file, 8) for file in range(len(self.files))]
+        headers += [(0, blob.offset) for blob in model.graphs]
+        found.update((file, at + step, 2) for file, at in headers for step in range(0, 40, 2))
+        return sorted(found)
+
+    def flip_a_bit(self, random):
+        files = [bytearray(item) for item in self.files]
+        file = random.choice(files)
+        file[random.randrange(len(file))] ^= 1 << random.randrange(8)
+        return files
+
+    def truncate(self, random):
+        files, at = list(self.files), random.randrange(len(self.files))
+        files[at] = files[at][: random.randrange(len(files[at]))]
+        return files
+
+    def overwrite_a_block(self, random):
+        files = [bytearray(item) for item in self.files]
+        file, size = random.choice(files), random.randint(1, 200)
+        source, target = (random.randrange(len(file) - size) for _ in range(2))
+        file[target : target + size] = random.choice([file[source : source + size], bytes(size)])
+        return files
+
+    def change_fields(self, random):
+        files = [bytearray(item) for item in self.files]
+        for file, at, size in random.sample(self.fields, random.choice([1, 1, 2, 3])):
+            old = int.from_bytes(files[file][at : at + size], "little")
+            new = _number(random, old) % 256**size
+            files[file][at : at + size] = new.to_bytes(size, "little")
+        return files
+
+    def change_a_graph(self, random):
+        """The result is well-formed, and says something else."""
+        model = self._model()
+        delegates = [item for m in model.program.methods.values() for item in m.delegates]
+        delegate = random.choice(delegates)
+        source = model.graphs[delegate.blob]
+        for _ in range(random.choice([1, 1, 2])):
+            random.choice([_change_value, _change_value, _change_call])(random, source.graph)
+        blob = Entry.of("", write_delegate(source.graph, source.inline.read()))
+        named = dict(model.program.named_data)
+        named[METADATA_KEY] = dataclasses.replace(model.metadata, sealed=False).to_bytes()
+        entries = [Entry.of(key, content) for key, content in named.items()]
+        rewrite_pte(file := io.BytesIO(), model.program, entries, {delegate.segment: blob})
+        return [file.getvalue(), *self.files[1:]]
+
+
+def _number(random, old):
+    nearby = [old + 1, old - 1, old + 4, old * 2, old ^ 1 << random.randrange(32)]
+    return random.choice(random.choice([_SMALL, nearby, nearby, _LARGE]))
+
+
+def _signed(random, old):
+    return (_number(random, old) + 2**63) % 2**64 - 2**63
+
+
+def _changed(random, items, change):
+    """One item changed, dropped or repeated, or two swapped."""
+    items = list(items) or [1]
+    at, other = (random.randrange(len(items)) for _ in range(2))
+    match random.randrange(6):
+        case 0:
+            del items[at]
+        case 1:
+            items.insert(at, items[other])
+        case 2:
+            items[at], items[other] = items[other], items[at]
+        case _:
+            items[at] = change(items[at])
+    return tuple(items)
+
+
+def _change_value(random, graph):
+    at = random.randrange(len(graph.values))
+    match value := graph.values[at]:
+        case VkTensor() if random.random() < 0.3:
+            field = random.choice(["datatype", "datatype", "staging_datatype"])
+            value = dataclasses.replace(value, **{field: random.choice(list(VkDataType))})
+        case VkTensor():
+            dims = _changed(random, value.dims, lambda old: _number(random, old) % 2**32)
+            value = dataclasses.replace(value, dims=dims)
+        case IntList():
+            value = IntList(_changed(random, value.items, lambda old: _signed(random, old)))
+        case DoubleList():
+            value = DoubleList(_changed(random, value.items, lambda _: random.choice(_FLOATS)))
+        case ValueList():
+            value = ValueList(_changed(random, value.items, lambda _: _any_value(random, graph)))
+        case bool():
+            value = not value
+        case int() if random.random() < 0.9:
+            value = _signed(random, value)
+        case float() if random.random() < 0.9:
+            value = random.choice(_FLOATS)
+        case _:
+            value = random.choice([None, True, 1, 0.5, "", "max", SymInt(3), *graph.values])
+    graph.values[at] = value
+
+
+def _change_call(random, graph):
+    at = random.randrange(len(graph.chain))
+    call = graph.chain[at]
+    match random.randrange(5):
+        case 0:
+            graph.chain[at] = dataclasses.replace(call, name=random.choice(sorted(OPERATORS)))
+        case 1:
+            graph.chain[:] = _changed(random, graph.chain, lambda same: same) or [call]
+        case 2:
+            ids = random.choice([graph.input_ids, graph.output_ids])
+            ids[:] = _changed(random, ids, lambda _: _any_value(random, graph))
+        case _:
+            args = _changed(random, call.args, lambda _: _any_value(random, graph))
+            graph.chain[at] = dataclasses.replace(call, args=args)
+
+
+def _any_value(random, graph):
+    return random.randrange(len(graph.values))
