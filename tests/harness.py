@@ -57,8 +57,9 @@ def assert_matches(outputs, expected, tolerance=2e-5, note=""):
         relative = max(tolerance, 2 * torch.finfo(want.dtype).eps)
         sizes = np.abs(reference[np.isfinite(reference)].astype(np.float64))
         typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
+        absolute = max(relative * typical, 2.0**-126)  # Vulkan may flush subnormals to zero.
         np.testing.assert_allclose(
-            got.astype(np.float64), reference, relative, relative * typical, err_msg=note
+            got.astype(np.float64), reference, relative, absolute, err_msg=note
         )
 
 

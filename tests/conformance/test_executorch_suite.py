@@ -5,8 +5,10 @@ import pytest
 from tests.conformance.executorch_suite import cases_of, run_case, suite_tests
 
 TESTS = suite_tests()
-# The suite switches off its tests of NaN and infinity; the operator table has ours.
-SAMPLE = random.Random(0).sample([name for name in sorted(TESTS) if "edge_cases" not in name], 30)
+# The suite switches some tests off, such as those of NaN and infinity; the operator table has ours.
+SAMPLE = [
+    name for name in random.Random(0).sample(sorted(TESTS), 36) if cases_of(name, TESTS[name])
+]
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -5,6 +5,7 @@ casts have one right answer. Inexact operators come only last.
 """
 
 import os
+from random import Random
 
 import torch
 import torch.nn.functional as F
@@ -88,9 +89,10 @@ def is_exact(x):
     phases=[Phase.generate],  # A failure prints its graph, and exports are too slow to shrink it.
     suppress_health_check=list(HealthCheck),
 )
-@given(data=st.data())
-def test_random_graph(tmp_path, data):
-    random = data.draw(st.randoms(use_true_random=True))
+# Hypothesis mixes the constants of our source into integers, so any edit would change the seeds.
+@given(seed=st.lists(st.booleans(), min_size=32, max_size=32))
+def test_random_graph(tmp_path, seed):
+    random = Random(bytes(seed))
     shape = [random.choice([1, 2, 3, 5, 17]) for _ in range(random.randint(1, 4))]
     dynamic = random.randrange(len(shape)) if random.random() < 0.5 else None
     dtypes = random.choices(DTYPES, k=2)

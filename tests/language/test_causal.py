@@ -9,6 +9,7 @@ import torch
 import runtime_shim
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError
+from tests import harness
 from tests.export.checks import assert_matches
 from tests.language import tiny
 from vkpte.causal import export_causal
@@ -44,6 +45,14 @@ def test_families(family, dtype, tmp_path):
     with runtime_shim.load(report.path) as program:
         assert_decodes_like(eager, program)
         assert program.stats.weight_bytes < 1.15 * size, "the weights were widened or doubled"
+
+
+@pytest.mark.parametrize("device", ["discrete", "minimal"])
+def test_the_kernels_of_other_devices(device, tmp_path):
+    model = tiny.model()
+    report = export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)
+    with harness.load(report.path, harness.DEVICES[device]) as program:
+        assert_decodes_like(model, program)
 
 
 def test_half_precision(tmp_path):

@@ -53,6 +53,15 @@ def test_layers(kind, group, width, outputs, operators, tmp_path):
     assert_agrees(report.path, dequantised(model, kind, group or 32)(IDS))
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_every_variant_takes_quantised_weights(kind, tmp_path):
+    model = layers(72, 20)
+    report = export(model, (IDS,), tmp_path / "m.pte", quantize=kind)
+    for name in harness.VARIANTS:
+        with harness.load(report.path, harness.VARIANT_DEVICES[name]) as program:
+            assert_matches(program.run(IDS), dequantised(model, kind)(IDS), 1e-5)
+
+
 @pytest.mark.parametrize(("kind", "group", "levels"), [("int8", 2048, 254), ("int4", 32, 8)])
 def test_rounding_error_is_bounded(kind, group, levels):
     """Half a step, but for int4's short side, which is a whole one. Spans several chunks."""
