@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from serialization import ByteRange, InputError, pte
 from serialization.atomic import AtomicGroup, atomic_write
+from serialization.debug_info import debug_keys
 from serialization.dtypes import VK_SCALAR_TYPES, TensorLayout
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
@@ -61,7 +62,7 @@ def open_weights(
 
 
 def weights_of(model: Model) -> list[Weight]:
-    """All named data but vkpte's metadata and the stored objects."""
+    """All named data but vkpte's metadata, its debug information and the stored objects."""
     layouts: dict[str, TensorLayout] = {}
     for method in model.program.methods.values():
         for value in method.values:
@@ -74,6 +75,7 @@ def weights_of(model: Model) -> list[Weight]:
                 layout = TensorLayout(VK_SCALAR_TYPES[item.datatype], item.dims, axes)
                 layouts.setdefault(source.graph.constants[item.constant_id].named_key, layout)
     others = {METADATA_KEY, *(info.key for info in model.metadata.objects.values())}
+    others.update(debug_keys(model))
     weights = []
     for key in dict.fromkeys([*model.needed, *model.program.named_data]):
         if key in layouts or key not in others:
@@ -149,6 +151,7 @@ def split(
 def _top_level(model: Model, data_files: Sequence[Path]) -> list[Entry]:
     metadata = dataclasses.replace(model.metadata, data_files=[path.name for path in data_files])
     objects = [Entry.of(info.key, model.data[info.key]) for info in metadata.objects.values()]
+    objects += [Entry.of(key, model.data[key]) for key in debug_keys(model)]
     return [*objects, Entry.of(METADATA_KEY, metadata.to_bytes())]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 
 from torch.export import ExportedProgram
 
+from serialization.debug_info import DebugInfo
 from vulkan_backend.compiler import compile_partition
 from vulkan_backend.executorch_api import (
     BACKEND_ID,
@@ -13,6 +14,7 @@ from vulkan_backend.executorch_api import (
     named_data,
 )
 from vulkan_backend.options import Options
+from vulkan_backend.provenance import describe_method
 from vulkan_backend.reader import Partition
 from vulkan_backend.signature import read_signature, state_names
 
@@ -41,7 +43,7 @@ class VkpteBackend(BackendDetails):
         names = state_names(read_signature(p) for each in edge_programs.values() for p in each)
         return {
             method: [
-                _compile(program, specs, names)
+                _compile(program, specs, names, method)
                 for program, specs in zip(programs, compile_specs[method], strict=True)
             ]
             for method, programs in edge_programs.items()
@@ -69,7 +71,10 @@ class BackendId(str):
 
 
 def _compile(
-    program: ExportedProgram, specs: list[CompileSpec], names: Mapping[Hashable, str]
+    program: ExportedProgram,
+    specs: list[CompileSpec],
+    names: Mapping[Hashable, str],
+    method: str | None = None,
 ) -> PreprocessResult:
     signature, graph = read_signature(program), program.graph
     partition = Partition(
@@ -78,5 +83,11 @@ def _compile(
         outputs=signature.outputs,
         updates=signature.updates,
     )
-    compiled = compile_partition(partition, signature.weights, names, Options.from_specs(specs))
-    return PreprocessResult(compiled.payload, compiled.debug_handles(), named_data(compiled.blobs))
+    options = Options.from_specs(specs)
+    compiled = compile_partition(partition, signature.weights, names, options)
+    objects = []
+    if options.debug_info:
+        described = describe_method(method, partition.calls, [compiled.provenance])
+        objects.append(DebugInfo([described], options.quantize, options.group_size).to_bytes())
+    data = named_data(compiled.blobs, objects)
+    return PreprocessResult(compiled.payload, compiled.debug_handles(), data)

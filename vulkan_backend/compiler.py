@@ -10,6 +10,7 @@ from vulkan_backend import builder, passes
 from vulkan_backend.blob import Blob
 from vulkan_backend.ir import Call
 from vulkan_backend.options import Options
+from vulkan_backend.provenance import Provenance, trace_partition
 from vulkan_backend.reader import Partition, read_graph
 from vulkan_backend.signature import Weight
 from vulkan_backend.stock.naming import prefix_own_forms
@@ -21,13 +22,11 @@ class Compiled:
     blobs: list[Blob]
     chain: list[Call]
     """The calls in the payload; a call's position here is its `node_id` there."""
+    provenance: Provenance
 
     def debug_handles(self) -> dict[int, tuple[int, ...]]:
-        found = {
-            position: tuple(sorted({o.handle for o in call.origins if o.handle is not None}))
-            for position, call in enumerate(self.chain)
-        }
-        return {position: handles for position, handles in found.items() if handles}
+        found = enumerate(self.provenance.handles)
+        return {position: tuple(sorted(handles)) for position, handles in found if handles}
 
 
 def compile_partition(
@@ -41,4 +40,6 @@ def compile_partition(
     built, blobs = builder.build(graph)
     chain = builder.chain(graph)
     prefix_own_forms(built, chain, partition.calls)
-    return Compiled(write_delegate(built), blobs, chain)
+    payload = write_delegate(built)
+    provenance = trace_partition(partition, weights, chain, built, payload)
+    return Compiled(payload, blobs, chain, provenance)

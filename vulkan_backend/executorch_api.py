@@ -1,5 +1,6 @@
 """Everything that we use of ExecuTorch, and the only file that touches its private modules."""
 
+import hashlib
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,11 +80,13 @@ class _BlobData(FileBackedData):
         self._blob.write(outfile)
 
 
-def named_data(blobs: Iterable[Blob]) -> Any:
+def named_data(blobs: Iterable[Blob], objects: Iterable[bytes] = ()) -> Any:
     """The blobs in the form that `preprocess` returns them, without a copy."""
     store = NamedDataStore()
     for blob in blobs:
         store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.constant.tag)
+    for content in objects:
+        store.add_named_data(hashlib.sha256(content).hexdigest(), content, ALIGNMENT)
     return store.get_named_data_store_output()
 
 

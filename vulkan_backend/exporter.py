@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from serialization.byte_range import StrPath
+from serialization.debug_info import DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, FileError, InputError, VkpteError
 from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
 from serialization.segments import Entry
@@ -22,6 +23,7 @@ from vulkan_backend.interface import describe
 from vulkan_backend.lowering import lower
 from vulkan_backend.named_data import NamedData
 from vulkan_backend.options import Options
+from vulkan_backend.provenance import describe_method
 from vulkan_backend.quiet import quiet
 from vulkan_backend.report import ExportReport
 from vulkan_backend.signature import read_signature, state_names
@@ -39,6 +41,7 @@ def export(
     quantize: str | None = None,
     group_size: int | None = None,
     objects: Mapping[str, Any] | None = None,
+    debug_info: bool = True,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -54,6 +57,7 @@ def export(
         quantize: "int8" or "int4" for the weights of linear layers and embeddings.
         group_size: how many int4 weights share a scale; a multiple of 8, and 32 by default.
         objects: bytes or torch custom-class objects to store in the file, by name.
+        debug_info: store each call's module and source line, which `vkpte compare` needs.
     """
     options = Options(precision, quantize, group_size)
     path = _destination("path", path)
@@ -86,6 +90,13 @@ def export(
         metadata.weights = data.names
         metadata.data_files = [file.name for file in data_files]
         embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
+        if debug_info:
+            methods = [
+                describe_method(name, each.calls, [part.provenance for part in each.partitions])
+                for name, each in lowered.items()
+            ]
+            debug = DebugInfo(methods, quantize, group_size)
+            embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
         write_files(path, skeleton, embedded, data_files)
 
     return ExportReport(

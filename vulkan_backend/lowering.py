@@ -28,12 +28,23 @@ class Lowered:
     signature: Signature
     partitions: list[Compiled] = field(default_factory=list)
     cpu_operators: list[CpuOperator] = field(default_factory=list)
+    calls: list[Node] = field(default_factory=list)
+    """Every call of the method before it was cut, each with its debug handle."""
 
 
 def lower(
     method: str, program: ExportedProgram, state_names: Mapping[Hashable, str], options: Options
 ) -> Lowered:
     return _Lowering(method, state_names, options).lower(program)
+
+
+def prepared(program: ExportedProgram) -> GraphModule:
+    """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
+    module = _copy(program.graph_module)
+    nodes.assign_debug_handles(module)
+    for part in nodes.graph_modules(module):
+        rewrites.simplify(part.graph)
+    return module
 
 
 class _Lowering:
@@ -43,11 +54,8 @@ class _Lowering:
         self.cpu_operators: list[CpuOperator] = []
 
     def lower(self, program: ExportedProgram) -> Lowered:
-        module = _copy(program.graph_module)
-        nodes.assign_debug_handles(module)
-        signature = read_signature(program, module.graph)
-        for part in nodes.graph_modules(module):
-            rewrites.simplify(part.graph)
+        module = prepared(program)
+        signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = signature.weights
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
@@ -75,7 +83,7 @@ class _Lowering:
         for node in mutable:
             name = self.state_names[identity(weights[node].tensor)]
             host_signature.weights[copies[node]] = replace(weights[node], name=name, mutable=True)
-        return Lowered(host, host_signature, self.partitions, self.cpu_operators)
+        return Lowered(host, host_signature, self.partitions, self.cpu_operators, calls)
 
     def _splice(
         self,

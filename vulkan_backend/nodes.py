@@ -74,13 +74,16 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def origin(node: Node) -> Origin:
+def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    module = next(reversed(stack.values()), ("",))[0]
+    return str(next(reversed(stack.values()), ("",))[0])
+
+
+def origin(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH)]
     source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
-    return Origin(node.name, node.meta.get("debug_handle"), module, source)
+    return Origin(node.name, node.meta.get("debug_handle"), module_path(node), source)
 
 
 def assign_debug_handles(module: GraphModule) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from serialization.errors import InputError
 from vulkan_backend.executorch_api import CompileSpec
@@ -18,6 +18,7 @@ class Options:
     precision: str = "fp32"
     quantize: str | None = None
     group_size: int | None = None
+    debug_info: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -29,10 +29,15 @@ class VulkanPartitioner(Partitioner):
     """
 
     def __init__(
-        self, precision: str = "fp32", *, quantize: str | None = None, group_size: int | None = None
+        self,
+        precision: str = "fp32",
+        *,
+        quantize: str | None = None,
+        group_size: int | None = None,
+        debug_info: bool = True,
     ) -> None:
         super().__init__()
-        self._options = Options(precision, quantize, group_size)
+        self._options = Options(precision, quantize, group_size, debug_info=bool(debug_info))
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.

@@ -94,4 +94,9 @@ def metadata(source):
 
 
 def weight_blobs(source):
-    return {key: blob for key, blob in open_pte(source).named_data.items() if key != METADATA_KEY}
+    named = open_pte(source).named_data.items()
+    return {
+        key: blob
+        for key, blob in named
+        if key != METADATA_KEY and not blob.read().startswith(b"vkptedbg")
+    }

@@ -42,6 +42,9 @@ def export(
         list[str] | None,
         typer.Option("--object", metavar="NAME=FILE", help="Store a file by name. Repeatable."),
     ] = None,
+    debug_info: Annotated[
+        bool, typer.Option(help="Store each call's module and source line, for `vkpte compare`.")
+    ] = True,
     as_json: Json = False,
 ) -> None:
     """Export a model to a .pte file. Example inputs are made up unless --inputs gives them."""
@@ -66,6 +69,7 @@ def export(
     if plain and max_context is not None:
         raise InputError(f"--max-context sizes a cache, and {plain[0]} exports without one")
     options = {"precision": precision, "quantize": quantize, "group_size": group_size}
+    options["debug_info"] = debug_info
 
     with progress(f"Loading {source}"):
         from vulkan_backend.options import Options

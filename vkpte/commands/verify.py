@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from serialization import ByteRange, IntegrityError
+from serialization.debug_info import DEBUG_KEY
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import promised_digest
@@ -31,9 +32,8 @@ def verify(
         else:
             model = stack.enter_context(Model(file, data or ()))
             model.require_data()
-            keys = [
-                key for key in (*model.needed, *model.program.named_data) if key != METADATA_KEY
-            ]
+            own = METADATA_KEY, DEBUG_KEY
+            keys = [key for key in (*model.needed, *model.program.named_data) if key not in own]
             blobs, describe = {key: model.data[key] for key in keys}, model.describe
             model.check_constants()
             unnamed, sealed = 0 if model.sealed else _unnamed_bytes(model), model.sealed

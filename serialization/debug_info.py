@@ -1,0 +1,158 @@
+"""The named object that ties a file's delegate calls to the model that they came from.
+
+It is compressed JSON behind a magic number. Only the debugging tools read it.
+"""
+
+import dataclasses
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass, field
+
+from serialization import pte
+from serialization.errors import FormatError, UnsupportedError
+from serialization.limits import MAX_METADATA_BYTES
+from serialization.metadata import _decode
+from serialization.model import Model
+from serialization.vk_graph import VkGraph
+
+DEBUG_KEY = "vkpte/debug"
+"""Where `export()` puts it. A partitioner adds one for each partition, under its SHA256."""
+
+VERSION = 1
+_MAGIC = b"vkptedbg"
+
+
+@dataclass
+class Operation:
+    """One node of the traced model, before decomposition."""
+
+    handle: int
+    module: str = ""
+    operator: str = ""
+    source: str = ""
+    pieces: list[str] = field(default_factory=list)
+    """The operator of each node that it was decomposed into, and that gives a tensor."""
+    checksum: int | None = None
+    """Of its parameters, if they were folded into another module's call."""
+
+
+@dataclass
+class DelegateInfo:
+    digest: str
+    """Of the delegate's blob."""
+    outline: str
+    """Of the graph's wiring alone, which still finds a delegate whose blob was edited."""
+    handles: list[list[int]] = field(default_factory=list)
+    """By call. The first is that of the operation which the call is named after."""
+    values: list[list[int]] = field(default_factory=list)
+    """A value's index, then the handle and the piece whose result it equals."""
+
+
+@dataclass
+class MethodInfo:
+    name: str | None = None
+    """None if ExecuTorch did not tell the backend."""
+    operations: list[Operation] = field(default_factory=list)
+    delegates: list[DelegateInfo] = field(default_factory=list)
+
+
+@dataclass
+class DebugInfo:
+    methods: list[MethodInfo] = field(default_factory=list)
+    quantize: str | None = None
+    group_size: int | None = None
+
+    def to_bytes(self) -> bytes:
+        content = {"version": VERSION, **dataclasses.asdict(self)}
+        return _MAGIC + zlib.compress(json.dumps(content, separators=(",", ":")).encode())
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: str = "<bytes>") -> "DebugInfo":
+        try:
+            text = zlib.decompressobj().decompress(data[len(_MAGIC) :], MAX_METADATA_BYTES)
+            content = json.loads(text)
+            if content["version"] > VERSION:
+                raise UnsupportedError(f"{origin}: its debug information needs a newer vkpte")
+            info: DebugInfo = _decode(cls, content, "debug information")
+            if any(len(v) != 3 for m in info.methods for d in m.delegates for v in d.values):
+                raise ValueError("a value is not three numbers")
+        except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
+            raise FormatError(f"{origin}: damaged debug information: {error}") from None
+        return info
+
+
+def outline(graph: VkGraph) -> str:
+    wiring = [graph.input_ids, graph.output_ids, [call.args[-1:] for call in graph.chain]]
+    return hashlib.sha256(json.dumps(wiring).encode()).hexdigest()[:16]
+
+
+def debug_keys(model: Model) -> list[str]:
+    """The keys of the file's debug objects."""
+    return [
+        key
+        for key, blob in model.program.named_data.items()
+        if key == DEBUG_KEY
+        or (key not in model.needed and blob.slice(0, min(blob.size, len(_MAGIC))).read() == _MAGIC)
+    ]
+
+
+@dataclass
+class MethodDebug:
+    """What a file's debug objects say about one method. Empty for a stripped or stock file."""
+
+    operations: dict[int, Operation] = field(default_factory=dict)
+    """By handle."""
+    delegates: dict[int, DelegateInfo] = field(default_factory=dict)
+    """By the position of the instruction that calls it: equal partitions share one delegate."""
+    quantize: str | None = None
+    group_size: int | None = None
+
+
+def read_debug(model: Model, method: pte.Method) -> MethodDebug:
+    found, parts = MethodDebug(), list[MethodInfo]()
+    for key in debug_keys(model):
+        info = DebugInfo.from_bytes(model.program.named_data[key].read(), model.origin)
+        own = [part for part in info.methods if part.name in (None, method.name)]
+        if own and info.quantize:
+            found.quantize, found.group_size = info.quantize, info.group_size
+        parts += own
+    parts.sort(key=lambda part: max((op.handle for op in part.operations), default=0))
+    unclaimed = [(part, delegate) for part in parts for delegate in part.delegates]
+
+    blobs = {
+        position: blob
+        for position, step in enumerate(method.instructions)
+        if isinstance(step, pte.DelegateCall)
+        and (blob := method.delegates[step.delegate].blob) in model.graphs
+    }
+    owners = {}
+    for exact in (True, False):
+        for position, blob in blobs.items():
+            if position in owners or not unclaimed:
+                continue
+            graph = model.graphs[blob].graph
+            wanted = blob.sha256() if exact else outline(graph)
+            for index, (_, item) in enumerate(unclaimed):
+                suits = len(item.handles) == len(graph.chain)
+                if suits and wanted == (item.digest if exact else item.outline):
+                    owners[position] = unclaimed.pop(index)
+                    break
+
+    # An operation's pieces may lie in several partitions, each with its own object.
+    offsets: dict[int, dict[int, int]] = {}
+    for position, (part, delegate) in sorted(owners.items()):
+        if id(part) not in offsets:
+            offsets[id(part)] = {op.handle: _add(found.operations, op) for op in part.operations}
+        shift = offsets[id(part)]
+        values = [[v, h, piece + shift[h]] for v, h, piece in delegate.values if h in shift]
+        found.delegates[position] = dataclasses.replace(delegate, values=values)
+    found.operations = dict(sorted(found.operations.items()))
+    return found
+
+
+def _add(operations: dict[int, Operation], operation: Operation) -> int:
+    """Returns how many of its pieces were known before."""
+    known = operations.setdefault(operation.handle, dataclasses.replace(operation, pieces=[]))
+    known.pieces += operation.pieces
+    return len(known.pieces) - len(operation.pieces)
