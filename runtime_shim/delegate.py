@@ -102,15 +102,16 @@ class Delegate:
         if shapes in self._plans:
             self._plans.move_to_end(shapes)
         else:
-            resources = self._resources
-            planner = Planner(
-                resources.device.limits, resources.weights.piece_bytes, resources.tuned
-            )
-            plan = Plan(trace(self.graph, self._schedule, shapes, planner), resources)
+            plan = self._new_plan(shapes)
             if len(self._plans) == MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
             self._plans[shapes] = plan
         return self._plans[shapes]
+
+    def _new_plan(self, shapes: tuple[Given | int, ...]) -> Plan:
+        resources = self._resources
+        planner = Planner(resources.device.limits, resources.weights.piece_bytes, resources.tuned)
+        return Plan(trace(self.graph, self._schedule, shapes, planner), resources)
 
     def close(self) -> None:
         while self._plans:

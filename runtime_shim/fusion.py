@@ -35,7 +35,8 @@ class Fused:
         return self.absorbed[-1] if self.absorbed else self.step
 
 
-def fuse(graph: Graph) -> list[Fused]:
+def fuse(graph: Graph, absorb: bool = True) -> list[Fused]:
+    """Without `absorb`, every call keeps its own result."""
     users: defaultdict[int, list[Step]] = defaultdict(list)
     for step in graph.steps:
         for index in graph.leaves(step.args):
@@ -48,7 +49,7 @@ def fuse(graph: Graph) -> list[Fused]:
         if step.call in taken:
             continue
         fused = Fused(step, in_place=_updates_in_place(graph, step, users))
-        if OPERATORS[step.name].takes_epilogue and not changing:
+        if absorb and OPERATORS[step.name].takes_epilogue and not changing:
             while graph.readers[value := fused.last.output] == 1 == len(users[value]):
                 user = users[value][0]
                 if user.call in taken or user.call <= fused.last.call:

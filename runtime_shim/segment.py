@@ -23,7 +23,9 @@ def piece_of(window: Window, piece_bytes: int) -> Piece:
     return Piece(weight.identity, window.start, window.size, weight)
 
 
-def cut(dispatches: Sequence[Dispatch], resources: Resources) -> list["Segment"]:
+def cut(
+    dispatches: Sequence[Dispatch], resources: Resources, make: Callable[..., Recording] = Recording
+) -> list["Segment"]:
     """Bound each segment's work, for watchdogs, and its weights, so loading overlaps running."""
     weights = resources.weights
     segments: list[Segment] = []
@@ -38,7 +40,7 @@ def cut(dispatches: Sequence[Dispatch], resources: Resources) -> list["Segment"]
             or (size and held and held + size > weights.segment_bytes)
             or len(segments[-1].dispatches) == _MAX_DISPATCHES
         ):
-            segments.append(Segment(resources))
+            segments.append(Segment(resources, make))
             work = held = 0
         segments[-1].dispatches.append(dispatch)
         segments[-1].pieces += pieces
@@ -49,7 +51,8 @@ def cut(dispatches: Sequence[Dispatch], resources: Resources) -> list["Segment"]
 class Segment:
     """It is recorded again only when the arena or one of its weights has moved."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, make: Callable[..., Recording]) -> None:
+        self._make = make
         self.dispatches: list[Dispatch] = []
         self.pieces: list[Piece] = []
         self._resources = resources
@@ -83,7 +86,7 @@ class Segment:
 
         sizes = [round_up(len(d.parameters), device.limits.alignment) for d in self.dispatches]
         self._parameters = self._parameters or resources.pool.allocate(sum(sizes))
-        self._recording = self._recording or Recording(device.queue)
+        self._recording = self._recording or self._make(device.queue)
         block, commands, hazards = bytearray(), [], _Hazards()
         for dispatch, size in zip(self.dispatches, sizes, strict=True):
             own = self._parameters.part(len(block), size)

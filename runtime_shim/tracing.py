@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,8 +40,13 @@ class Trace:
 
 
 def trace(
-    graph: Graph, schedule: Sequence[Fused], inputs: Sequence[Given | int], planner: Planner
+    graph: Graph,
+    schedule: Sequence[Fused],
+    inputs: Sequence[Given | int],
+    planner: Planner,
+    after_call: Callable[[Fused, Mapping[int, Any]], None] | None = None,
 ) -> Trace:
+    """`after_call` is given each call once it is planned, and every value so far by its index."""
     tracer = _Tracer(graph, planner)
     where = graph.label
     try:
@@ -49,6 +54,8 @@ def trace(
         for fused in schedule:
             where = graph.describe(fused.step.call)
             tracer.call(fused)
+            if after_call:
+                after_call(fused, tracer.results)
         where = f"{graph.label}, outputs"
         outputs = [tracer.output(index) for index in graph.source.output_ids]
         tracer.write_states()
@@ -66,19 +73,19 @@ class _Tracer:
         self._graph = graph
         self._values = graph.source.values
         self._planner = planner
-        self._results: dict[int, Any] = dict(graph.known)
+        self.results: dict[int, Any] = dict(graph.known)
         self._updates: dict[State, Tensor] = {}
 
     def input(self, index: int, given: Given | int) -> Tensor | int:
         value = self._values[index]
         if isinstance(value, VkTensor) and isinstance(given, Given):
             self._check_bounds(value, given.shape, "an input")
-            tensor = self._results[index] = self._planner.empty(given.shape, device_dtype(value))
+            tensor = self.results[index] = self._planner.empty(given.shape, device_dtype(value))
             if given.elements is not None:
                 self._planner.host_values[tensor.storage] = given.elements
         else:
-            self._results[index] = given
-        result: Tensor | int = self._results[index]
+            self.results[index] = given
+        result: Tensor | int = self.results[index]
         return result
 
     def call(self, fused: Fused) -> None:
@@ -103,17 +110,17 @@ class _Tracer:
                     self._check_bounds(value, result.shape, "its result")
                     self._assign(index, cast(planner, result, device_dtype(value)))
             elif isinstance(result, int | float):
-                self._results[index] = result
+                self.results[index] = result
 
     def _assign(self, index: int, tensor: Tensor) -> None:
         if index in self._graph.states:
             self._updates[self._graph.states[index]] = tensor
         if index not in self._graph.named_states:
-            self._results[index] = tensor
+            self.results[index] = tensor
 
     def _read(self, index: int, nested: bool = False) -> Any:
-        if index in self._results:
-            return self._results[index]
+        if index in self.results:
+            return self.results[index]
         value = self._values[index]
         if isinstance(value, VkTensor) or (nested and isinstance(value, ValueList)):
             raise FormatError(f"it reads value {index}, which nothing has set")
@@ -140,7 +147,7 @@ class _Tracer:
         storage = result.storage
         direct = isinstance(storage, Scratch) and storage.encoding == result.dtype
         if not (direct and result.is_contiguous and result.span()[1] <= storage.size):
-            result = self._results[index] = copy_of(self._planner, result)
+            result = self.results[index] = copy_of(self._planner, result)
         return result
 
     def write_states(self) -> None:

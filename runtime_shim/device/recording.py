@@ -49,18 +49,20 @@ class Recording:
 
     def record(self, commands: Sequence[Command]) -> None:
         """Replace what was recorded before, which must not be running."""
-        point, null = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.ffi.NULL
         with self._recording():
             sets = self._descriptor_sets(commands)
             for i, command in enumerate(commands):
                 if command.barrier and i:
                     self._barrier()
-                pipeline = command.pipeline
-                vk.lib.vkCmdBindPipeline(self._buffer, point, pipeline.handle)
-                vk.lib.vkCmdBindDescriptorSets(
-                    self._buffer, point, pipeline.layout, 0, 1, sets + i, 0, null
-                )
-                vk.lib.vkCmdDispatch(self._buffer, *command.groups)
+                self._dispatch(command, sets + i)
+
+    def _dispatch(self, command: Command, descriptors: Any) -> None:
+        point, pipeline = vk.VK_PIPELINE_BIND_POINT_COMPUTE, command.pipeline
+        vk.lib.vkCmdBindPipeline(self._buffer, point, pipeline.handle)
+        vk.lib.vkCmdBindDescriptorSets(
+            self._buffer, point, pipeline.layout, 0, 1, descriptors, 0, vk.ffi.NULL
+        )
+        vk.lib.vkCmdDispatch(self._buffer, *command.groups)
 
     def record_copy(self, source: Allocation, target: Allocation) -> None:
         region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))

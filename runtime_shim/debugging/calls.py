@@ -1,0 +1,110 @@
+"""A method's delegated calls, each with the place in the model that it came from."""
+
+import re
+from dataclasses import dataclass, field
+
+from serialization import InputError, pte
+from serialization.debug_info import MethodDebug, Operation, outline, read_debug
+from serialization.model import Model
+from serialization.vk_graph import ValueList, VkDataType, VkGraph, VkTensor
+
+_QUANTISED = re.compile(r"q4gsw|qcs4w|q8|int8pack|_quantized|embedding_4bit")
+
+
+@dataclass
+class Call:
+    delegate: int
+    """The position of the instruction that runs its delegate."""
+    index: int
+    """Its position in the delegate's chain."""
+    operator: str
+    module: str | None = None
+    """None if the file does not say."""
+    source: str = ""
+    handles: list[int] = field(default_factory=list)
+    reads: list[int] = field(default_factory=list)
+    """The tensors among the delegate's values, by index."""
+    writes: list[int] = field(default_factory=list)
+    half: bool = False
+    """Whether any of them is float16."""
+    quantised: str | None = None
+    """Its weights' type: "int8" or "int4"."""
+
+
+@dataclass
+class CallTable:
+    method: str
+    wiring: str = ""
+    """Equal for two files whose calls and values have the same numbers."""
+    calls: list[Call] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    values: list[list[int]] = field(default_factory=list)
+    """A delegate and a value's index, then the handle and the piece whose result it equals."""
+    quantize: str | None = None
+    group_size: int | None = None
+
+    def by_place(self) -> dict[tuple[int, int], Call]:
+        return {(call.delegate, call.index): call for call in self.calls}
+
+
+def find_method(model: Model, name: str) -> pte.Method:
+    methods = model.program.methods
+    if not isinstance(name, str) or name not in methods:
+        known = ", ".join(map(repr, methods))
+        raise InputError(f"{model.origin} has no method {name!r}; it has {known}")
+    return methods[name]
+
+
+def delegate_graphs(model: Model, method: pte.Method) -> dict[int, VkGraph]:
+    """The method's Vulkan graphs, by the position of each instruction that runs one."""
+    return {
+        position: model.graphs[blob].graph
+        for position, step in enumerate(method.instructions)
+        if isinstance(step, pte.DelegateCall)
+        and (blob := method.delegates[step.delegate].blob) in model.graphs
+    }
+
+
+def call_table(model: Model, name: str) -> CallTable:
+    method = find_method(model, name)
+    debug, graphs = read_debug(model, method), delegate_graphs(model, method)
+    return CallTable(
+        name,
+        " ".join(f"{position}:{outline(graph)}" for position, graph in graphs.items()),
+        [
+            _describe(position, index, graph, debug)
+            for position, graph in graphs.items()
+            for index in range(len(graph.chain))
+        ],
+        list(debug.operations.values()),
+        [[position, *v] for position, info in debug.delegates.items() for v in info.values],
+        debug.quantize,
+        debug.group_size,
+    )
+
+
+def _describe(position: int, index: int, graph: VkGraph, debug: MethodDebug) -> Call:
+    name, args = graph.chain[index].name, graph.chain[index].args
+    reads, writes = _tensors(graph, args[:-1]), _tensors(graph, args[-1:])
+    types = {tensor.datatype for tensor in (reads | writes).values()}
+    # The prefix of a stock name only tells ExecuTorch's own runtime to refuse the call.
+    bare = name.removeprefix("vkpte.")
+    operator = name if bare.count(".") == 1 and not bare.endswith(".int") else bare
+    call = Call(position, index, operator, reads=list(reads), writes=list(writes))
+    call.half = VkDataType.FLOAT16 in types
+    if _QUANTISED.search(name):
+        packed = any(t.datatype == VkDataType.UINT8 and t.constant_id >= 0 for t in reads.values())
+        call.quantised = "int4" if packed or "4" in name else "int8"
+    if position in debug.delegates:
+        handles = debug.delegates[position].handles[index]
+        call.handles = [handle for handle in handles if handle in debug.operations]
+    if call.handles:
+        first = debug.operations[call.handles[0]]
+        call.module, call.source = first.module, first.source
+    return call
+
+
+def _tensors(graph: VkGraph, args: tuple[int, ...]) -> dict[int, VkTensor]:
+    lists = (v.items if isinstance(v := graph.values[arg], ValueList) else (arg,) for arg in args)
+    values = {index: graph.values[index] for items in lists for index in items}
+    return {index: value for index, value in values.items() if isinstance(value, VkTensor)}

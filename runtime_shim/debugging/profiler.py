@@ -1,0 +1,182 @@
+"""`profile()`: the time, arithmetic and memory traffic of every call and dispatch."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from runtime_shim.debugging.calls import CallTable, call_table
+from runtime_shim.debugging.costs import Cost
+from runtime_shim.debugging.harness import Harness, Shapes, bind, harness
+from runtime_shim.debugging.timed_plan import Sample, TimedPlan
+from runtime_shim.graph import Graph
+from runtime_shim.program import Program
+from runtime_shim.resources import Resources
+from serialization import InputError
+
+CPU = -1
+"""The `delegate` of an operator that runs outside the delegates."""
+
+
+@dataclass
+class _Work:
+    seconds: float
+    flops: int
+    bytes: int
+
+    @property
+    def gflops(self) -> float:
+        """Achieved GFLOP/s."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def gbps(self) -> float:
+        """Achieved GB/s, with each operand counted once."""
+        return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass
+class DispatchTime(_Work):
+    shader: str
+
+
+@dataclass
+class CallTime(_Work):
+    """A call with those fused into it, or a CPU operator. A view takes no time, and has none."""
+
+    delegate: int
+    call: int
+    operator: str
+    module: str | None = None
+    source: str = ""
+    fused: list[str] = field(default_factory=list)
+    dispatches: list[DispatchTime] = field(default_factory=list)
+
+
+@dataclass
+class Profile:
+    method: str
+    device: str
+    clock: str
+    """Either "gpu" for timestamps, or "host" on a queue that has none."""
+    runs: int
+    plan_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    """Nothing is compiled or prepacked twice, so these need a freshly loaded program."""
+    prepack_seconds: float = 0.0
+    first_run_seconds: float = 0.0
+    """Some drivers finish compiling here."""
+    run_seconds: float = 0.0
+    """The median of whole runs, by the host's clock and with the timestamps' own cost."""
+    calls: list[CallTime] = field(default_factory=list)
+    """In the order in which they ran, each with its median time."""
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(call.seconds for call in self.calls if call.delegate != CPU)
+
+    @property
+    def dispatches(self) -> list[DispatchTime]:
+        return [dispatch for call in self.calls for dispatch in call.dispatches]
+
+
+def profile(
+    program: Program,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    *,
+    method: str = "forward",
+    runs: int = 5,
+) -> Profile:
+    """Run the method once to warm up, then `runs` times. Mutable buffers change as in `run`.
+
+    Args:
+        inputs: the method's flat inputs, as a sequence or by name.
+    """
+    if type(runs) is not int or runs < 1:
+        raise InputError(f"runs is {runs!r}; give a whole number of at least 1")
+    flat, engine = bind(program, method, inputs), program._engine
+    clock = "gpu" if engine and engine.device.adapter.timestamp_ns else "host"
+    result = Profile(method, engine.device_info.name if engine else "CPU", clock, runs)
+    recorder = _Recorder(result)
+    with harness(program, method, recorder.plan) as runner:
+        table = call_table(program._model, method)
+        first, _ = recorder.run(runner, flat)
+        setup = result.plan_seconds + result.compile_seconds + result.prepack_seconds
+        timed = [recorder.run(runner, flat) for _ in range(runs)]
+    result.first_run_seconds = first - setup
+    result.run_seconds = statistics.median(seconds for seconds, _ in timed)
+    result.calls = _by_call(_medians([samples for _, samples in timed]), table)
+    return result
+
+
+_Samples = list[tuple[int, Sample]]
+
+
+class _Recorder:
+    def __init__(self, result: Profile) -> None:
+        self._result = result
+        self._samples: _Samples = []
+        self._runner: Harness | None = None
+
+    def plan(self, graph: Graph, shapes: Shapes, resources: Resources) -> TimedPlan:
+        started = time.perf_counter()
+        plan = TimedPlan(self._add, graph, shapes, resources)
+        planned = time.perf_counter()
+        try:
+            plan.compile()
+            compiled = time.perf_counter()
+            plan.prepack(None)
+            resources.device.queue.wait()
+        except BaseException:
+            resources.device.queue.drain()
+            plan.close()
+            raise
+        self._result.plan_seconds += planned - started
+        self._result.compile_seconds += compiled - planned
+        self._result.prepack_seconds += time.perf_counter() - compiled
+        return plan
+
+    def run(self, runner: Harness, inputs: Sequence[Any]) -> tuple[float, _Samples]:
+        self._runner, self._samples = runner, []
+        runner.after_kernel = partial(_add_kernel, self._samples)
+        started = time.perf_counter()
+        runner.outputs(inputs)
+        return time.perf_counter() - started, self._samples
+
+    def _add(self, samples: list[Sample]) -> None:
+        assert self._runner is not None
+        self._samples += [(self._runner.position, sample) for sample in samples]
+
+
+def _add_kernel(samples: _Samples, name: str, seconds: float) -> None:
+    samples.append((CPU, Sample((), name, seconds, Cost(0, 0))))
+
+
+def _medians(runs: list[_Samples]) -> _Samples:
+    """Over the runs that took the same branches as the last."""
+    paths = [[(delegate, s.calls, s.shader) for delegate, s in run] for run in runs]
+    alike = [run for run, path in zip(runs, paths, strict=True) if path == paths[-1]]
+    return [
+        (delegate, sample._replace(seconds=statistics.median(run[at][1].seconds for run in alike)))
+        for at, (delegate, sample) in enumerate(runs[-1])
+    ]
+
+
+def _by_call(samples: _Samples, table: CallTable) -> list[CallTime]:
+    known, calls = table.by_place(), list[CallTime]()
+    for delegate, (indices, shader, seconds, cost) in samples:
+        if delegate == CPU:
+            calls.append(CallTime(seconds, 0, 0, CPU, len(calls), shader))
+            continue
+        if not calls or (calls[-1].delegate, calls[-1].call) != (delegate, indices[0]):
+            first, *rest = (known[delegate, index] for index in indices)
+            place = delegate, first.index, first.operator, first.module, first.source
+            calls.append(CallTime(0.0, 0, 0, *place, [call.operator for call in rest]))
+        total = calls[-1]
+        total.dispatches.append(DispatchTime(seconds, cost.flops, cost.bytes, shader))
+        total.seconds += seconds
+        total.flops += cost.flops
+        total.bytes += cost.bytes
+    return calls
