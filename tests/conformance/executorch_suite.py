@@ -53,12 +53,15 @@ def cases_of(name, test):
     return collector.cases
 
 
+def eager_answer(model, inputs):
+    """None if eager PyTorch rejects the case."""
+    with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
+        return model(*(x.clone() if torch.is_tensor(x) else x for x in inputs))
+
+
 def run_case(model, inputs, dynamic_shapes, path):
     """The CPU operators that the case needs, or None if eager PyTorch rejects it."""
-    try:
-        with torch.no_grad():
-            expected = model(*(x.clone() if torch.is_tensor(x) else x for x in inputs))
-    except (RuntimeError, TypeError, ValueError, IndexError):
+    if (expected := eager_answer(model, inputs)) is None:
         return None
     report = vulkan_backend.export(model, inputs, path, dynamic_shapes=dynamic_shapes)
     with runtime_shim.load(path) as program:

@@ -119,8 +119,8 @@ class _Clock:
 
 def _time_eager(model: Any, ids: list[int]) -> Sample:
     clock, given = _Clock(), torch.tensor([ids])
-    options = {"max_new_tokens": STEPS + 1, "do_sample": False, "repetition_penalty": 1.0}
-    options |= {"eos_token_id": None, "pad_token_id": 0}
+    options: dict[str, Any] = {"max_new_tokens": STEPS + 1, "do_sample": False}
+    options |= {"repetition_penalty": 1.0, "eos_token_id": None, "pad_token_id": 0}
     model.generate(given, attention_mask=torch.ones_like(given), streamer=clock, **options)
     started, first, *later = clock.times
     return {

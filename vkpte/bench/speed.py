@@ -1,10 +1,13 @@
 """Times one model on each runtime, from host arrays in to host arrays out."""
 
 import contextlib
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +17,39 @@ import torch
 import runtime_shim
 import vulkan_backend
 from serialization import VkpteError
-from vkpte.bench import models, ncnn_runner
+from vkpte.bench import models, ncnn_conversion
+from vkpte.bench.runner_process import RunnerProcess
+from vkpte.bench.runners import STOCK_LIBRARY
 
 MODELS = ("mlp", "resnet-50", "minilm", "vit", "distilgpt2")
 TOLERANCE = 1e-3
 _WARM_UP_RUNS = 2
+_STARTS = 3
 # Thread pools spin for a while after their work, which would slow the next runtime in line.
 PAUSE_S = 0.05
 
+Timed = Callable[[], tuple[float, list[np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Peers:
+    ncnn: bool
+    stock_files: Path | None = None
+    """A folder with MODEL.pte from ExecuTorch's own exporter, for its runtime."""
+
+    @property
+    def stock(self) -> bool:
+        return bool(os.environ.get(STOCK_LIBRARY))
+
+    def stock_file(self, name: str) -> Path | None:
+        path = self.stock_files / f"{name}.pte" if self.stock_files else None
+        return path if path and path.is_file() else None
+
 
 def measure(
-    name: str, runs: int, with_ncnn: bool, device: str | None, progress: Callable[[int, int], None]
+    name: str, runs: int, peers: Peers, device: str | None, progress: Callable[[int, int], None]
 ) -> list[dict[str, Any]]:
     model, inputs = models.build(name)
-    arrays = {key: tensor.numpy() for key, tensor in inputs.items()}
 
     def eager() -> list[np.ndarray]:
         with torch.inference_mode():
@@ -36,20 +58,32 @@ def measure(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         report = vulkan_backend.export(model, inputs, Path(folder, "model.pte"))
         program = stack.enter_context(runtime_shim.load(report.path, device=device))
-        runtimes = {"vkpte": lambda: program.run(**arrays), "eager": eager}
+        arrays = [inputs[spec.name].numpy() for spec in program.methods["forward"].inputs]
+        runtimes = {"vkpte": _timed(lambda: program.run(*arrays)), "eager": _timed(eager)}
         notes = {
             "vkpte": f"{len(report.cpu_operators)} CPU calls" if report.cpu_operators else "",
             "eager": f"CPU, {torch.get_num_threads()} threads",
         }
-        if with_ncnn and program.device and name.startswith(("mlp", "resnet-50")):
-            rival = ncnn_runner.Ncnn(model, inputs, Path(folder), program.device.name)
-            stack.callback(rival.close)
-            runtimes["ncnn"], notes["ncnn"] = rival.run, rival.note
+        files: dict[str, dict[str, Any]] = {}
+        if peers.ncnn and program.device and name.startswith(("mlp", "resnet-50")):
+            shape = ncnn_conversion.convert(model, torch.from_numpy(arrays[0]), Path(folder))
+            files["ncnn"] = {"folder": Path(folder), "output_shape": shape}
+            files["ncnn"]["device_name"] = program.device.name
+        if peers.stock:
+            if (path := peers.stock_file(name)) is None:
+                path = Path(folder, "stock.pte")
+                vulkan_backend.export(model, inputs, path, target="stock")
+            files["stock"] = {"path": str(path)}
+            notes["stock"] = "its own export" if peers.stock_file(name) else 'target="stock"'
+        for runtime, options in files.items():
+            process = stack.enter_context(contextlib.closing(RunnerProcess(runtime, **options)))
+            runtimes[runtime] = partial(process.run, arrays)
+            notes.setdefault(runtime, process.note)
         times, errors = _interleave(runtimes, eager(), runs, progress)
+        starts = _start_up({"vkpte": {"path": report.path, "device": device}, **files}, arrays)
 
-    for runtime, error in errors.items():
-        if not error <= TOLERANCE:
-            raise VkpteError(f"{name}: {runtime} is {error:.1e} from eager, so its time is void")
+    if not errors["vkpte"] <= TOLERANCE:
+        raise VkpteError(f"{name}: vkpte is {errors['vkpte']:.1e} from eager, so its time is void")
     medians = {runtime: statistics.median(samples) for runtime, samples in times.items()}
     return [
         {
@@ -59,15 +93,26 @@ def measure(
             "min_s": min(samples),
             "max_s": max(samples),
             "vkpte_ratio": medians["vkpte"] / medians[runtime],
+            "first_answer_s": starts.get(runtime),
             "error": errors[runtime],
+            "right": errors[runtime] <= TOLERANCE,
             "note": notes[runtime],
         }
         for runtime, samples in times.items()
     ]
 
 
+def _timed(run: Callable[[], list[np.ndarray]]) -> Timed:
+    def timed() -> tuple[float, list[np.ndarray]]:
+        started = time.perf_counter()
+        outputs = run()
+        return time.perf_counter() - started, outputs
+
+    return timed
+
+
 def _interleave(
-    runtimes: dict[str, Callable[[], list[np.ndarray]]],
+    runtimes: dict[str, Timed],
     expected: list[np.ndarray],
     runs: int,
     progress: Callable[[int, int], None],
@@ -78,13 +123,28 @@ def _interleave(
     for turn in range(_WARM_UP_RUNS + runs):
         for runtime, run in runtimes.items():
             time.sleep(PAUSE_S)
-            started = time.perf_counter()
-            outputs = run()
+            seconds, outputs = run()
             if turn >= _WARM_UP_RUNS:
-                times[runtime].append(time.perf_counter() - started)
+                times[runtime].append(seconds)
             errors[runtime] = max(errors[runtime], relative_error(outputs, expected))
         progress(turn + 1, _WARM_UP_RUNS + runs)
     return times, errors
+
+
+def _start_up(files: dict[str, dict[str, Any]], inputs: list[np.ndarray]) -> dict[str, float]:
+    """Seconds to the first answer in a fresh process, with the caches that the runs have warmed.
+
+    Ours counts from the start of the process. A peer is charged for its load and first run only,
+    since a C++ program would not import Python's libraries.
+    """
+    times: dict[str, list[float]] = {runtime: [] for runtime in files}
+    for _ in range(_STARTS):
+        for runtime, options in files.items():
+            with contextlib.closing(RunnerProcess(runtime, **options)) as process:
+                seconds = process.load_seconds + process.run(inputs)[0]
+                whole = time.perf_counter() - process.started
+            times[runtime].append(whole if runtime == "vkpte" else seconds)
+    return {runtime: statistics.median(samples) for runtime, samples in times.items()}
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

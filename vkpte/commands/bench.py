@@ -37,24 +37,28 @@ def speed(
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each runtime.")] = 7,
     ncnn: Annotated[bool, typer.Option(help="Also time ncnn, on ResNet-50 and MLPs.")] = True,
+    stock_files: Annotated[
+        Path | None,
+        typer.Option(help="A folder of MODEL.pte from ExecuTorch's exporter, for its runtime."),
+    ] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time models on Vulkan beside eager PyTorch and ncnn, and check their answers."""
-    from vkpte.bench import language, ncnn_runner
+    """Time models on Vulkan beside eager PyTorch and other runtimes, and check their answers."""
+    from vkpte.bench import language, ncnn_conversion
     from vkpte.bench import speed as harness
     from vkpte.bench.machine import describe_machine
 
     machine = describe_machine(device)
     if not (models or language_models):
         models, language_models = list(harness.MODELS), ["smollm2"]
-    if models and ncnn and not ncnn_runner.is_installed():
+    if models and ncnn and not ncnn_conversion.is_installed():
         note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
         ncnn = False
-    rows = []
+    peers, rows = harness.Peers(ncnn, stock_files), []
     for name in models or ():
         with progress(f"Timing {name}") as advance:
-            rows += harness.measure(name, runs, ncnn, device, advance)
+            rows += harness.measure(name, runs, peers, device, advance)
     generation = []
     for name in language_models or ():
         with progress(f"Timing generation with {name}") as advance:
@@ -98,15 +102,19 @@ def _print_generation(result: dict[str, Any]) -> None:
 
 def _print_speed(rows: list[dict[str, Any]]) -> None:
     print_table(
-        ["Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this", ">Error", "Note"],
+        [
+            *("Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this"),
+            *(">First answer ms", ">Error", "Note"),
+        ],
         [
             (
                 row["model"],
                 row["runtime"],
                 *(f"{row[key] * 1e3:.1f}" for key in ("median_s", "min_s", "max_s")),
                 f"{row['vkpte_ratio']:.2f}",
+                f"{row['first_answer_s'] * 1e3:.0f}" if row["first_answer_s"] else "",
                 f"{row['error']:.1e}",
-                row["note"],
+                "WRONG ANSWER; " * (not row["right"]) + row["note"],
             )
             for row in rows
         ],
