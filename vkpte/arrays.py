@@ -6,9 +6,12 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
+from runtime_shim import Program
+from runtime_shim.inputs import arrange
 from serialization import FileError, FormatError, InputError
 from serialization.atomic import atomic_write
 
@@ -34,6 +37,13 @@ def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.nd
             raise InputError(f"the input {twice.pop()!r} is given twice")
         named |= arrays
     return positional, named
+
+
+def read_arguments(program: Program, method: str, items: Sequence[str]) -> Sequence[Any]:
+    """The same, in the order in which the method takes them."""
+    if method not in program.methods:
+        program.prepare(method)  # Raises, naming the methods that there are.
+    return arrange(program.methods[method].inputs, *read_inputs(items), f"the method {method!r}")
 
 
 def _read(path: str) -> dict[str, np.ndarray]:

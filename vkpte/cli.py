@@ -9,7 +9,19 @@ import typer
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from serialization import VkpteError
-from vkpte.commands import bench, devices, export, generate, inspect, run, tune, verify, weights
+from vkpte.commands import (
+    bench,
+    compare,
+    devices,
+    export,
+    generate,
+    inspect,
+    profile,
+    run,
+    tune,
+    verify,
+    weights,
+)
 from vkpte.output import printable
 
 _EXTRAS = {
@@ -32,6 +44,8 @@ app.command()(export.export)
 app.command()(run.run)
 app.command()(generate.generate)
 app.command()(inspect.inspect)
+app.command()(compare.compare)
+app.command()(profile.profile)
 app.command()(tune.tune)
 app.command()(verify.verify)
 app.add_typer(weights.app, name="weights")

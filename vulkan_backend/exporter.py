@@ -26,7 +26,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.provenance import describe_method
 from vulkan_backend.quiet import quiet
 from vulkan_backend.report import ExportReport
-from vulkan_backend.signature import read_signature, state_names
+from vulkan_backend.signature import read_signature, state_names, with_tied_names
 
 
 def export(
@@ -87,7 +87,7 @@ def export(
         embedded = data_files.pop(path)
         if weights is not None and shard_bytes is not None:
             data_files |= split_into_shards(weights, data_files.pop(weights), shard_bytes)
-        metadata.weights = data.names
+        metadata.weights = with_tied_names(data.names, map(read_signature, programs.values()))
         metadata.data_files = [file.name for file in data_files]
         embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
         if debug_info:

@@ -1,6 +1,6 @@
 """The roles of an exported program's placeholders and outputs, by node."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -70,3 +70,17 @@ def state_names(signatures: Iterable[Signature]) -> dict[Hashable, str]:
                 name = f"{name}#{len(names)}"
             names.setdefault(identity(weight.tensor), name)
     return names
+
+
+def with_tied_names(
+    names: Mapping[str, list[str]], signatures: Iterable[Signature]
+) -> dict[str, list[str]]:
+    """Tracing reads a tied weight by only one of its names. This adds the others."""
+    tied: dict[Hashable, list[str]] = {}
+    for weight in (w for s in signatures for w in s.weights.values() if w.tensor.numel()):
+        tied.setdefault(identity(weight.tensor), []).append(weight.name)
+    others = {name: group for group in tied.values() for name in group}
+    return {
+        key: list(dict.fromkeys([*own, *(each for name in own for each in others.get(name, ()))]))
+        for key, own in names.items()
+    }

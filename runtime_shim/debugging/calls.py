@@ -8,6 +8,9 @@ from serialization.debug_info import MethodDebug, Operation, outline, read_debug
 from serialization.model import Model
 from serialization.vk_graph import ValueList, VkDataType, VkGraph, VkTensor
 
+CPU = -1
+"""The `delegate` of an operator that runs outside the delegates."""
+
 _QUANTISED = re.compile(r"q4gsw|qcs4w|q8|int8pack|_quantized|embedding_4bit")
 
 
@@ -32,6 +35,17 @@ class Call:
 
 
 @dataclass
+class HostCall:
+    """An operator that runs on the CPU."""
+
+    position: int
+    operator: str
+    reads: list[int] = field(default_factory=list)
+    """Among the method's own values, by index."""
+    writes: list[int] = field(default_factory=list)
+
+
+@dataclass
 class CallTable:
     method: str
     wiring: str = ""
@@ -42,6 +56,9 @@ class CallTable:
     """A delegate and a value's index, then the handle and the piece whose result it equals."""
     quantize: str | None = None
     group_size: int | None = None
+    host_calls: list[HostCall] = field(default_factory=list)
+    ports: list[list[int]] = field(default_factory=list)
+    """A delegate and the index of an input or output, then the method's value that it is."""
 
     def by_place(self) -> dict[tuple[int, int], Call]:
         return {(call.delegate, call.index): call for call in self.calls}
@@ -80,7 +97,28 @@ def call_table(model: Model, name: str) -> CallTable:
         [[position, *v] for position, info in debug.delegates.items() for v in info.values],
         debug.quantize,
         debug.group_size,
+        [
+            HostCall(
+                position,
+                method.operators[step.operator],
+                _flat(method, step.args[:-1]),
+                _flat(method, step.args[-1:]),
+            )
+            for position, step in enumerate(method.instructions)
+            if isinstance(step, pte.KernelCall)
+        ],
+        [
+            [position, *port]
+            for position, step in enumerate(method.instructions)
+            if isinstance(step, pte.DelegateCall) and (graph := graphs.get(position))
+            for port in zip(graph.input_ids + graph.output_ids, step.args, strict=False)
+        ],
     )
+
+
+def _flat(method: pte.Method, args: tuple[int, ...]) -> list[int]:
+    lists = (v.items if isinstance(v := method.values[i], pte.References) else (i,) for i in args)
+    return [index for items in lists for index in items]
 
 
 def _describe(position: int, index: int, graph: VkGraph, debug: MethodDebug) -> Call:

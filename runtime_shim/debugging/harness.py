@@ -38,25 +38,29 @@ class Harness(Interpreter):
         delegates = [_Delegate(delegate, make_plan) for delegate in usual.delegates]
         super().__init__(usual._method, delegates, usual._engine, usual._host, usual._label)
         self._direct = None
-        self._positions = {id(step): at for at, step in enumerate(self._method.instructions)}
+        self._positions = {
+            id(step.args): position
+            for position, step in enumerate(self._method.instructions)
+            if isinstance(step, pte.DelegateCall | pte.KernelCall)
+        }
         self.position = 0
         """Of the instruction whose delegate is running."""
-        self.after_kernel: Callable[[str, float], None] | None = None
-        """Is given each CPU operator's name and seconds."""
+        self.after_kernel: Callable[[int, str, float], None] | None = None
+        """Is given each CPU operator's position, name and seconds."""
 
     def outputs(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         # Copied, since a method may write to its inputs.
         return self.run([np.array(v) if isinstance(v, np.ndarray) else v for v in inputs])[0]
 
     def _call_delegate(self, step: pte.DelegateCall, frame: Frame) -> None:
-        self.position = self._positions[id(step)]
+        self.position = self._positions[id(step.args)]
         super()._call_delegate(step, frame)
 
     def _call_kernel(self, name: str, args: tuple[int, ...], frame: Frame) -> None:
         started = time.perf_counter()
         super()._call_kernel(name, args, frame)
         if self.after_kernel:
-            self.after_kernel(name, time.perf_counter() - started)
+            self.after_kernel(self._positions[id(args)], name, time.perf_counter() - started)
 
 
 def bind(program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from runtime_shim.debugging.calls import CallTable, call_table
+from runtime_shim.debugging.calls import CPU, CallTable, call_table
 from runtime_shim.debugging.costs import Cost
 from runtime_shim.debugging.harness import Harness, Shapes, bind, harness
 from runtime_shim.debugging.timed_plan import Sample, TimedPlan
@@ -16,15 +16,17 @@ from runtime_shim.program import Program
 from runtime_shim.resources import Resources
 from serialization import InputError
 
-CPU = -1
-"""The `delegate` of an operator that runs outside the delegates."""
-
 
 @dataclass
 class _Work:
     seconds: float
     flops: int
     bytes: int
+
+    def add(self, other: "_Work") -> None:
+        self.seconds += other.seconds
+        self.flops += other.flops
+        self.bytes += other.bytes
 
     @property
     def gflops(self) -> float:
@@ -47,7 +49,9 @@ class CallTime(_Work):
     """A call with those fused into it, or a CPU operator. A view takes no time, and has none."""
 
     delegate: int
+    """The position of its delegate's instruction, or -1 on the CPU."""
     call: int
+    """Its position in the delegate's chain, or on the CPU, among the instructions."""
     operator: str
     module: str | None = None
     source: str = ""
@@ -78,8 +82,28 @@ class Profile:
         return sum(call.seconds for call in self.calls if call.delegate != CPU)
 
     @property
+    def setup(self) -> dict[str, float]:
+        """The seconds of each step that comes before the timed runs."""
+        return {
+            "plan": self.plan_seconds,
+            "compile": self.compile_seconds,
+            "prepack": self.prepack_seconds,
+            "first run": self.first_run_seconds,
+        }
+
+    @property
     def dispatches(self) -> list[DispatchTime]:
         return [dispatch for call in self.calls for dispatch in call.dispatches]
+
+    @property
+    def shaders(self) -> list[DispatchTime]:
+        """Each shader's dispatches added up, from the slowest."""
+        totals: dict[str, DispatchTime] = {}
+        for dispatch in self.dispatches:
+            totals.setdefault(dispatch.shader, DispatchTime(0.0, 0, 0, dispatch.shader)).add(
+                dispatch
+            )
+        return sorted(totals.values(), key=lambda total: -total.seconds)
 
 
 def profile(
@@ -150,8 +174,8 @@ class _Recorder:
         self._samples += [(self._runner.position, sample) for sample in samples]
 
 
-def _add_kernel(samples: _Samples, name: str, seconds: float) -> None:
-    samples.append((CPU, Sample((), name, seconds, Cost(0, 0))))
+def _add_kernel(samples: _Samples, position: int, name: str, seconds: float) -> None:
+    samples.append((CPU, Sample((position,), name, seconds, Cost(0, 0))))
 
 
 def _medians(runs: list[_Samples]) -> _Samples:
@@ -168,15 +192,12 @@ def _by_call(samples: _Samples, table: CallTable) -> list[CallTime]:
     known, calls = table.by_place(), list[CallTime]()
     for delegate, (indices, shader, seconds, cost) in samples:
         if delegate == CPU:
-            calls.append(CallTime(seconds, 0, 0, CPU, len(calls), shader))
+            calls.append(CallTime(seconds, 0, 0, CPU, indices[0], shader))
             continue
         if not calls or (calls[-1].delegate, calls[-1].call) != (delegate, indices[0]):
             first, *rest = (known[delegate, index] for index in indices)
             place = delegate, first.index, first.operator, first.module, first.source
             calls.append(CallTime(0.0, 0, 0, *place, [call.operator for call in rest]))
-        total = calls[-1]
-        total.dispatches.append(DispatchTime(seconds, cost.flops, cost.bytes, shader))
-        total.seconds += seconds
-        total.flops += cost.flops
-        total.bytes += cost.bytes
+        calls[-1].dispatches.append(DispatchTime(seconds, cost.flops, cost.bytes, shader))
+        calls[-1].add(calls[-1].dispatches[-1])
     return calls

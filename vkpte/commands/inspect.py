@@ -1,142 +1,155 @@
 """`vkpte inspect`."""
 
-import dataclasses
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from runtime_shim.inputs import signature_of
-from runtime_shim.interpreter import torch_operators
-from serialization import pte
+from runtime_shim.debugging import predict_memory
+from runtime_shim.debugging.calls import call_table
+from serialization import InputError
 from serialization.model import Model
-from serialization.vk_graph import (
-    BoolList,
-    DoubleList,
-    IntList,
-    SymInt,
-    ValueList,
-    VkGraph,
-    VkTensor,
-)
-from vkpte.commands.options import Data, Json
+from serialization.stock_verdict import stock_verdict
+from vkpte.commands.options import Data, Html, Json, check_writable
 from vkpte.commands.weights import list_weights
+from vkpte.inspection import summarise
 from vkpte.output import print_json, print_table, say, size_text
-from vkpte.weight_files import is_ptd, weights_of
+from vkpte.reports import Page, Section, write_page
+from vkpte.reports.sentences import memory_lines
+from vkpte.weight_files import is_ptd
+
+_WEIGHTS_SHOWN = 20
 
 
 def inspect(
     file: Annotated[Path, typer.Argument(help="A .pte or .ptd file.")],
     data: Data = None,
     graph: Annotated[bool, typer.Option("--graph", help="List every delegated call.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List every weight.")] = False,
+    html: Html = None,
     as_json: Json = False,
 ) -> None:
-    """Show a file's methods, operators, weights and objects. Needs no device."""
+    """Show a file's methods, operators, weights and predicted memory. Needs no device."""
+    check_writable([html], [file, *(data or ())])
     if is_ptd(file):
+        if html:
+            raise InputError(f"{file} holds only weights; --html needs a .pte file")
         list_weights(file, data, as_json)
         return
     with Model(file, data or ()) as model:
-        weights = weights_of(model)
-        summary: dict[str, Any] = {
-            "file": str(file),
-            "bytes": model.program.file.size,
-            "methods": [_method(model, m, graph) for m in model.program.methods.values()],
-            "weights": {
-                "count": len(weights),
-                "bytes": sum(weight.size for weight in weights),
-                "files": list(dict.fromkeys(w.blob.origin for w in weights if w.blob)),
-                "missing": [weight.key for weight in weights if not weight.blob],
-                "inline_bytes": sum(source.inline.size for source in model.graphs.values()),
-            },
-            "objects": [
-                {
-                    "name": name,
-                    "kind": info.kind,
-                    "bytes": model.data[info.key].size if info.key in model.data else None,
-                }
-                for name, info in model.metadata.objects.items()
-            ],
-        }
+        tables = {name: call_table(model, name) for name in model.program.methods}
+        footprints = {name: predict_memory(model, name) for name in tables}
+        verdict = stock_verdict(model.program.methods.values())
+        summary = summarise(model, tables, footprints, verdict, graph)
+    lines = [*_file_lines(summary), *verdict.lines()]
+    if html:
+        sections = [
+            Section(
+                tables[name := method["name"]],
+                [*_method_lines(method), *memory_lines(footprints[name])],
+                footprint=footprints[name],
+            )
+            for method in summary["methods"]
+        ]
+        write_page(html, Page(f"Inspect {file.name}", sections, lines, summary["weights"]["items"]))
     if as_json:
         print_json(summary)
-    else:
-        _print(summary)
+        return
+    for line in lines:
+        say(line)
+    for method in summary["methods"]:
+        _print_method(method)
+        say()
+        for line in memory_lines(footprints[method["name"]]):
+            say(line)
+    _print_weights(summary["weights"]["items"], everything)
 
 
-def _method(model: Model, method: pte.Method, with_calls: bool) -> dict[str, Any]:
-    signature = signature_of(method, model.metadata.methods.get(method.name))
-    graphs = [model.graphs[d.blob].graph for d in method.delegates if d.blob in model.graphs]
-    steps = [step for step in method.instructions if isinstance(step, pte.KernelCall)]
-    summary = {
-        "name": method.name,
-        "inputs": [dataclasses.asdict(s) | {"type": str(s)} for s in signature.inputs],
-        "outputs": [dataclasses.asdict(s) | {"type": str(s)} for s in signature.outputs],
-        "delegates": [delegate.backend for delegate in method.delegates],
-        "gpu_operators": dict(Counter(c.name for g in graphs for c in g.chain).most_common()),
-        "cpu_operators": dict(Counter(method.operators[s.operator] for s in steps).most_common()),
-        "needs_torch": torch_operators(method),
-        "cpu_reasons": [
-            dataclasses.asdict(item)
-            for item in model.metadata.cpu_operators
-            if item.method == method.name
-        ],
-    }
-    if with_calls:
-        summary["calls"] = [
-            [f"{c.name}({', '.join(_value(g, arg) for arg in c.args)})" for c in g.chain]
-            for g in graphs
-        ]
-    return summary
-
-
-def _value(graph: VkGraph, index: int) -> str:
-    value = graph.values[index]
-    if isinstance(value, VkTensor):
-        sigil = "%" if value.constant_id < 0 else "const%"
-        return f"{sigil}{index}:{value.datatype.name.lower()}{list(value.dims)}"
-    if isinstance(value, ValueList):
-        return f"[{', '.join(_value(graph, item) for item in value.items)}]"
-    if isinstance(value, IntList | DoubleList | BoolList):
-        return str(list(value.items))
-    return f"%{index}:size" if isinstance(value, SymInt) else repr(value)
-
-
-def _print(summary: dict[str, Any]) -> None:
-    weights = summary["weights"]
-    say(f"{summary['file']}: {size_text(summary['bytes'])}")
+def _file_lines(summary: dict[str, Any]) -> list[str]:
+    weights, debug = summary["weights"], summary["debug_info_bytes"]
     places = f", in {', '.join(weights['files'])}" if weights["files"] else ""
-    say(f"Weights: {weights['count']}, {size_text(weights['bytes'])}{places}")
+    lines = [
+        f"{summary['file']}: {size_text(summary['bytes'])}",
+        f"Weights: {weights['count']}, {size_text(weights['bytes'])}{places}",
+    ]
     if weights["inline_bytes"]:
-        say(f"Constants inside the delegates: {size_text(weights['inline_bytes'])}")
-    if weights["missing"]:
-        say(f"Missing weights: {len(weights['missing'])}; give their .ptd file with --data")
+        lines.append(f"Constants inside the delegates: {size_text(weights['inline_bytes'])}")
+    if missing := weights["missing"]:
+        lines.append(f"Missing weights: {len(missing)}; give their .ptd file with --data")
     for item in summary["objects"]:
         size = "missing" if item["bytes"] is None else size_text(item["bytes"])
-        say(f"Object {item['name']!r}: {item['kind']}, {size}")
-    for method in summary["methods"]:
-        delegates = ", ".join(f"{n} x {name}" for name, n in Counter(method["delegates"]).items())
-        print_table(
-            ["", "Name", "Type"],
-            [
-                (side[:-1], s["name"], s["type"])
-                for side in ("inputs", "outputs")
-                for s in method[side]
-            ],
-            f"Method {method['name']!r}: {delegates or 'no delegate'}",
-        )
-        rows = [(name, count, "GPU") for name, count in method["gpu_operators"].items()]
-        rows += [
-            (name, count, "CPU, needs torch" if name in method["needs_torch"] else "CPU")
-            for name, count in method["cpu_operators"].items()
-        ]
+        lines.append(f"Object {item['name']!r}: {item['kind']}, {size}")
+    return [*lines, f"Debug information: {size_text(debug) if debug else 'none'}"]
+
+
+def _method_lines(method: dict[str, Any]) -> list[str]:
+    sides = (
+        f"{side.title()}: " + ", ".join(f"{s['name']}: {s['type']}" for s in method[side])
+        for side in ("inputs", "outputs")
+    )
+    gpu, cpu = (sum(method[f"{side}_operators"].values()) for side in ("gpu", "cpu"))
+    reasons = (
+        f"Left on the CPU: {item['operator']} in {item['layer']!r}: {item['reason']}"
+        for item in method["cpu_reasons"]
+    )
+    calls = f"Partitions: {len(method['partitions'])}, with {gpu} calls; CPU operators: {cpu}"
+    return [*sides, calls, *dict.fromkeys(reasons)]
+
+
+def _print_method(method: dict[str, Any]) -> None:
+    delegates = ", ".join(f"{n} x {name}" for name, n in Counter(method["delegates"]).items())
+    print_table(
+        ["", "Name", "Type"],
+        [(side[:-1], s["name"], s["type"]) for side in ("inputs", "outputs") for s in method[side]],
+        f"Method {method['name']!r}: {delegates or 'no delegate'}",
+    )
+    if method["partitions"]:
         say()
-        print_table(["Operator", ">Calls", "Runs on"], rows)
-        if reasons := method["cpu_reasons"]:
-            explained = [(item["operator"], item["layer"], item["reason"]) for item in reasons]
-            print_table(["Operator", "Layer", "Reason"], explained, "Left on the CPU")
-        for number, calls in enumerate(method.get("calls", [])):
-            say()
-            say(f"Delegate {number}")
-            for position, call in enumerate(calls):
-                say(f"{position:5} {call}")
+        print_table(
+            [">Partition", ">Calls", ">Weights", "From", "To"],
+            [
+                (
+                    number,
+                    part["calls"],
+                    size_text(part["weight_bytes"]),
+                    part["first_module"] or "",
+                    part["last_module"] or "",
+                )
+                for number, part in enumerate(method["partitions"])
+            ],
+        )
+    rows = [(name, count, "GPU") for name, count in method["gpu_operators"].items()]
+    rows += [
+        (name, count, "CPU, needs torch" if name in method["needs_torch"] else "CPU")
+        for name, count in method["cpu_operators"].items()
+    ]
+    say()
+    print_table(["Operator", ">Calls", "Runs on"], rows)
+    if reasons := method["cpu_reasons"]:
+        explained = [(item["operator"], item["layer"], item["reason"]) for item in reasons]
+        print_table(["Operator", "Layer", "Reason"], explained, "Left on the CPU")
+    for number, calls in enumerate(method.get("calls", [])):
+        say()
+        say(f"Delegate {number}")
+        for position, call in enumerate(calls):
+            say(f"{position:5} {call}")
+
+
+def _print_weights(weights: list[dict[str, Any]], everything: bool) -> None:
+    shown, title = weights, "Weights"
+    if len(weights) > _WEIGHTS_SHOWN and not everything:
+        shown = sorted(weights, key=lambda weight: -weight["bytes"])[:_WEIGHTS_SHOWN]
+        title = f"The {len(shown)} largest of {len(weights)} weights; --all lists every one"
+    rows = [
+        (
+            ", ".join(weight["names"]) or weight["key"][:12],
+            weight["type"],
+            size_text(weight["bytes"]),
+            weight["calls"],
+            ", ".join(weight["methods"]),
+        )
+        for weight in shown
+    ]
+    if rows:
+        print_table(["Names", "Type", ">Size", ">Calls", "Methods"], rows, title)

@@ -1,10 +1,14 @@
 """Options that several commands share."""
 
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from serialization import FileError, InputError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
@@ -24,6 +28,19 @@ def size_option(text: str) -> typer.models.OptionInfo:
     return option
 
 
+def check_writable(targets: Iterable[Path | None], sources: Iterable[Path | str]) -> None:
+    """Called before the work, so that its result is not lost, and replaces no other file in use."""
+    taken = {os.path.realpath(source) for source in sources}
+    for path in filter(None, targets):
+        if path.is_dir():
+            raise FileError(f"{path}: cannot write: it is a folder")
+        if not path.parent.is_dir():
+            raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+        if os.path.realpath(path) in taken:
+            raise InputError(f"{path} is named twice; give each result a file of its own")
+        taken.add(os.path.realpath(path))
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Data = Annotated[
     list[Path] | None,
@@ -37,4 +54,6 @@ Inputs = Annotated[
     typer.Option("--inputs", "-i", help="FILE.npz, FILE.npy or NAME=FILE.npy. Repeatable."),
 ]
 Method = Annotated[str, typer.Option(help="The method to run.")]
+MemoryBudget = Annotated[int | None, size_option("Stream weights through this much.")]
+Html = Annotated[Path | None, typer.Option(help="Also write a self-contained page to this file.")]
 ShardSize = Annotated[int | None, size_option("Split the .ptd into files of at most this size.")]

@@ -9,9 +9,10 @@ import numpy as np
 import typer
 
 import runtime_shim
+from runtime_shim import debugging
 from runtime_shim.inputs import arrange
 from vkpte.arrays import check_destination, read_inputs, write_arrays
-from vkpte.commands.options import Data, Device, Inputs, Json, Method, size_option
+from vkpte.commands.options import Data, Device, Inputs, Json, MemoryBudget, Method, check_writable
 from vkpte.output import note, print_json, print_table, progress, say, size_text
 
 _PREVIEW = 5
@@ -26,11 +27,15 @@ def run(
     method: Method = "forward",
     data: Data = None,
     device: Device = None,
-    memory_budget: Annotated[int | None, size_option("Stream weights through this much.")] = None,
+    memory_budget: MemoryBudget = None,
+    capture: Annotated[
+        Path | None, typer.Option(help="Save every call's results here, for `vkpte compare`.")
+    ] = None,
     verify: Annotated[bool, typer.Option(help="Check each weight's SHA256.")] = True,
     as_json: Json = False,
 ) -> None:
     """Run a .pte file on inputs from .npy or .npz files."""
+    check_writable([capture], [file, *(data or ()), *(inputs or ()), *filter(None, [output])])
     with runtime_shim.load(
         file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
     ) as program:
@@ -40,11 +45,16 @@ def run(
         arguments = arrange(signature.inputs, *read_inputs(inputs or []), f"{file}: {method!r}")
         if output:
             check_destination(output, len(signature.outputs))
+        # A method may write to its inputs.
+        originals = [np.array(argument) for argument in arguments] if capture else []
         started = time.perf_counter()
         with progress(f"Running {file.name}"):
             results = program.run(*arguments, method=method)
         seconds = time.perf_counter() - started
         chosen, stats = program.device, program.stats
+        if capture:
+            with progress(f"Capturing to {capture}"):
+                debugging.capture(program, originals, capture, method=method)
     outputs = {spec.name: array for spec, array in zip(signature.outputs, results, strict=True)}
     if output:
         write_arrays(output, outputs)

@@ -1,0 +1,248 @@
+"""A method's intermediate values, saved on one machine and read on another.
+
+The file is a zip of .npy arrays, each stored once, and a JSON index of them.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from runtime_shim.debugging.calls import CallTable, call_table
+from runtime_shim.debugging.harness import bind
+from runtime_shim.debugging.probe import Stop, Visitor, probe
+from runtime_shim.fusion import fuse
+from runtime_shim.program import Program
+from serialization import FileError, FormatError, UnsupportedError
+from serialization.atomic import atomic_write
+from serialization.byte_range import StrPath
+from serialization.generation import METHOD, SETTINGS, Settings
+from serialization.metadata import _decode
+
+_INDEX = "capture.json"
+_VERSION = 1
+
+
+@dataclass
+class _Array:
+    member: str
+    shape: list[int]
+
+
+@dataclass
+class _Stop:
+    delegate: int
+    calls: list[int]
+    indices: list[int]
+    arrays: list[_Array]
+
+
+@dataclass
+class _Run:
+    stops: list[_Stop] = field(default_factory=list)
+    outputs: list[_Array] = field(default_factory=list)
+
+
+@dataclass
+class _Index:
+    device: str
+    table: CallTable
+    input_names: list[str]
+    output_names: list[str]
+    context: int | None = None
+    inputs: list[Any] = field(default_factory=list)
+    """A scalar is itself, and an array is an `_Array`'s fields."""
+    unfused: _Run = field(default_factory=_Run)
+    fused: _Run = field(default_factory=_Run)
+    version: int = _VERSION
+
+
+class LiveRun:
+    """A method on a device, behind the same interface as a `Capture`."""
+
+    def __init__(
+        self, program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]
+    ) -> None:
+        flat = bind(program, method, inputs)
+        self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
+        self.table = call_table(program._model, method)
+        self.origin = program._model.origin
+        info, signature = program.device, program.methods[method]
+        self.device = f"{info.name}, {info.driver}" if info else "CPU"
+        self.input_names = [spec.name for spec in signature.inputs]
+        self.output_names = [spec.name for spec in signature.outputs]
+        self._program = program
+        delegates = program._find(method)[1].delegates
+        self.fuses = any(fused.absorbed for item in delegates for fused in fuse(item.graph))
+        self.context = None
+        """How many tokens a language model's cache holds."""
+        if SETTINGS in program.objects and method == METHOD:
+            self.context = Settings.from_bytes(program.objects[SETTINGS], self.origin).context
+
+    def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:
+        return probe(self._program, self.table.method, self.inputs, visit, fused=fused)
+
+
+def capture(
+    program: Program,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    path: StrPath,
+    *,
+    method: str = "forward",
+) -> list[np.ndarray]:
+    """Save every call's results, and return the method's outputs.
+
+    The method runs twice from its initial state: with each call apart, then fused as usual.
+    """
+    live = LiveRun(program, method, inputs)
+    index = _Index(live.device, live.table, live.input_names, live.output_names, live.context)
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        stored: set[str] = set()
+
+        def store(array: np.ndarray) -> _Array:
+            flat = np.ravel(_plain(array))
+            name = f"{hashlib.sha256(flat.data).hexdigest()[:24]}-{flat.dtype.name}.npy"
+            if name not in stored:
+                stored.add(name)
+                with archive.open(name, "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, flat, allow_pickle=False)
+            return _Array(name, list(array.shape) if array.dtype != object else [0])
+
+        def save(stop: Stop) -> None:
+            arrays = [store(array) for array in stop.values.values()]
+            run.stops.append(_Stop(stop.delegate, list(stop.calls), list(stop.values), arrays))
+
+        index.inputs = [store(v) if isinstance(v, np.ndarray) else v for v in live.inputs]
+        for run in index.unfused, index.fused:
+            outputs = live.replay(save, fused=run is index.fused)
+            run.outputs = [store(output) for output in outputs]
+        content = json.dumps(dataclasses.asdict(index))
+        archive.writestr(zipfile.ZipInfo(_INDEX), content, zipfile.ZIP_DEFLATED)
+    return outputs
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """.npy has no bfloat16, whose values float32 holds exactly, and no None."""
+    if array.dtype == object:
+        return np.empty(0)
+    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def is_capture(path: StrPath) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(2) == b"PK" and _INDEX in zipfile.ZipFile(file).namelist()
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return False
+
+
+class Capture:
+    """An open capture. Arrays are read as they are asked for, and nothing is unpickled."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.origin = str(path)
+        with self._reading(), contextlib.ExitStack() as cleanup:
+            self._archive = cleanup.enter_context(zipfile.ZipFile(path))
+            content = json.loads(self._archive.read(_INDEX))
+            if content["version"] > _VERSION:
+                raise UnsupportedError(f"{path}: this capture needs a newer vkpte")
+            index: _Index = _decode(_Index, content, "capture")
+            _check(index)
+            self.inputs = [
+                self._read(_Array(**item)) if isinstance(item, dict) else item
+                for item in index.inputs
+            ]
+            cleanup.pop_all()
+        self._index, self.table, self.device = index, index.table, index.device
+        self.input_names, self.output_names = index.input_names, index.output_names
+        self.context = index.context
+        self.fuses = any(len(stop.calls) > 1 for stop in index.fused.stops)
+
+    def stops(self, *, fused: bool) -> Iterator[Stop]:
+        """Each array is read when it is asked for."""
+        for stop in self._run(fused).stops:
+            values = _Lazy(dict(zip(stop.indices, stop.arrays, strict=True)), self._read)
+            yield Stop(stop.delegate, tuple(stop.calls), values)
+
+    def outputs(self, *, fused: bool) -> list[np.ndarray]:
+        return [self._read(array) for array in self._run(fused).outputs]
+
+    def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:
+        """Like `LiveRun.replay`, but what the visitor returns changes nothing."""
+        for stop in self.stops(fused=fused):
+            visit(stop)
+        return self.outputs(fused=fused)
+
+    def _run(self, fused: bool) -> _Run:
+        return self._index.fused if fused else self._index.unfused
+
+    def _read(self, array: _Array) -> np.ndarray:
+        with self._reading(), self._archive.open(array.member) as member:
+            found: np.ndarray = np.lib.format.read_array(member, allow_pickle=False)
+            if found.dtype.kind not in "biufc":
+                raise ValueError(f"an array has the dtype {found.dtype}")
+            return found.reshape(array.shape)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FileError(f"{self.origin}: cannot open: {error.strerror or error}") from None
+        except (
+            *(ValueError, TypeError, KeyError, EOFError, RuntimeError),
+            *(TokenError, zipfile.BadZipFile, zlib.error),
+        ) as error:
+            raise FormatError(
+                f"{self.origin}: not a whole capture from `vkpte run --capture`: {error}"
+            ) from None
+
+    def close(self) -> None:
+        self._archive.close()
+
+    def __enter__(self) -> "Capture":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Lazy(Mapping[int, np.ndarray]):
+    def __init__(self, arrays: dict[int, _Array], read: Callable[[_Array], np.ndarray]) -> None:
+        self._arrays, self._read = arrays, read
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._read(self._arrays[index])
+
+    def __contains__(self, index: object) -> bool:
+        return index in self._arrays
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+
+def _check(index: _Index) -> None:
+    table, runs = index.table, (index.unfused, index.fused)
+    calls, handles = table.by_place(), {operation.handle for operation in table.operations}
+    stops = [stop for run in runs for stop in run.stops]
+    if not (
+        all(len(s.indices) == len(s.arrays) for s in stops)
+        and all((s.delegate, call) in calls for s in stops for call in s.calls)
+        and all(len(value) == 4 and value[2] in handles for value in table.values)
+        and all(len(port) == 3 for port in table.ports)
+        and all(handles.issuperset(call.handles) for call in table.calls)
+        and all(len(run.outputs) == len(index.output_names) for run in runs)
+        and len(index.inputs) == len(index.input_names)
+    ):
+        raise ValueError("its index contradicts itself")

@@ -1,0 +1,145 @@
+"""Stops a method after each call, to show its results and perhaps to replace them.
+
+The dispatches, their layouts and the reuse of memory are those of a normal run.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from runtime_shim.debugging.harness import Shapes, harness
+from runtime_shim.fusion import Fused, fuse
+from runtime_shim.graph import Graph
+from runtime_shim.plan import Plan
+from runtime_shim.planner import Planner
+from runtime_shim.program import Program
+from runtime_shim.resources import Resources
+from runtime_shim.segment import cut
+from runtime_shim.state import State
+from runtime_shim.tensor import Encoding, Scratch, Tensor
+from runtime_shim.tracing import trace
+from runtime_shim.weights.packing import narrowed
+
+_NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint8}
+
+
+@dataclass(frozen=True)
+class Stop:
+    delegate: int
+    calls: tuple[int, ...]
+    """The call that has just run, then those fused into it. None, at a delegate's inputs."""
+    values: Mapping[int, np.ndarray]
+    """By their index in the delegate. A result that takes no memory is left out."""
+
+
+Visitor = Callable[[Stop], Mapping[int, np.ndarray] | None]
+"""Returns the values that later calls are to read instead, if any."""
+
+
+def probe(
+    program: Program, method: str, inputs: Sequence[Any], visit: Visitor, *, fused: bool = True
+) -> list[np.ndarray]:
+    """Run from the program's initial state, on inputs from `bind`, and return the outputs."""
+
+    def plan(graph: Graph, shapes: Shapes, resources: Resources) -> Plan:
+        def stop(calls: tuple[int, ...], values: dict[int, np.ndarray]) -> Any:
+            return visit(Stop(runner.position, calls, values))
+
+        return _SteppedPlan(graph, shapes, resources, fused, stop)
+
+    with harness(program, method, plan) as runner:
+        program.reset()
+        return runner.outputs(inputs)
+
+
+@dataclass
+class _Step:
+    calls: tuple[int, ...]
+    results: dict[int, Tensor]
+    start: int
+    end: int
+    """Of its dispatches."""
+
+
+class _SteppedPlan(Plan):
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Shapes,
+        resources: Resources,
+        fused: bool,
+        stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Any],
+    ) -> None:
+        planner = Planner(resources.device.limits, resources.weights.piece_bytes, resources.tuned)
+        steps = [_Step((), {}, 0, 0)]
+
+        def note(call: Fused, values: Mapping[int, Any]) -> None:
+            calls = (call.step.call, *(step.call for step in call.absorbed))
+            results = {index: values.get(index) for index in graph.leaves([call.last.output])}
+            # A buffer gets its new value only when the delegate ends.
+            results = {i: t for i, t in results.items() if i not in graph.named_states}
+            steps.append(_Step(calls, _tensors(results), steps[-1].end, len(planner.dispatches)))
+
+        super().__init__(trace(graph, fuse(graph, fused), shapes, planner, note), resources)
+        steps[0].results = _tensors(
+            dict(zip(graph.source.input_ids, self.trace.inputs, strict=True))
+        )
+        self._steps, self._stop = steps, stop
+        self._last_use = {
+            window.storage: at
+            for at, dispatch in enumerate(self.trace.dispatches)
+            for window in filter(None, dispatch.windows)
+        }
+        outputs = _tensors(dict(enumerate(self.trace.outputs))).values()
+        self._last_use |= {tensor.storage: len(self.trace.dispatches) for tensor in outputs}
+
+    def replay(self) -> None:
+        for step in self._steps:
+            self._submit(step.start, step.end)
+            held = {index: t for index, t in step.results.items() if self._holds(t, step.end)}
+            replacements = self._stop(step.calls, {i: self._fetch(t) for i, t in held.items()})
+            # A view shares the memory of a result that has had its turn.
+            if step.end > step.start or not step.calls:
+                for index, values in (replacements or {}).items():
+                    self._store(held[index], values)
+        self._submit(self._steps[-1].end, len(self.trace.dispatches))
+
+    def _submit(self, start: int, end: int) -> None:
+        self._segments = cut(self.trace.dispatches[start:end], self._resources)
+        super().replay()
+        self.close()
+
+    def _holds(self, tensor: Tensor, now: int) -> bool:
+        """After its last reader, an activation's memory belongs to another."""
+        storage = tensor.storage
+        is_live = isinstance(storage, Scratch) and self._last_use.get(storage, -1) >= now
+        return tensor.count > 0 and (is_live or isinstance(storage, State))
+
+    def _span(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The memory that the tensor lies in, and the tensor as a view of that."""
+        low, high = tensor.span()
+        span = np.empty(high - low, tensor.storage.encoding.numpy)
+        self._resources.device.transfer.read(self._find(tensor.storage), low * span.itemsize, span)
+        strides = [stride * span.itemsize for stride in tensor.strides]
+        return span, as_strided(span[tensor.offset - low :], tensor.shape, strides)
+
+    def _fetch(self, tensor: Tensor) -> np.ndarray:
+        dtype = np.int64 if tensor.dtype == Encoding.I64 else _NARROWER.get(tensor.dtype)
+        return np.array(self._span(tensor)[1], dtype or tensor.dtype.numpy, order="C")
+
+    def _store(self, tensor: Tensor, values: np.ndarray) -> None:
+        span, view = self._span(tensor)
+        try:
+            view[...] = narrowed(values, span.dtype)
+        except OverflowError:
+            return  # The device's own result stays, and has been reported as different.
+        offset = tensor.span()[0] * span.itemsize
+        self._resources.device.transfer.write(self._find(tensor.storage), offset, span)
+        self._resources.device.queue.wait()
+
+
+def _tensors(values: Mapping[int, Any]) -> dict[int, Tensor]:
+    return {index: value for index, value in values.items() if isinstance(value, Tensor)}

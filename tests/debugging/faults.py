@@ -1,0 +1,76 @@
+"""Plant one fault in one layer, and ask `compare` where it is."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import torch
+
+from runtime_shim.debugging.calls import call_table
+from runtime_shim.kernels.elementwise import compute_into
+from runtime_shim.operators import OPERATORS, canonical_name
+from serialization.model import Model
+from vkpte.debugging import compare
+from vulkan_backend import export
+
+HOSTILE = "</script><img src=x onerror=alert(1)>[red]"
+
+
+@contextlib.contextmanager
+def changed(parameter, change):
+    original = parameter.data
+    parameter.data = change(original.clone())
+    try:
+        yield
+    finally:
+        parameter.data = original
+
+
+def nudged(values):
+    """One row in 16, by a tenth of the values' size."""
+    values[::16] += 0.1 * values.square().mean().sqrt() * torch.randn_like(values[::16])
+    return values
+
+
+@contextlib.contextmanager
+def wrong_kernel(path, module, operator, only_fused=False):
+    """The runtime's kernel for that one call gives the first eighth of its last axis 10% short."""
+    with Model(path) as model:
+        calls = call_table(model, "forward").calls
+    call = next(c for c in calls if c.module == module and operator in c.operator)
+    name = canonical_name(call.operator)
+    right = OPERATORS[name]
+
+    def function(planner, *args, **epilogue):
+        results = right.function(planner, *args, **epilogue)
+        if planner.call == call.index and (epilogue or not only_fused):
+            result = results[0] if isinstance(results, list | tuple) else results
+            part = result.narrow(-1, 0, -(-result.shape[-1] // 8))
+            compute_into(planner, "mul", part, part, 0.9)
+        return results
+
+    with mock.patch.dict(OPERATORS, {name: dataclasses.replace(right, function=function)}):
+        yield
+
+
+def first(model, path, inputs, **options):
+    row = compare(model, path, inputs, **options).first_divergence
+    return row and row.module
+
+
+def assert_clean(model, path, inputs, **options):
+    result = compare(model, path, inputs, **options)
+    assert result.first_divergence is None
+    assert not result.notes
+    return result
+
+
+def assert_overflow_is_named(model, traced, inputs, path, name, scaled=None):
+    """The layer's output passes 65,504 in the model itself, which is fine in float32."""
+    layer, peaks = model.get_submodule(scaled or name), []
+    with layer.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max())):
+        model(**inputs)
+    with changed(layer.weight, lambda weight: weight * (2e5 / peaks[0])):
+        export(traced, inputs, path, precision="fp16")
+        row = compare(traced, path, inputs).first_divergence
+    assert (row.module, "65,504" in row.reason) == (name, True)

@@ -1,0 +1,116 @@
+"""`vkpte profile`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import runtime_shim
+from runtime_shim import debugging
+from runtime_shim.debugging.calls import CPU, call_table
+from runtime_shim.inputs import ValueSpec
+from serialization import InputError
+from serialization.dtypes import ScalarType
+from serialization.model import Model
+from vkpte.arrays import read_arguments
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Html,
+    Inputs,
+    Json,
+    MemoryBudget,
+    Method,
+    check_writable,
+)
+from vkpte.output import note, print_json, print_table, progress, say, size_text
+from vkpte.reports import Page, Section, write_page, write_trace
+from vkpte.reports.perfetto import rates
+from vkpte.reports.sentences import memory_lines, time_lines
+from vkpte.reports.tables import module_text
+
+_SHOWN = 20
+_MAX_MADE_UP = 1 << 28
+
+
+def profile(
+    file: Annotated[Path, typer.Argument(help="The .pte file.")],
+    inputs: Inputs = None,
+    method: Method = "forward",
+    runs: Annotated[int, typer.Option(min=1, help="Timed runs, after one to warm up.")] = 5,
+    trace: Annotated[Path | None, typer.Option(help="Write a JSON trace for Perfetto.")] = None,
+    html: Html = None,
+    everything: Annotated[bool, typer.Option("--all", help="List every call.")] = False,
+    data: Data = None,
+    device: Device = None,
+    memory_budget: MemoryBudget = None,
+    as_json: Json = False,
+) -> None:
+    """Time every call on the device. Inputs are made up unless --inputs gives them."""
+    check_writable([trace, html], [file, *(data or ()), *(inputs or ())])
+    with runtime_shim.load(
+        file, data=data or (), device=device, memory_budget=memory_budget
+    ) as program:
+        specs = program.methods[method].inputs if method in program.methods else ()
+        if inputs or not specs:
+            arguments = read_arguments(program, method, inputs or [])
+        else:
+            arguments = [_made_up(spec) for spec in specs]
+            note("the inputs are made up, at their largest shapes; give real ones with --inputs")
+        with progress(f"Profiling {file.name}"):
+            result = debugging.profile(program, arguments, method=method, runs=runs)
+        peak = program.stats.peak_device_bytes
+    lines = [*time_lines(result), f"Peak device memory: {size_text(peak)}"]
+    if trace:
+        write_trace(trace, result)
+    if html:
+        with Model(file, data or ()) as model:
+            table, footprint = call_table(model, method), debugging.predict_memory(model, method)
+        section = Section(table, lines + memory_lines(footprint), None, result, footprint)
+        write_page(html, Page(f"Profile {file.name}", [section]))
+    if as_json:
+        print_json(_record(result) | {"peak_device_bytes": peak})
+        return
+    _print(result, everything)
+    say()
+    for line in lines:
+        say(line)
+
+
+def _made_up(spec: ValueSpec) -> np.ndarray:
+    """Floats are random. Integers are 0, the one index that is always in range."""
+    if spec.shape is None or np.prod(spec.shape, dtype=float) > _MAX_MADE_UP:
+        raise InputError(f"cannot make up the input {spec.name!r}, {spec}; give --inputs")
+    values = np.random.default_rng(0).standard_normal(spec.shape, np.float32)
+    return np.asarray(values * ("float" in spec.dtype), ScalarType[spec.dtype].numpy())
+
+
+def _record(result: debugging.Profile) -> dict[str, Any]:
+    content: dict[str, Any] = dataclasses.asdict(result) | {"gpu_seconds": result.gpu_seconds}
+    for call, record in zip(result.calls, content["calls"], strict=True):
+        record |= rates(call)
+        for dispatch, part in zip(call.dispatches, record["dispatches"], strict=True):
+            part |= rates(dispatch)
+    return content
+
+
+def _print(result: debugging.Profile, everything: bool) -> None:
+    calls, title = result.calls, "Calls, in running order"
+    total = sum(call.seconds for call in calls) or 1.0
+    if len(calls) > _SHOWN and not everything:
+        title = f"The {_SHOWN} slowest of {len(calls)} calls; --all lists every one"
+        calls = sorted(calls, key=lambda call: -call.seconds)[:_SHOWN]
+    numbers = [">ms", ">Share", ">GFLOP/s", ">GB/s"]
+
+    def cells(work: debugging.CallTime | debugging.DispatchTime) -> list[str]:
+        time = [f"{work.seconds * 1000:.3f}", f"{work.seconds / total:.1%}"]
+        return time + [f"{rate:.1f}" if work.bytes else "" for rate in (work.gflops, work.gbps)]
+
+    def name(call: debugging.CallTime) -> str:
+        return " + ".join([call.operator, *call.fused]) + " (CPU)" * (call.delegate == CPU)
+
+    rows = [(module_text(call.module), name(call), *cells(call)) for call in calls]
+    print_table(["Module", "Operator", *numbers], rows, title)
+    print_table(["Shader", *numbers], [(s.shader, *cells(s)) for s in result.shaders], "By shader")

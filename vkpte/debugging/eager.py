@@ -1,0 +1,203 @@
+"""A PyTorch model as the reference, decomposed as export does it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from runtime_shim.debugging.calls import Call
+from runtime_shim.debugging.probe import Stop
+from runtime_shim.inputs import as_array
+from serialization import InputError
+from serialization.debug_info import Operation
+from vkpte.bench.dequantised import dequantised_matrix
+from vkpte.debugging.alignment import align, piece_of, without_prefix, wrapper_prefix
+from vkpte.debugging.evaluation import Evaluation, Rewrite
+from vkpte.debugging.reference import Pass, Subject
+from vulkan_backend import nodes, provenance
+from vulkan_backend.decompose import decompose
+from vulkan_backend.interface import describe
+from vulkan_backend.lowering import prepared
+from vulkan_backend.options import GROUP_SIZE
+from vulkan_backend.quiet import quiet
+from vulkan_backend.signature import read_signature
+
+aten = torch.ops.aten
+
+# Which argument is the weight, and whether it is held transposed.
+_WEIGHTS = {
+    aten.linear.default: (1, False),
+    aten.embedding.default: (0, False),
+    aten.mm.default: (1, True),
+    aten.addmm.default: (2, True),
+}
+_COARSE = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(value.astype(np.float32)).bfloat16()
+    return torch.from_numpy(np.array(value, order="C"))
+
+
+class EagerReference:
+    """`own_prefix` is what a wrapper of ours has put before the module paths of `program`."""
+
+    can_follow = True
+
+    def __init__(
+        self, name: str, program: ExportedProgram, subject: Subject, own_prefix: str = ""
+    ) -> None:
+        self.name, self.notes = name, list[str]()
+        with quiet(), torch.no_grad():
+            names = [item.name for item in describe(program).inputs]
+            program = decompose(program)
+            self._module = prepared(program)
+        signature = read_signature(program, self._module.graph)
+        self._weights = signature.weights
+        self._given = {node: weight.tensor for node, weight in signature.weights.items()}
+        self._given |= self._bind(names, subject)
+        results = self._module.graph.output_node().args[0]
+        self._outputs = [
+            result
+            for result, spec in zip(results, program.graph_signature.output_specs, strict=True)
+            if spec.kind == OutputKind.USER_OUTPUT
+        ]
+
+        # The bodies of branches and loops are run whole, so their nodes have no values here.
+        calls = [node for node in self._module.graph.nodes if node.op == "call_function"]
+        traced, places = provenance.operations(nodes.all_calls(self._module))
+        for op in traced.values():
+            op.module = without_prefix(op.module, own_prefix)
+        table = subject.table
+        prefix = wrapper_prefix(table.operations, list(traced.values()))
+        self.table = dataclasses.replace(
+            table,
+            calls=[_renamed(call, prefix) for call in table.calls],
+            operations=[_renamed(op, prefix) for op in table.operations],
+        )
+        self._stored = {op.handle: op for op in self.table.operations}
+        self._twins = align(self.table.operations, list(traced.values()))
+        self._pieces: dict[int, list[Node]] = {}
+        for node in calls:
+            self._pieces.setdefault(node.meta.get("debug_handle"), []).append(node)
+        by_place = {places[node]: node for node in calls if node in places}
+        self._nodes: dict[tuple[int, int], Node] = {}
+        for delegate, index, handle, piece in table.values:
+            if twin := self._twins.get(handle):
+                place = twin.handle, piece_of(self._stored[handle], piece, twin)
+                if place in by_place:
+                    self._nodes[delegate, index] = by_place[place]
+        self._is_quantised = any("dequantize" in nodes.operator_name(node) for node in calls)
+        if not table.operations and table.calls:
+            self.notes.append(
+                "the file has no debug information, so only its outputs were compared; export it "
+                "with vkpte, or compare captures from two devices"
+            )
+
+    def _bind(self, names: Sequence[str], subject: Subject) -> dict[Node, Any]:
+        graph = self._module.graph
+        slots = [n for n in graph.nodes if n.op == "placeholder" and n not in self._given]
+        if len(slots) != len(subject.inputs):
+            raise InputError(
+                f"{self.name} takes {len(slots)} inputs ({', '.join(names)}), but "
+                f"{subject.origin} takes {len(subject.inputs)}; give the model that was exported"
+            )
+        by_name = dict(zip(subject.input_names, subject.inputs, strict=True))
+        inputs = [by_name[n] for n in names] if by_name.keys() == set(names) else subject.inputs
+        bound = {}
+        for name, slot, given in zip(names, slots, inputs, strict=True):
+            bound[slot], example = as_tensor(given), nodes.example(slot)
+            if not isinstance(example, torch.Tensor):
+                continue
+            shape = np.shape(given)
+            if len(shape) != example.dim() or any(
+                isinstance(size, int) and size != found
+                for size, found in zip(example.shape, shape, strict=True)
+            ):
+                raise InputError(
+                    f"{self.name} was traced with {name!r} of shape {list(example.shape)}, but it "
+                    f"has shape {list(shape)}; give inputs that suit both the model and the file"
+                )
+            bound[slot] = torch.as_tensor(bound[slot]).to(example.dtype)
+        return bound
+
+    def start(self, *, fused: bool, as_stored: bool) -> Pass:
+        rewrites: dict[Node, Rewrite] = {}
+        for call in self.table.calls if as_stored else ():
+            if node := self._layer(call):
+                rewrites[node] = partial(self._quantise, *_WEIGHTS[node.target])
+        evaluation = Evaluation(self._module, self._given, rewrites)
+        return _EagerPass(evaluation, self._nodes, self._outputs)
+
+    def explains(self, call: Call) -> bool:
+        return self._is_quantised or self._layer(call) is not None
+
+    def coarsest(self, call: Call) -> str:
+        found = [node for handle in call.handles for node in self._behind(handle)]
+        examples = nodes.leaves(nodes.example(found))
+        kinds = {_COARSE.get(getattr(example, "dtype", None)) for example in examples}
+        return next((kind for kind in _COARSE.values() if kind in kinds), "fp32")
+
+    def changed(self, call: Call) -> Operation | None:
+        for op in (self._stored[handle] for handle in call.handles):
+            if op.checksum is not None:
+                sums = provenance.checksums(self._behind(op.handle), self._weights)
+                if sums and op.checksum not in sums.values():
+                    return op
+        return None
+
+    def _behind(self, handle: int) -> list[Node]:
+        twin = self._twins.get(handle)
+        return self._pieces.get(twin.handle, []) if twin else []
+
+    def _layer(self, call: Call) -> Node | None:
+        """The node whose weight export quantised for this call."""
+        if not (call.quantised and self.table.quantize and call.handles) or self._is_quantised:
+            return None
+        pending = list(self._behind(call.handles[0]))
+        # A layer that ends with a view has its product just before.
+        pending += [
+            s for node in pending[:1] if node.target not in _WEIGHTS for s in node.all_input_nodes
+        ]
+        layers = {node for node in pending if node.target in _WEIGHTS}
+        return layers.pop() if len(layers) == 1 else None
+
+    def _quantise(self, at: int, transposed: bool, args: list[Any]) -> None:
+        weight, kind = args[at].t() if transposed else args[at], str(self.table.quantize)
+        stored = dequantised_matrix(weight.detach(), kind, self.table.group_size or GROUP_SIZE)
+        args[at] = (stored.t() if transposed else stored).to(weight.dtype)
+
+
+def _renamed(item: Any, prefix: str) -> Any:
+    module = item.module and without_prefix(item.module, prefix)
+    return dataclasses.replace(item, module=module)
+
+
+class _EagerPass:
+    def __init__(
+        self, evaluation: Evaluation, twins: Mapping[tuple[int, int], Node], outputs: list[Any]
+    ) -> None:
+        self._evaluation, self._twins, self._outputs = evaluation, twins, outputs
+
+    def values(self, stop: Stop) -> Mapping[int, np.ndarray]:
+        twins = {index: self._twins.get((stop.delegate, index)) for index in stop.values}
+        found = {index: self._evaluation.value(node) for index, node in twins.items() if node}
+        return {index: as_array(value) for index, value in found.items() if value is not None}
+
+    def replace(self, stop: Stop, values: Mapping[int, np.ndarray]) -> None:
+        for index, array in values.items():
+            self._evaluation.replace(self._twins[stop.delegate, index], as_tensor(array))
+
+    def outputs(self) -> list[np.ndarray]:
+        values = (self._evaluation.value(r) if isinstance(r, Node) else r for r in self._outputs)
+        return [as_array(value) for value in values]

@@ -1,0 +1,73 @@
+"""From what the user names as the model to the reference for one method."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree
+
+from serialization import InputError
+from serialization.generation import METHOD
+from vkpte.debugging.eager import EagerReference, as_tensor
+from vkpte.debugging.nesting import is_nested
+from vkpte.debugging.reference import Subject
+from vkpte.sources import load_source
+from vulkan_backend.capture import capture
+from vulkan_backend.quiet import quiet
+
+
+def eager_reference(model: Any, subject: Subject, structure: Any = None) -> EagerReference:
+    """`structure` is the inputs as the module takes them, if the caller has said."""
+    name = type(model).__name__
+    if isinstance(model, str | os.PathLike):
+        name, model = os.fspath(model), _load(model, subject)
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise InputError(
+            f"the model is a {name}; give an nn.Module, an ExportedProgram, a .pt2 file, a Hugging "
+            "Face name or a capture"
+        )
+    if isinstance(model, ExportedProgram):
+        return EagerReference(name, model, subject)
+    prefix = ""
+    if subject.table.method == METHOD and hasattr(model, "get_output_embeddings"):
+        from vkpte.causal.methods import Decode
+
+        model, prefix = (
+            Decode(model, subject.context or int(subject.inputs[-1].max()) + 1),
+            "model.",
+        )
+    tensors = [as_tensor(value) for value in subject.inputs]
+    if is_nested(structure):
+        inputs = _pytree.tree_unflatten(tensors, _pytree.tree_structure(structure))
+    else:
+        inputs = _arguments(model, dict(zip(subject.input_names, tensors, strict=True)), structure)
+    with quiet(), torch.no_grad():
+        (program,) = capture(model, inputs, None).values()
+    return EagerReference(name, program, subject, prefix)
+
+
+def _load(source: Any, subject: Subject) -> Any:
+    if os.fspath(source).endswith(".pte"):
+        raise InputError(f"{source}: the model comes first, and the .pte file second")
+    is_traced = os.fspath(source).endswith(".pt2")
+    return load_source(source, inputs=None if is_traced else {}).model
+
+
+def _arguments(model: Any, inputs: dict[str, Any], structure: Any) -> Any:
+    """By name where the module knows the names, since it may take others in between."""
+    accepted = inspect.signature(model.forward).parameters
+    named = {
+        name for name, p in accepted.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
+    if inputs.keys() <= named:
+        return inputs
+    if isinstance(structure, Mapping):
+        return (
+            inputs
+            if inputs.keys() == structure.keys()
+            else dict(zip(structure, inputs.values(), strict=True))
+        )
+    return tuple(inputs.values())

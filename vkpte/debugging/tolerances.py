@@ -1,0 +1,38 @@
+"""How much error each precision explains, as a share of the reference's root mean square."""
+
+import re
+from collections.abc import Iterable
+
+OWN = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "int4": 0.5}
+"""For one operator, from the finest precision to the coarsest."""
+
+OUTPUTS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.15, "int8": 0.3, "int4": 0.9}
+"""For a whole method."""
+
+OUTPUT_FLOOR = 1e-6
+"""An output that should be zero is only rounding noise, on both sides."""
+
+HALF_STEP = 2.0**-24
+"""Between the smallest float16 numbers."""
+
+GROWTH = 10
+"""Where an operator's own error is unknown: how much it may amplify that of its inputs."""
+
+CANCELLATION = 2e-6
+"""Of its input's largest magnitude, what a sum may be off by however small its result."""
+
+_SUMS = re.compile(r"\.(\w*sum|mean|var|linear\w*|\w*mm|convolution)\.")
+_TIES = re.compile(r"\.(topk|sort)\.")
+
+
+def coarsest(precisions: Iterable[str]) -> str:
+    return max(precisions, key=list(OWN).index, default="fp32")
+
+
+def is_sum(operator: str) -> bool:
+    return _SUMS.search(operator) is not None
+
+
+def breaks_ties_freely(operator: str) -> bool:
+    """Whether its indices may differ between two right answers."""
+    return _TIES.search(operator) is not None
