@@ -11,6 +11,7 @@ from runtime_shim.graph import Graph, device_dtype
 from runtime_shim.kernels.elementwise import cast, copy_into, copy_of
 from runtime_shim.kernels.epilogue import Epilogue
 from runtime_shim.kernels.gemm import Product
+from runtime_shim.kernels.sharing import share_pipelines
 from runtime_shim.kernels.variants import Problem
 from runtime_shim.operators import OPERATORS
 from runtime_shim.planner import Dispatch, Planner
@@ -65,7 +66,7 @@ def trace(
         raise InputError(f"{where}: {error}") from None
     except _MALFORMED as error:
         raise FormatError(f"{where} has arguments that do not suit it: {error!r}") from error
-    return Trace(given, outputs, planner.dispatches, planner.products)
+    return Trace(given, outputs, share_pipelines(planner.dispatches), planner.products)
 
 
 class _Tracer:

@@ -198,6 +198,7 @@ def _dispatch(planner: Planner, piece: Operands, product: Product, variant: Vari
             ACTIVATION=last.op,
             **constants,
             has_residual=int("residual" in given),
+            only_clamps=int(last.op == _NO_ACTIVATION.op),
         )
         operands["residual"], operands["result"] = operands["result"], result
 

@@ -50,7 +50,7 @@ VARIANTS = {
         Variant("shared", "gemm_shared", 32, 16, 64, panels=4),
         Variant("half", "gemm_half", 32, 16, 64, panels=4, feature=FLOAT16, halves=True),
         Variant("cooperative", "gemm_cooperative", 32, 16, 64, 4, feature=COOPERATIVE, halves=True),
-        Variant("lanes", "gemm_lanes", 6, 32, 8, workgroup=8, feature=LANES),
+        Variant("lanes", "gemm_lanes", 6, 16, 8, workgroup=8, feature=LANES),
         Variant("lanes-4", "gemm_lanes", 4, 32, 8, workgroup=8, feature=LANES),
         Variant("lanes-row", "gemm_lanes", 1, 32, 8, workgroup=8, feature=LANES),
     )

@@ -15,7 +15,7 @@
 //   TAP_RANK tap axes and the axis of steps  (k, a, words of b)
 #define ARGUMENTS int units; int rows; int columns; int tiles; int panels; int panel_words; \
     int first_step; int last_step; int taps; int tail_start; int run; int pitch; \
-    int has_residual; int bias_stride; int scale_stride; float low; float high;
+    int has_residual; int only_clamps; int bias_stride; int scale_stride; float low; float high;
 #include "common.glsl"
 #include "math.glsl"
 
@@ -44,10 +44,13 @@ int panel_start(ivec4 batch, int panel) {
     return ((b_base() + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
 }
 
-// No activation is a clamp to infinity, and the residual is a flag: both save pipelines.
+// No activation is a clamp to infinity, any pipeline can clamp instead, and the residual is a flag.
+// All three save pipelines.
 float activate(float x) {
+    x = x < low ? low : x > high ? high : x;
+    if (ACTIVATION == ACTIVATION_CLAMP || only_clamps != 0) return x;
     switch (ACTIVATION) {
-    case ACTIVATION_CLAMP: return x < low ? low : x > high ? high : x;
+    case ACTIVATION_CLAMP: break;
     case ACTIVATION_GELU: return gelu(x);
     case ACTIVATION_GELU_TANH: return gelu_tanh(x);
     case ACTIVATION_HARDSWISH: return x * hardsigmoid(x);

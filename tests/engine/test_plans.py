@@ -37,6 +37,17 @@ def test_any_size_in_any_order_with_a_bounded_cache(dynamic):
         assert program.stats.device_bytes < full.device_bytes + 16384
 
 
+def test_products_with_and_without_an_activation_share_a_pipeline(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.GELU(), torch.nn.Linear(32, 32))
+    x = torch.randn(5, 32)
+    vulkan_backend.export(model, (x,), tmp_path / "m.pte")
+    with load(tmp_path / "m.pte") as program:
+        assert_matches(program.run(x), model(x))
+        ((trace,),) = [delegate.traces() for delegate in program._engine.delegates]
+    first, second = trace.dispatches
+    assert first.kernel == second.kernel
+
+
 def test_a_size_past_the_bound_is_an_error(dynamic):
     with load(dynamic[0]) as program, pytest.raises(InputError, match="61"):
         program.run(np.ones((61, 5), np.float32))
