@@ -1,4 +1,4 @@
-"""Write a .pte and its .ptd files, so that a failed or killed export spoils no earlier one."""
+"""Write a .pte and its .ptd files, so that a failed or killed write spoils no earlier set."""
 
 import contextlib
 import glob
@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from serialization.atomic import AtomicGroup
-from serialization.byte_range import ByteRange
 from serialization.errors import FileError
 from serialization.ptd import shard, write_ptd
-from serialization.pte_reader import read_pte
+from serialization.pte import PteFile
 from serialization.pte_writer import rewrite_pte
 from serialization.segments import Entry
 
 
-def split_into_shards(path: Path, entries: list[Entry], limit: int) -> dict[Path, list[Entry]]:
+def split_into_shards(
+    path: Path, entries: list[Entry], limit: int | None
+) -> dict[Path, list[Entry]]:
     shards = shard(entries, limit)
     if len(shards) == 1:
         return {path: entries}
@@ -28,15 +29,15 @@ def split_into_shards(path: Path, entries: list[Entry], limit: int) -> dict[Path
 
 
 def write_files(
-    path: Path, skeleton: bytes, embedded: list[Entry], data_files: Mapping[Path, list[Entry]]
+    path: Path, program: PteFile, embedded: list[Entry], data_files: Mapping[Path, list[Entry]]
 ) -> None:
-    """`skeleton` is the .pte without its named data."""
+    """`embedded` takes the place of the program's own named data."""
     with AtomicGroup() as group:
         for data_path, entries in data_files.items():
             with group.write(data_path) as file:
                 write_ptd(file, entries)
         with group.write(path) as file:
-            rewrite_pte(file, read_pte(ByteRange.from_bytes(skeleton)), embedded)
+            rewrite_pte(file, program, embedded)
         # Several files cannot be replaced in one step. Until the new .pte is in place, the old
         # one finds its weights by key in these spares, as in any .ptd beside it.
         for data_path in filter(Path.exists, data_files if path.exists() else ()):

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from serialization import ByteRange, InputError, pte
-from serialization.atomic import AtomicGroup, atomic_write
+from serialization.atomic import atomic_write
 from serialization.debug_info import debug_keys
 from serialization.dtypes import VK_SCALAR_TYPES, TensorLayout
+from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import is_digest
-from serialization.ptd import read_ptd, shard, write_ptd
+from serialization.ptd import read_ptd, write_ptd
 from serialization.pte_writer import rewrite_pte
 from serialization.segments import Entry
 from serialization.vk_graph import VkTensor
@@ -130,21 +131,12 @@ def split(
         with open_weights(base) as theirs:
             held |= {(weight.key, weight.digest()) for weight in theirs if weight.key in keys}
     moved = [weight for weight in weights if not held or (weight.key, weight.digest()) not in held]
-    shards = shard(_entries(moved, progress), shard_bytes)
-    paths = [
-        weights_path.with_stem(f"{weights_path.stem}-{number:05}-of-{len(shards):05}")
-        for number in range(1, len(shards) + 1)
-    ]
-    paths = paths if len(shards) > 1 else [weights_path]
+    shards = split_into_shards(weights_path, _entries(moved, progress), shard_bytes)
+    paths = list(shards)
     everything = [os.path.realpath(path) for path in (output, *paths, *dict.fromkeys(bases))]
     if len(set(everything)) < len(everything):
         raise InputError(f"{output}, {weights_path} and each base must be different files")
-    with AtomicGroup() as group:
-        for path, entries in zip(paths, shards, strict=True):
-            with group.write(path) as file:
-                write_ptd(file, entries)
-        with group.write(output) as file:
-            rewrite_pte(file, model.program, _top_level(model, [*paths, *bases]))
+    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards)
     return moved, paths
 
 

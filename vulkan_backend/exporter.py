@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from serialization.byte_range import StrPath
+from serialization.byte_range import ByteRange, StrPath
 from serialization.debug_info import DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, FileError, InputError, VkpteError
+from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
+from serialization.pte_reader import read_pte
 from serialization.segments import Entry
 from vulkan_backend import executorch_api
 from vulkan_backend.capture import capture, first_line
 from vulkan_backend.decompose import decompose
-from vulkan_backend.files import split_into_shards, write_files
 from vulkan_backend.host_program import host_program
 from vulkan_backend.interface import describe
 from vulkan_backend.lowering import lower
@@ -97,7 +98,7 @@ def export(
             ]
             debug = DebugInfo(methods, quantize, group_size)
             embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
-        write_files(path, skeleton, embedded, data_files)
+        write_files(path, read_pte(ByteRange.from_bytes(skeleton)), embedded, data_files)
 
     return ExportReport(
         path=path,

@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import os
+import sys
 from collections import namedtuple
 from pathlib import Path
 
@@ -227,3 +228,20 @@ def test_mistakes_get_one_line_and_write_nothing(mistake, kind, message, tmp_pat
         export(**arguments | mistake)
     assert "\n" not in str(caught.value)
     assert not listing(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+def test_a_full_disk_leaves_the_old_pair_and_no_other_file(tmp_path):
+    import resource
+
+    path, weights, x = tmp_path / "m.pte", tmp_path / "m.ptd", (torch.ones(1, 64),)
+    export(torch.nn.Linear(64, 2), x, path, weights=weights)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(FileError, match=r"m\.ptd: cannot write"):
+            export(torch.nn.Linear(64, 2**15), x, path, weights=weights)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
