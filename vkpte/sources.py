@@ -171,7 +171,9 @@ def _name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> dict[
     for name in inputs:
         if name not in names:
             raise InputError(f"the model has no input '{name}'; it takes {', '.join(names)}")
-    tensors = {name: torch.from_numpy(np.asarray(inputs[name]).copy()) for name in names if name in inputs}
+    tensors = {
+        name: torch.from_numpy(np.asarray(inputs[name]).copy()) for name in names if name in inputs
+    }
     return {name: t.float() if t.dtype == torch.float64 else t for name, t in tensors.items()}
 
 

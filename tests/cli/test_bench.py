@@ -7,6 +7,13 @@ import numpy as np
 import pytest
 
 import runtime_shim
+from vkpte.bench import bandwidth
+
+
+@pytest.fixture(autouse=True)
+def _quick_and_alone(monkeypatch):
+    monkeypatch.setattr(bandwidth, "BYTES", 2**20)
+    monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
 
 
 def test_speed_times_both_runtimes(vkpte):
@@ -14,6 +21,8 @@ def test_speed_times_both_runtimes(vkpte):
     ours, eager = result["results"]
     assert (ours["runtime"], eager["runtime"]) == ("vkpte", "eager")
     assert eager["vkpte_ratio"] == ours["median_s"] / eager["median_s"]
+    assert ours["first_answer_s"] > ours["median_s"]
+    assert ours["kernels"][0]["shader"].startswith("gemm")
 
 
 def test_speed_refuses_to_time_a_wrong_answer(vkpte, monkeypatch):

@@ -16,6 +16,7 @@ def test_the_shapes_have_llamas_parameter_counts(name, count):
 @pytest.mark.slow
 def test_speed_covers_each_weight_type(chat, vkpte, monkeypatch):
     monkeypatch.setattr(bandwidth, "BYTES", 2**22)
+    monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
     (result,) = vkpte("bench", "speed", "-l", chat.parent, "--runs", 1, "--json").json["generation"]
     *ours, eager = result["results"]
     assert [row["weights"] for row in ours] == ["fp32", "bf16", "int8", "int4"]

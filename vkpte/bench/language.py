@@ -10,14 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
-from vkpte.bench import bandwidth
+from serialization.generation import METHOD
 from vkpte.bench.dequantised import dequantised
-from vkpte.bench.speed import PAUSE_S, TOLERANCE, relative_error
+from vkpte.bench.hot_kernels import hot_kernels
+from vkpte.bench.runner_process import RunnerProcess
+from vkpte.bench.speed import FOR_STOCK, PAUSE_S, TOLERANCE, Setting, relative_error
 from vkpte.causal import checkpoint, export_causal
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
@@ -27,9 +30,7 @@ PROMPT_TOKENS, STEPS = 128, 32
 Sample = dict[str, float]
 
 
-def measure(
-    name: str, runs: int, device: str | None, progress: Callable[[int, int], None]
-) -> dict[str, Any]:
+def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -> dict[str, Any]:
     model, tokenizer = _load(name)
     sentence = "A long time ago, people looked at the sky and asked why it is blue. "
     prompt = tokenizer.decode(
@@ -39,28 +40,44 @@ def measure(
     rows: dict[str, dict[str, Any]] = {}
     turns: dict[str, Callable[[], Sample]] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        rates = bandwidth.measure(Path(folder), device)
         for kind in WEIGHT_TYPES:
             path = Path(folder, f"{kind}.pte")
             expected = _export(model, tokenizer, kind, path, ids)
-            generator = stack.enter_context(Generator(path, device=device))
+            generator = stack.enter_context(Generator(path, device=setting.device))
             error = relative_error([Decoder(generator.program, name).feed(ids)], [expected])
             if not error <= TOLERANCE:
                 raise VkpteError(f"{name}: {kind} is {error:.1e} from eager, so its time is void")
             size = generator.program.stats.weight_bytes
             rows[kind] = {"runtime": "vkpte", "weights": kind, "weight_bytes": size, "error": error}
             turns[kind] = partial(_time_generator, generator, prompt)
+        if setting.stock:
+            path = Path(folder, "stock.pte")
+            # Its attention reads the whole cache, so it gets no more than it needs.
+            options = {**FOR_STOCK, "max_context": len(ids) + STEPS}
+            expected = _export(model, tokenizer, "int4", path, ids, **options)
+            peer = stack.enter_context(contextlib.closing(RunnerProcess("stock", path=str(path))))
+            error = relative_error([_feed(peer, ids, 0)[1]], [expected])
+            size = path.stat().st_size
+            rows["stock"] = {"runtime": "stock", "weights": "int4", "weight_bytes": size}
+            rows["stock"] |= {"error": error, "right": error <= TOLERANCE}
+            turns["stock"] = partial(_time_stock, peer, ids)
         size = sum(weight.nbytes for weight in model.parameters())
         rows["eager"] = {"runtime": "eager", "weights": "fp32", "weight_bytes": size}
         turns["eager"] = partial(_time_eager, model, ids)
-        medians = _interleave(turns, runs, progress)
+        medians = _interleave(turns, setting.runs, progress)
+        # Last, since it writes to the cache behind the generator's back.
+        steps = {"prefill": _inputs(ids, 0), "decode": _inputs(ids[-1:], len(ids))}
+        kernels = {
+            f"{kind} {step}": hot_kernels(generator.program, inputs, setting.ceilings, METHOD)
+            for step, inputs in steps.items()
+        }
     for kind, row in rows.items():
         row |= medians[kind]
         if row["runtime"] == "vkpte":
             read = row["weight_bytes"] * row["decode_tokens_per_second"]
-            row["bandwidth_share"] = read / max(rates.values())
+            row["bandwidth_share"] = read / setting.ceilings.bandwidth
     sizes = {"prompt_tokens": len(ids), "steps": STEPS}
-    return {"model": name, **sizes, "bytes_per_second": rates, "results": list(rows.values())}
+    return {"model": name, **sizes, "kernels": kernels, "results": list(rows.values())}
 
 
 def _load(name: str) -> tuple[Any, Any]:
@@ -75,14 +92,16 @@ def _load(name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _export(model: Any, tokenizer: Any, kind: str, path: Path, ids: list[int]) -> Any:
+def _export(
+    model: Any, tokenizer: Any, kind: str, path: Path, ids: list[int], **options: Any
+) -> Any:
     """Returns eager's logits after `ids`, with the weights that the file holds."""
     stored = copy.deepcopy(model).to(torch.bfloat16 if kind == "bf16" else torch.float32)
     # `to` also rounds buffers, such as the rotary frequencies, which a checkpoint does not.
     for buffer, original in zip(stored.buffers(), model.buffers(), strict=True):
         buffer.data = original
     quantize = kind if kind.startswith("int") else None
-    export_causal(stored, tokenizer, path, forward=False, quantize=quantize)
+    export_causal(stored, tokenizer, path, forward=False, quantize=quantize, **options)
     reference = dequantised(stored, kind) if quantize else stored
     with torch.inference_mode():
         return reference(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
@@ -101,6 +120,26 @@ def _time_generator(generator: Generator, prompt: str) -> Sample:
         "prefill_tokens_per_second": fed / first.prefill_seconds,
         "decode_tokens_per_second": steps / seconds,
         "python_share": busy / seconds,
+    }
+
+
+def _inputs(ids: list[int], start: int) -> list[np.ndarray]:
+    return [np.array([ids], np.int64), np.arange(start, start + len(ids), dtype=np.int64)]
+
+
+def _feed(peer: RunnerProcess, ids: list[int], start: int) -> tuple[float, np.ndarray]:
+    seconds, (logits,) = peer.run(_inputs(ids, start), METHOD)
+    return seconds, logits[0]
+
+
+def _time_stock(peer: RunnerProcess, ids: list[int]) -> Sample:
+    """It is charged for the model alone, and not for sampling or text."""
+    prefill, decode = _feed(peer, ids, 0)[0], 0.0
+    for step in range(STEPS):
+        decode += _feed(peer, [ids[step]], len(ids) + step)[0]
+    return {
+        "prefill_tokens_per_second": len(ids) / prefill,
+        "decode_tokens_per_second": STEPS / decode,
     }
 
 

@@ -18,6 +18,7 @@ import runtime_shim
 import vulkan_backend
 from serialization import VkpteError
 from vkpte.bench import models, ncnn_conversion
+from vkpte.bench.hot_kernels import Ceilings, hot_kernels
 from vkpte.bench.runner_process import RunnerProcess
 from vkpte.bench.runners import STOCK_LIBRARY
 
@@ -27,12 +28,17 @@ _WARM_UP_RUNS = 2
 _STARTS = 3
 # Thread pools spin for a while after their work, which would slow the next runtime in line.
 PAUSE_S = 0.05
+# The C++ runtime gets the kernels that its own exporter picks, with no call added for exactness.
+FOR_STOCK: dict[str, Any] = {"target": "stock", "fast_math": True}
 
 Timed = Callable[[], tuple[float, list[np.ndarray]]]
 
 
 @dataclass(frozen=True)
-class Peers:
+class Setting:
+    runs: int
+    device: str | None
+    ceilings: Ceilings
     ncnn: bool
     stock_files: Path | None = None
     """A folder with MODEL.pte from ExecuTorch's own exporter, for its runtime."""
@@ -47,9 +53,10 @@ class Peers:
 
 
 def measure(
-    name: str, runs: int, peers: Peers, device: str | None, progress: Callable[[int, int], None]
+    name: str, setting: Setting, progress: Callable[[int, int], None]
 ) -> list[dict[str, Any]]:
     model, inputs = models.build(name)
+    device = setting.device
 
     def eager() -> list[np.ndarray]:
         with torch.inference_mode():
@@ -65,25 +72,26 @@ def measure(
             "eager": f"CPU, {torch.get_num_threads()} threads",
         }
         files: dict[str, dict[str, Any]] = {}
-        if peers.ncnn and program.device and name.startswith(("mlp", "resnet-50")):
+        if setting.ncnn and program.device and name.startswith(("mlp", "resnet-50")):
             shape = ncnn_conversion.convert(model, torch.from_numpy(arrays[0]), Path(folder))
             files["ncnn"] = {"folder": Path(folder), "output_shape": shape}
             files["ncnn"]["device_name"] = program.device.name
-        if peers.stock:
-            if (path := peers.stock_file(name)) is None:
+        if setting.stock:
+            if (path := setting.stock_file(name)) is None:
                 path = Path(folder, "stock.pte")
-                vulkan_backend.export(model, inputs, path, target="stock")
+                vulkan_backend.export(model, inputs, path, **FOR_STOCK)
             files["stock"] = {"path": str(path)}
-            notes["stock"] = "its own export" if peers.stock_file(name) else 'target="stock"'
+            notes["stock"] = "its own export" if setting.stock_file(name) else 'target="stock"'
         for runtime, options in files.items():
             process = stack.enter_context(contextlib.closing(RunnerProcess(runtime, **options)))
             runtimes[runtime] = partial(process.run, arrays)
             notes.setdefault(runtime, process.note)
-        times, errors = _interleave(runtimes, eager(), runs, progress)
+        times, errors = _interleave(runtimes, eager(), setting.runs, progress)
+        if not (error := errors["vkpte"]) <= TOLERANCE:
+            raise VkpteError(f"{name}: vkpte is {error:.1e} from eager, so its time is void")
+        kernels = {"vkpte": hot_kernels(program, arrays, setting.ceilings)}
         starts = _start_up({"vkpte": {"path": report.path, "device": device}, **files}, arrays)
 
-    if not errors["vkpte"] <= TOLERANCE:
-        raise VkpteError(f"{name}: vkpte is {errors['vkpte']:.1e} from eager, so its time is void")
     medians = {runtime: statistics.median(samples) for runtime, samples in times.items()}
     return [
         {
@@ -97,6 +105,7 @@ def measure(
             "error": errors[runtime],
             "right": errors[runtime] <= TOLERANCE,
             "note": notes[runtime],
+            "kernels": kernels.get(runtime, []),
         }
         for runtime, samples in times.items()
     ]

@@ -1,5 +1,6 @@
 """`vkpte bench`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,6 +48,7 @@ def speed(
     """Time models on Vulkan beside eager PyTorch and other runtimes, and check their answers."""
     from vkpte.bench import language, ncnn_conversion
     from vkpte.bench import speed as harness
+    from vkpte.bench.hot_kernels import Ceilings
     from vkpte.bench.machine import describe_machine
 
     machine = describe_machine(device)
@@ -55,23 +57,53 @@ def speed(
     if models and ncnn and not ncnn_conversion.is_installed():
         note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
         ncnn = False
-    peers, rows = harness.Peers(ncnn, stock_files), []
+    with progress("Measuring the device's limits"):
+        ceilings = Ceilings.measure(device)
+    setting, rows = harness.Setting(runs, device, ceilings, ncnn, stock_files), []
     for name in models or ():
         with progress(f"Timing {name}") as advance:
-            rows += harness.measure(name, runs, peers, device, advance)
+            rows += harness.measure(name, setting, advance)
     generation = []
     for name in language_models or ():
         with progress(f"Timing generation with {name}") as advance:
-            generation.append(language.measure(name, runs, device, advance))
+            generation.append(language.measure(name, setting, advance))
     if as_json:
-        print_json({"machine": machine, "runs": runs, "results": rows, "generation": generation})
+        measured = {"ceilings": dataclasses.asdict(ceilings), "results": rows}
+        print_json({"machine": machine, "runs": runs, **measured, "generation": generation})
         return
     _say_machine(machine)
     if rows:
         _print_speed(rows)
     for result in generation:
         _print_generation(result)
+    kernels = {row["model"]: row["kernels"] for row in rows if row["kernels"]}
+    for result in generation:
+        kernels |= {f"{result['model']} {step}": hot for step, hot in result["kernels"].items()}
+    _print_kernels(kernels)
+    rates = (f"{rate / 1e9:.1f} GB/s by {how}" for how, rate in ceilings.bytes_per_second.items())
+    say(
+        f"Limits: {ceilings.flops_per_second / 1e9:.1f} GFLOP/s; the best of {' and '.join(rates)}."
+    )
     say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
+
+
+def _print_kernels(kernels: dict[str, list[dict[str, Any]]]) -> None:
+    print_table(
+        ["Model", "Shader", ">Time", ">GFLOP/s", ">GB/s", "Share of its limit"],
+        [
+            (
+                model,
+                row["shader"],
+                f"{row['time_share']:.0%}",
+                f"{row['gflops']:.1f}",
+                f"{row['gbps']:.1f}",
+                f"{row['limit_share']:.0%} of {row['limit']}",
+            )
+            for model, rows in kernels.items()
+            for row in rows
+        ],
+        "vkpte's hot kernels",
+    )
 
 
 def _print_generation(result: dict[str, Any]) -> None:
@@ -86,7 +118,7 @@ def _print_generation(result: dict[str, Any]) -> None:
         ["Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Bandwidth", ">Python", ">Error"],
         [
             (
-                row["runtime"],
+                row["runtime"] + " (WRONG ANSWER)" * (not row.get("right", True)),
                 row["weights"],
                 size_text(row["weight_bytes"]),
                 *(format(row[key], form) if key in row else "" for key, form in forms.items()),
@@ -96,8 +128,7 @@ def _print_generation(result: dict[str, Any]) -> None:
         f"{result['model']}: tokens per second, for a prompt of {result['prompt_tokens']} tokens "
         f"and {result['steps']} steps",
     )
-    rates = (f"{rate / 1e9:.1f} GB/s by {how}" for how, rate in result["bytes_per_second"].items())
-    say(f"Bandwidth: decode's weight bytes per second, over the best of {' and '.join(rates)}.")
+    say("Bandwidth: decode's weight bytes per second, as a share of the limit below.")
 
 
 def _print_speed(rows: list[dict[str, Any]]) -> None:
@@ -194,7 +225,10 @@ def _print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
                 f"{result['model']}: RSS / device memory, in MiB",
             )
     print_table(
-        ["Model", ">Weights", "Measured", ">Peak MiB", ">x weights", ">load() ms", ">Next run ms"],
+        [
+            *("Model", ">Weights", "Measured", ">Peak MiB", ">x weights"),
+            *(">export() ms", ">load() ms", ">Next run ms"),
+        ],
         [row for result in results for row in _summary_rows(result)],
         f"Peak RSS. Export: above the built model. Runs: above a trivial model's "
         f"{size_text(trivial_peak)}, with a warm shader cache. State counts as weights.",
@@ -215,7 +249,10 @@ def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
             item["variant"],
             f"{item['added_rss'] / _MIB:.1f}",
             "" if item["ratio"] is None else f"{item['ratio']:.3f}",
-            *(f"{item[key] * 1e3:.1f}" if key in item else "" for key in ("load_s", "next_run_s")),
+            *(
+                f"{item[key] * 1e3:.0f}" if key in item else ""
+                for key in ("seconds", "load_s", "next_run_s")
+            ),
         )
         for item in measured + result["runs"]
     ]
