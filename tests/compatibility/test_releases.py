@@ -1,4 +1,4 @@
-"""Files that a release wrote run in every later one."""
+"""Files that a release wrote run in every later one, and programs written for it still work."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 import runtime_shim
 from runtime_shim.generation import Generator
+from tests.compatibility import api
 from tests.compatibility.samples import RELEASES, load_calls
 from tests.harness import assert_matches
 
@@ -36,3 +37,19 @@ def test_a_released_language_model_generates(path):
     with Generator(path) as generator:
         result = generator.generate(expected["prompt"], raw=True, temperature=0, max_tokens=8)
     assert result.tokens == expected["tokens"]
+
+
+@pytest.mark.parametrize("path", sorted(RELEASES.glob("*/api.json")), ids=label)
+def test_a_released_api_still_stands(path):
+    now = api.describe()
+    for name, promised in json.loads(path.read_text()).items():
+        assert name in now
+        assert not api.broken(promised, now[name]), name
+
+
+@pytest.mark.parametrize(
+    "now", [["b=1", "a"], ["a"], ["a", "b=2"], ["a", "b=1", "c"], ["a", "*b=1"], ["a", "b=1", "*c"]]
+)
+def test_a_changed_signature_is_noticed(now):
+    assert api.broken(["a", "b=1"], now)
+    assert not api.broken(["a", "b=1"], ["a", "b=1", "c=2", "*d=3"])

@@ -1,6 +1,6 @@
-"""Write a release's sample files: `python -m tests.compatibility.write_release NAME`.
+"""Record a release's files and API: `python -m tests.compatibility.write_release NAME`.
 
-Run it when export starts to write something new. Earlier folders are never written again.
+Run it when export writes something new or the API grows. Earlier folders are never written again.
 """
 
 import sys
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import vulkan_backend
 from serialization.inline_layout import write_inline
 from serialization.model import Model
+from tests.compatibility import api
 from tests.compatibility.samples import RELEASES, Call, save_calls
 from tests.harness import as_numpy
 from tests.language import tiny
@@ -113,3 +114,4 @@ if __name__ == "__main__":
     (RELEASES / name).mkdir(parents=True)
     with torch.no_grad():
         write(RELEASES / name)
+    (RELEASES / name / "api.json").write_text(api.as_json())

@@ -1,6 +1,5 @@
 """`load()` and `Program`, on files from our own exporter."""
 
-import inspect
 import os
 import shutil
 
@@ -148,21 +147,3 @@ def test_gpu_and_cpu_methods_share_a_buffer(tmp_path):
 def test_wrong_options(path, options):
     with pytest.raises(InputError):
         runtime_shim.load(path, **options)
-
-
-def test_the_public_api_is_pinned():
-    assert runtime_shim.__all__ == [
-        "DeviceArray",
-        "Program",
-        "Runtime",
-        "Signature",
-        "ValueSpec",
-        "Verification",
-        "load",
-    ]
-    parameters = inspect.signature(runtime_shim.load).parameters
-    assert list(parameters) == ["source", "data", "device", "verify", "memory_budget"]
-    assert {name for name in vars(runtime_shim.Program) if not name.startswith("_")} == {
-        *("methods", "objects", "device", "stats"),
-        *("run", "run_on_device", "prepare", "prepack", "reset", "close"),
-    }

@@ -1,0 +1,58 @@
+"""The manual's examples run, its commands exist, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+
+from vkpte.cli import app
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_HUB_NAME = re.compile(r'"[\w-]+/[\w.-]+"')
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def with_python():
+    for page in PAGES:
+        if code := blocks(page, "python"):
+            downloads = any(_HUB_NAME.search(block) for block in code)
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads)
+
+
+@pytest.mark.parametrize("page", with_python())
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for code in blocks(page, "python"):
+        exec(compile(code, page.name, "exec"), names)
+    if page.name == "README.md":
+        np.testing.assert_allclose(names["y"], names["model"](names["x"]).detach(), atol=1e-5)
+
+
+def test_every_command_line_parses():
+    scripts = (block.replace("\\\n", " ") for page in PAGES for block in blocks(page, "sh"))
+    lines = [line for script in scripts for line in re.findall(r"\bvkpte (.*)", script)]
+    assert len(lines) > 10
+    for line in lines:
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(line, words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in slugs, f"{name}#{anchor}"
