@@ -21,6 +21,9 @@ from serialization.vk_graph import (
 PREFIX = "vkpte."
 """Before an operator's name, it makes the C++ runtime refuse the file. Ours ignores it."""
 
+GUARDED = "vkpte.guarded"
+"""As a graph's last value, it says that other calls make up for each call's small differences."""
+
 _BYTES = (VkDataType.BOOL, VkDataType.UINT8)
 
 

@@ -87,6 +87,7 @@ _TWO_AXES = Rule(
     "in a texture it reduces at most two axes, and keeps them",
     lambda x, axes, keep, *_: not is_buffer(x) and (not keep or len(axes or x.dims) > 2),
 )
+_CLAMPED = _inexact("in a buffer its result is clamped to 65504", lambda x, *_: is_buffer(x))
 _HAS_AXES = Rule("it needs an axis", lambda x, *_: not x.dims)
 _ROWS = Rule("it needs a matrix or a batch of them", lambda x, *_: len(x.dims) < 2)
 _FLAT_BATCH = _resized("it loses an axis at rank 4", lambda x, *_: len(x.dims) > 3)
@@ -283,6 +284,7 @@ _SPECIFIC: dict[str, Kernel] = {
         8,
         VkDataType.UNSET,
     ),
+    "et_vk.prepack": Kernel("Q", frozenset(VkDataType) - {VkDataType.INT64, VkDataType.FLOAT64}),
     "clone": Kernel("T.", _ANY | {VkDataType.INT8}, rank=8),
     "view_copy": Kernel("Tn", _ANY | {VkDataType.INT8}, rank=8),
     "unsqueeze_copy": Kernel("T.", _ANY, rank=8),
@@ -325,7 +327,7 @@ _SPECIFIC: dict[str, Kernel] = {
         (_resized("its parts keep their first sizes", lambda *_: True),),
     ),
     "unfold_copy": Kernel(
-        "T...", _FLOAT, (Rule("it needs a buffer", lambda x, *_: not is_buffer(x)),)
+        "T...", _FLOAT, (Rule("it needs a buffer", lambda x, *_: not is_buffer(x)),), rank=8
     ),
     "pixel_shuffle": Kernel("T.", _FLOAT),
     "flip": Kernel("T.", _ANY, channels_packed=True),
@@ -371,8 +373,10 @@ _SPECIFIC: dict[str, Kernel] = {
             ),
         ),
     ),
-    "sum.dim_IntList mean.dim": Kernel("T...", _NUMBER, (_HAS_AXES, _LAST_AXIS, _TWO_AXES), 8),
-    "amax amin": Kernel("T..", _NUMBER, (_HAS_AXES, _LAST_AXIS, _TWO_AXES, _NAN), rank=8),
+    "sum.dim_IntList mean.dim": Kernel(
+        "T...", _NUMBER, (_HAS_AXES, _LAST_AXIS, _TWO_AXES, _CLAMPED), 8
+    ),
+    "amax amin": Kernel("T..", _NUMBER, (_HAS_AXES, _LAST_AXIS, _TWO_AXES, _CLAMPED, _NAN), rank=8),
     "argmax argmin": Kernel(
         "T..",
         _NUMBER,

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from serialization import pte
+from serialization.byte_range import ByteRange
 from serialization.delegate_blob import BACKEND_ID, read_delegate
 from serialization.dtypes import ScalarType
-from serialization.stock_calls import PREFIX, Fault, judge, operands
+from serialization.stock_calls import GUARDED, PREFIX, Fault, judge, operands
 from serialization.stock_operators import CPU_KERNELS, REVISION
 from serialization.vk_graph import VkGraph
 
@@ -46,7 +47,7 @@ class StockVerdict:
 
 
 def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
-    """Other backends' delegates, and the CPU kernels' own limits, are not judged."""
+    """Other backends' delegates, and the dtypes that each CPU kernel takes, are not judged."""
     counts = Counter(
         (operator, fault, method.name) for method in methods for operator, fault in _faults(method)
     )
@@ -57,22 +58,33 @@ def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
 
 
 def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
+    resized: dict[ByteRange, bool] = {}
     for step in method.instructions:
-        if isinstance(step, pte.KernelCall) and method.operators[step.operator] not in CPU_KERNELS:
-            yield method.operators[step.operator], Fault("the runtime has no such CPU kernel")
-        if isinstance(step, pte.DelegateCall) and _passes_bfloat16(method, step):
-            yield BACKEND_ID, Fault("it takes and gives no bfloat16")
-    resized = any(isinstance(value, pte.Tensor) and value.dynamic for value in method.values)
-    for blob in dict.fromkeys(d.blob for d in method.delegates if d.backend == BACKEND_ID):
-        yield from _graph_faults(read_delegate(blob)[0], resized)
+        if isinstance(step, pte.KernelCall) and (reason := _kernel_fault(method, step)):
+            yield method.operators[step.operator], Fault(reason)
+        if isinstance(step, pte.DelegateCall):
+            delegate = method.delegates[step.delegate]
+            if delegate.backend != BACKEND_ID:
+                continue
+            values = [method.values[index] for index in step.args]
+            tensors = [value for value in values if isinstance(value, pte.Tensor)]
+            if any(tensor.layout.scalar_type == ScalarType.bfloat16 for tensor in tensors):
+                yield BACKEND_ID, Fault("it takes and gives no bfloat16")
+            changes = len(tensors) < len(values) or any(tensor.dynamic for tensor in tensors)
+            resized[delegate.blob] = changes or resized.get(delegate.blob, False)
+    for blob, changes in resized.items():
+        yield from _graph_faults(read_delegate(blob)[0], changes)
 
 
-def _passes_bfloat16(method: pte.Method, call: pte.DelegateCall) -> bool:
-    values = (method.values[index] for index in call.args)
-    return method.delegates[call.delegate].backend == BACKEND_ID and any(
-        isinstance(value, pte.Tensor) and value.layout.scalar_type == ScalarType.bfloat16
-        for value in values
-    )
+def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
+    name = method.operators[call.operator]
+    if name not in CPU_KERNELS:
+        return "the runtime has no such CPU kernel"
+    result = method.values[call.args[-1]] if call.args else None
+    signed = isinstance(result, pte.Tensor) and result.layout.scalar_type.name.startswith("int")
+    if signed and name.startswith("aten::remainder."):
+        return "its CPU kernel gives an integer remainder the sign of the dividend"
+    return None
 
 
 def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:
@@ -82,5 +94,5 @@ def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:
         if name != call.name:
             # The name stops the runtime. The form says why it was given that name.
             yield call.name, Fault(fault.reason if fault else "only vkpte's runtime has this form")
-        elif fault:
+        elif fault and (fault.stops or graph.values[-1] != GUARDED):
             yield call.name, fault

@@ -13,6 +13,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.provenance import Provenance, trace_partition
 from vulkan_backend.reader import Partition, read_graph
 from vulkan_backend.signature import Weight
+from vulkan_backend.stock.building import build_for_stock
 from vulkan_backend.stock.naming import prefix_own_forms
 
 
@@ -37,9 +38,10 @@ def compile_partition(
 ) -> Compiled:
     graph = read_graph(partition, weights, state_names)
     passes.run(graph, options)
-    built, blobs = builder.build(graph)
+    built, blobs = build_for_stock(graph, options) if options.is_stock else builder.build(graph)
     chain = builder.chain(graph)
-    prefix_own_forms(built, chain, partition.calls)
+    if not options.is_stock:
+        prefix_own_forms(built, chain, partition.calls)
     payload = write_delegate(built)
     provenance = trace_partition(partition, weights, chain, built, payload)
     return Compiled(payload, blobs, chain, provenance)

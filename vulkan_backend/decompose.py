@@ -1,5 +1,6 @@
 """Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from vulkan_backend.retrace import core_rules, retrace
 from vulkan_backend.support import refusal
 
 aten = torch.ops.aten
+
+Check = Callable[[Node], str | None]
 
 # Table operators that Core ATen would take apart into slower or less exact pieces.
 _KEPT = (
@@ -41,27 +44,27 @@ _KEPT = (
 )
 
 
-def kept_operators(module: GraphModule) -> list[Any]:
+def kept_operators(module: GraphModule, refusal: Check = refusal) -> list[Any]:
     """An operator is kept only if every call to it here is one that the GPU takes."""
     calls = [node for node in nodes.all_calls(module) if nodes.overload(node) in _KEPT]
     refused = {nodes.overload(node) for node in calls if refusal(node)}
     return [op for op in _KEPT if op not in refused]
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
+def decompose(program: ExportedProgram, refusal: Check = refusal) -> ExportedProgram:
     """A functional program with the same weights. It may be `program` itself."""
-    if all(map(_is_final, nodes.all_calls(program.graph_module))):
+    if all(_is_final(node, refusal) for node in nodes.all_calls(program.graph_module)):
         return program
-    kept = kept_operators(program.graph_module)
+    kept = kept_operators(program.graph_module, refusal)
     program = retrace(program, kept, {})
-    still_kept = kept_operators(program.graph_module)
+    still_kept = kept_operators(program.graph_module, refusal)
     extra = _rescues(program.graph_module)
     if extra or not set(kept) <= set(still_kept):
         program = retrace(program, still_kept, extra)
     return program
 
 
-def _is_final(node: Node) -> bool:
+def _is_final(node: Node, refusal: Check) -> bool:
     """Whether tracing again, which is most of a small export's time, would change nothing."""
     if nodes.is_getitem(node):
         return True

@@ -16,6 +16,7 @@ from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
 from serialization.pte_reader import read_pte
 from serialization.segments import Entry
+from serialization.stock_verdict import stock_verdict
 from vulkan_backend import executorch_api
 from vulkan_backend.capture import capture, first_line
 from vulkan_backend.decompose import decompose
@@ -27,7 +28,9 @@ from vulkan_backend.options import Options
 from vulkan_backend.provenance import describe_method
 from vulkan_backend.quiet import quiet
 from vulkan_backend.report import ExportReport
+from vulkan_backend.selection import Selection
 from vulkan_backend.signature import read_signature, state_names, with_tied_names
+from vulkan_backend.stock.state import refuse_shared_buffers
 
 
 def export(
@@ -41,6 +44,8 @@ def export(
     precision: str = "fp32",
     quantize: str | None = None,
     group_size: int | None = None,
+    target: str = "shim",
+    fast_math: bool = False,
     objects: Mapping[str, Any] | None = None,
     debug_info: bool = True,
 ) -> ExportReport:
@@ -57,10 +62,15 @@ def export(
         precision: "fp32", or "fp16" for half storage behind a float32 interface.
         quantize: "int8" or "int4" for the weights of linear layers and embeddings.
         group_size: how many int4 weights share a scale; a multiple of 8, and 32 by default.
+        target: "shim" for `runtime_shim`, or "stock" for a file that ExecuTorch's C++ runtime
+            runs too.
+        fast_math: with "stock", use that runtime's kernels even where they lose a NaN or
+            approximate, as its GELU does. The report lists such calls.
         objects: bytes or torch custom-class objects to store in the file, by name.
         debug_info: store each call's module and source line, which `vkpte compare` needs.
     """
-    options = Options(precision, quantize, group_size)
+    options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
+    refusal = Selection(options).refusal
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
     _check_weights(path, weights, shard_bytes)
@@ -71,9 +81,12 @@ def export(
         programs = capture(model, example_inputs, dynamic_shapes)
         with _step("decompose the model"):
             metadata.methods = {name: describe(program) for name, program in programs.items()}
-            programs = {name: decompose(program) for name, program in programs.items()}
+            programs = {name: decompose(program, refusal) for name, program in programs.items()}
         with _step("lower the model"):
-            states = state_names(map(read_signature, programs.values()))
+            signatures = {name: read_signature(program) for name, program in programs.items()}
+            states = state_names(signatures.values())
+            if options.is_stock:
+                refuse_shared_buffers(signatures, states)
             lowered = {name: lower(name, p, states, options) for name, p in programs.items()}
         partitions = [part for method in lowered.values() for part in method.partitions]
         for partition in partitions:
@@ -108,6 +121,7 @@ def export(
         delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
         cpu_operators=tuple(metadata.cpu_operators),
         weight_bytes=sum(data.entries[key].size for key in data.names),
+        stock=stock_verdict(read_pte(ByteRange.from_bytes(skeleton)).methods.values()),
     )
 
 

@@ -15,8 +15,11 @@ from vulkan_backend.compiler import Compiled, compile_partition
 from vulkan_backend.constant import identity
 from vulkan_backend.options import Options
 from vulkan_backend.reader import Partition
+from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Signature, Weight, read_signature
 from vulkan_backend.splice import Splicer
+from vulkan_backend.stages import assign_stages
+from vulkan_backend.stock.state import stays_in_one_partition
 from vulkan_backend.support import value_refusal
 
 
@@ -61,6 +64,10 @@ class _Lowering:
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
         constants = {node: weights[node] for node in weights if node not in mutable}
         on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
+        if on_gpu and self.options.is_stock:
+            stages = assign_stages(module.graph, constants, Selection(self.options))
+            updates = signature.updates
+            on_gpu = [n for n in on_gpu if stays_in_one_partition(n, updates.get(n), stages)]
         states = {node: signature.updates.pop(node, None) for node in on_gpu}
         output = module.graph.output_node()
         output.args = ((*signature.updates.values(), *signature.outputs),)
@@ -101,7 +108,7 @@ class _Lowering:
         for node in module.graph.nodes:
             if isinstance(node.target, torch._ops.HigherOrderOperator):
                 bodies |= self._lower_bodies(module, node, constants)
-        splicer = Splicer(module.graph, constants, states)
+        splicer = Splicer(module.graph, constants, states, Selection(self.options))
         for node, reason in splicer.stages.refusals.items():
             self._note_cpu_call(node, reason)
         return splicer.splice(bodies, compile_), splicer.copies

@@ -1,8 +1,8 @@
 """The choices that shape a delegate, and how they travel from partitioner to backend."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
 
 from serialization.errors import InputError
 from vulkan_backend.executorch_api import CompileSpec
@@ -11,6 +11,9 @@ from vulkan_backend.quantisation import GROUP_STEP
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")
 GROUP_SIZE = 32
+TARGETS = ("shim", "stock")
+TEXTURE_LIMITS = (2048, 2048, 2048)
+"""The width, height and depth of a 3D texture that desktop GPUs and phones all allow."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,14 @@ class Options:
     precision: str = "fp32"
     quantize: str | None = None
     group_size: int | None = None
-    debug_info: bool = field(default=True, kw_only=True)
+    _: KW_ONLY
+    debug_info: bool = True
+    target: str = "shim"
+    fast_math: bool = False
+    texture_limits: Sequence[int] = TEXTURE_LIMITS
+    buffer_limit: int | None = None
+    """In elements."""
+    plan_memory: bool = True
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -30,6 +40,30 @@ class Options:
                 raise InputError("a group size needs int4 quantisation; int8 has one scale a row")
             if type(size) is not int or size <= 0 or size % GROUP_STEP:
                 raise InputError(f"the group size is {size!r}; use a multiple of {GROUP_STEP}")
+        if self.target not in TARGETS:
+            raise InputError(f"target is {self.target!r}; use 'shim' or 'stock'")
+        if self.fast_math and not self.is_stock:
+            raise InputError(
+                "fast_math chooses among the C++ runtime's kernels; add target='stock'"
+            )
+        limits = self.texture_limits
+        if not (
+            isinstance(limits, list | tuple) and len(limits) == 3 and all(map(_is_count, limits))
+        ):
+            raise InputError(f"texture_limits is {limits!r}; give three positive whole numbers")
+        if self.buffer_limit is not None and not _is_count(self.buffer_limit):
+            raise InputError(
+                f"buffer_limit is {self.buffer_limit!r}; give a positive number of elements"
+            )
+
+    @property
+    def is_stock(self) -> bool:
+        return self.target == "stock"
+
+    @property
+    def exact(self) -> bool:
+        """Whether to spend calls on making up for the C++ runtime's small differences."""
+        return not self.fast_math and self.precision == "fp32"
 
     def to_specs(self) -> list[CompileSpec]:
         return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]
@@ -38,3 +72,7 @@ class Options:
     def from_specs(cls, specs: Iterable[CompileSpec]) -> "Options":
         known = asdict(cls())
         return cls(**{spec.key: json.loads(spec.value) for spec in specs if spec.key in known})
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0

@@ -1,13 +1,15 @@
 """The partitioner for ExecuTorch's own entry points: it tags nodes, and ExecuTorch cuts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from serialization.errors import InputError
 from vulkan_backend import nodes
 from vulkan_backend.backend import BackendId
+from vulkan_backend.compile_options import read_selection
 from vulkan_backend.decompose import kept_operators
 from vulkan_backend.executorch_api import (
     DelegationSpec,
@@ -16,6 +18,7 @@ from vulkan_backend.executorch_api import (
     alignment_spec,
 )
 from vulkan_backend.options import Options
+from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Signature, read_signature
 from vulkan_backend.stages import assign_stages, is_gpu, is_size
 
@@ -25,45 +28,73 @@ _TAG = "delegation_tag"
 class VulkanPartitioner(Partitioner):
     """Delegates every call that the operator table accepts.
 
-    Pass it to `to_edge_transform_and_lower` or `to_backend`. The arguments are `export()`'s.
+    Pass it to `to_edge_transform_and_lower` or `to_backend`. The arguments are `export()`'s, and
+    the three of ExecuTorch's own partitioner. As there, `compile_options` may come first.
     """
 
     def __init__(
         self,
-        precision: str = "fp32",
+        precision: str | Mapping[str, Any] | None = "fp32",
+        target: str = "shim",
         *,
         quantize: str | None = None,
         group_size: int | None = None,
+        fast_math: bool = False,
         debug_info: bool = True,
+        compile_options: Mapping[str, Any] | None = None,
+        operator_blocklist: Iterable[Any] | None = None,
+        operator_allowlist: Iterable[Any] | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(precision, quantize, group_size, debug_info=bool(debug_info))
+        if precision is None or isinstance(precision, Mapping):
+            if precision is not None and compile_options is not None:
+                raise InputError("compile_options is given twice, by position and by name")
+            compile_options = compile_options if precision is None else precision
+            precision = "fp32"
+        if not isinstance(target, str):
+            raise InputError("the second argument is the target; give operator_blocklist by name")
+        options = Options(
+            precision,
+            quantize,
+            group_size,
+            target=target,
+            fast_math=bool(fast_math),
+            debug_info=bool(debug_info),
+        )
+        lists = operator_blocklist, operator_allowlist
+        self._selection = read_selection(options, compile_options, *lists)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
-        return [op for op in kept_operators(ep.graph_module) if not op.is_view], None
+        kept = kept_operators(ep.graph_module, self._selection.refusal)
+        return [op for op in kept if not op.is_view], None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         signature = read_signature(exported_program)
         constants = signature.weights.keys() - signature.updates.keys()
         tags: list[str] = []
         for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
-            tags += _tag_calls(module.graph, constants, f"vkpte_{index}")
+            tags += _tag_calls(module.graph, constants, self._selection, f"vkpte_{index}")
         for node in signature.weights:
             if node in signature.updates:
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)
-        spec = DelegationSpec(BackendId(), [*self._options.to_specs(), alignment_spec()])
+        spec = DelegationSpec(BackendId(), [*self._selection.options.to_specs(), alignment_spec()])
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
 
 
-def _tag_calls(graph: Graph, constants: Collection[Node], prefix: str) -> list[str]:
-    stages = assign_stages(graph, constants)
+def _tag_calls(
+    graph: Graph, constants: Collection[Node], selection: Selection, prefix: str
+) -> list[str]:
+    stages = assign_stages(graph, constants, selection)
     stage = dict(stages.stage)
     # A tag cannot put a floating node in several partitions, so it joins its first user.
     for node in reversed(graph.nodes):
-        if node in stages.floating:
+        if node in stages.folded and any(n.op == "call_function" for n in node.all_input_nodes):
+            # It must fold, so it stays with the calls that make its constants.
+            stage[node] = 1
+        elif node in stages.floating:
             wanted = {stage[user] for user in node.users}
             shared_host_size = is_size(node) and not is_gpu(stage[node]) and len(wanted) > 1
             if wanted and not shared_host_size:

@@ -41,7 +41,7 @@ class _Reader:
 
     def read(self, partition: Partition) -> Graph:
         for node in partition.inputs:
-            self.values[node] = _declare(nodes.example(node), node.name)
+            self.values[node] = declare(nodes.example(node), node.name)
             self.graph.inputs.append(self.values[node])
         for node in partition.calls:
             if nodes.is_getitem(node):
@@ -60,10 +60,10 @@ class _Reader:
         if reason := refusal(node):
             raise ExportError(f"cannot delegate {name} in {origin}: {reason}")
         args = {key: self._value(arg) for key, arg in nodes.arguments(node).items()}
-        result = self.values[node] = _declare(nodes.example(node), node.name)
+        result = self.values[node] = declare(nodes.example(node), node.name)
         many = isinstance(result, list)
         outputs = result if many else [result]
-        evaluate = _evaluator(name, nodes.overload(node))
+        evaluate = evaluator(name, nodes.overload(node))
         self.graph.calls.append(Call(name, args, outputs, (origin,), many, evaluate))
 
     def _value(self, arg: Any) -> Any:
@@ -98,9 +98,9 @@ def _weight_tensor(weight: Weight) -> Tensor:
     return Tensor(weight.tensor.dtype, tuple(weight.tensor.shape), constant=constant)
 
 
-def _declare(example: Any, node: str) -> Any:
+def declare(example: Any, node: str) -> Any:
     if isinstance(example, list | tuple):
-        return [_declare(item, "") for item in example]
+        return [declare(item, "") for item in example]
     if not isinstance(example, torch.Tensor):
         return Size(node, sizes.at_largest(example))
     shape = tuple(sizes.bounds(size)[1] or 0 for size in example.shape)
@@ -108,7 +108,7 @@ def _declare(example: Any, node: str) -> Any:
     return Tensor(example.dtype, shape, node, dynamic)
 
 
-def _evaluator(name: str, op: Any) -> Callable[..., Any] | None:
+def evaluator(name: str, op: Any) -> Callable[..., Any] | None:
     """How to fold a call. A folded input may have other strides than it had when traced."""
     if op is None or "empty" in name or name == "sym_size.int":
         return None

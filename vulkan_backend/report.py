@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from serialization.metadata import CpuOperator
+from serialization.stock_verdict import StockVerdict
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class ExportReport:
     cpu_operators: tuple[CpuOperator, ...]
     """Each call that stayed on the CPU, with its method, its layer and the reason."""
     weight_bytes: int
+    stock: StockVerdict
+    """Whether ExecuTorch's C++ runtime can run the file, and which calls stop it."""
 
     def __str__(self) -> str:
         lines = [
@@ -32,6 +35,7 @@ class ExportReport:
         for (operator, method, layer, reason), count in calls.items():
             place = f"layer '{layer}' of {method}" if layer else method
             lines.append(f"  CPU: {operator}{f' x{count}' * (count > 1)} in {place}: {reason}")
+        lines += [f"  {line}" for line in self.stock.lines(everything=False)]
         return "\n".join(lines)
 
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from vulkan_backend import nodes
 from vulkan_backend.executorch_api import executorch_call_delegate, lowered_module
 from vulkan_backend.reader import Partition
+from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Weight
 from vulkan_backend.stages import Stages, assign_stages, is_size, next_gpu
 
@@ -23,10 +24,14 @@ class Splicer:
     """`states` maps the buffers that the GPU owns to their updates, or to None if only read."""
 
     def __init__(
-        self, graph: Graph, constants: Mapping[Node, Weight], states: Mapping[Node, Node | None]
+        self,
+        graph: Graph,
+        constants: Mapping[Node, Weight],
+        states: Mapping[Node, Node | None],
+        selection: Selection,
     ) -> None:
         self.graph = graph
-        self.stages: Stages = assign_stages(graph, constants)
+        self.stages: Stages = assign_stages(graph, constants, selection)
         self.partitions = self._cut(constants.keys() | states.keys(), states)
         self.host = Graph()
         self.copies: dict[Node, Node] = {}

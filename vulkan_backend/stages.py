@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from vulkan_backend import nodes
 from vulkan_backend.operators import family
-from vulkan_backend.support import refusal
+from vulkan_backend.selection import Selection
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Stages:
     floating: set[Node] = field(default_factory=set)
     """Size arithmetic and functions of constants: cheap, and placed wherever they are needed."""
     refusals: dict[Node, str] = field(default_factory=dict)
+    folded: set[Node] = field(default_factory=set)
+    """Functions of constants that the target has no kernel for, so export must compute them."""
 
     def on_gpu(self, node: Node) -> bool:
         return node not in self.floating and is_gpu(self.stage[node])
@@ -38,18 +40,16 @@ def is_size(node: Node) -> bool:
     return node.op == "call_function" and family(nodes.operator_name(node)) == "Size"
 
 
-def assign_stages(graph: Graph, constants: Collection[Node]) -> Stages:
+def assign_stages(graph: Graph, constants: Collection[Node], selection: Selection) -> Stages:
     stages = Stages()
+    stages.refusals, stages.folded = selection.refusals(graph, constants)
     taken: set[Node] = set()
     for node in graph.nodes:
         if nodes.is_getitem(node):
             if node.args[0] in taken:
                 taken.add(node)
-        elif node.op == "call_function":
-            if reason := refusal(node):
-                stages.refusals[node] = reason
-            else:
-                taken.add(node)
+        elif node.op == "call_function" and node not in stages.refusals:
+            taken.add(node)
 
     for node in graph.nodes:
         inputs = node.all_input_nodes

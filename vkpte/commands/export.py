@@ -32,6 +32,12 @@ def export(
     group_size: Annotated[
         int | None, typer.Option(help="How many int4 weights share a scale. Default: 32.")
     ] = None,
+    target: Annotated[
+        str, typer.Option(help="shim, or stock for a file that ExecuTorch's C++ runtime runs too.")
+    ] = "shim",
+    fast_math: Annotated[
+        bool, typer.Option("--fast-math", help="With --target stock, allow its inexact kernels.")
+    ] = False,
     max_context: Annotated[
         int | None, typer.Option(help="Tokens in a language model's cache. Default: up to 2048.")
     ] = None,
@@ -68,13 +74,19 @@ def export(
     plain += [f"--{name.replace('_', '-')}" for name, value in shapes.items() if value is not None]
     if plain and max_context is not None:
         raise InputError(f"--max-context sizes a cache, and {plain[0]} exports without one")
-    options = {"precision": precision, "quantize": quantize, "group_size": group_size}
+    options: dict[str, Any] = {
+        "precision": precision,
+        "quantize": quantize,
+        "group_size": group_size,
+        "target": target,
+        "fast_math": fast_math,
+    }
     options["debug_info"] = debug_info
 
     with progress(f"Loading {source}"):
         from vulkan_backend.options import Options
 
-        Options(precision, quantize, group_size)
+        Options(**options)
         write = None if plain else _load_causal(source, max_context, stored)
         write = write or _load_plain(source, shapes)
     with progress(f"Exporting to {output}"):

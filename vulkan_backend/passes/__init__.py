@@ -30,12 +30,15 @@ def run(graph: Graph, options: Options) -> None:
         fuse_rotary,
     )
     for rewrite in rewrites:
+        if options.is_stock and rewrite in (fuse_cached_attention, fuse_rotary):
+            continue  # The C++ runtime has neither operator.
         rewrite(graph)
         # Each rewrite counts users to see what is shared, so dead ones must not linger.
         remove_dead_code(graph)
     if options.quantize:
         quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
     own_outputs(graph)
-    lower_bfloat16(graph)
+    if not options.is_stock:
+        lower_bfloat16(graph)
     if options.precision == "fp16":
         narrow_to_half(graph)

@@ -18,17 +18,17 @@ Users = Mapping[Value, Sequence[Call | None]]
 
 def fold_constants(graph: Graph) -> None:
     users = graph.users()
-    known = _stored_bytes(_computable(graph), users)
+    known = _stored_bytes(computable(graph), users)
     kept = []
     for call in graph.calls:
         if call in known and all(map(is_constant, call.inputs())) and _pays(call, users, known):
-            _fold(call)
+            fold(call)
         else:
             kept.append(call)
     graph.calls = kept
 
 
-def _computable(graph: Graph) -> list[Call]:
+def computable(graph: Graph) -> list[Call]:
     calls = []
     values: set[Value] = set()
     for call in graph.calls:
@@ -71,7 +71,7 @@ def _pays(call: Call, users: Users, known: Mapping[Call | None, int]) -> bool:
     return True
 
 
-def _fold(call: Call) -> None:
+def fold(call: Call) -> None:
     sources: list[Any] = list(dict.fromkeys(call.inputs()))
     for index, output in enumerate(call.outputs):
         recipe = partial(_evaluate, call, call.args, sources, index)

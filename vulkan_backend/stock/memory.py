@@ -1,0 +1,46 @@
+"""The memory plan: tensors whose lives do not overlap share one of the runtime's allocations."""
+
+import math
+from dataclasses import dataclass, replace
+
+from serialization.vk_graph import ValueList, VkDataType, VkGraph, VkTensor
+from vulkan_backend.stock.placement import PREPACK
+
+_ITEM_BYTES = {VkDataType.BOOL: 1, VkDataType.UINT8: 1, VkDataType.FLOAT16: 2}
+
+
+@dataclass
+class _Allocation:
+    index: int
+    storage: int
+    nbytes: int = 0
+    last_use: int = -1
+
+
+def plan_memory(graph: VkGraph) -> None:
+    """Inputs, outputs, weights and state keep their own. The runtime sizes each allocation."""
+
+    def leaves(ids: tuple[int, ...]) -> list[int]:
+        values = ((index, graph.values[index]) for index in ids)
+        return [i for at, v in values for i in (v.items if isinstance(v, ValueList) else (at,))]
+
+    last_use = {index: at for at, call in enumerate(graph.chain) for index in leaves(call.args)}
+    own = {*graph.input_ids, *graph.output_ids}
+    own.update(call.args[-1] for call in graph.chain if call.name == PREPACK)
+    allocations: list[_Allocation] = []
+    for position, call in enumerate(graph.chain):
+        for index in leaves(call.args[-1:]):
+            tensor = graph.values[index]
+            if index in own or not isinstance(tensor, VkTensor):
+                continue
+            nbytes = math.prod(tensor.dims) * _ITEM_BYTES.get(tensor.datatype, 4)
+            free = [
+                a for a in allocations if a.last_use < position and a.storage == tensor.storage_type
+            ]
+            if not free:
+                free = [_Allocation(len(allocations), tensor.storage_type)]
+                allocations += free
+            # The smallest that is large enough, or else the one that grows least.
+            chosen = min(free, key=lambda a: (a.nbytes < nbytes, abs(a.nbytes - nbytes)))
+            chosen.nbytes, chosen.last_use = max(chosen.nbytes, nbytes), last_use[index]
+            graph.values[index] = replace(tensor, mem_obj_id=chosen.index)

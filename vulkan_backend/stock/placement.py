@@ -1,0 +1,95 @@
+"""Give each tensor its storage, with the prepack calls and transitions that this takes."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from serialization.errors import ExportError
+from serialization.stock_kernels import KERNELS
+from vulkan_backend.ir import Call, Graph, Tensor
+from vulkan_backend.options import Options
+from vulkan_backend.stock.storage import needs_texture, oversize, takes_raw
+
+PREPACK = "et_vk.prepack.default"
+
+_ELEMENTWISE = {
+    *("abs", "neg", "exp", "sqrt", "rsqrt", "sigmoid", "tanh", "relu", "clamp", "gelu"),
+    *("hardswish", "hardsigmoid", "leaky_relu", "add", "sub", "mul", "div", "where"),
+}
+_SCALAR_COMPARISONS = {f"aten.{name}.Scalar" for name in ("lt", "le", "gt", "ge")}
+
+
+def place(graph: Graph, options: Options) -> None:
+    """Tensors are buffers, but for the operators that need a texture and those between them."""
+    placer = _Placer(options)
+    for state in graph.states:
+        if state.update is None:
+            raise ExportError(
+                f"buffer '{state.name}' is read in one method and changed in another, and the "
+                "stock runtime gives each its own copy"
+            )
+        placer.calls.append(Call(PREPACK, {"0": state.initial}, [state.value]))
+    for call in graph.calls:
+        placer.add(call)
+    graph.outputs = [placer.held(value, texture=False) for value in graph.outputs]
+    # All new values are in place before any old one goes, since one may be another's.
+    old = [state.value for state in graph.states]
+    updates = [placer.held(state.update, texture=False) for state in graph.states]
+    updates = [placer.copy(new, new.like()) if new in old else new for new in updates]
+    for update, value in zip(updates, old, strict=True):
+        placer.copy(update, value)
+    graph.calls, graph.states = placer.calls, []
+
+
+class _Placer:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.calls: list[Call] = []
+        self._twins: dict[tuple[Tensor, bool], Tensor] = {}
+
+    def add(self, call: Call) -> None:
+        if call.name in KERNELS:
+            texture = needs_texture(call.name) or self._stays_in_textures(call)
+            for (key, arg), slot in zip(call.args.items(), KERNELS[call.name].slots, strict=True):
+                if not (takes_raw(call.name, slot) and getattr(arg, "constant", None)):
+                    call.args[key] = self.held(arg, texture)
+            for output in call.outputs:
+                output.texture = texture
+        self.calls.append(call)
+
+    def held(self, value: Any, texture: bool) -> Any:
+        if isinstance(value, list):
+            return [self.held(item, texture) for item in value]
+        if not isinstance(value, Tensor) or (value.texture == texture and not value.constant):
+            return value
+        if (value, texture) not in self._twins:
+            twin = self._twins[value, texture] = value.like()
+            twin.texture, twin.node = texture, ""
+            if value.constant and len(value.shape) > 4:
+                # Prepacking stops at four axes.
+                flat = self.held(replace(value, shape=(value.numel,)), texture)
+                view = {"0": flat, "1": list(value.shape)}
+                self.calls.append(Call("aten.view_copy.default", view, [twin]))
+            elif value.constant:
+                self.calls.append(Call(PREPACK, {"0": value}, [twin]))
+            else:
+                self.copy(value, twin)
+        return self._twins[value, texture]
+
+    def copy(self, source: Tensor, target: Tensor) -> Tensor:
+        self.calls.append(Call("aten.clone.default", {"0": source, "1": None}, [target]))
+        return target
+
+    def _stays_in_textures(self, call: Call) -> bool:
+        if call.name.split(".")[1] not in _ELEMENTWISE and call.name not in _SCALAR_COMPARISONS:
+            return False
+        inputs = [value for value in call.inputs() if isinstance(value, Tensor)]
+        shape = call.output.shape
+        # A texel's spare lanes could turn into NaN, which a convolution's zeros do not cancel.
+        if len(shape) != 4 or shape[0] != 1 or shape[1] % 4 or 1 in call.output.dynamic:
+            return False
+        if not all(len(x.shape) == 4 and x.dtype != torch.int32 for x in inputs):
+            return False
+        as_texture = Tensor(call.output.dtype, shape, texture=True)
+        return any(x.texture for x in inputs) and not oversize(as_texture, self.options)

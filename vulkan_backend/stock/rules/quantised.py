@@ -1,0 +1,90 @@
+"""Layers with int8 and int4 weights."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from vulkan_backend.ir import Tensor, derived, is_constant
+from vulkan_backend.stock.arithmetic import F32, add, mul, sub, working
+from vulkan_backend.stock.rules.products import as_matrix, linear
+from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.shapes import cast, permute, rank, reshape, span, take, with_rank
+from vulkan_backend.stock.writer import Writer
+
+_OUTPUT_STEP = 4
+_EMBEDDING_STEP = 32
+
+
+@rule("_weight_int8pack_mm")
+def _linear_int8(w: Writer, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    x = cast(w, x, working(w, w.result.dtype))
+    *batch, depth = w.dims(x)
+    # Its tiled kernel cannot change size. A batch of single rows gets the plain one.
+    rows = [w.product(batch), *[1] * w.resized]
+    args = reshape(w, x, [*rows, depth]), codes, cast(w, scales, x.dtype)
+    dims = [*rows, codes.shape[0]]
+    result = w.write("aten._weight_int8pack_mm.default", *args, dims=dims, dtype=x.dtype)
+    return reshape(w, result, [*batch, codes.shape[0]])
+
+
+@rule("et_vk.linear_q4gsw vkpte.linear_quantized")
+def _linear_grouped(
+    w: Writer, x: Tensor, codes: Tensor, scales: Tensor, group: int, bias: Any
+) -> Tensor:
+    if codes.dtype == torch.int8:
+        # It has no kernel for int8 in groups.
+        return linear(w, x, derived(_expanded, codes, scales, dtype=F32, shape=codes.shape), bias)
+    x, columns = cast(w, x, working(w, w.result.dtype)), codes.shape[0]
+    rows, own_bias = as_matrix(w, x), None
+    if spare := -columns % _OUTPUT_STEP:
+        shapes = (columns + spare, codes.shape[1]), (scales.shape[0], columns + spare)
+        codes = w.derive(
+            functional.pad, codes, (0, 0, 0, spare), dtype=codes.dtype, shape=shapes[0]
+        )
+        scales = w.derive(functional.pad, scales, (0, spare), dtype=F32, shape=shapes[1])
+    elif is_constant(bias) and bias.shape == (columns,):
+        own_bias, bias = cast(w, bias, x.dtype), None
+    args = rows, codes, cast(w, scales, x.dtype), group, own_bias
+    dims = [*w.dims(rows)[:-1], codes.shape[0]]
+    result = w.write("et_vk.linear_q4gsw.default", *args, dims=dims, dtype=x.dtype)
+    result = reshape(w, span(w, result, -1, 0, columns), [*w.dims(x)[:-1], columns])
+    return result if bias is None else add(w, result, bias)
+
+
+def _expanded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    by_row = scales.reshape(-1, len(codes)).t().unsqueeze(-1)
+    return (codes.unflatten(1, (by_row.shape[1], -1)) * by_row).flatten(1)
+
+
+@rule("et_vk.embedding_q4gsw")
+def _embedding_int4(
+    w: Writer, codes: Tensor, scales: Tensor, group: int, indices: Tensor, *_: Any
+) -> Tensor:
+    """`scales` is [rows, groups]."""
+    dims, width = w.dims(indices), 2 * codes.shape[1]
+    flat = indices if rank(indices) in (1, 2) else reshape(w, indices, [w.product(dims)])
+    args = codes, cast(w, scales, F32), group, flat, True
+    result = w.write("et_vk.embedding_q4gsw.default", *args, dims=[*w.dims(flat), width], dtype=F32)
+    return reshape(w, result, [*dims, width])
+
+
+@rule("vkpte.embedding_quantized")
+def _embedding(w: Writer, codes: Tensor, scales: Tensor, group: int, indices: Tensor) -> Tensor:
+    """`scales` is a linear layer's, so a tied pair stores its codes once."""
+    scales, packed = permute(w, with_rank(w, scales, 2), [1, 0]), codes.dtype == torch.uint8
+    width, dims = codes.shape[1] * (1 + packed), w.dims(indices)
+    if packed and width % _EMBEDDING_STEP == 0:
+        return _embedding_int4(w, codes, scales, group, indices)
+    table = w.derive(_as_bytes, codes, dtype=torch.uint8, shape=(codes.shape[0], width))
+    rows = sub(w, cast(w, take(w, table, 0, indices), F32), 8 if packed else 128)
+    groups = [*dims, width // group]
+    factors = reshape(w, take(w, cast(w, scales, F32), 0, indices), [*groups, 1])
+    return reshape(w, mul(w, reshape(w, rows, [*groups, group]), factors), [*dims, width])
+
+
+def _as_bytes(codes: torch.Tensor) -> torch.Tensor:
+    """One unsigned byte for each code, since the runtime can look up and cast those."""
+    if codes.dtype == torch.int8:
+        return codes.view(torch.uint8) ^ 128
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(1)

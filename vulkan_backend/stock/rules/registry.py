@@ -1,0 +1,23 @@
+"""The table from operator names to their rules."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""A rule takes the writer and the schema's arguments. It returns the result in any dtype, or a
+list of results with None for those that it cannot give, or raises `Refused`."""
+
+
+def rule(names: str) -> Callable[[Function], Function]:
+    """`name:A,B` lists overloads. A name without a namespace is ATen's."""
+
+    def register(function: Function) -> Function:
+        for entry in names.split():
+            base, _, overloads = entry.partition(":")
+            for overload in (overloads or "default").split(","):
+                RULES[f"{base if '.' in base else 'aten.' + base}.{overload}"] = function
+        return function
+
+    return register

@@ -1,0 +1,37 @@
+"""Mutable buffers in the C++ runtime, where each delegate and each method has its own."""
+
+from collections.abc import Hashable, Mapping
+
+from torch.fx import Node
+
+from serialization.errors import ExportError
+from vulkan_backend import nodes
+from vulkan_backend.constant import identity
+from vulkan_backend.signature import Signature
+from vulkan_backend.stages import Stages
+
+
+def refuse_shared_buffers(
+    signatures: Mapping[str, Signature], names: Mapping[Hashable, str]
+) -> None:
+    owners: dict[Hashable, str] = {}
+    for method, signature in signatures.items():
+        for node, weight in signature.weights.items():
+            key = identity(weight.tensor)
+            touched = key in names and (node.users or node in signature.updates)
+            if touched and owners.setdefault(key, method) != method:
+                raise ExportError(
+                    f"methods '{owners[key]}' and '{method}' share the mutable buffer "
+                    f"'{names[key]}', but the stock runtime would give each its own copy; use "
+                    "one method, or pass the state in and out"
+                )
+
+
+def stays_in_one_partition(buffer: Node, update: Node | None, stages: Stages) -> bool:
+    """If not, the host holds the buffer, and passes it to the delegates that read it."""
+    if update is None or update.op != "call_function":
+        return False
+    if nodes.example(buffer).dim() > 4:
+        return False  # The runtime could not prepack its first value.
+    touching = [update, *buffer.users]
+    return all(map(stages.on_gpu, touching)) and len({stages.stage[n] for n in touching}) == 1

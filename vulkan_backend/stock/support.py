@@ -1,0 +1,104 @@
+"""What the stock target can delegate: a call is rewritten on trial, and the result thrown away."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from vulkan_backend import nodes, sizes
+from vulkan_backend.constant import Constant
+from vulkan_backend.ir import Call, Tensor
+from vulkan_backend.operators import family
+from vulkan_backend.options import Options
+from vulkan_backend.reader import declare, evaluator
+from vulkan_backend.stock.legalise import narrowed, rewrite
+from vulkan_backend.stock.naming import can_resize
+from vulkan_backend.stock.storage import unholdable
+from vulkan_backend.stock.writer import Refused, Writer
+
+_DEQUANTISE = "torchao.dequantize_affine.default"
+
+
+def refusal(node: Node, options: Options, constants: Collection[Node] = ()) -> str | None:
+    """For a call that our own runtime takes. `constants` are the nodes known at export."""
+    try:
+        _try(node, options, constants)
+    except Refused as reason:
+        return f"for the stock runtime, {reason}"
+    return None
+
+
+def refusals(
+    graph: Graph, options: Options, weights: Collection[Node], refused: Collection[Node]
+) -> tuple[dict[Node, str], set[Node]]:
+    """The refusals beyond `refused`, and the calls that are taken only because they fold."""
+    calls = [n for n in graph.nodes if n.op == "call_function" and n not in refused]
+    on_host = set(refused)
+    while True:
+        constants = set(weights)
+        for node in calls:
+            folds = nodes.is_getitem(node) or evaluator(
+                nodes.operator_name(node), nodes.overload(node)
+            )
+            if folds and node not in on_host and constants.issuperset(node.all_input_nodes):
+                constants.add(node)
+        found: dict[Node, str] = {}
+        folded: set[Node] = set()
+        for node in reversed(calls):
+            if nodes.is_getitem(node) or not (reason := refusal(node, options, constants)):
+                continue
+            readers = [
+                r for user in node.users for r in (user.users if nodes.is_getitem(user) else [user])
+            ]
+            stays = all(r.op != "output" and r not in found and r not in refused for r in readers)
+            if node in constants and (stays or can_hold(node, options)):
+                folded.add(node)
+            else:
+                found[node] = reason
+        if constants.isdisjoint(found):
+            return found, folded
+        on_host.update(found)
+
+
+def can_hold(node: Node, options: Options) -> bool:
+    values = nodes.leaves(declare(nodes.example(node), ""))
+    return not any(unholdable(value, options) for value in values if isinstance(value, Tensor))
+
+
+def _try(node: Node, options: Options, constants: Collection[Node]) -> None:
+    name = nodes.operator_name(node)
+    if not can_resize(node):
+        raise Refused("its result's size is clamped, or is not largest when the inputs are")
+    examples = [nodes.example(source) for source in node.all_input_nodes]
+    if family(name) != "Size" and not all(_is_plain(size, name) for size in examples):
+        raise Refused("a size that it is given does not simply grow with the inputs")
+    values = {source: declare(nodes.example(source), "") for source in node.all_input_nodes}
+    for source, value in values.items():
+        if source in constants:
+            value.constant = Constant(torch.empty)  # A rule never reads a constant's elements.
+
+    def operand(arg: Any) -> Any:
+        return [operand(item) for item in arg] if isinstance(arg, list) else values.get(arg, arg)
+
+    result = declare(nodes.example(node), "")
+    outputs = result if isinstance(result, list) else [result]
+    args = {key: operand(arg) for key, arg in nodes.arguments(node).items()}
+    used = outputs
+    if outputs is result:
+        used = [outputs[user.args[1]] for user in node.users if nodes.is_getitem(user)]
+    # Whatever works when sizes may change also works when they may not.
+    writer = Writer(options, resized=True)
+    quantised = any(nodes.operator_name(source) == _DEQUANTISE for source in values)
+    writer.checks_weights = not (options.quantize or quantised)
+    held = {value: narrowed(writer, value) for value in values.values()}
+    rewrite(writer, Call(name, args, outputs, (), outputs is result), held.__getitem__, used)
+
+
+def _is_plain(size: Any, name: str) -> bool:
+    """Whether a size argument keeps its sign, and is furthest from zero at the largest inputs."""
+    if not isinstance(size, torch.SymInt):
+        return True
+    if "slice" in name or "select" in name:
+        size = -size if sizes.at_largest(size) < 0 else size
+    return sizes.follows_inputs(size) and sizes.bounds(size)[0] >= 0
