@@ -495,9 +495,14 @@ _SPECIFIC: dict[str, Kernel] = {
         _FLOAT,
         (
             _ROWS,
+            Rule("it takes no batch", lambda x, *_: math.prod(x.dims[:-2]) > 1),
+            Rule(
+                "it loses the signs of a weight that is too large for a texture",
+                lambda _, codes, *__: codes.dims[0] > 65536 or codes.dims[1] > 16384,
+            ),
             _resized(
-                "it keeps the tile that suits its first number of rows",
-                lambda x, *_: math.prod(x.dims[:-2]) == 1 and x.dims[-2] > 1,
+                "it skips rows, unless their bound is a multiple of 4 and not of 3",
+                lambda x, *_: x.dims[-2] > 1 and (x.dims[-2] % 4 or x.dims[-2] % 3 == 0),
             ),
             _HALF_SUMS,
         ),

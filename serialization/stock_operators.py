@@ -93,6 +93,6 @@ CPU_KERNELS = frozenset(
     | _names("executorch_prim", _PRIMITIVES, "::", "Scalar")
     | _names("dim_order_ops", "_clone_dim_order _empty_dim_order _to_dim_order_copy", "::", "out")
     | _names("et_copy", "_d2h_copy _h2d_copy", "::", "out")
-    | {"aten::_local_scalar_dense", "aten::copy_", "aten::index_put_", "aten::sym_numel"}
+    | _names("aten", "_local_scalar_dense copy_ index_put_ sym_numel", "::", "default")
 )
 """The kernels that the executorch 1.5.1 wheel links. An app may link fewer, or its own too."""

@@ -21,6 +21,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Signature, read_signature
 from vulkan_backend.stages import assign_stages, is_gpu, is_size
+from vulkan_backend.stock.state import can_prepack
 
 _TAG = "delegation_tag"
 
@@ -76,7 +77,13 @@ class VulkanPartitioner(Partitioner):
         for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
             tags += _tag_calls(module.graph, constants, self._selection, f"vkpte_{index}")
         for node in signature.weights:
-            if node in signature.updates:
+            if (
+                node in signature.updates
+                and self._selection.options.is_stock
+                and not can_prepack(node)
+            ):
+                node.meta["et_init_buffer"] = True
+            elif node in signature.updates:
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)

@@ -27,11 +27,13 @@ def refuse_shared_buffers(
                 )
 
 
+def can_prepack(buffer: Node) -> bool:
+    return bool(nodes.example(buffer).dim() <= 4)
+
+
 def stays_in_one_partition(buffer: Node, update: Node | None, stages: Stages) -> bool:
     """If not, the host holds the buffer, and passes it to the delegates that read it."""
-    if update is None or update.op != "call_function":
+    if update is None or update.op != "call_function" or not can_prepack(buffer):
         return False
-    if nodes.example(buffer).dim() > 4:
-        return False  # The runtime could not prepack its first value.
     touching = [update, *buffer.users]
     return all(map(stages.on_gpu, touching)) and len({stages.stage[n] for n in touching}) == 1

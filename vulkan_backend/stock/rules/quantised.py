@@ -9,23 +9,44 @@ from vulkan_backend.ir import Tensor, derived, is_constant
 from vulkan_backend.stock.arithmetic import F32, add, mul, sub, working
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import cast, permute, rank, reshape, span, take, with_rank
-from vulkan_backend.stock.writer import Writer
+from vulkan_backend.stock.shapes import (
+    cast,
+    cat,
+    pad,
+    permute,
+    rank,
+    reshape,
+    span,
+    take,
+    with_rank,
+)
+from vulkan_backend.stock.writer import Writer, bound
 
 _OUTPUT_STEP = 4
 _EMBEDDING_STEP = 32
+# So many fit a texture on every device. In a buffer, its int8 weights lose their signs.
+_INT8_COLUMNS = 16384
 
 
 @rule("_weight_int8pack_mm")
 def _linear_int8(w: Writer, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     x = cast(w, x, working(w, w.result.dtype))
     *batch, depth = w.dims(x)
-    # Its tiled kernel cannot change size. A batch of single rows gets the plain one.
-    rows = [w.product(batch), *[1] * w.resized]
-    args = reshape(w, x, [*rows, depth]), codes, cast(w, scales, x.dtype)
-    dims = [*rows, codes.shape[0]]
-    result = w.write("aten._weight_int8pack_mm.default", *args, dims=dims, dtype=x.dtype)
-    return reshape(w, result, [*batch, codes.shape[0]])
+    height, columns = w.product(batch), codes.shape[0]
+    # It picks a tile at load, for the bound. Only the tallest tile covers any fewer rows.
+    most = bound(height)
+    tall = (rows for rows in range(most, most + 12) if rows % 4 == 0 and rows % 3)
+    spare = next(tall) - most if w.resized and most > 1 else 0
+    x, parts = pad(w, reshape(w, x, [height, depth]), [0, 0, 0, spare]), []
+    for start in range(0, columns, _INT8_COLUMNS):
+        count = min(_INT8_COLUMNS, columns - start)
+        some_codes, some_scales = (
+            w.derive(torch.narrow, t, 0, start, count, dtype=t.dtype, shape=(count, *t.shape[1:]))
+            for t in (codes, cast(w, scales, x.dtype))
+        )
+        name, dims = "aten._weight_int8pack_mm.default", [w.dims(x)[0], count]
+        parts.append(w.write(name, x, some_codes, some_scales, dims=dims, dtype=x.dtype))
+    return reshape(w, span(w, cat(w, parts, 1), 0, 0, height), [*batch, columns])
 
 
 @rule("et_vk.linear_q4gsw vkpte.linear_quantized")

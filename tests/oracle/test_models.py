@@ -1,0 +1,98 @@
+"""Pretrained models with target="stock", on ExecuTorch's C++ runtime and on ours."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils._pytree import tree_leaves
+
+import runtime_shim
+from tests.models.apart import TOLERANCE, padded_tokens
+from vkpte.bench.dequantised import dequantised
+from vkpte.causal import checkpoint, export_causal
+from vkpte.sources import load_source
+from vulkan_backend import export
+
+pytestmark = pytest.mark.slow
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+FILES = pytest.mark.parametrize("data", [None, "m.ptd"], ids=["pte", "ptd"])
+MODES = {"exact": {}, "fast": {"fast_math": True}, "half": {"precision": "fp16"}}
+
+
+def assert_close(oracle, report, calls, expected, method="forward", tolerance=TOLERANCE):
+    """All is delegated, and each output is within `tolerance` of its largest value."""
+    assert report.stock.runs, str(report)
+    assert (report.partitions, report.cpu_operators) == (len(report.methods), ()), str(report)
+    results = {"C++": oracle.run(report.path, calls, next(iter(report.data_files), None), method)}
+    with runtime_shim.load(report.path) as program:
+        results["shim"] = [program.run(*inputs, method=method) for inputs in calls]
+    for runtime, outputs in results.items():
+        errors = []
+        for got, want in zip(tree_leaves(outputs), tree_leaves(expected), strict=True):
+            assert got.shape == want.shape
+            errors.append(np.abs(got - want.numpy()).max() / want.abs().max().item())
+        print(f"{runtime} {method}: largest error {np.max(errors):.1e}")
+        assert np.max(errors) <= tolerance
+
+
+def check(oracle, folder, source, later=(), data=None, tolerance=TOLERANCE, **options):
+    options |= {"dynamic_shapes": source.dynamic_shapes, "weights": data and folder / data}
+    report = export(source.model, source.inputs, folder / "m.pte", target="stock", **options)
+    calls = [source.inputs, *later]
+    with torch.no_grad():
+        expected = [source.model(**call) for call in calls]
+    flat = [list(call.values()) for call in calls]
+    assert_close(oracle, report, flat, expected, tolerance=tolerance)
+
+
+@FILES
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_vision(name, data, oracle, tmp_path):
+    check(oracle, tmp_path, load_source(name), data=data)
+
+
+@FILES
+def test_convnext_tiny_with_random_weights(data, oracle, tmp_path):
+    torch.manual_seed(0)
+    # With the usual layer scale of 1e-6, a wrong block would go unseen.
+    config = transformers.ConvNextConfig(layer_scale_init_value=1.0, num_labels=1000)
+    model = transformers.ConvNextForImageClassification(config).eval()
+    inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
+    check(
+        oracle,
+        tmp_path,
+        SimpleNamespace(model=model, inputs=inputs, dynamic_shapes=None),
+        data=data,
+    )
+
+
+@FILES
+def test_minilm_with_padding_and_dynamic_shapes(data, oracle, tmp_path):
+    source = load_source(MINILM, inputs=padded_tokens(2, 24), max_batch=4, max_length=64)
+    later = [padded_tokens(*shape) for shape in ((1, 7), (4, 64), (3, 1), (2, 24))]
+    check(oracle, tmp_path, source, later, data)
+
+
+@pytest.mark.parametrize("mode", ["fast", "half"])
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", MINILM])
+def test_inexact_modes(name, mode, oracle, tmp_path):
+    tolerance = {"fast": 1e-2, "half": 5e-2}[mode]
+    check(oracle, tmp_path, load_source(name), tolerance=tolerance, **MODES[mode])
+
+
+@FILES
+def test_int4_smollm2(data, oracle, tmp_path):
+    model, tokenizer = checkpoint.load_model(SMOLLM2), checkpoint.load_tokenizer(SMOLLM2)
+    ids = torch.tensor([tokenizer.encode("The history of the Roman Empire begins with a myth")])
+    with torch.no_grad():
+        logits = dequantised(model, "int4")(ids).logits
+    options = {"max_context": 64, "quantize": "int4", "weights": data and tmp_path / data}
+    report = export_causal(model, tokenizer, tmp_path / "m.pte", target="stock", **options)
+    assert_close(oracle, report, [(ids, torch.ones_like(ids))], logits)
+    steps = [(0, 5), (5, 6), (6, 7), (7, ids.shape[1])]
+    calls = [(ids[:, start:end], torch.arange(start, end)) for start, end in steps]
+    assert_close(oracle, report, calls, [logits[:, end - 1] for _, end in steps], "decode")
