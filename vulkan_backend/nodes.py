@@ -76,12 +76,15 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    return str(next(reversed(stack.values()), ("",))[0])
+    path = str(next(reversed(stack.values()), ("",))[0])
+    # torch's stand-in for a node that it adds itself, such as the reading of a size.
+    return "" if path.startswith("_empty_nn_module_stack") else path
 
 
 def origin(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    # Generated code is numbered by how much the process has traced before.
+    frames = [frame for frame in frames if not frame[0].startswith((_TORCH, "<eval_with_key>"))]
     source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
     return Origin(node.name, node.meta.get("debug_handle"), module_path(node), source)
 

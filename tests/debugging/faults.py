@@ -65,10 +65,12 @@ def assert_clean(model, path, inputs, **options):
     return result
 
 
-def assert_overflow_is_named(model, traced, inputs, path, name, scaled=None):
-    """The layer's output passes 65,504 in the model itself, which is fine in float32."""
-    layer, peaks = model.get_submodule(scaled or name), []
-    with layer.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max())):
+def assert_overflow_is_named(model, traced, inputs, path, name, folded=None):
+    """The layer's output, after any norm that is `folded` into it, passes 65,504 in the model."""
+    layer, peaks = model.get_submodule(name), []
+    with model.get_submodule(folded or name).register_forward_hook(
+        lambda _, __, out: peaks.append(out.abs().max())
+    ):
         model(**inputs)
     with changed(layer.weight, lambda weight: weight * (2e5 / peaks[0])):
         export(traced, inputs, path, precision="fp16")

@@ -40,6 +40,7 @@ def test_the_measures():
     assert error.snr_db == pytest.approx(10 * math.log10(25))
     assert error.cosine == pytest.approx(29 / (5 * math.sqrt(34)))
     assert (error.stray, error.relative) == (1, math.inf)
+    assert measure(np.array([-(2**31), 5]), np.array([-(2**63), 4])).max_error == 1
     same = measure(*[np.array([0.0, np.nan])] * 2)
     assert (same.snr_db, same.cosine, same.exceeds(1e-9)) == (math.inf, 1, False)
 

@@ -95,10 +95,8 @@ class Case:
         self.model.eval().requires_grad_(False)
         self.block = self.family.block.format(self.family.numbers[full])
         self.path = folder / "clean.pte"
-        # Tracing is most of a small comparison's time. The program shares the model's weights.
-        self.traced = self.model
-        if not full:
-            self.traced = decompose(torch.export.export(self.model, (), self.inputs))
+        # Tracing is most of a comparison's time. The program shares the model's weights.
+        self.traced = decompose(torch.export.export(self.model, (), self.inputs))
         export(self.traced, self.inputs, self.path)
 
     def module(self, name):

@@ -1,6 +1,7 @@
 """Evaluate an FX graph in eager PyTorch, on demand, holding only what is still to be read."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from vulkan_backend.capture import first_line
 
 Rewrite = Callable[[list[Any]], None]
 """Changes a call's positional arguments before it runs."""
+
+
+_THREADED_ELEMENTS = 1 << 22
 
 
 class Evaluation:
@@ -41,7 +45,8 @@ class Evaluation:
         base = node.args[0] if nodes.is_getitem(node) else node
         if node in self._values and not getattr(nodes.overload(base), "is_view", False):
             # With the same strides, which the views that follow rely on.
-            self._values[node] = torch.empty_like(self._values[node]).copy_(values)
+            with _threads_for([values]):
+                self._values[node] = torch.empty_like(self._values[node]).copy_(values)
 
     def _evaluate(self, node: Node) -> None:
         if node.op == "get_attr":
@@ -61,9 +66,21 @@ class Evaluation:
         # Eager kernels may choose other strides than tracing expected.
         target = torch.reshape if node.target is torch.ops.aten.view.default else node.target
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _threads_for(args):
                 return target(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise InputError(
                 f"the model fails in {nodes.origin(node)} on these inputs: {first_line(error)}"
             ) from error
+
+
+@contextlib.contextmanager
+def _threads_for(args: list[Any]) -> Iterator[None]:
+    """After a short call torch's threads spin, which starves a driver that runs on the CPU."""
+    threads = torch.get_num_threads()
+    size = sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
+    torch.set_num_threads(threads if size >= _THREADED_ELEMENTS else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -7,6 +7,7 @@ import numpy as np
 
 _CHUNK = 1 << 18
 _MASK = 1e30  # The lowest float stands for minus infinity in masks, and would drown all else.
+_UNDEFINED = 2.0**62  # What an infinity becomes as an integer, which differs between processors.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ def measure(got: np.ndarray, expected: np.ndarray) -> Error:
     got, expected = _reals(got), _reals(expected)
     for start in range(0, got.size, _CHUNK):
         a, b = (side[start : start + _CHUNK].astype(np.float64) for side in (got, expected))
+        if expected.dtype == np.int64:
+            defined = np.abs(b) < _UNDEFINED
+            a, b = a[defined], b[defined]
         plain = (np.abs(a) < _MASK) & (np.abs(b) < _MASK)
         if not plain.all():
             nans, infinities = nans + int(np.isnan(a).sum()), infinities + int(np.isinf(a).sum())

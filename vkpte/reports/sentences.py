@@ -12,7 +12,7 @@ def memory_lines(footprint: Footprint) -> list[str]:
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items())
     bound = "at least " * bool(footprint.unplanned)
     return [
-        f"Predicted peak device memory: {bound}{size_text(footprint.peak)} ({parts})",
+        f"Predicted peak device memory, at the largest shapes: {bound}{size_text(footprint.peak)} ({parts})",
         *(f"  Not planned: {reason}" for reason in footprint.unplanned),
     ]
 
