@@ -20,6 +20,7 @@ from vkpte.debugging import compare
 from vkpte.debugging.evaluation import Evaluation
 from vkpte.debugging.metrics import measure
 from vulkan_backend import VulkanPartitioner, export
+from vulkan_backend.decompose import decompose
 
 rn = torch.randn
 
@@ -184,3 +185,16 @@ def test_memory_does_not_grow_with_depth(path, monkeypatch):
     # tracemalloc sees numpy's arrays but not torch's tensors, which are counted instead.
     assert peak < depth / 2 * x.nbytes
     assert max(held) <= 2
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"quantize": "int4"}])
+def test_a_file_for_the_stock_runtime(path, options):
+    """Its calls are rewritten, with prepacking and changes of layout in between."""
+    layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(32, 8)
+    model, x = stack(*layers, nn.LayerNorm(8), nn.SiLU()), rn(1, 4, 4, 4)
+    program = decompose(torch.export.export(model, (x,)))
+    export(program, None, path, target="stock", **options)
+    assert first(program, path, x) is None
+    for name in "014":
+        with changed(model.get_submodule(name).weight, lambda weight: weight * 1.2):
+            assert first(program, path, x) == name
