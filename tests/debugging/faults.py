@@ -68,11 +68,16 @@ def assert_clean(model, path, inputs, **options):
 def assert_overflow_is_named(model, traced, inputs, path, name, folded=None):
     """The layer's output, after any norm that is `folded` into it, passes 65,504 in the model."""
     layer, peaks = model.get_submodule(name), []
-    with model.get_submodule(folded or name).register_forward_hook(
-        lambda _, __, out: peaks.append(out.abs().max())
-    ):
-        model(**inputs)
-    with changed(layer.weight, lambda weight: weight * (2e5 / peaks[0])):
+
+    def peak():
+        watched = model.get_submodule(folded or name)
+        with watched.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max())):
+            model(**inputs)
+        return peaks[-1]
+
+    # Export keeps a layer in float32 if its weights themselves do not fit.
+    with changed(layer.weight, lambda weight: (weight * (2e5 / peak())).clamp(-6e4, 6e4)):
+        assert peak() > 65504
         export(traced, inputs, path, precision="fp16")
         row = compare(traced, path, inputs).first_divergence
     assert (row.module, "65,504" in row.reason) == (name, True)

@@ -10,9 +10,9 @@ def memory_lines(footprint: Footprint) -> list[str]:
     sizes = {"weights": footprint.weights, "activations": footprint.activations}
     sizes |= {"state": footprint.state} if footprint.state else {}
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items())
-    bound = "at least " * bool(footprint.unplanned)
+    peak = "at least " * bool(footprint.unplanned) + size_text(footprint.peak)
     return [
-        f"Predicted peak device memory, at the largest shapes: {bound}{size_text(footprint.peak)} ({parts})",
+        f"Predicted peak device memory, at the largest shapes: {peak} ({parts})",
         *(f"  Not planned: {reason}" for reason in footprint.unplanned),
     ]
 
