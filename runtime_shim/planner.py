@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -166,11 +166,31 @@ class Planner:
             constants.append((spec.constants[name], int(number)))
         layout = f"<{len(header)}i{''.join(spec.arguments.values())}{-len(arguments) % 4 * 4}x"
         parameters = struct.pack(layout, *header, *arguments) + b"".join(map(_packed_axis, axes))
-        kernel = _kernel(shader, len(windows) + spec.status, tuple(sorted(constants)))
+        routes = self._routes(windows, spec.status, can_fail)
+        kernel = _kernel(shader, routes, tuple(sorted(constants)))
         work = threads * 16 if work is None else work
         self.dispatches.append(
             Dispatch(kernel, tuple(windows), can_fail, parameters, grid, work, self.call)
         )
+
+    def _routes(
+        self, windows: Sequence[Window | None], has_status: bool, can_fail: bool
+    ) -> tuple[int, ...]:
+        """The binding of each operand, and then of the status word. Usually each has its own.
+
+        On a device with too few, activations share one, which then covers the arena between them.
+        """
+        if (count := len(windows) + has_status) <= self.limits.max_bindings:
+            return tuple(range(1, count + 1))
+        homes = [_home(window) for window in windows] + [
+            "status" if can_fail else None
+        ] * has_status
+        distinct = list(dict.fromkeys(home for home in homes if home))
+        if len(distinct) > self.limits.max_bindings:
+            raise UnsupportedError(
+                f"it needs {len(distinct)} buffers, and the device binds {self.limits.max_bindings}"
+            )
+        return tuple(distinct.index(home) + 1 if home else 1 for home in homes)
 
     def _bind(self, tensor: Tensor, written: bool) -> tuple[Window | None, int]:
         """The operand's window, and what the shader gets as its base."""
@@ -204,6 +224,13 @@ def as_float32(value: float) -> float:
     storage = constant(value, F32).storage
     assert isinstance(storage, Formula) and storage.value is not None
     return storage.value
+
+
+def _home(window: Window | None) -> Hashable:
+    """Equal for windows that are sure to lie in one buffer."""
+    if window is None or isinstance(window.storage, Weight):
+        return window
+    return Scratch if isinstance(window.storage, Scratch) else window.storage
 
 
 _kernel = functools.cache(Kernel)

@@ -11,6 +11,7 @@ from runtime_shim.resources import Resources
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.residency import Piece
 from runtime_shim.weights.weight import Weight
+from serialization.errors import UnsupportedError
 
 _MAX_DISPATCHES = 512
 
@@ -91,17 +92,13 @@ class Segment:
         for dispatch, size in zip(self.dispatches, sizes, strict=True):
             own = self._parameters.part(len(block), size)
             parameters = bytearray(dispatch.parameters.ljust(size, b"\0"))
-            # Every binding needs a buffer. Those that go unused get the dispatch's own parameters.
-            bindings, touched = [own] * (dispatch.kernel.buffers + 1), []
-            for slot, window in enumerate(dispatch.windows):
-                if window:
-                    bound = bindings[slot + 1] = locate(window)
-                    at = OPERANDS_AT + slot * OPERAND_BYTES + 4
-                    struct.pack_into("<Q", parameters, at, bound.block.address + bound.offset)
-                    touched.append((bound, window.written))
+            routes = dispatch.kernel.routes
+            bound = _bind(dispatch, locate, parameters, device.limits.max_binding_bytes)
             if dispatch.can_fail:
-                bindings[-1] = resources.status.allocation
-                touched.append((bindings[-1], True))
+                bound[routes[-1]] = resources.status.allocation, True
+            # Every binding needs a buffer. Those that go unused get the dispatch's own parameters.
+            bindings = [bound[at][0] if at in bound else own for at in range(max(routes) + 1)]
+            touched = list(bound.values())
             pipeline = device.pipelines.get(dispatch.kernel)
             commands.append(Command(pipeline, bindings, dispatch.groups, hazards.add(touched)))
             block += parameters
@@ -115,6 +112,31 @@ class Segment:
         if self._parameters:
             self._resources.pool.free(self._parameters)
         self._recording = self._parameters = self._recorded_for = None
+
+
+def _bind(
+    dispatch: Dispatch, locate: Callable[[Window], Allocation], parameters: bytearray, limit: int
+) -> dict[int, tuple[Allocation, bool]]:
+    """By binding, its range and whether it is written. `parameters` learn where operands lie."""
+    routes = dispatch.kernel.routes
+    places = {slot: (locate(w), w) for slot, w in enumerate(dispatch.windows) if w}
+    bound: dict[int, tuple[Allocation, bool]] = {}
+    for slot, (place, window) in places.items():
+        other, written = bound.get(routes[slot], (place, False))
+        start = min(place.offset, other.offset)
+        size = max(place.offset + place.size, other.offset + other.size) - start
+        if other.block is not place.block or size > limit:
+            raise UnsupportedError(
+                f"this device has so few bindings that activations must lie within {limit:,} "
+                "bytes of each other; use a smaller batch or shorter inputs"
+            )
+        bound[routes[slot]] = Allocation(place.block, start, size), written or window.written
+    for slot, (place, window) in places.items():
+        start, at = bound[routes[slot]][0].offset, OPERANDS_AT + slot * OPERAND_BYTES
+        (base,) = struct.unpack_from("<i", parameters, at)
+        base += (place.offset - start) * 8 // window.storage.encoding.bits
+        struct.pack_into("<iQ", parameters, at, base, place.block.address + start)
+    return bound
 
 
 class _Hazards:

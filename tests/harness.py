@@ -15,10 +15,11 @@ from runtime_shim.kernels.variants import VARIANTS
 DEVICES = {
     "native": "",
     "discrete": "gpu,staging,noncoherent,alignment=256",
+    "least Vulkan": "gpu,staging,noncoherent,alignment=256,features=,max_bindings=4",
     "minimal": "features=,max_binding_bytes=32768,max_groups=24,max_loop=600",
 }
-# For cases with a matrix product, every variant as well; and teams without subgroup operations.
-VARIANT_DEVICES = {name: f"variant={name}" for name in VARIANTS} | {"plain GPU": "gpu,features="}
+# For cases with a matrix product, every variant as well.
+VARIANT_DEVICES = {name: f"variant={name}" for name in VARIANTS}
 
 
 class Function(torch.nn.Module):

@@ -10,9 +10,6 @@ from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import INSTALL_HINT, checked, vk
 from serialization.errors import DeviceError
 
-MAX_BINDINGS = 8
-"""Storage buffers that a shader may use. Devices that offer fewer are not listed."""
-
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
 
 
@@ -87,11 +84,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
     limits = basic.limits
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
     compute = [i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
-    if (
-        basic.apiVersion < API_VERSION
-        or not compute
-        or limits.maxPerStageDescriptorStorageBuffers < MAX_BINDINGS
-    ):
+    if basic.apiVersion < API_VERSION or not compute:
         return None
     extensions = frozenset(
         e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)
@@ -128,6 +121,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
             # Shaders index elements with 32-bit signed integers.
             max_binding_bytes=min(limits.maxStorageBufferRange, 1 << 30),
             max_allocation_bytes=sizes.maxMemoryAllocationSize,
+            max_bindings=limits.maxPerStageDescriptorStorageBuffers,
             max_groups=min(limits.maxComputeWorkGroupCount),
             features=features,
             subgroup_size=subgroup_size,

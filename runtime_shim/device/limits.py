@@ -27,6 +27,8 @@ class Limits:
     """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
     max_loop: int
     """Steps of a shader's loops. Mesa 22 silently leaves loops after 65,535 steps in all."""
+    max_bindings: int = 8
+    """Storage buffers in one dispatch. Vulkan promises four, and no shader has more than eight."""
     variant: str = ""
     """The matrix-product kernel to use wherever it can be."""
     staging: bool = False

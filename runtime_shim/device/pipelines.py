@@ -28,11 +28,11 @@ def cache_folder() -> Path:
 class Kernel:
     """A shader with its specialisation constants, by id.
 
-    Binding 0 is its uniform buffer of parameters; `buffers` storage buffers follow.
+    Binding 0 is its uniform buffer of parameters. `routes` gives each storage buffer's binding.
     """
 
     shader: str
-    buffers: int
+    routes: tuple[int, ...]
     constants: tuple[tuple[int, int], ...]
 
 
@@ -69,8 +69,8 @@ class Pipelines:
         return self._pipelines[kernel]
 
     def _compile(self, kernel: Kernel) -> Pipeline:
-        set_layout, layout = self._layout(kernel.buffers)
-        code = prune(spirv(kernel.shader), dict(kernel.constants))
+        set_layout, layout = self._layout(max(kernel.routes))
+        code = prune(spirv(kernel.shader), dict(kernel.constants), (0, *kernel.routes))
         values = np.array([value for _, value in kernel.constants], np.int32)
         entries = [
             vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)

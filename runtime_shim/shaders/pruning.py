@@ -6,7 +6,7 @@ pipeline of what it threw away. One general shader with many cases stays cheap t
 
 import operator
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 Instruction = list[int]
@@ -15,7 +15,7 @@ Instruction = list[int]
 # Opcodes and decorations, from the SPIR-V specification.
 _TRUE, _FALSE, _CONSTANT = 41, 42, 43
 _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_OP = 48, 49, 50, 52
-_FUNCTION_END, _DECORATE, _SPEC_ID = 56, 71, 1
+_FUNCTION_END, _DECORATE, _SPEC_ID, _BINDING = 56, 71, 1, 33
 _ON_RESULTS = 0, 42  # RelaxedPrecision and NoContraction, which go with their instruction.
 _PHI, _LOOP_MERGE, _SELECTION_MERGE, _LABEL, _BRANCH, _IF, _SWITCH = range(245, 252)
 _UNREACHABLE = 255
@@ -37,12 +37,18 @@ _FOLDS: dict[int, Callable[..., int]] = {
 _SMALL = 1 << 31
 
 
-def prune(code: bytes, constants: Mapping[int, int]) -> bytes:
-    """For a module of one function, as `glslc -O` leaves it. The constants must still be passed."""
+def prune(code: bytes, constants: Mapping[int, int], bindings: Sequence[int]) -> bytes:
+    """For a module of one function, as `glslc -O` leaves it. The constants must still be passed.
+
+    What the source declares at binding `n` moves to `bindings[n]`.
+    """
     words = memoryview(code).cast("I")
     starts = [at for at in _positions(words, _HEADER_WORDS, len(words)) if words[at] == _LABEL_WORD]
     spans = {words[start + 1]: (start, end) for start, end in pairwise([*starts, len(words) - 1])}
     preamble = _parse(words, _HEADER_WORDS, starts[0])
+    for instruction in preamble:
+        if instruction[0] == _DECORATE and instruction[2] == _BINDING:
+            instruction[3] = bindings[instruction[3]]
     known = _known_constants(preamble, constants)
     sources: dict[int, set[int]] = {next(iter(spans)): set()}  # Each live block's predecessors.
     live: dict[int, list[Instruction]] = {}

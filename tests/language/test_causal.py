@@ -47,7 +47,7 @@ def test_families(family, dtype, tmp_path):
         assert program.stats.weight_bytes < 1.15 * size, "the weights were widened or doubled"
 
 
-@pytest.mark.parametrize("device", ["discrete", "minimal"])
+@pytest.mark.parametrize("device", ["discrete", "least Vulkan", "minimal"])
 def test_the_kernels_of_other_devices(device, tmp_path):
     model = tiny.model()
     report = export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)

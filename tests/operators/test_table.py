@@ -9,7 +9,6 @@ from tests.operators.cases import CASES
 _PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", "scaled_dot_product_attention"
 PRODUCTS = [name for name, case in CASES.items() if case.operator in _PRODUCTS]
 FOR_HALVES = ["half", "cooperative"]
-TEAMS = {"sum", "mean", "_softmax", "_log_softmax", "native_layer_norm", "rms_norm"}
 
 
 def run(name, devices, folder):
@@ -22,7 +21,7 @@ def run(name, devices, folder):
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, tmp_path):
     """Products also take turns at the variants; those of float16 always get theirs."""
-    devices = [*DEVICES, *["plain GPU"] * (CASES[name].operator in TEAMS)]
+    devices = [*DEVICES]
     if name in PRODUCTS:
         others = [device for device in VARIANT_DEVICES if device not in FOR_HALVES]
         halves = CASES[name].inputs[0].dtype == torch.float16
