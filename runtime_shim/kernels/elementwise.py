@@ -49,7 +49,7 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
     operands, are integers."""
     integer = op not in _AS_FLOATS and not result.dtype.is_float
     if op in _BY_OPERANDS:
-        integer = not any(map(_is_float, operands))
+        integer = not any(map(is_float, operands))
     if op in COMPARISONS and integer and any(_past_int32(o) for o in operands):
         # Any 32-bit integer compares with such a number as it does with infinity.
         integer = False
@@ -78,7 +78,7 @@ def _real_shape(tensor: Tensor) -> list[int]:
     return [size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride]
 
 
-def _is_float(operand: Operand) -> bool:
+def is_float(operand: Operand) -> bool:
     return operand.dtype.is_float if isinstance(operand, Tensor) else isinstance(operand, float)
 
 

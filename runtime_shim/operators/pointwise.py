@@ -1,11 +1,19 @@
 """Elementwise operators. The formulas are the cases of map.comp."""
 
 import math
+from collections.abc import Sequence
 
-from runtime_shim.kernels.elementwise import COMPARISONS, Operand, compute, scalar_of
+from runtime_shim.kernels.elementwise import (
+    COMPARISONS,
+    Operand,
+    cast,
+    compute,
+    is_float,
+    scalar_of,
+)
 from runtime_shim.operators.registry import aten, operator
 from runtime_shim.planner import Planner
-from runtime_shim.tensor import F16, F32, INT_MAX, INT_MIN, Tensor, constant
+from runtime_shim.tensor import BOOL, F16, F32, I64, INT_MAX, INT_MIN, Tensor, constant
 
 # Operators whose arguments are their formula's operands, in order, under the same name.
 _DIRECT = """
@@ -23,10 +31,23 @@ _POWERS = {1: "copy", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 _ROUNDING = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
 
 
+def _promoted(planner: Planner, *operands: Operand) -> Sequence[Operand]:
+    """In PyTorch a narrow integer tensor gives its dtype to numbers and to tensors of rank 0, which
+    wrap if they do not fit."""
+    tensors = [t for t in operands if isinstance(t, Tensor) and t.dtype != BOOL]
+    deciding = {t.dtype for t in tensors if t.rank} or {t.dtype for t in tensors}
+    floats = planner.dtype.is_float or any(map(is_float, operands))
+    if floats or len(deciding) != 1 or (dtype := deciding.pop()) == I64:
+        return operands
+    given = (x if isinstance(x, Tensor) else constant(x, dtype) for x in operands)
+    return [x if x.dtype == BOOL else cast(planner, x, dtype) for x in given]
+
+
 def _register_direct(name: str) -> None:
     @aten(name)
     def direct(planner: Planner, *operands: Operand) -> Tensor:
-        return compute(planner, name.partition(".")[0], planner.dtype, *operands)
+        formula = name.partition(".")[0]
+        return compute(planner, formula, planner.dtype, *_promoted(planner, *operands))
 
 
 def _register_comparison(op: str) -> None:
@@ -34,7 +55,7 @@ def _register_comparison(op: str) -> None:
     def compare(planner: Planner, x: Operand, other: Operand) -> Tensor:
         if isinstance(x, Tensor) and x.dtype == F16 and not isinstance(other, Tensor):
             other = constant(other, F16)  # PyTorch rounds the number, so that half(0.1) == 0.1.
-        return compute(planner, op, planner.dtype, x, other)
+        return compute(planner, op, planner.dtype, *_promoted(planner, x, other))
 
 
 for _name in _DIRECT.split():
@@ -59,7 +80,7 @@ def subtract(planner: Planner, x: Operand, other: Operand, alpha: float) -> Tens
 
 @aten("div.Tensor_mode", "div.Scalar_mode")
 def divide(planner: Planner, x: Operand, other: Operand, rounding_mode: str | None) -> Tensor:
-    return compute(planner, _ROUNDING[rounding_mode], planner.dtype, x, other)
+    return compute(planner, _ROUNDING[rounding_mode], planner.dtype, *_promoted(planner, x, other))
 
 
 @aten("pow.Tensor_Scalar")
@@ -73,6 +94,9 @@ def power(planner: Planner, x: Tensor, exponent: float) -> Tensor:
 
 @aten("clamp", "clamp.Tensor", "hardtanh")
 def clamp(planner: Planner, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    low, high = (
+        bound if bound is None else _promoted(planner, x, bound)[1] for bound in (low, high)
+    )
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if not planner.dtype.is_float:  # A bound that no 32-bit integer reaches changes nothing.
         low = INT_MIN if (scalar_of(low) or 0) < INT_MIN else low

@@ -105,6 +105,17 @@ case("bitwise_not", lambda *xs: [~x for x in xs], BIG, bools(5), ints(0, 256, 5,
 for name, op in {"fmod": torch.fmod, "remainder": torch.remainder}.items():
     case(name, lambda x, y, op=op: (op(x, y), op(x, 0.7)), floats(9, 1, scale=300), SIGNED / 4)
     case(name, lambda x, y, op=op: (op(x, y), op(x, -3)), torch.cat([BIG, SIGNED])[:, None], SIGNED)
+for dtype, number in [(torch.uint8, -2), (torch.int8, 200)]:  # It wraps, as does a rank-0 tensor.
+    case(
+        "remainder",
+        lambda x, t, n=number: [
+            *(x // n, x % n, x.fmod(t), x > n, t > x, x == t, x / n),
+            *(x.clamp(min=t), x.maximum(t), x.div(t, rounding_mode="trunc")),
+        ],
+        torch.tensor([1, 3, 100, -2, -56]).to(dtype),
+        torch.tensor(number),
+    )
+case("gt", lambda x: (x > 2**32 + 3, x == 2**32 + 3), SIGNED.int())
 for mode in ("floor", "trunc"):
     case("div", partial(torch.div, rounding_mode=mode), SIGNED[:, None] * 1.5, SIGNED / 2)
     case("div", partial(torch.div, rounding_mode=mode), torch.cat([BIG, SIGNED])[:, None], SIGNED)
