@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from serialization.stock_kernels import CHANNELS_PACKED, KERNELS, Kernel, is_buffer
+from serialization.stock_kernels import KERNELS
 from serialization.stock_operators import GPU_OPERATORS
+from serialization.stock_rules import CHANNELS_PACKED, Kernel, is_buffer
 from serialization.vk_graph import (
     BoolList,
     DoubleList,
@@ -96,7 +97,9 @@ def _operand_faults(name: str, kernel: Kernel, args: Sequence[Any]) -> Iterator[
     gives = dtype if kernel.gives is None else kernel.gives
     if gives not in (VkDataType.UNSET, result.datatype):
         yield f"it gives {gives.name.lower()}, not {result.datatype.name.lower()}"
-    for tensor in (item for arg in args for item in _items(arg) if isinstance(item, VkTensor)):
+    # Batch norm's other results are always empty.
+    given = [item for arg in args[:-1] for item in _items(arg) if isinstance(item, VkTensor)]
+    for tensor in (*given, result):
         if 0 in tensor.dims:
             yield "it takes no empty tensor"
         if len(tensor.dims) > kernel.rank:

@@ -1,6 +1,6 @@
 """Whether ExecuTorch's C++ runtime can run a file, and which calls stop it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -58,22 +58,24 @@ def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
 
 
 def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
-    resized: dict[ByteRange, bool] = {}
+    calls: dict[ByteRange, list[list[pte.Value]]] = defaultdict(list)
     for step in method.instructions:
         if isinstance(step, pte.KernelCall) and (reason := _kernel_fault(method, step)):
             yield method.operators[step.operator], Fault(reason)
         if isinstance(step, pte.DelegateCall):
             delegate = method.delegates[step.delegate]
-            if delegate.backend != BACKEND_ID:
-                continue
-            values = [method.values[index] for index in step.args]
-            tensors = [value for value in values if isinstance(value, pte.Tensor)]
-            if any(tensor.layout.scalar_type == ScalarType.bfloat16 for tensor in tensors):
-                yield BACKEND_ID, Fault("it takes and gives no bfloat16")
-            changes = len(tensors) < len(values) or any(tensor.dynamic for tensor in tensors)
-            resized[delegate.blob] = changes or resized.get(delegate.blob, False)
-    for blob, changes in resized.items():
-        yield from _graph_faults(read_delegate(blob)[0], changes)
+            if delegate.backend == BACKEND_ID:
+                calls[delegate.blob].append([method.values[index] for index in step.args])
+    for blob, arguments in calls.items():
+        graph = read_delegate(blob)[0]
+        values = [value for call in arguments for value in call]
+        tensors = [value for value in values if isinstance(value, pte.Tensor)]
+        if any(len(call) != len(graph.input_ids) + len(graph.output_ids) for call in arguments):
+            yield BACKEND_ID, Fault("its call and its graph differ in their number of arguments")
+        if any(tensor.layout.scalar_type == ScalarType.bfloat16 for tensor in tensors):
+            yield BACKEND_ID, Fault("it takes and gives no bfloat16")
+        resized = len(tensors) < len(values) or any(tensor.dynamic for tensor in tensors)
+        yield from _graph_faults(graph, resized)
 
 
 def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
@@ -81,8 +83,11 @@ def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
     if name not in CPU_KERNELS:
         return "the runtime has no such CPU kernel"
     result = method.values[call.args[-1]] if call.args else None
-    signed = isinstance(result, pte.Tensor) and result.layout.scalar_type.name.startswith("int")
-    if signed and name.startswith("aten::remainder."):
+    if not isinstance(result, pte.Tensor):
+        return None
+    if name == "aten::convolution.out" and len(result.layout.sizes) > 4:
+        return "its CPU kernel takes one or two spatial axes"
+    if name.startswith("aten::remainder.") and result.layout.scalar_type.name.startswith("int"):
         return "its CPU kernel gives an integer remainder the sign of the dividend"
     return None
 

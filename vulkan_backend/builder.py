@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from serialization import vk_graph as vk
-from serialization.stock_kernels import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
+from serialization.stock_rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
 from vulkan_backend.blob import Blob
 from vulkan_backend.ir import Call, Graph, Size, Tensor
 

@@ -10,7 +10,7 @@ from executorch.exir.dialects._ops import ops as edge_ops
 from torch import nn
 
 from serialization import ExportError, InputError, UnsupportedError
-from serialization.stock_kernels import TEXTURE
+from serialization.stock_rules import TEXTURE
 from serialization.vk_graph import VkDataType, VkTensor
 from tests.export.checks import Model, graphs, open_pte
 from vulkan_backend import VulkanPartitioner, export

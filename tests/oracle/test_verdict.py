@@ -1,0 +1,48 @@
+"""The verdict on files from the stock exporter, which the C++ runtime confirms if there is one."""
+
+import pytest
+import torch
+from torch import nn
+
+from serialization.stock_verdict import stock_verdict
+from tests.export.checks import Model, open_pte
+from tests.harness import assert_matches
+from tests.oracle.runtime import Failed, Refused
+from tests.stock.conftest import _build_patterns_once  # noqa: F401
+from tests.stock.exporting import stock_export
+
+rn = torch.randn
+
+
+# The model, its input's shape, and what stops it.
+FILES = {
+    "norm": (nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 8, 3)), (1, 4, 6, 6), None),
+    "volume": (nn.Conv3d(2, 2, 2), (1, 2, 3, 3, 3), "one or two spatial axes"),
+    "groups": (nn.Conv2d(4, 6, 3, groups=2), (1, 4, 6, 6), "it mixes up these groups"),
+    "missing": (Model(lambda _, x: (x > 0).logical_not()), (5,), "has no such operator"),
+    "state": (Model(lambda m, x: m.total.add_(x) * 2, total=rn(5)), (5,), "number of arguments"),
+}
+
+
+@pytest.fixture(scope="module", params=FILES)
+def made(request, tmp_path_factory):
+    model, shape, reason = FILES[request.param]
+    inputs = (rn(shape),)
+    path, _ = stock_export(model.eval(), inputs, tmp_path_factory.mktemp("stock"))
+    return model, inputs, path, reason
+
+
+def test_the_verdict_names_what_stops_a_file(made):
+    _, _, path, reason = made
+    verdict = stock_verdict(open_pte(path).methods.values())
+    assert verdict.runs == (reason is None)
+    assert all(reason in calls.reason for calls in verdict.stops)
+
+
+def test_cpp_agrees(made, oracle):
+    model, inputs, path, reason = made
+    if reason is None:
+        assert_matches(oracle.run(path, [inputs])[0], model(*inputs))
+    else:
+        with pytest.raises((Refused, Failed, AssertionError)):
+            assert_matches(oracle.run(path, [inputs])[0], model(*inputs))
