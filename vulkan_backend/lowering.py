@@ -19,6 +19,7 @@ from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Signature, Weight, read_signature
 from vulkan_backend.splice import Splicer
 from vulkan_backend.stages import assign_stages
+from vulkan_backend.stock.narrow_integers import wrap_operands
 from vulkan_backend.stock.state import stays_in_one_partition
 from vulkan_backend.support import value_refusal
 
@@ -58,6 +59,8 @@ class _Lowering:
 
     def lower(self, program: ExportedProgram) -> Lowered:
         module = prepared(program)
+        for part in nodes.graph_modules(module) if self.options.is_stock else ():
+            wrap_operands(part.graph)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = signature.weights

@@ -7,6 +7,7 @@ from serialization.errors import ExportError
 from vulkan_backend.ir import Call, Graph, Size, Tensor, Value, is_constant, map_values
 from vulkan_backend.options import Options
 from vulkan_backend.passes.folding import computable, fold
+from vulkan_backend.stock.narrow_integers import COMPARISONS, wrapped
 from vulkan_backend.stock.rules import RULES
 from vulkan_backend.stock.shapes import cast
 from vulkan_backend.stock.storage import HELD, stored, unholdable
@@ -29,7 +30,11 @@ def rewrite(
     first = call.output
     w.origins, w.wanted = call.origins, wanted
     w.result = first.like(stored(first.dtype)) if isinstance(first, Tensor) else first
-    results = RULES[call.name](w, *map_values(call.args, find).values())
+    args = map_values(call.args, find)
+    if call.name in COMPARISONS:
+        # `VulkanPartitioner` cannot change the graph beforehand, as `export()` does.
+        args["other"] = wrapped(args["other"], call.args["self"].dtype)
+    results = RULES[call.name](w, *args.values())
     results = results if call.returns_list else [results]
     return [
         _conform(w, result, output) if output in used else None
