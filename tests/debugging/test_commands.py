@@ -100,7 +100,8 @@ def test_inspect_needs_no_device(vkpte):
     (shared,) = (item for item in items if item["shared"])
     assert (sorted(shared["names"]), shared["calls"]) == (["first.weight", "last.weight"], 2)
     assert method["predicted_memory"]["weight_bytes"] == summary["weights"]["bytes"]
-    text = vkpte("inspect", "good.pte").out
+    text = vkpte("inspect", "good.pte", "--html", "page.html").out
+    assert "C++ runtime" in Path("page.html").read_text()
     assert "Predicted peak device memory" in text
     assert ("cannot run it" in text) != summary["stock_runtime"]["runs"]
 

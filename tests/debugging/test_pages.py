@@ -4,11 +4,17 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 from runtime_shim.debugging import CallTime, Profile
 from runtime_shim.debugging.calls import Call, CallTable
 from tests.debugging.faults import HOSTILE
+from tests.export.checks import Model
+from vkpte.debugging import compare
 from vkpte.reports import Page, Section, write_page
+from vkpte.reports.steps import list_steps
+from vulkan_backend import export
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -115,3 +121,19 @@ def test_two_thousand_operators_sort_filter_and_select(show):
         assert column(page, 4) == expected
     page.locator(".operators input").fill("blocks.42.")
     assert column(page, 2) == ["blocks.42.part"] * 20
+
+
+def test_state_and_cpu_operators_have_their_places_in_the_graph(vkpte):
+    def body(m, x):
+        return m.act(m.total.add_(x).exp().lgamma())
+
+    program = torch.export.export(
+        Model(body, total=torch.zeros(4), act=nn.Tanh()), (torch.ones(4),)
+    )
+    export(program, None, "m.pte")
+    result = compare(program, "m.pte", torch.ones(4))
+    steps = list_steps(result.table, result)
+    assert [step.operator.split(".")[1] for step in steps] == ["add", "exp", "lgamma", "tanh"]
+    assert [(step.sources, step.on_cpu) for step in steps[2:]] == [([1], True), ([2], False)]
+    assert all(step.errors.own for step in steps)
+    assert vkpte("profile", "m.pte", "--html", "page.html").status == 0

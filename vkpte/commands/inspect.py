@@ -42,7 +42,7 @@ def inspect(
         footprints = {name: predict_memory(model, name) for name in tables}
         verdict = stock_verdict(model.program.methods.values())
         summary = summarise(model, tables, footprints, verdict, graph)
-    lines = [*_file_lines(summary), *verdict.lines()]
+    lines, weights = _file_lines(summary), summary["weights"]["items"]
     if html:
         sections = [
             Section(
@@ -52,18 +52,18 @@ def inspect(
             )
             for method in summary["methods"]
         ]
-        write_page(html, Page(f"Inspect {file.name}", sections, lines, summary["weights"]["items"]))
+        write_page(html, Page(f"Inspect {file.name}", sections, lines, weights, verdict.lines()))
     if as_json:
         print_json(summary)
         return
-    for line in lines:
+    for line in (*lines, *verdict.lines()):
         say(line)
     for method in summary["methods"]:
         _print_method(method)
         say()
         for line in memory_lines(footprints[method["name"]]):
             say(line)
-    _print_weights(summary["weights"]["items"], everything)
+    _print_weights(weights, everything)
 
 
 def _file_lines(summary: dict[str, Any]) -> list[str]:

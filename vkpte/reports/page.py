@@ -38,6 +38,8 @@ class Page:
     sections: Sequence[Section]
     lines: Sequence[str] = ()
     weights: Sequence[dict[str, Any]] = field(default_factory=list)
+    folded: Sequence[str] = ()
+    """A line, and those that show when it is opened."""
 
 
 def write_page(path: StrPath, page: Page) -> None:

@@ -9,6 +9,8 @@ from runtime_shim.debugging.calls import CPU, Call, CallTable, HostCall
 from runtime_shim.debugging.footprint import Moment
 from vkpte.debugging.results import Comparison, Row
 
+_DECLARATIONS = ("vkpte.state.default", "vkpte.bfloat16_bits.default", "et_vk.prepack.default")
+
 
 @dataclass
 class Step:
@@ -32,7 +34,9 @@ def list_steps(
     ports: dict[tuple[int, int], list[int]] = {}
     for delegate, index, value in table.ports:
         ports.setdefault((delegate, index), []).append(value)
-    calls: list[tuple[int, int, Call | HostCall]] = [(c.delegate, c.index, c) for c in table.calls]
+    calls: list[tuple[int, int, Call | HostCall]] = [
+        (call.delegate, call.index, call) for call in _working(table, comparison, profile)
+    ]
     calls += [(call.position, 0, call) for call in table.host_calls]
     steps: dict[tuple[int, int], Step] = {}
     writers: dict[Hashable, int] = {}
@@ -70,6 +74,25 @@ def list_steps(
         step.errors, step.module, step.source = row, row.module, row.source
         step.operator = row.operator
     return found
+
+
+def _working(
+    table: CallTable, comparison: Comparison | None, profile: Profile | None
+) -> list[Call]:
+    """Without the calls that only declare a constant or a buffer, or name a buffer's new value.
+
+    A language model has a hundred of them, each with an edge as long as the whole graph.
+    """
+    measured = {(row.delegate, row.call) for row in (comparison.operators if comparison else ())}
+    measured |= {(call.delegate, call.call) for call in (profile.calls if profile else ())}
+    declared = {
+        (call.delegate, *call.writes) for call in table.calls if call.operator in _DECLARATIONS
+    }
+    return [
+        call
+        for call in table.calls
+        if (call.delegate, *call.writes) not in declared or (call.delegate, call.index) in measured
+    ]
 
 
 def _host_step(steps: dict[tuple[int, int], Step], row: Row) -> Step | None:
