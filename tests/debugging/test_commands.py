@@ -34,6 +34,13 @@ def test_compare_names_the_layer_and_exits_with_one(vkpte):
     assert f"First divergence: aten.linear.default in {HOSTILE!r}" in result.out.splitlines()[-1]
 
 
+def test_an_edited_file_keeps_its_debug_information(vkpte):
+    Path("edited.pte").write_bytes(Path("good.pte").read_bytes().replace(b".relu.", b".tanh."))
+    command = "compare", "model.pt2", "edited.pte", "-i", "in.npz", "--json"
+    assert "damaged" in vkpte(*command).err
+    assert divergence(vkpte(*command, "--no-verify")) == ("act", "aten.tanh.default")
+
+
 def test_a_capture_is_compared_with_a_model_a_capture_or_this_device(vkpte, monkeypatch):
     assert vkpte("run", "good.pte", "-i", "in.npz", "--capture", "here.npz").status == 0
     with monkeypatch.context() as patch:

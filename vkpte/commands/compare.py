@@ -42,15 +42,17 @@ def compare(
     data: Data = None,
     device: Device = None,
     memory_budget: MemoryBudget = None,
+    verify: Annotated[bool, typer.Option(help="Check the file's digests.")] = True,
     as_json: Json = False,
 ) -> None:
     """Name the first operator that differs from the model's. Exits with 1 if there is one."""
     check_writable([html], [model, file, *(data or ()), *(inputs or ())])
     options: dict[str, Any] = {"data": data or (), "device": device, "memory_budget": memory_budget}
+    options["verify"] = verify
     runs_here = file.suffix != ".npz" and not is_capture(file)
     arguments = None
     if runs_here:
-        arguments = _arguments(model, file, inputs or [], method, data or [])
+        arguments = _arguments(model, file, inputs or [], method, options)
     elif inputs:
         note(f"{file} holds its own inputs, so --inputs is not used")
     with progress(f"Comparing {file.name}"):
@@ -73,13 +75,13 @@ def compare(
 
 
 def _arguments(
-    reference: str, file: Path, items: list[str], method: str | None, data: list[Path]
+    reference: str, file: Path, items: list[str], method: str | None, options: dict[str, Any]
 ) -> Any:
     if not items and is_capture(reference):
         with Capture(reference) as capture:
             return capture.inputs
     positional, named = read_inputs(items)
-    with Model(file, data) as opened:
+    with Model(file, options["data"], options["verify"]) as opened:
         found = find_method(opened, method or "forward")
         specs = signature_of(found, opened.metadata.methods.get(found.name)).inputs
     if specs and not items:
@@ -103,7 +105,7 @@ def _add_time_and_memory(
     with runtime_shim.load(file, **options) as program:
         flat = flat_inputs(arguments, program, method)
         section.profile = profile(program, flat, method=method, runs=3)
-    with Model(file, options["data"]) as opened:
+    with Model(file, options["data"], options["verify"]) as opened:
         section.footprint = predict_memory(opened, method)
     # The comparison has compiled everything already, so the set-up's times would mislead.
     times = time_lines(section.profile)[:2]

@@ -24,6 +24,7 @@ def compare(
     tolerance: float | None = None,
     data: Source | Iterable[Source] = (),
     device: int | str | None = None,
+    verify: bool = True,
     memory_budget: int | None = None,
 ) -> Comparison:
     """Find the first operator whose result differs by more than its precision explains.
@@ -37,7 +38,7 @@ def compare(
         method: by default a capture's own, or else "forward".
         tolerance: the error allowed of each operator, as a share of its result's root mean square.
             By default it suits each operator's precision.
-        data, device, memory_budget: as for `runtime_shim.load`.
+        data, device, verify, memory_budget: as for `runtime_shim.load`.
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
         raise InputError(f"tolerance is {tolerance!r}; give a positive number such as 1e-3")
@@ -53,7 +54,9 @@ def compare(
             subject = ours
         else:
             options: dict[str, Any] = {"device": device, "memory_budget": memory_budget}
-            program = stack.enter_context(runtime_shim.load(file, data=data, **options))
+            program = stack.enter_context(
+                runtime_shim.load(file, data=data, verify=verify, **options)
+            )
             method = theirs.table.method if theirs else method or "forward"
             given = theirs.inputs if theirs and inputs is None else inputs
             subject = LiveRun(program, method, flat_inputs(given, program, method))
