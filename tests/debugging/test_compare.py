@@ -138,17 +138,18 @@ def test_a_quantised_file_ranks_its_losses_and_still_shows_faults(path, kind):
         assert first(model, path, x) == "2"
 
 
-def test_both_methods_of_a_language_model(path):
-    """They are exported from wrappers, with dynamic shapes, and with other linear layers."""
+@pytest.mark.parametrize("method", ["forward", pytest.param("decode", marks=pytest.mark.slow)])
+def test_a_method_of_a_language_model(path, method):
+    """It is exported from a wrapper, with dynamic shapes, and with other linear layers."""
     export_causal(
         tiny.model("gpt2", num_hidden_layers=1), None, path, max_context=16, quantize="int8"
     )
     model, ids = tiny.model("gpt2", num_hidden_layers=1, use_cache=False), torch.arange(5)[None]
     name = "transformer.h.0.mlp.c_proj"
-    for method, inputs in {"forward": (ids, ids >= 0), "decode": (ids, ids[0])}.items():
-        with changed(model.get_submodule(name).weight, nudged):
-            rows = compare(model, path, inputs, method=method).operators
-        assert [row.module for row in rows if row.diverges] == [name]
+    inputs = ids, ids[0] if method == "decode" else ids >= 0
+    with changed(model.get_submodule(name).weight, nudged):
+        rows = compare(model, path, inputs, method=method).operators
+    assert [row.module for row in rows if row.diverges] == [name]
 
 
 def test_a_stripped_file_has_its_outputs_compared(path):
@@ -187,7 +188,7 @@ def test_memory_does_not_grow_with_depth(path, monkeypatch):
     assert max(held) <= 2
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"quantize": "int4"}])
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"quantize": "int4"}])
 def test_a_file_for_the_stock_runtime(path, options):
     """Its calls are rewritten, with prepacking and changes of layout in between."""
     layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(32, 8)

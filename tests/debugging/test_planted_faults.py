@@ -94,7 +94,7 @@ class Case:
         self.model, self.inputs = build(name) if full else self.family.small()
         self.model.eval().requires_grad_(False)
         self.block = self.family.block.format(self.family.numbers[full])
-        self.path = folder / "clean.pte"
+        self.path, self.full = folder / "clean.pte", full
         # Tracing is most of a comparison's time. The program shares the model's weights.
         self.traced = decompose(torch.export.export(self.model, (), self.inputs))
         export(self.traced, self.inputs, self.path)
@@ -125,6 +125,7 @@ def test_the_clean_model_reports_none(case):
     assert wanted <= {row.module for row in result.operators if row.own and row.accumulated}
 
 
+@pytest.mark.slow
 def test_the_clean_model_reports_none_in_half_precision(case):
     export(case.traced, case.inputs, case.folder / "half.pte", precision="fp16")
     assert_clean(case.traced, case.folder / "half.pte", case.inputs)
@@ -133,8 +134,12 @@ def test_the_clean_model_reports_none_in_half_precision(case):
 def test_a_changed_weight(case):
     for name in map(case.module, case.family.weights):
         with changed(case.model.get_submodule(name).weight, nudged):
-            export(case.traced, case.inputs, case.folder / "changed.pte")
-        result = compare(case.traced, case.folder / "changed.pte", case.inputs)
+            if case.full:
+                export(case.traced, case.inputs, case.folder / "changed.pte")
+            else:  # The same difference, without the time of an export.
+                result = compare(case.traced, case.path, case.inputs)
+        if case.full:
+            result = compare(case.traced, case.folder / "changed.pte", case.inputs)
         assert [row.module for row in result.operators if row.diverges] == [name]
 
 
@@ -145,6 +150,7 @@ def test_a_wrong_kernel(case):
         assert (row.module, operator in row.operator) == (case.module(name), True)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_wrong_only_when_fused(case):
     name, operator = case.family.kernels[0]
     with wrong_kernel(case.path, case.module(name), operator, only_fused=True):
