@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping
 from torch.export import ExportedProgram
 
 from serialization.debug_info import DebugInfo
+from serialization.delegate_blob import BACKEND_ID
 from vulkan_backend.compiler import compile_partition
 from vulkan_backend.executorch_api import (
-    BACKEND_ID,
     BackendDetails,
     CompileSpec,
     PreprocessResult,

@@ -11,8 +11,6 @@ import torch
 from serialization.errors import IntegrityError
 from vulkan_backend.constant import Constant, chunks
 
-ALIGNMENT = 16
-
 _TRIM_BYTES = 1 << 20
 
 

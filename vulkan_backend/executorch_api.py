@@ -13,8 +13,10 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 from torch.utils._pytree import tree_map_only
 
+from serialization.delegate_blob import BACKEND_ID
+from serialization.segments import ALIGNMENT
 from vulkan_backend import nodes
-from vulkan_backend.blob import ALIGNMENT, Blob
+from vulkan_backend.blob import Blob
 from vulkan_backend.quiet import quiet
 
 with quiet():
@@ -41,8 +43,6 @@ __all__ = [
     "PreprocessResult",
     "executorch_call_delegate",
 ]
-
-BACKEND_ID = "VulkanBackend"
 
 HOST_VERIFIER = EXIREdgeDialectVerifier(
     EdgeCompileConfig(_check_ir_validity=False), class_only=True

@@ -1,0 +1,42 @@
+"""What a warm call of a one-operator model costs beyond the driver's own submit and wait."""
+
+import statistics
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import runtime_shim
+import vulkan_backend
+from runtime_shim.device.native import vk
+
+
+def main() -> None:
+    x = np.ones(8, np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        report = vulkan_backend.export(torch.nn.ReLU(), (torch.ones(8),), Path(folder, "m.pte"))
+        program = runtime_shim.load(report.path)
+    program.run(x)
+
+    # The same command buffer, through the driver's C functions alone.
+    ((plan,),) = [delegate._plans.values() for delegate in program._engine.delegates]
+    queue, info = program._engine.device.queue, plan._segments[0]._recording._submit
+    fences = queue._idle_fences[0]
+
+    def bare() -> None:
+        vk.lib.vkResetFences(queue.device, 1, fences)
+        vk.lib.vkQueueSubmit(queue._handle, 1, info, fences[0])
+        vk.lib.vkWaitForFences(queue.device, 1, fences, 1, 10**9)
+
+    calls = (lambda: program.run(x), bare)
+    turns = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(25)]
+    whole, driver = (statistics.median(times) for times in zip(*turns, strict=True))
+    print(
+        f"run(): {whole:.0f} µs; the driver alone: {driver:.0f} µs; ours: {whole - driver:.0f} µs"
+    )
+
+
+if __name__ == "__main__":
+    main()
