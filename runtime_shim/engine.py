@@ -49,6 +49,7 @@ class Engine:
         weight_names: Mapping[str, Sequence[str]],
     ) -> None:
         self._data = data
+        self._data_bytes = sum(blob.size for blob in data.values())
         self._verify = verify
         self._weight_names = weight_names
         self.device = open_device(device)
@@ -73,7 +74,7 @@ class Engine:
                 data = self._data[where] if isinstance(where, str) else where
                 names = self._weight_names.get(key, ())
                 key = key or f"at byte {data.offset}"
-                self._blobs[where] = Blob(data, key, names, self._verify)
+                self._blobs[where] = Blob(data, key, names, self._verify, self._data_bytes)
             return self._blobs[where]
 
         delegate = Delegate(Graph(graph, label, blob_of, self._named_states), self._resources)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import ml_dtypes
 import numpy as np
+
+from serialization.dtypes import ScalarType
 
 Shape = tuple[int, ...]
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -46,6 +47,8 @@ class Encoding(IntEnum):
     @property
     def numpy(self) -> np.dtype:
         """The host type with the same bytes."""
+        if self == Encoding.BF16:
+            return ScalarType.bfloat16.numpy()
         return np.dtype(_NUMPY.get(self, np.int32))
 
 
@@ -55,7 +58,6 @@ _BITS[Encoding.PACKED_I4] = 4
 _NUMPY = {
     F32: np.float32,
     F16: np.float16,
-    Encoding.BF16: ml_dtypes.bfloat16,
     Encoding.PACKED_I8: np.int8,
     Encoding.PACKED_U8: np.uint8,
     Encoding.PACKED_I4: np.uint8,

@@ -50,7 +50,7 @@ class ScalarType(IntEnum):
         if self.name.startswith(("q", "bits")):
             raise UnsupportedError(f"tensors of type {self.name} are not supported")
         if self.name.startswith(("bfloat", "float8")):
-            import ml_dtypes  # Costs memory, so only models that need it pay.
+            import ml_dtypes  # Slow to import, so only models that need it pay.
 
             return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -10,10 +11,17 @@ from serialization.byte_range import ByteRange
 from serialization.errors import FileError, IntegrityError
 from serialization.named_data import is_digest
 
+_OVERLAP_BYTES = 2 << 20
+"""From this size, another thread hashes each chunk while the caller packs it."""
+
 
 class Blob:
-    def __init__(self, data: ByteRange, key: str, names: Sequence[str], verify: bool) -> None:
+    def __init__(
+        self, data: ByteRange, key: str, names: Sequence[str], verify: bool, model_bytes: int = 0
+    ) -> None:
         self.data = data
+        self.chunk_bytes = 1 << 20 if model_bytes >= 200 << 20 else 1 << 18
+        """Large chunks load faster, but the allocator keeps a few, so small models do without."""
         self.label = f"weight {' / '.join(map(repr, names))}" if names else f"constant {key!r}"
         self.bytes_read = 0
         self._key = key
@@ -39,13 +47,18 @@ class Blob:
             else:
                 self._check(self.data.sha256())
         buffer = np.empty(max((b - a for a, b in pairwise(bounds)), default=0), np.uint8)
-        for start, end in pairwise(bounds):
-            chunk = buffer[: end - start]
-            self.data.read_into(chunk.data, start)
-            self.bytes_read += end - start
-            if digest:
-                digest.update(chunk.data)
-            yield chunk
+        with ThreadPoolExecutor(1) as hasher:  # It starts no thread until it is given work.
+            for start, end in pairwise(bounds):
+                chunk, hashing = buffer[: end - start], None
+                self.data.read_into(chunk.data, start)
+                self.bytes_read += end - start
+                if digest and self.data.size >= _OVERLAP_BYTES:
+                    hashing = hasher.submit(digest.update, chunk.data)
+                elif digest:
+                    digest.update(chunk.data)
+                yield chunk
+                if hashing:
+                    hashing.result()
         if digest:
             self._check(digest.hexdigest())
         elif self.data.stamp() != self._stamp:

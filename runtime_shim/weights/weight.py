@@ -11,8 +11,6 @@ from runtime_shim.weights.blob import Blob
 from runtime_shim.weights.packing import Packing
 from serialization.errors import UnsupportedError
 
-CHUNK_BYTES = 256 << 10  # Small enough to stay in the cache from reading to packing.
-
 
 class Weight(Storage):
     __slots__ = ("blob", "packing")
@@ -32,7 +30,7 @@ class Weight(Storage):
         packing, end = self.packing, min(start + size, self.nbytes)
         unit_bytes = self.granule * self.encoding.bits // 8
         first, last = start // unit_bytes, -(-end // unit_bytes)
-        units = [*range(first, last, max(CHUNK_BYTES // unit_bytes, 1)), last]
+        units = [*range(first, last, max(self.blob.chunk_bytes // unit_bytes, 1)), last]
         overflow = None
         for i, raw in enumerate(self.blob.read([packing.source_offset(u) for u in units])):
             try:

@@ -55,6 +55,17 @@ def test_load_reads_no_weight_and_a_run_reads_each_once(path):
         assert first.activation_bytes == 2 * X.nbytes  # Whatever the depth.
 
 
+def test_a_large_weight_is_checked_while_it_is_packed(tmp_path):
+    model, x, path = nn.Linear(1024, 1100, bias=False), torch.randn(1, 1024), tmp_path / "m.pte"
+    vulkan_backend.export(model, (x,), path)
+    with load(path) as program:
+        assert_matches(program.run(x), model(x))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    with load(content) as program, pytest.raises(IntegrityError, match="'weight'"):
+        program.run(x)
+
+
 def test_a_method_that_never_runs_loads_nothing(tmp_path):
     models = {"small": mlp(1, 1), "large": mlp(2)}
     vulkan_backend.export(models, dict.fromkeys(models, (X,)), tmp_path / "m.pte")

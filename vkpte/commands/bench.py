@@ -118,7 +118,7 @@ def _print_generation(result: dict[str, Any]) -> None:
         ["Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Bandwidth", ">Python", ">Error"],
         [
             (
-                row["runtime"] + " (WRONG ANSWER)" * (not row.get("right", True)),
+                row["runtime"] + " (past the tolerance)" * (not row.get("right", True)),
                 row["weights"],
                 size_text(row["weight_bytes"]),
                 *(format(row[key], form) if key in row else "" for key, form in forms.items()),
@@ -145,7 +145,7 @@ def _print_speed(rows: list[dict[str, Any]]) -> None:
                 f"{row['vkpte_ratio']:.2f}",
                 f"{row['first_answer_s'] * 1e3:.0f}" if row["first_answer_s"] else "",
                 f"{row['error']:.1e}",
-                "WRONG ANSWER; " * (not row["right"]) + row["note"],
+                "past the tolerance; " * (not row["right"]) + row["note"],
             )
             for row in rows
         ],
