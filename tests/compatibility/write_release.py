@@ -79,6 +79,7 @@ def write(folder):
     pixels = torch.randn(1, 3, 8, 8)
     sample("vision", vision, pixels, objects={"labels": b"cat dog"})
     sample("vision-fp16", vision, pixels, precision="fp16")
+    sample("vision-stock", vision, pixels, target="stock")
     with Model(folder / "vision.pte") as model, open(folder / "inline.pte", "wb") as file:
         write_inline(file, model)
     record(folder / "inline", [("forward", vision, (pixels,))])
