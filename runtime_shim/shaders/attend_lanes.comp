@@ -41,7 +41,7 @@ void main() {
     for (int k = 0; k <= last; k += 8) {
         float scores = 0.0;
         [[unroll]] for (int j = 0; j < 8; j++) {
-            Cursor row = cursor_at(key_rows, min(k + j, last) * stride);
+            Cursor row = cursor_at(key_rows, max(min(k + j, last), 0) * stride);
             float part = 0.0;
             [[unroll]] for (int v = 0; v < VECTORS; v++) part = fma(q[v], lane_float(row, 8 * v), part);
             scores = mix(scores, ACROSS(plus, part), lane == j);
@@ -52,7 +52,7 @@ void main() {
                            LANE(weights, 4), LANE(weights, 5), LANE(weights, 6), LANE(weights, 7)};
         [[unroll]] for (int v = 0; v < VECTORS; v++) sums[v] *= fade;
         [[unroll]] for (int j = 0; j < 8; j++) {
-            Cursor row = cursor_at(value_rows, min(k + j, last) * stride);
+            Cursor row = cursor_at(value_rows, max(min(k + j, last), 0) * stride);
             [[unroll]] for (int v = 0; v < VECTORS; v++) {
                 sums[v] = fma(of_key[j], lane_float(row, 8 * v), sums[v]);
             }

@@ -45,21 +45,23 @@ void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
     }
     ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, panel_start(batch, panel));
     int i = first_step + slice, end = last_step;
-    // Without a tail there is always a step, and testing at the bottom is faster on lavapipe.
+    // Every loop tests at the bottom; lanes.glsl says why. Without a tail there is always a step.
     if (!TAIL && slices == 1 || i < end) {
         do {
             accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, panel, STEP, 0);
             i += slices;
         } while (i < end);
     }
-    if (!TAIL || slice > 0) return;
-    for (int tap = 0; tap < taps; tap++) {
+    if (!TAIL || slice > 0 || taps == 0 || tail_start == run) return;
+    int tap = 0;
+    do {
         ivec3 at = start + locate(tap, TAP_AXES, TAP_RANK).xyz;
-        for (int k = tail_start; k < run; k++) {
+        int k = tail_start;
+        do {
             ivec3 on = ivec3(k, k * pitch, (k >> word_shift(b_encoding)) * PANEL);
             accumulate(at + on, panel, 1, k);
-        }
-    }
+        } while (++k < run);
+    } while (++tap < taps);
 }
 
 // The thread's columns are `column`, `column + spacing`, and so on.

@@ -3,6 +3,9 @@
 // There a load whose address differs by lane is eight tested scalar loads, and every descriptor
 // load is bounds-checked. Loads from one device address for all lanes are plain, and the compiler
 // merges eight of them, chosen by lane, into one vector load.
+//
+// Such a load happens even when no lane is active, and a loop that tests at the top runs its body
+// once more in that state. So a loop must test at the bottom, or clamp its addresses.
 
 layout(local_size_x = 8) in;
 layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Memory {
