@@ -173,7 +173,7 @@ class Pool:
         self._memory = memory
         self._host = host
         if capacity is not None:
-            block_bytes = min(capacity, 4 * _BLOCK_BYTES)
+            block_bytes = min(capacity, max(capacity // 4, 4 * _BLOCK_BYTES))
         self._block_bytes = min(block_bytes, memory.limits.max_allocation_bytes)
         self._capacity = capacity
         self._blocks: list[Block] = []

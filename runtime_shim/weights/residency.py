@@ -99,8 +99,8 @@ class StreamedWeights:
         self._watchers: dict[Piece, set[Callable[[], None]]] = {}
         self._running: Sequence[Piece] = ()
         # An eighth each for the running and the next segment leaves most of the pool to keep.
-        self.piece_bytes = min(budget // 8, _SEGMENT_BYTES, device.limits.max_allocation_bytes)
-        self.segment_bytes = self.piece_bytes
+        self.piece_bytes = min(budget // 8, device.limits.max_allocation_bytes)
+        self.segment_bytes = min(self.piece_bytes, _SEGMENT_BYTES)
 
     @property
     def resident_bytes(self) -> int:

@@ -116,6 +116,16 @@ def test_a_budget_is_kept_and_changes_no_bit(path, device, budget):
         assert program.stats.weight_bytes_read - before <= LAYERS * LAYER_BYTES - budget // 2
 
 
+def test_the_budget_that_is_asked_for_holds_large_scales(tmp_path):
+    """They are stored by group, so no part of the columns is a small range of them."""
+    model, x = nn.Linear(512, 66_000, bias=False), torch.randn(1, 512)
+    vulkan_backend.export(model, (x,), tmp_path / "m.pte", quantize="int4", group_size=8)
+    with load(tmp_path / "m.pte") as program:
+        (expected,) = program.run(x)
+    with load(tmp_path / "m.pte", memory_budget=130 << 20) as program:
+        np.testing.assert_array_equal(program.run(x)[0], expected)
+
+
 def test_a_budget_passes_to_the_method_in_use(tmp_path):
     models = {"old": mlp(1, 3), "new": mlp(2, 3)}
     vulkan_backend.export(models, dict.fromkeys(models, (X,)), tmp_path / "m.pte")
