@@ -132,9 +132,8 @@ def build(name):
     model = getattr(transformers, kind)(config).eval()
     # Fresh models have zero biases and tiny gains, which would hide mistakes.
     for parameter in model.parameters():
-        parameter.data += rn(parameter.shape) * min(
-            0.1, torch.atleast_1d(parameter)[0].numel() ** -0.5 / 2
-        )
+        fan_in = max(parameter.shape[1:].numel(), 1)
+        parameter.data += rn(parameter.shape) * min(0.1, fan_in**-0.5 / 2)
     calibrate(model, inputs())
     return model, inputs()
 
