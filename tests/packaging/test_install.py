@@ -48,13 +48,13 @@ def wheel(source, tmp_path_factory):
     return path
 
 
-def install(folder, *requirements):
+def install(folder, *requirements, options=("--only-binary", ":all:")):
     venv.create(folder / "env")
     scripts = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
     for requirement in requirements:
         pip = sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--quiet"
-        options = "--no-compile", "--only-binary", ":all:", "--constraint", ROOT / "constraints.txt"
-        call(*pip, *options, requirement, cwd=folder)
+        pinned = "--no-compile", "--constraint", ROOT / "constraints.txt"
+        call(*pip, *pinned, *options, requirement, cwd=folder)
     return scripts
 
 
@@ -92,7 +92,8 @@ def test_the_base_install_from_a_git_url(tmp_path):
 
 @pytest.mark.slow
 def test_the_export_extra_runs_the_readme_example(wheel, tmp_path):
-    scripts = install(tmp_path, "torch", f"{wheel}[export]")
+    # One of executorch's dependencies, in pure Python, has no wheel.
+    scripts = install(tmp_path, "torch", f"{wheel}[export]", options=())
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     code += "print(abs(y - model(x).detach().numpy()).max())"
     assert float(call(scripts / "python", "-c", code, cwd=tmp_path).splitlines()[-1]) < 1e-5
