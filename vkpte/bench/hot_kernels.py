@@ -1,6 +1,5 @@
 """Where a run's time goes, held against what the device can compute and read."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,23 +36,20 @@ def hot_kernels(
 ) -> list[dict[str, Any]]:
     """Each shader that takes 5% of the time, with its share of the limit that it is closest to."""
     result = profile(program, inputs, method=method, runs=3)
-    totals: dict[str, Any] = defaultdict(lambda: np.zeros(3))
-    for dispatch in result.dispatches:
-        totals[dispatch.shader] += dispatch.seconds, dispatch.flops, dispatch.bytes
     rows = []
-    for shader, (seconds, flops, moved) in sorted(totals.items(), key=lambda item: -item[1][0]):
-        if seconds > _HOT * result.gpu_seconds:
+    for total in result.shaders:
+        if total.seconds > _HOT * result.gpu_seconds:
             shares = {
-                "arithmetic": flops / seconds / ceilings.flops_per_second,
-                "bandwidth": moved / seconds / ceilings.bandwidth,
+                "arithmetic": total.gflops * 1e9 / ceilings.flops_per_second,
+                "bandwidth": total.gbps * 1e9 / ceilings.bandwidth,
             }
             limit = max(shares, key=shares.__getitem__)
             rows.append(
                 {
-                    "shader": shader,
-                    "time_share": seconds / result.gpu_seconds,
-                    "gflops": flops / seconds / 1e9,
-                    "gbps": moved / seconds / 1e9,
+                    "shader": total.shader,
+                    "time_share": total.seconds / result.gpu_seconds,
+                    "gflops": total.gflops,
+                    "gbps": total.gbps,
                     "limit": limit,
                     "limit_share": shares[limit],
                 }
