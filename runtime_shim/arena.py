@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.memory import Allocation, Pool
-from runtime_shim.free_list import FreeList, round_up
+from runtime_shim.free_list import FreeList
 from runtime_shim.planner import Dispatch
 from runtime_shim.tensor import Scratch, Storage
 from serialization.errors import DeviceMemoryError
+from serialization.rounding import round_up
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from serialization import FormatError, pte
+from serialization import ByteRange, FormatError, pte
 from serialization.model import Model
 
 # ExecuTorch's `share_mutable_buffers` puts them in this arena, at one address for all methods.
@@ -28,7 +28,7 @@ class HostData:
         self.state: dict[Hashable, np.ndarray] = {}
 
     def constant(self, tensor: pte.Tensor) -> np.ndarray:
-        blob = self._model.data[tensor.name] if tensor.external else tensor.data
+        blob = self._blob(tensor)
         if blob not in self._constants:
             self._constants[blob] = self._read(tensor)
         return _shaped(self._constants[blob], tensor)
@@ -42,9 +42,13 @@ class HostData:
         self._constants.clear()
         self.state.clear()
 
-    def _read(self, tensor: pte.Tensor) -> np.ndarray:
+    def _blob(self, tensor: pte.Tensor) -> ByteRange:
         blob = self._model.data[tensor.name] if tensor.external else tensor.data
         assert blob is not None
+        return blob
+
+    def _read(self, tensor: pte.Tensor) -> np.ndarray:
+        blob = self._blob(tensor)
         raw = np.empty(blob.size, np.uint8)
         blob.read_into(raw.data)
         self._model.check_unchanged(blob)

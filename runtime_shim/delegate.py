@@ -9,9 +9,8 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.fusion import fuse
 from runtime_shim.graph import Graph, device_dtype, host_dtype
 from runtime_shim.plan import Plan, Progress, Value
-from runtime_shim.planner import Planner
 from runtime_shim.resources import Resources
-from runtime_shim.tracing import Given, Trace, trace
+from runtime_shim.tracing import Given, Shapes, Trace, trace
 from runtime_shim.weights.packing import narrowed
 from serialization.errors import FormatError, InputError
 from serialization.vk_graph import SymInt, VkTensor
@@ -24,7 +23,7 @@ class Delegate:
         self.graph = graph
         self._resources = resources
         self._schedule = fuse(graph)
-        self._plans: OrderedDict[tuple[Given | int, ...], Plan] = OrderedDict()
+        self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
         self._sizes = graph.inputs_used_as_sizes()
         values = graph.source.values
         self._inputs = [values[index] for index in graph.source.input_ids]
@@ -98,7 +97,7 @@ class Delegate:
                 f"{self.graph.label}: input {position} is of the wrong kind"
             ) from None
 
-    def _plan(self, shapes: tuple[Given | int, ...]) -> Plan:
+    def _plan(self, shapes: Shapes) -> Plan:
         if shapes in self._plans:
             self._plans.move_to_end(shapes)
         else:
@@ -108,10 +107,9 @@ class Delegate:
             self._plans[shapes] = plan
         return self._plans[shapes]
 
-    def _new_plan(self, shapes: tuple[Given | int, ...]) -> Plan:
+    def _new_plan(self, shapes: Shapes) -> Plan:
         resources = self._resources
-        planner = Planner(resources.device.limits, resources.weights.piece_bytes, resources.tuned)
-        return Plan(trace(self.graph, self._schedule, shapes, planner), resources)
+        return Plan(trace(self.graph, self._schedule, shapes, resources.planner()), resources)
 
     def close(self) -> None:
         while self._plans:

@@ -13,10 +13,9 @@ import numpy as np
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
 from serialization import InputError, UnsupportedError
+from serialization.delegate_blob import BACKEND_ID
 from serialization.dtypes import ScalarType
 from serialization.model import Source
-
-_BACKEND = "VulkanBackend"
 
 
 class Verification(enum.Enum):
@@ -104,8 +103,7 @@ class LoadedProgram:
         return set(self._program.methods)
 
     def metadata(self, method_name: str) -> MethodMeta:
-        self._program._find(method_name)
-        return MethodMeta(method_name, self._program.methods[method_name])
+        return MethodMeta(method_name, self._program.signature(method_name))
 
     def load_method(self, name: str) -> Method:
         return Method(self._program, self.metadata(name))
@@ -114,10 +112,10 @@ class LoadedProgram:
 class BackendRegistry:
     @property
     def registered_backend_names(self) -> list[str]:
-        return [_BACKEND]
+        return [BACKEND_ID]
 
     def is_available(self, backend_name: str) -> bool:
-        return backend_name == _BACKEND
+        return backend_name == BACKEND_ID
 
 
 class Runtime:

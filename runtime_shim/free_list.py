@@ -2,9 +2,9 @@
 
 import bisect
 
+from serialization.rounding import round_up
 
-def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+__all__ = ["FreeList", "round_up"]
 
 
 class FreeList:

@@ -3,7 +3,6 @@
 Fusing here instead of at export leaves files in stock forms, and speeds up stock-made ones too.
 """
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -87,9 +86,7 @@ def _activation(name: str, args: list[object]) -> Activation | None:
             int() | float() | None as low,
             int() | float() | None as high,
         ]:
-            return Activation(
-                "clamp", -math.inf if low is None else low, math.inf if high is None else high
-            )
+            return Activation.clamp(low, high)
     return _PLAIN_ACTIVATIONS.get(name)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,8 @@ from runtime_shim.weights.blob import Blob
 from runtime_shim.weights.packing import Plain
 from runtime_shim.weights.weight import Weight
 from serialization.errors import FormatError, UnsupportedError
-from serialization.vk_graph import ValueList, VkBytes, VkDataType, VkGraph, VkTensor
+from serialization.operator_names import BFLOAT16_BITS, PREPACK, STATE
+from serialization.vk_graph import VkBytes, VkDataType, VkGraph, VkTensor
 
 # The host's type, the dtype on the device, and how a constant is held there.
 _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
@@ -28,7 +29,7 @@ _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
     VkDataType.FLOAT32: (np.float32, F32, F32),
     VkDataType.FLOAT64: (np.float64, F32, F32),
 }
-_PREPACK, _BFLOAT16, _STATE = "et_vk.prepack.default", "bfloat16_bits.default", "state.default"
+_BFLOAT16, _STATE = canonical_name(BFLOAT16_BITS), canonical_name(STATE)
 
 
 def device_dtype(value: VkTensor) -> Encoding:
@@ -59,6 +60,7 @@ class Graph:
     ) -> None:
         self.source = source
         self.label = label
+        self.leaves = source.leaves
         self.known: dict[int, Tensor] = {}
         """The values that exist before any call: constants and state."""
         self.states: dict[int, State] = {}
@@ -89,12 +91,6 @@ class Graph:
                 wanted.update(step.args[:1])
         return {at for at, index in enumerate(self.source.input_ids) if index in wanted}
 
-    def leaves(self, ids: Sequence[int]) -> Iterator[int]:
-        """The values, with each list of values replaced by its items."""
-        for index in ids:
-            value = self.source.values[index]
-            yield from value.items if isinstance(value, ValueList) else (index,)
-
     def _constant(self, blob: Blob, packing: Plain, dtype: Encoding, dims: Sequence[int]) -> Tensor:
         if (needed := packing.source_offset(packing.units)) > blob.data.size:
             raise FormatError(
@@ -120,7 +116,7 @@ class Graph:
         for step in steps:
             if step.name in (_BFLOAT16, _STATE):
                 self._declare(step, shared_states)
-            elif step.name == _PREPACK and step.args[:1] and step.args[0] in self.known:
+            elif step.name == PREPACK and step.args[:1] and step.args[0] in self.known:
                 self.known[step.output] = self.known[step.args[0]]
             else:
                 self.steps.append(step)

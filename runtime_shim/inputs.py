@@ -10,6 +10,7 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType
+from serialization.errors import first_line
 from serialization.metadata import InputInfo, MethodInfo
 
 
@@ -161,7 +162,7 @@ def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any, by_capacity: bool
         stays = isinstance(value, DeviceArray) and value.dtype == dtype
         array = value if stays else as_array(value)
     except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise _Mismatch(f"is a {type(value).__name__} that numpy cannot read: {reason}") from None
     if array.dtype != dtype:
         if array.dtype.kind in "OSU":

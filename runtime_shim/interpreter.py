@@ -11,6 +11,7 @@ from runtime_shim import cpu_numpy
 from runtime_shim.cpu_values import Frame, HostData, Layout
 from runtime_shim.device_array import DeviceArray
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
+from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 
 if TYPE_CHECKING:
@@ -166,7 +167,7 @@ class Interpreter:
             _torch_kernel(name)(args, frame.read, frame.empty, frame.write)
 
     def _failure(self, step: pte.Instruction, error: Exception) -> VkpteError:
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         if isinstance(step, pte.KernelCall):
             name = self._method.operators[step.operator]
             return InputError(f"{self._label}: {name} failed on the CPU: {reason}")

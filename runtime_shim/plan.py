@@ -22,12 +22,7 @@ class Plan:
         self.trace = trace
         self._resources = resources
         dispatches = trace.dispatches
-        self._layout = lay_out(
-            dispatches,
-            [value.storage for value in trace.inputs if isinstance(value, Tensor)],
-            [value.storage for value in trace.outputs if isinstance(value, Tensor)],
-            resources.device.limits,
-        )
+        self._layout = lay_out(dispatches, *trace.storages, resources.device.limits)
         self._segments = cut(dispatches, resources)
         storages = (w.storage for dispatch in dispatches for w in dispatch.windows if w)
         self._states = list(dict.fromkeys(s for s in storages if isinstance(s, State)))

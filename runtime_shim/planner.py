@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.pipelines import Kernel
-from runtime_shim.free_list import round_up
 from runtime_shim.shaders import manifest
 from runtime_shim.tensor import (
     F32,
@@ -26,6 +25,7 @@ from runtime_shim.tensor import (
 from runtime_shim.weights.weight import Weight
 from serialization.errors import InputError, UnsupportedError
 from serialization.limits import MAX_DISPATCHES
+from serialization.rounding import round_up
 
 WORKGROUP = 64
 MAX_WORK = 1 << 33

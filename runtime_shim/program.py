@@ -14,7 +14,7 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.inputs import Binder, Signature, as_array, signature_of
 from runtime_shim.interpreter import Interpreter, check_operators
 from serialization import FormatError, InputError, UnsupportedError, pte
-from serialization.model import Model, Source
+from serialization.model import Model, Source, find_method
 
 if TYPE_CHECKING:
     from runtime_shim.delegate import Delegate
@@ -110,6 +110,10 @@ class Program:
         with self._open():
             return self._engine.stats() if self._engine else EngineStats()
 
+    def signature(self, method: str = "forward") -> Signature:
+        """As in `methods`, but a wrong name is an error that lists the right ones."""
+        return self._signatures[find_method(self._model, method).name]
+
     def run(self, /, *inputs: Any, method: str = "forward", **named: Any) -> list[np.ndarray]:
         """Run a method on flat inputs, given by position or by name. The outputs are yours."""
         return self._run(inputs, named, method)
@@ -196,10 +200,7 @@ class Program:
             yield
 
     def _find(self, method: str) -> tuple[Binder, Interpreter]:
-        if not isinstance(method, str) or method not in self._methods:
-            known = ", ".join(map(repr, self._methods))
-            raise InputError(f"{self._model.origin} has no method {method!r}; it has {known}")
-        return self._methods[method]
+        return self._methods[find_method(self._model, method).name]
 
     def _select(self, method: str | None) -> list[Interpreter]:
         return [self._find(name)[1] for name in (self._methods if method is None else [method])]

@@ -3,6 +3,7 @@
 from runtime_shim.arena import Arena
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Pool
+from runtime_shim.planner import Planner
 from runtime_shim.status import Status
 from runtime_shim.tuning_cache import read_choices
 from runtime_shim.weights.residency import Residency, SharedWeights, StreamedWeights
@@ -22,6 +23,9 @@ class Resources:
         self.tuned = read_choices(device)
         self.recordings = 0
         self.submits = 0
+
+    def planner(self) -> Planner:
+        return Planner(self.device.limits, self.weights.piece_bytes, self.tuned)
 
     def close(self) -> None:
         self.weights.close()

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device.recording import Command, Recording
-from runtime_shim.free_list import round_up
 from runtime_shim.planner import MAX_WORK, OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
 from runtime_shim.resources import Resources
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.residency import Piece
 from runtime_shim.weights.weight import Weight
 from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
 
 _MAX_DISPATCHES = 512
 

@@ -45,6 +45,10 @@ class Encoding(IntEnum):
         return _BITS.get(self, 32)
 
     @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
     def numpy(self) -> np.dtype:
         """The host type with the same bytes."""
         if self == Encoding.BF16:
@@ -62,6 +66,10 @@ _NUMPY = {
     Encoding.PACKED_U8: np.uint8,
     Encoding.PACKED_I4: np.uint8,
 }
+
+
+INTEGER_RANGES = {BOOL: (0, 1), Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
+"""Of the dtypes that are narrower than their word."""
 
 
 class Storage:
@@ -207,6 +215,10 @@ class Tensor:
         shape.insert(axis, 1)
         strides.insert(axis, 0)
         return self.view(shape, strides)
+
+    def with_trailing(self, count: int) -> "Tensor":
+        """With that many more axes of size one at the end, so as to broadcast along them."""
+        return self.view(self.shape + (1,) * count, self.strides + (0,) * count)
 
     def unflatten(self, axis: int, *sizes: int) -> "Tensor":
         axis = self.axis(axis)

@@ -16,7 +16,7 @@ from runtime_shim.kernels.variants import Problem
 from runtime_shim.operators import OPERATORS
 from runtime_shim.planner import Dispatch, Planner
 from runtime_shim.state import State
-from runtime_shim.tensor import I64, Scratch, Shape, Tensor
+from runtime_shim.tensor import I64, Scratch, Shape, Storage, Tensor
 from serialization.errors import FormatError, InputError, VkpteError
 from serialization.vk_graph import BoolList, DoubleList, IntList, SymInt, ValueList, VkTensor
 
@@ -31,6 +31,10 @@ class Given(NamedTuple):
     elements: tuple[int, ...] | None = None
 
 
+Shapes = tuple[Given | int, ...]
+"""All that a plan depends on: each input tensor's shape, and each size."""
+
+
 @dataclass(frozen=True)
 class Trace:
     inputs: list[Tensor | int]
@@ -38,6 +42,15 @@ class Trace:
     """Tensors among them are contiguous activations."""
     dispatches: list[Dispatch]
     products: Mapping[Problem, Product]
+
+    @property
+    def storages(self) -> tuple[list[Storage], list[Storage]]:
+        """Of the inputs that are tensors, and of such outputs."""
+        return _storages(self.inputs), _storages(self.outputs)
+
+
+def _storages(values: Sequence[Tensor | int]) -> list[Storage]:
+    return [value.storage for value in values if isinstance(value, Tensor)]
 
 
 def trace(

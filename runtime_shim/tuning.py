@@ -1,7 +1,7 @@
 """Times each variant of a program's matrix products, on random data of the same shapes."""
 
 import dataclasses
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from runtime_shim.kernels.elementwise import copy_of
 from runtime_shim.kernels.gemm import Product, multiply
 from runtime_shim.kernels.variants import BASELINE, Problem, Variant
 from runtime_shim.plan import Plan
-from runtime_shim.planner import Planner
 from runtime_shim.program import Program
 from runtime_shim.resources import Resources
 from runtime_shim.tensor import F16, F32, Formula, Scratch, Tensor
@@ -107,7 +106,7 @@ def _measure(
     repeats: int,
     resources: Resources,
 ) -> tuple[np.ndarray, float]:
-    planner = Planner(resources.device.limits, resources.weights.piece_bytes, {})
+    planner = resources.planner()
     for _ in range(repeats):
         multiply(planner, product, variant)
     timed = len(planner.dispatches)
@@ -118,11 +117,7 @@ def _measure(
     try:
         (values,) = whole.run([array for _, array in inputs], str)
         product_only.run([array for _, array in inputs], str)
-        times = []
-        for _ in range(_RUNS):
-            start = time.perf_counter()
-            product_only.replay()
-            times.append(time.perf_counter() - start)
+        times = timeit.repeat(product_only.replay, repeat=_RUNS, number=1)
     finally:
         resources.device.queue.drain()
         whole.close()

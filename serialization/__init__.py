@@ -3,6 +3,8 @@
 from serialization.byte_range import ByteRange
 from serialization.errors import (
     DeviceError,
+    DeviceLostError,
+    DeviceMemoryError,
     ExportError,
     FileError,
     FormatError,
@@ -17,6 +19,8 @@ from serialization.named_data import NamedDataMap
 __all__ = [
     "ByteRange",
     "DeviceError",
+    "DeviceLostError",
+    "DeviceMemoryError",
     "ExportError",
     "FileError",
     "FormatError",

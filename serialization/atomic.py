@@ -51,6 +51,14 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         yield file
 
 
+def check_target(path: Path) -> None:
+    """For the start of long work, whose result would otherwise be lost to a wrong path."""
+    if path.is_dir():
+        raise FileError(f"{path}: cannot write: it is a folder")
+    if not path.parent.is_dir():
+        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+
+
 @contextlib.contextmanager
 def _reporting(path: Path) -> Iterator[None]:
     try:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from serialization import pte
 from serialization.errors import FormatError, UnsupportedError
+from serialization.json_records import from_json
 from serialization.limits import MAX_METADATA_BYTES
-from serialization.metadata import _decode
 from serialization.model import Model
 from serialization.vk_graph import VkGraph
 
@@ -74,7 +74,7 @@ class DebugInfo:
             content = json.loads(text)
             if content["version"] > VERSION:
                 raise UnsupportedError(f"{origin}: its debug information needs a newer vkpte")
-            info: DebugInfo = _decode(cls, content, "debug information")
+            info: DebugInfo = from_json(cls, content, "debug information")
             if any(len(v) != 3 for m in info.methods for d in m.delegates for v in d.values):
                 raise ValueError("a value is not three numbers")
         except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
@@ -120,13 +120,7 @@ def read_debug(model: Model, method: pte.Method) -> MethodDebug:
     parts.sort(key=lambda part: max((op.handle for op in part.operations), default=0))
     unclaimed = [(part, delegate) for part in parts for delegate in part.delegates]
 
-    blobs = {
-        position: blob
-        for position, step in enumerate(method.instructions)
-        if isinstance(step, pte.DelegateCall)
-        and (blob := method.delegates[step.delegate].blob) in model.graphs
-    }
-    owners = {}
+    blobs, owners = model.delegate_blobs(method), {}
     for exact in (True, False):
         for position, blob in blobs.items():
             if position in owners or not unclaimed:

@@ -43,3 +43,11 @@ class DeviceMemoryError(DeviceError):
 
 class DeviceLostError(DeviceError):
     """The driver reset the device. Its programs must be loaded again."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, for one of ours to quote."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # A violated constraint says what is wrong on its second line.
+    detail = [line for line in lines[1:2] if line.startswith("- ")]
+    return " ".join([*lines[:1], *detail]) or type(error).__name__

@@ -5,13 +5,11 @@ Adding a field with a default keeps the version; changing a field's meaning rais
 
 import dataclasses
 import json
-import types
-import typing
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from serialization.errors import FormatError, UnsupportedError
+from serialization.json_records import from_json
 
 METADATA_KEY = "vkpte/metadata"
 VERSION = 1
@@ -68,13 +66,13 @@ class Metadata:
     def from_bytes(cls, data: bytes, origin: str = "<bytes>") -> "Metadata":
         try:
             content = json.loads(data)
-            version = _decode(dict[str, Any], content, "metadata").get("version")
-            if _decode(int, version, "version") > VERSION:
+            version = from_json(dict[str, Any], content, "metadata").get("version")
+            if from_json(int, version, "version") > VERSION:
                 raise UnsupportedError(
                     f"{origin}: its metadata has version {version}, and this vkpte reads up to "
                     f"{VERSION}; upgrade vkpte"
                 )
-            metadata: Metadata = _decode(cls, content, "metadata")
+            metadata: Metadata = from_json(cls, content, "metadata")
         except (ValueError, TypeError, RecursionError) as error:
             raise FormatError(f"{origin}: damaged metadata: {error}") from None
         for name in metadata.data_files:
@@ -84,27 +82,3 @@ class Metadata:
                     "file name in the same folder is allowed"
                 )
         return metadata
-
-
-_field_types = cache(typing.get_type_hints)
-
-
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Check parsed JSON against a type annotation, and build it. Unknown fields are ignored."""
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin is types.UnionType:
-        return None if value is None else _decode(args[0], value, where)
-    is_record = dataclasses.is_dataclass(kind)
-    expected = dict if is_record else origin or kind
-    if type(value) is not expected:
-        raise ValueError(f"{where} is {type(value).__name__}, not {expected.__name__}")
-    if is_record:
-        known = _field_types(kind)
-        return kind(**{k: _decode(known[k], v, k) for k, v in value.items() if k in known})
-    if origin is list:
-        return [_decode(args[0], item, where) for item in value]
-    if origin is dict:
-        return {key: _decode(args[1], item, where) for key, item in value.items()}
-    return value

@@ -10,7 +10,13 @@ from pathlib import Path
 from serialization import pte
 from serialization.byte_range import ByteRange, StrPath
 from serialization.delegate_blob import BACKEND_ID, read_delegate
-from serialization.errors import FormatError, IntegrityError, MissingDataError, VkpteError
+from serialization.errors import (
+    FormatError,
+    InputError,
+    IntegrityError,
+    MissingDataError,
+    VkpteError,
+)
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.metadata import METADATA_KEY, Metadata
 from serialization.named_data import NamedDataMap, promised_digest
@@ -62,6 +68,20 @@ class Model:
     def sealed(self) -> bool:
         """Whether the file has a digest of its structure, which has then been checked."""
         return self._seal is not None
+
+    @property
+    def inline_bytes(self) -> int:
+        """Of the constants that lie inside the delegates' blobs."""
+        return sum(source.inline.size for source in self.graphs.values())
+
+    def delegate_blobs(self, method: pte.Method) -> dict[int, ByteRange]:
+        """Of the method's Vulkan delegates, by the position of each instruction that runs one."""
+        return {
+            position: blob
+            for position, step in enumerate(method.instructions)
+            if isinstance(step, pte.DelegateCall)
+            and (blob := method.delegates[step.delegate].blob) in self.graphs
+        }
 
     def missing(self) -> list[str]:
         return [key for key in self.needed if key not in self.data]
@@ -194,3 +214,11 @@ class Model:
                 else:
                     del self._stamps[file.file]
                     file.file.close()
+
+
+def find_method(model: Model, name: str) -> pte.Method:
+    methods = model.program.methods
+    if not isinstance(name, str) or name not in methods:
+        known = ", ".join(map(repr, methods))
+        raise InputError(f"{model.origin} has no method {name!r}; it has {known}")
+    return methods[name]

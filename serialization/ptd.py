@@ -1,8 +1,10 @@
 """ExecuTorch's flat tensor format (.ptd): named blobs, optionally with tensor layouts."""
 
+import contextlib
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 from flatbuffers import Builder
@@ -14,7 +16,7 @@ from serialization.errors import FormatError, UnsupportedError
 from serialization.flatbuffer import Reader, add_numbers, add_tables
 from serialization.segments import Entry
 
-__all__ = ["Entry", "PtdFile", "read_ptd", "shard", "write_ptd"]
+__all__ = ["Entry", "PtdFile", "is_ptd", "read_ptd", "shard", "write_ptd"]
 
 IDENTIFIER = b"FT01"
 _VERSION = 0
@@ -28,6 +30,13 @@ class PtdFile:
     file: ByteRange
     named_data: dict[str, ByteRange]
     layouts: dict[str, TensorLayout]
+
+
+def is_ptd(path: Path) -> bool:
+    """By its identifier, or by its name if that is neither format's."""
+    with contextlib.closing(ByteRange.open(path)) as file:
+        identifier = file.slice(0, min(file.size, 8)).read()[4:6]
+    return identifier == b"FT" or (identifier != b"ET" and path.suffix == ".ptd")
 
 
 def read_ptd(file: ByteRange) -> PtdFile:

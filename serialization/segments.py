@@ -12,6 +12,7 @@ from serialization.dtypes import TensorLayout
 from serialization.errors import FormatError
 from serialization.flatbuffer import Table, add_tables
 from serialization.limits import MAX_NAMED_DATA
+from serialization.rounding import round_up
 
 ALIGNMENT = 16
 SEGMENT_ALIGNMENT = 128
@@ -34,7 +35,7 @@ class Entry:
 
 
 def align(offset: int, alignment: int = ALIGNMENT) -> int:
-    return offset + -offset % alignment
+    return round_up(offset, alignment)
 
 
 def read_head(file: ByteRange, identifier: bytes) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from serialization.stock_kernels import KERNELS
 from serialization.stock_operators import GPU_OPERATORS
-from serialization.stock_rules import CHANNELS_PACKED, Kernel, is_buffer
+from serialization.stock_rules import BYTE, CHANNELS_PACKED, Kernel, is_buffer
 from serialization.vk_graph import (
     BoolList,
     DoubleList,
@@ -19,13 +19,8 @@ from serialization.vk_graph import (
     VkTensor,
 )
 
-PREFIX = "vkpte."
-"""Before an operator's name, it makes the C++ runtime refuse the file. Ours ignores it."""
-
 GUARDED = "vkpte.guarded"
 """As a graph's last value, it says that other calls make up for each call's small differences."""
-
-_BYTES = (VkDataType.BOOL, VkDataType.UINT8)
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,7 @@ def _operand_faults(name: str, kernel: Kernel, args: Sequence[Any]) -> Iterator[
                 yield f"argument {number} is a constant that was not prepacked"
             elif slot == "I" and tensor.datatype != VkDataType.INT32:
                 yield "its indices must be int32"
-            elif slot == "M" and tensor.datatype not in _BYTES:
+            elif slot == "M" and tensor.datatype not in BYTE:
                 yield "its mask must be bool"
             if slot not in "MIQ":
                 typed.append(tensor)

@@ -16,6 +16,8 @@ from serialization.stock_rules import (
     FLOAT,
     HALF_SUMS,
     HAS_AXES,
+    INT4_EMBEDDING_STEP,
+    INT4_OUTPUT_STEP,
     LAST_AXIS,
     NAN,
     NUMBER,
@@ -365,7 +367,10 @@ _SPECIFIC: dict[str, Kernel] = {
         FLOAT,
         (
             ROWS,
-            Rule("its outputs must be a multiple of 4", lambda _, codes, *__: codes.dims[0] % 4),
+            Rule(
+                f"its outputs must be a multiple of {INT4_OUTPUT_STEP}",
+                lambda _, codes, *__: codes.dims[0] % INT4_OUTPUT_STEP,
+            ),
             Rule("it takes no batch", lambda x, *_: math.prod(x.dims[:-2]) > 1),
             FLAT_BATCH,
         ),
@@ -373,7 +378,12 @@ _SPECIFIC: dict[str, Kernel] = {
     "et_vk.embedding_q4gsw": Kernel(
         "QQ.I.",
         FLOAT,
-        (Rule("its width must be a multiple of 32", lambda codes, *_: codes.dims[-1] % 16),),
+        (
+            Rule(
+                f"its width must be a multiple of {INT4_EMBEDDING_STEP}",
+                lambda codes, *_: 2 * codes.dims[-1] % INT4_EMBEDDING_STEP,
+            ),
+        ),
         rank=3,
     ),
 }

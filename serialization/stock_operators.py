@@ -1,17 +1,13 @@
 """The names that ExecuTorch's C++ runtime registers."""
 
+from serialization.operator_names import overloads
+
 REVISION = "cff6f4dd32"
 """The ExecuTorch commit (release 1.5.0) whose Vulkan backend these files describe."""
 
 
 def _names(namespace: str, entries: str, separator: str, default: str) -> set[str]:
-    """`name:A,B` lists overloads, and a bare name has the `default` one."""
-    parts = (entry.partition(":") for entry in entries.split())
-    return {
-        f"{namespace}{separator}{base}.{overload}"
-        for base, _, overloads in parts
-        for overload in (overloads or default).split(",")
-    }
+    return {f"{namespace}{separator}{base}.{kind}" for base, kind in overloads(entries, default)}
 
 
 _ATEN = """

@@ -14,6 +14,9 @@ FLOAT = frozenset({VkDataType.FLOAT16, VkDataType.FLOAT32})
 NUMBER = FLOAT | {VkDataType.INT32}
 ANY = NUMBER | BYTE
 
+# What the int4 kernels need a multiple of: a linear layer's outputs, and an embedding's width.
+INT4_OUTPUT_STEP, INT4_EMBEDDING_STEP = 4, 32
+
 
 @dataclass(frozen=True)
 class Rule:

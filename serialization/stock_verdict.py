@@ -8,7 +8,8 @@ from serialization import pte
 from serialization.byte_range import ByteRange
 from serialization.delegate_blob import BACKEND_ID, read_delegate
 from serialization.dtypes import ScalarType
-from serialization.stock_calls import GUARDED, PREFIX, Fault, judge, operands
+from serialization.operator_names import canonical_name
+from serialization.stock_calls import GUARDED, Fault, judge, operands
 from serialization.stock_operators import CPU_KERNELS, REVISION
 from serialization.vk_graph import VkGraph
 
@@ -94,7 +95,7 @@ def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
 
 def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:
     for call in graph.chain:
-        name = call.name.removeprefix(PREFIX)
+        name = canonical_name(call.name)
         fault = judge(name, operands(graph, call), resized)
         if name != call.name:
             # The name stops the runtime. The form says why it was given that name.

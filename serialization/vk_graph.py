@@ -1,5 +1,6 @@
 """The Vulkan delegate's graph (schema VK00) as plain Python objects."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -105,3 +106,9 @@ class VkGraph:
     output_ids: list[int] = field(default_factory=list)
     constants: list[VkBytes] = field(default_factory=list)
     version: str = "0"
+
+    def leaves(self, ids: Iterable[int]) -> Iterator[int]:
+        """The values, with each list of values replaced by its items."""
+        for index in ids:
+            value = self.values[index]
+            yield from value.items if isinstance(value, ValueList) else (index,)

@@ -2,18 +2,19 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
-from runtime_shim import Program
+from runtime_shim import Program, ValueSpec
 from runtime_shim.inputs import arrange
-from serialization import FileError, FormatError, InputError
-from serialization.atomic import atomic_write
+from serialization import FileError, FormatError, InputError, npy
+from serialization.atomic import atomic_write, check_target
+from serialization.dtypes import ScalarType
+
+_MAX_MADE_UP = 1 << 28
 
 
 def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
@@ -39,11 +40,20 @@ def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.nd
     return positional, named
 
 
-def read_arguments(program: Program, method: str, items: Sequence[str]) -> Sequence[Any]:
-    """The same, in the order in which the method takes them."""
-    if method not in program.methods:
-        program.prepare(method)  # Raises, naming the methods that there are.
-    return arrange(program.methods[method].inputs, *read_inputs(items), f"the method {method!r}")
+def read_arguments(
+    program: Program, method: str, items: Sequence[str], file: Path | None = None
+) -> Sequence[Any]:
+    """The same, in the order in which the method takes them. Errors name the program's `file`."""
+    label = f"{file}: method {method!r}" if file else f"the method {method!r}"
+    return arrange(program.signature(method).inputs, *read_inputs(items), label)
+
+
+def made_up(spec: ValueSpec) -> np.ndarray:
+    """Floats are random. Integers are 0, the one index that is always in range."""
+    if spec.shape is None or np.prod(spec.shape, dtype=float) > _MAX_MADE_UP:
+        raise InputError(f"cannot make up the input {spec.name!r}, {spec}; give --inputs")
+    values = np.random.default_rng(0).standard_normal(spec.shape, np.float32)
+    return np.asarray(values * ("float" in spec.dtype), ScalarType[spec.dtype].numpy())
 
 
 def _read(path: str) -> dict[str, np.ndarray]:
@@ -56,7 +66,7 @@ def _read(path: str) -> dict[str, np.ndarray]:
             return {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
     except OSError as error:
         raise FileError(f"{path}: cannot open: {error.strerror or error}") from None
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except npy.DAMAGE as error:
         raise FormatError(f"{path}: cannot read its arrays: {error}") from None
 
 
@@ -66,17 +76,11 @@ def check_destination(path: Path, count: int) -> None:
         raise InputError(f"{path}: the output's name must end in .npz or .npy")
     if path.suffix == ".npy" and count != 1:
         raise InputError(f"{path}: a .npy holds one array, but there are {count}; use .npz")
-    if not path.parent.is_dir():
-        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+    check_target(path)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    # The formats have no bfloat16, whose values float32 holds exactly, and no None.
-    stored = {
-        name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-        for name, array in arrays.items()
-    }
-    stored |= {name: np.empty(0) for name, array in arrays.items() if array.dtype == object}
+    stored = {name: npy.storable(array) for name, array in arrays.items()}
     with atomic_write(path) as file:
         if path.suffix == ".npy":
             np.save(file, next(iter(stored.values())), allow_pickle=False)
@@ -85,5 +89,4 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in stored.items():
                 member = name.replace("/", "_").replace("\\", "_")
-                with archive.open(f"{member}.npy", "w", force_zip64=True) as entry:
-                    np.lib.format.write_array(entry, array, allow_pickle=False)
+                npy.add_array(archive, f"{member}.npy", array)

@@ -91,7 +91,7 @@ def _weights(model: Model, tables: Mapping[str, CallTable]) -> dict[str, Any]:
         "bytes": sum(weight.size for weight in weights),
         "files": list(dict.fromkeys(w.blob.origin for w in weights if w.blob)),
         "missing": [weight.key for weight in weights if not weight.blob],
-        "inline_bytes": sum(source.inline.size for source in model.graphs.values()),
+        "inline_bytes": model.inline_bytes,
         "items": items,
     }
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch
 from torch.export import Dim
 
 from serialization.byte_range import StrPath
-from serialization.errors import FileError, FormatError, InputError
-from vulkan_backend.capture import first_line
+from serialization.errors import FileError, FormatError, InputError, first_line
+from vkpte.pretrained import loading, missing_weights
 from vulkan_backend.quiet import quiet
 
 _TOKENS = 128
@@ -34,6 +34,8 @@ class Source:
     model: Any
     inputs: dict[str, torch.Tensor] | None = None
     dynamic_shapes: dict[str, dict[int, Any]] | None = None
+    notes: tuple[str, ...] = ()
+    """What a user should know of the checkpoint."""
 
 
 def load_source(
@@ -69,12 +71,12 @@ def load_source(
     if inputs is not None and (batch or length):
         raise InputError("give example inputs, or batch and length, but not both")
 
-    model = _load_pretrained(os.fspath(source))
+    model, notes = _load_pretrained(os.fspath(source))
     if inputs is None:
         examples = _make_inputs(model, batch or 1, length, max_length)
     else:
         examples = _name_inputs(model, inputs)
-    return _with_dynamic_sizes(model, examples, max_batch, max_length)
+    return replace(_with_dynamic_sizes(model, examples, max_batch, max_length), notes=notes)
 
 
 def _load_program(path: Path) -> Any:
@@ -88,29 +90,22 @@ def _load_program(path: Path) -> Any:
         raise FormatError(f"{path}: not a program from torch.export.save: {cause}") from error
 
 
-def _load_pretrained(name: str) -> Any:
+def _load_pretrained(name: str) -> tuple[Any, tuple[str, ...]]:
     if os.path.isfile(name):
         raise InputError(f"{name}: give a .pt2 file, or a Hugging Face model's name or folder")
-    with quiet():
-        import transformers
-
-        had_bars = transformers.logging.is_progress_bar_enabled()
-        transformers.logging.disable_progress_bar()
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            # A pre-training head computes a loss, which is of no use for inference.
-            heads = [a for a in config.architectures or () if not a.endswith("ForPreTraining")]
-            kind = getattr(transformers, heads[0], None) if heads else None
-            model = (kind or transformers.AutoModel).from_pretrained(name, dtype=torch.float32)
-        except Exception as error:
-            raise FileError(f"{name}: cannot load the model: {first_line(error)}") from error
-        finally:
-            if had_bars:
-                transformers.logging.enable_progress_bar()
+    with loading(name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # A pre-training head computes a loss, which is of no use for inference.
+        heads = [a for a in config.architectures or () if not a.endswith("ForPreTraining")]
+        kind = (getattr(transformers, heads[0], None) if heads else None) or transformers.AutoModel
+        model, found = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
-    return model.eval().requires_grad_(False)
+    # Not an error: an encoder's checkpoint often lacks a pooler that nobody reads.
+    problem = missing_weights(name, found)
+    notes = (f"{problem}; what depends on them is random",) if problem else ()
+    return model.eval().requires_grad_(False), notes
 
 
 def _make_inputs(

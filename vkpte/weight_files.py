@@ -16,7 +16,7 @@ from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import is_digest
-from serialization.ptd import read_ptd, write_ptd
+from serialization.ptd import is_ptd, read_ptd, write_ptd
 from serialization.pte_writer import rewrite_pte
 from serialization.segments import Entry
 from serialization.vk_graph import VkTensor
@@ -35,12 +35,6 @@ class Weight:
 
     def digest(self) -> str:
         return self.key if is_digest(self.key) or not self.blob else self.blob.sha256()
-
-
-def is_ptd(path: Path) -> bool:
-    with contextlib.closing(ByteRange.open(path)) as file:
-        identifier = file.slice(0, min(file.size, 8)).read()[4:6]
-    return identifier == b"FT" or (identifier != b"ET" and path.suffix == ".ptd")
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from serialization import vk_graph as vk
+from serialization.operator_names import STATE
 from serialization.stock_rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
 from vulkan_backend.blob import Blob
-from vulkan_backend.ir import Call, Graph, Size, Tensor
+from vulkan_backend.ir import Call, Graph, Size, Tensor, copy_call
 
 _DATATYPES = {
     torch.bool: vk.VkDataType.BOOL,
@@ -29,13 +30,10 @@ _UNSTATED = (torch.dtype, torch.layout, torch.device, torch.memory_format)
 def chain(graph: Graph) -> list[Call]:
     """The graph's calls, between the declarations of its state and their write-backs."""
     declarations = [
-        Call("vkpte.state.default", {"initial": s.initial, "name": s.name}, [s.value])
-        for s in graph.states
+        Call(STATE, {"initial": s.initial, "name": s.name}, [s.value]) for s in graph.states
     ]
     write_backs = [
-        Call("aten.clone.default", {"self": s.update, "memory_format": None}, [s.value])
-        for s in graph.states
-        if s.update not in (None, s.value)
+        copy_call(s.update, s.value) for s in graph.states if s.update not in (None, s.value)
     ]
     return [*declarations, *graph.calls, *write_backs]
 

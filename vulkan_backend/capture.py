@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from serialization.errors import ExportError, InputError
+from serialization.errors import ExportError, InputError, first_line
 from vulkan_backend import nodes
 
 _NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
@@ -25,13 +25,6 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, E
         name: _capture_method(name, method, inputs.get(name), shapes.get(name))
         for name, method in model.items()
     }
-
-
-def first_line(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    # A violated constraint says what is wrong on its second line.
-    detail = [line for line in lines[1:2] if line.startswith("- ")]
-    return " ".join([*lines[:1], *detail]) or type(error).__name__
 
 
 def _by_method(what: str, given: Any, methods: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
+from serialization.atomic import check_target
 from serialization.byte_range import ByteRange, StrPath
 from serialization.debug_info import DEBUG_KEY, DebugInfo
-from serialization.errors import ExportError, FileError, InputError, VkpteError
+from serialization.errors import ExportError, InputError, VkpteError, first_line
 from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
 from serialization.pte_reader import read_pte
 from serialization.segments import Entry
 from serialization.stock_verdict import stock_verdict
 from vulkan_backend import executorch_api
-from vulkan_backend.capture import capture, first_line
+from vulkan_backend.capture import capture
 from vulkan_backend.decompose import decompose
 from vulkan_backend.host_program import host_program
 from vulkan_backend.interface import describe
@@ -95,7 +96,7 @@ def export(
         metadata.cpu_operators = [op for method in lowered.values() for op in method.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
             hosts = {name: host_program(programs[name], lowered[name], data) for name in programs}
-            skeleton = executorch_api.emit(hosts)
+            skeleton = read_pte(ByteRange.from_bytes(executorch_api.emit(hosts)))
 
         data_files = data.by_file()
         embedded = data_files.pop(path)
@@ -111,7 +112,7 @@ def export(
             ]
             debug = DebugInfo(methods, quantize, group_size)
             embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
-        write_files(path, read_pte(ByteRange.from_bytes(skeleton)), embedded, data_files)
+        write_files(path, skeleton, embedded, data_files)
 
     return ExportReport(
         path=path,
@@ -121,7 +122,7 @@ def export(
         delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
         cpu_operators=tuple(metadata.cpu_operators),
         weight_bytes=sum(data.entries[key].size for key in data.names),
-        stock=stock_verdict(read_pte(ByteRange.from_bytes(skeleton)).methods.values()),
+        stock=stock_verdict(skeleton.methods.values()),
     )
 
 
@@ -130,10 +131,7 @@ def _destination(what: str, given: Any) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"{what} is a {type(given).__name__}; give a file path")
     path = Path(given)
-    if path.is_dir():
-        raise FileError(f"{path}: cannot write: it is a folder")
-    if not path.parent.is_dir():
-        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+    check_target(path)
     return path
 
 

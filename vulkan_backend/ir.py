@@ -144,6 +144,10 @@ def map_values(args: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[
     return {name: visit(arg) for name, arg in args.items()}
 
 
+def copy_call(source: Any, target: Tensor) -> Call:
+    return Call("aten.clone.default", {"self": source, "memory_format": None}, [target])
+
+
 def is_constant(value: Any) -> bool:
     return isinstance(value, Tensor) and value.constant is not None
 

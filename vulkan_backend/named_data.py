@@ -15,6 +15,7 @@ from serialization.metadata import ObjectInfo
 from serialization.segments import Entry
 from vulkan_backend.blob import Blob
 from vulkan_backend.constant import Constant
+from vulkan_backend.nodes import dtype_name
 from vulkan_backend.signature import Weight
 
 
@@ -35,7 +36,7 @@ class NamedData:
             return None
         tensor = weight.tensor
         blob = Blob(Constant.of(tensor, (weight.name,)), tensor.dtype)
-        scalar_type = ScalarType[str(tensor.dtype).removeprefix("torch.")]
+        scalar_type = ScalarType[dtype_name(tensor.dtype)]
         layout = TensorLayout(scalar_type, tuple(tensor.shape), tuple(range(tensor.dim())))
         # A key has one layout, and the same bytes may be two tensors.
         key = blob.key

@@ -31,6 +31,10 @@ def overload_name(op: Any) -> str:
     return f"{base}{'_copy' if op.is_view else ''}.{op._overloadname}"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def operator_name(node: Node) -> str:
     op = overload(node)
     return overload_name(op) if op else getattr(node.target, "__name__", str(node.target))
@@ -89,15 +93,21 @@ def origin(node: Node) -> Origin:
     return Origin(node.name, node.meta.get("debug_handle"), module_path(node), source)
 
 
+def first_source(node: Node) -> Any:
+    """torch's record of the traced node that this one was decomposed from, if any."""
+    source, sources = None, node.meta.get("from_node")
+    while sources:
+        source, sources = sources[-1], sources[-1].from_node
+    return source
+
+
 def assign_debug_handles(module: GraphModule) -> None:
     """Number the calls as ExecuTorch does: the pieces of one decomposed node share a handle."""
     handles: dict[str, int] = {}
     for index, part in enumerate(graph_modules(module)):
         for node in part.graph.nodes:
             if node.op not in ("placeholder", "output"):
-                name, sources = node.name, node.meta.get("from_node")
-                while sources:
-                    name, sources = sources[-1].name, sources[-1].from_node
+                name = (first_source(node) or node).name
                 node.meta["debug_handle"] = handles.setdefault(f"{index}.{name}", len(handles) + 1)
 
 

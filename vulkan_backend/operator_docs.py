@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from serialization.operator_names import short_name
+from vulkan_backend.nodes import dtype_name
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.support import DTYPES, MAX_ELEMENTS, MAX_RANK
 
@@ -32,12 +34,7 @@ These forms also stay on the CPU:
 |---|---|
 {limits}
 
-## Adding an operator
-
-1. Add its name to a family in `vulkan_backend/operators.py`, with a `Limit` for each form that
-   the kernel does not handle. If Core ATen would decompose it, list it in `decompose.py` too.
-2. Implement it in `runtime_shim/operators/`.
-3. Add a case to the table in `tests/operators/`, and generate this page again.
+[Architecture](architecture.md#add-an-operator) says how to add an operator.
 """
 
 
@@ -50,7 +47,7 @@ def render() -> str:
         families="\n".join(
             f"| {f} | {', '.join(names)} |" for f, names in sorted(families.items())
         ),
-        dtypes=", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES),
+        dtypes=", ".join(map(dtype_name, DTYPES)),
         rank=MAX_RANK,
         elements=MAX_ELEMENTS,
         limits="\n".join(
@@ -62,7 +59,7 @@ def render() -> str:
 
 
 def _short(name: str) -> str:
-    return f"`{name.removeprefix('aten.').removesuffix('.default')}`"
+    return f"`{short_name(name)}`"
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from serialization.operator_names import full_names
+
 Arguments = Mapping[str, Any]
+DEQUANTISE = "torchao.dequantize_affine.default"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def _reads_foreign_storage(args: Arguments) -> bool:
 
 
 _LIMITS = {
-    "torchao.dequantize_affine.default": (
+    DEQUANTISE: (
         Limit(
             "its input has a dynamic size, so it is no weight",
             lambda a: not all(isinstance(size, int) for size in a["input"].shape),
@@ -120,11 +123,8 @@ _SIZE_OPERATORS = "sym_size.int add sub mul floordiv mod neg sym_max sym_min"
 def _table() -> dict[str, Operator]:
     table = {name: Operator(name, "Size") for name in _SIZE_OPERATORS.split()}
     for family, entries in _FAMILIES.items():
-        for entry in entries.split():
-            base, _, overloads = entry.partition(":")
-            for suffix in (overloads or "default").split(","):
-                name = f"{base if '.' in base else 'aten.' + base}.{suffix}"
-                table[name] = Operator(name, family, _LIMITS.get(name, ()))
+        for name in full_names(entries):
+            table[name] = Operator(name, family, _LIMITS.get(name, ()))
     return table
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from serialization.debug_info import DelegateInfo, MethodInfo, Operation, outline
-from serialization.vk_graph import ValueList, VkGraph
+from serialization.vk_graph import VkGraph
 from vulkan_backend import nodes
 from vulkan_backend.constant import chunks
 from vulkan_backend.ir import Call, Tensor
@@ -41,8 +41,7 @@ def trace_partition(
     # Where several calls name one node, the earlier ones only lead up to its value.
     indices = dict(zip(partition.inputs, built.input_ids, strict=False))
     for call, encoded in zip(chain, built.chain, strict=True):
-        result = built.values[encoded.args[-1]] if call.origins else None
-        ids = result.items if isinstance(result, ValueList) else encoded.args[-1:]
+        ids = built.leaves(encoded.args[-1:])
         for output, index in zip(call.outputs if call.origins else (), ids, strict=False):
             if isinstance(output, Tensor) and output.node in by_name:
                 indices[by_name[output.node]] = index
@@ -140,11 +139,9 @@ def _handle(node: Node) -> int:
 
 
 def _traced_as(node: Node) -> str:
-    target, sources = (
-        str(nodes.overload(node) or nodes.operator_name(node)),
-        node.meta.get("from_node"),
+    source = nodes.first_source(node)
+    target: str = (
+        source.target if source else str(nodes.overload(node) or nodes.operator_name(node))
     )
-    while sources:
-        target, sources = sources[-1].target, sources[-1].from_node
     # A Python function's text may hold its address.
     return target.removesuffix(">").split(" at 0x")[0].split()[-1] if target.strip() else ""

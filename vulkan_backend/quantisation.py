@@ -7,8 +7,9 @@ from functools import partial
 import torch
 
 from serialization.errors import ExportError
-from vulkan_backend.constant import CHUNK_ELEMENTS
+from vulkan_backend.constant import CHUNK_ELEMENTS, Constant
 from vulkan_backend.ir import Tensor, derived
+from vulkan_backend.threads import one_thread
 
 GROUP_STEP = 8
 """Eight 4-bit codes fill a word, and the kernels read one scale for each word."""
@@ -49,6 +50,14 @@ def quantise(weight: Tensor, kind: str, group_size: int) -> Quantised:
     return assemble(codes_of, [weight], scales, group, packed)
 
 
+def dequantised_matrix(weight: torch.Tensor, kind: str, group_size: int) -> torch.Tensor:
+    """The numbers that a file holds for this weight, in float32."""
+    source = Tensor(weight.dtype, tuple(weight.shape), constant=Constant.of(weight))
+    stored = quantise(source, kind, group_size)
+    assert stored.codes.constant and stored.scales.constant
+    return expand(stored.codes.constant.load(), stored.scales.constant.load())
+
+
 def assemble(
     codes_of: Callable[..., torch.Tensor],
     sources: list[Tensor],
@@ -79,13 +88,9 @@ def by_rows(
     def compute(*tensors: torch.Tensor) -> torch.Tensor:
         result = torch.empty(count, columns, dtype=dtype)
         # Each operation is so short that threads would mostly wait, and on a busy machine for long.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with one_thread():
             for start in range(0, count, step):
                 result[start : start + step] = function(*(t[start : start + step] for t in tensors))
-        finally:
-            torch.set_num_threads(threads)
         return result
 
     return derived(compute, *sources, dtype=dtype, shape=(count, columns))
@@ -102,5 +107,18 @@ def _scales(rows: torch.Tensor, group: int, packed: bool, name: str) -> torch.Te
 
 
 def _pack(codes: torch.Tensor) -> torch.Tensor:
-    nibbles = (codes + 8).to(torch.uint8)
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    raised = (codes + 8).to(torch.uint8)
+    return raised[:, 0::2] | raised[:, 1::2] << 4
+
+
+def nibbles(packed: torch.Tensor) -> torch.Tensor:
+    """A byte for each code, still raised by 8."""
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
+
+
+def expand(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """The matrix that the elements of a `Quantised` stand for."""
+    if codes.dtype == torch.uint8:
+        codes = nibbles(codes).to(torch.int8) - 8
+    by_row = scales.reshape(-1, len(codes)).t().unsqueeze(-1)
+    return (codes.unflatten(1, (by_row.shape[1], -1)) * by_row).flatten(1)

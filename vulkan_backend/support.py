@@ -49,7 +49,7 @@ def value_refusal(value: Any) -> str | None:
 
 def _tensor_refusal(tensor: torch.Tensor) -> str | None:
     if tensor.dtype not in DTYPES:
-        return f"the GPU has no {str(tensor.dtype).removeprefix('torch.')}"
+        return f"the GPU has no {nodes.dtype_name(tensor.dtype)}"
     if tensor.layout != torch.strided:
         return "a tensor is sparse"
     if tensor.dim() > MAX_RANK:

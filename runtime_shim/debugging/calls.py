@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from serialization import InputError, pte
+from serialization import pte
 from serialization.debug_info import MethodDebug, Operation, outline, read_debug
-from serialization.model import Model
-from serialization.vk_graph import ValueList, VkDataType, VkGraph, VkTensor
+from serialization.model import Model, find_method
+from serialization.operator_names import canonical_name
+from serialization.vk_graph import VkDataType, VkGraph, VkTensor
 
 CPU = -1
 """The `delegate` of an operator that runs outside the delegates."""
@@ -64,22 +65,9 @@ class CallTable:
         return {(call.delegate, call.index): call for call in self.calls}
 
 
-def find_method(model: Model, name: str) -> pte.Method:
-    methods = model.program.methods
-    if not isinstance(name, str) or name not in methods:
-        known = ", ".join(map(repr, methods))
-        raise InputError(f"{model.origin} has no method {name!r}; it has {known}")
-    return methods[name]
-
-
 def delegate_graphs(model: Model, method: pte.Method) -> dict[int, VkGraph]:
     """The method's Vulkan graphs, by the position of each instruction that runs one."""
-    return {
-        position: model.graphs[blob].graph
-        for position, step in enumerate(method.instructions)
-        if isinstance(step, pte.DelegateCall)
-        and (blob := method.delegates[step.delegate].blob) in model.graphs
-    }
+    return {at: model.graphs[blob].graph for at, blob in model.delegate_blobs(method).items()}
 
 
 def call_table(model: Model, name: str) -> CallTable:
@@ -125,8 +113,8 @@ def _describe(position: int, index: int, graph: VkGraph, debug: MethodDebug) -> 
     name, args = graph.chain[index].name, graph.chain[index].args
     reads, writes = _tensors(graph, args[:-1]), _tensors(graph, args[-1:])
     types = {tensor.datatype for tensor in (reads | writes).values()}
-    # The prefix of a stock name only tells ExecuTorch's own runtime to refuse the call.
-    bare = name.removeprefix("vkpte.")
+    # Our own operators keep the prefix as their namespace.
+    bare = canonical_name(name)
     operator = name if bare.count(".") == 1 and not bare.endswith(".int") else bare
     call = Call(position, index, operator, reads=list(reads), writes=list(writes))
     call.half = VkDataType.FLOAT16 in types
@@ -143,6 +131,5 @@ def _describe(position: int, index: int, graph: VkGraph, debug: MethodDebug) -> 
 
 
 def _tensors(graph: VkGraph, args: tuple[int, ...]) -> dict[int, VkTensor]:
-    lists = (v.items if isinstance(v := graph.values[arg], ValueList) else (arg,) for arg in args)
-    values = {index: graph.values[index] for items in lists for index in items}
+    values = {index: graph.values[index] for index in graph.leaves(args)}
     return {index: value for index, value in values.items() if isinstance(value, VkTensor)}

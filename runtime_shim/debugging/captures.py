@@ -8,24 +8,20 @@ import dataclasses
 import hashlib
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
-from runtime_shim.debugging.calls import CallTable, call_table
-from runtime_shim.debugging.harness import bind
-from runtime_shim.debugging.probe import Stop, Visitor, probe
-from runtime_shim.fusion import fuse
+from runtime_shim.debugging.calls import CallTable
+from runtime_shim.debugging.live_run import LiveRun
+from runtime_shim.debugging.probe import Stop, Visitor
 from runtime_shim.program import Program
-from serialization import FileError, FormatError, UnsupportedError
+from serialization import FileError, FormatError, UnsupportedError, npy
 from serialization.atomic import atomic_write
 from serialization.byte_range import StrPath
-from serialization.generation import METHOD, SETTINGS, Settings
-from serialization.metadata import _decode
+from serialization.json_records import from_json
 
 _INDEX = "capture.json"
 _VERSION = 1
@@ -65,32 +61,6 @@ class _Index:
     version: int = _VERSION
 
 
-class LiveRun:
-    """A method on a device, behind the same interface as a `Capture`."""
-
-    def __init__(
-        self, program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]
-    ) -> None:
-        flat = bind(program, method, inputs)
-        self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
-        self.table = call_table(program._model, method)
-        self.origin = program._model.origin
-        info, signature = program.device, program.methods[method]
-        self.device = f"{info.name}, {info.driver}" if info else "CPU"
-        self.input_names = [spec.name for spec in signature.inputs]
-        self.output_names = [spec.name for spec in signature.outputs]
-        self._program = program
-        delegates = program._find(method)[1].delegates
-        self.fuses = any(fused.absorbed for item in delegates for fused in fuse(item.graph))
-        self.context = None
-        """How many tokens a language model's cache holds."""
-        if SETTINGS in program.objects and method == METHOD:
-            self.context = Settings.from_bytes(program.objects[SETTINGS], self.origin).context
-
-    def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:
-        return probe(self._program, self.table.method, self.inputs, visit, fused=fused)
-
-
 def capture(
     program: Program,
     inputs: Sequence[Any] | Mapping[str, Any],
@@ -108,12 +78,11 @@ def capture(
         stored: set[str] = set()
 
         def store(array: np.ndarray) -> _Array:
-            flat = np.ravel(_plain(array))
+            flat = np.ravel(npy.storable(array))
             name = f"{hashlib.sha256(flat.data).hexdigest()[:24]}-{flat.dtype.name}.npy"
             if name not in stored:
                 stored.add(name)
-                with archive.open(name, "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, flat, allow_pickle=False)
+                npy.add_array(archive, name, flat)
             return _Array(name, list(array.shape) if array.dtype != object else [0])
 
         def save(stop: Stop) -> None:
@@ -127,13 +96,6 @@ def capture(
         content = json.dumps(dataclasses.asdict(index))
         archive.writestr(zipfile.ZipInfo(_INDEX), content, zipfile.ZIP_DEFLATED)
     return outputs
-
-
-def _plain(array: np.ndarray) -> np.ndarray:
-    """.npy has no bfloat16, whose values float32 holds exactly, and no None."""
-    if array.dtype == object:
-        return np.empty(0)
-    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
 
 def is_capture(path: StrPath) -> bool:
@@ -154,7 +116,7 @@ class Capture:
             content = json.loads(self._archive.read(_INDEX))
             if content["version"] > _VERSION:
                 raise UnsupportedError(f"{path}: this capture needs a newer vkpte")
-            index: _Index = _decode(_Index, content, "capture")
+            index: _Index = from_json(_Index, content, "capture")
             _check(index)
             self.inputs = [
                 self._read(_Array(**item)) if isinstance(item, dict) else item
@@ -197,10 +159,7 @@ class Capture:
             yield
         except OSError as error:
             raise FileError(f"{self.origin}: cannot open: {error.strerror or error}") from None
-        except (
-            *(ValueError, TypeError, KeyError, EOFError, RuntimeError),
-            *(TokenError, zipfile.BadZipFile, zlib.error),
-        ) as error:
+        except (*npy.DAMAGE, TypeError, KeyError, RuntimeError) as error:
             raise FormatError(
                 f"{self.origin}: not a whole capture from `vkpte run --capture`: {error}"
             ) from None

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime_shim.arena import lay_out
-from runtime_shim.debugging.calls import delegate_graphs, find_method
+from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.device.limits import Limits
-from runtime_shim.free_list import round_up
 from runtime_shim.fusion import fuse
 from runtime_shim.graph import Graph
 from runtime_shim.planner import Planner
 from runtime_shim.segment import piece_of
 from runtime_shim.state import State
-from runtime_shim.tensor import Scratch, Tensor
+from runtime_shim.tensor import Scratch
 from runtime_shim.tracing import Given, Trace, trace
 from runtime_shim.weights.blob import Blob
 from runtime_shim.weights.weight import Weight
 from serialization import VkpteError, pte
-from serialization.model import Model
+from serialization.model import Model, find_method
+from serialization.rounding import round_up
 from serialization.vk_graph import VkBytes, VkTensor
 
 TYPICAL = Limits(
@@ -155,8 +155,7 @@ class _Counter:
 
     def add(self, position: int, planned: Trace, delegate: Hashable) -> None:
         total, dispatches = self.total, planned.dispatches
-        inputs = [value.storage for value in planned.inputs if isinstance(value, Tensor)]
-        outputs = [value.storage for value in planned.outputs if isinstance(value, Tensor)]
+        inputs, outputs = planned.storages
         layout = lay_out(dispatches, inputs, outputs, self._limits)
         for index, size in enumerate(layout.chunk_bytes):
             self._chunks[index] = max(size, self._chunks.get(index, 0))

@@ -14,10 +14,9 @@ from runtime_shim.interpreter import Interpreter
 from runtime_shim.plan import Plan
 from runtime_shim.program import Program
 from runtime_shim.resources import Resources
-from runtime_shim.tracing import Given
+from runtime_shim.tracing import Shapes
 from serialization import pte
 
-Shapes = tuple[Given | int, ...]
 PlanMaker = Callable[[Graph, Shapes, Resources], Plan]
 
 

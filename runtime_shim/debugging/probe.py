@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from runtime_shim.debugging.harness import Shapes, harness
+from runtime_shim.debugging.harness import harness
 from runtime_shim.fusion import Fused, fuse
 from runtime_shim.graph import Graph
 from runtime_shim.plan import Plan
-from runtime_shim.planner import Planner
 from runtime_shim.program import Program
 from runtime_shim.resources import Resources
 from runtime_shim.segment import cut
 from runtime_shim.state import State
 from runtime_shim.tensor import Encoding, Scratch, Tensor
-from runtime_shim.tracing import trace
+from runtime_shim.tracing import Shapes, trace
 from runtime_shim.weights.packing import narrowed
 
 _NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint8}
@@ -73,7 +72,7 @@ class _SteppedPlan(Plan):
         fused: bool,
         stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Any],
     ) -> None:
-        planner = Planner(resources.device.limits, resources.weights.piece_bytes, resources.tuned)
+        planner = resources.planner()
         steps = [_Step((), {}, 0, 0)]
 
         def note(call: Fused, values: Mapping[int, Any]) -> None:
@@ -93,8 +92,7 @@ class _SteppedPlan(Plan):
             for at, dispatch in enumerate(self.trace.dispatches)
             for window in filter(None, dispatch.windows)
         }
-        outputs = _tensors(dict(enumerate(self.trace.outputs))).values()
-        self._last_use |= {tensor.storage: len(self.trace.dispatches) for tensor in outputs}
+        self._last_use |= dict.fromkeys(self.trace.storages[1], len(self.trace.dispatches))
 
     def replay(self) -> None:
         for step in self._steps:

@@ -15,7 +15,7 @@ from runtime_shim.device.native import checked, vk
 from runtime_shim.device.pipelines import Pipelines
 from runtime_shim.device.queue import Queue
 from runtime_shim.device.transfer import Transfer
-from serialization.errors import DeviceError, DeviceLostError
+from serialization.errors import DeviceError
 
 _open: dict[tuple[int, Limits], "Device"] = {}
 _opening = threading.Lock()
@@ -60,9 +60,8 @@ class Device:
         """Hold the device. However the block ends, no work is left running."""
         instance().check_process()
         with self._lock:
-            if self.closed and self.queue.lost:
-                raise DeviceLostError("the Vulkan device was lost earlier; load the program again")
             if self.closed:
+                self.queue.check_alive()
                 raise DeviceError("the Vulkan device has been closed")
             try:
                 while self._deferred:

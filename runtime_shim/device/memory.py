@@ -7,8 +7,9 @@ from runtime_shim.device.adapters import Adapter, MemoryType
 from runtime_shim.device.features import LANES
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
-from runtime_shim.free_list import FreeList, round_up
+from runtime_shim.free_list import FreeList
 from serialization.errors import DeviceMemoryError
+from serialization.rounding import round_up
 
 _LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8  # VkMemoryPropertyFlagBits
 _BLOCK_BYTES = 16 << 20

@@ -34,3 +34,10 @@ def checked(doing: str) -> Iterator[None]:
         ) from None
     except (vk.VkError, vk.VkException) as error:
         raise DeviceError(f"Vulkan reported {type(error).__name__} while {doing}") from None
+
+
+def check_result(result: int, doing: str) -> None:
+    """The same for a C function that was called without the binding's wrapper."""
+    if result:
+        with checked(doing):
+            raise vk.exception_codes.get(result, vk.VkError)

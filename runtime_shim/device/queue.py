@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from runtime_shim.device.native import checked, vk
+from runtime_shim.device.native import check_result, checked, vk
 from serialization.errors import DeviceLostError
 
 _WAIT_NS = 100_000_000  # Short waits let Python handle Ctrl-C in between.
@@ -27,9 +27,12 @@ class Queue:
         self.submitted = 0
         self.lost = False
 
-    def submit(self, info: Any) -> int:
+    def check_alive(self) -> None:
         if self.lost:
             raise DeviceLostError("the Vulkan device was lost earlier; load the program again")
+
+    def submit(self, info: Any) -> int:
+        self.check_alive()
         if not self._idle_fences:
             with checked("creating a fence"):
                 fence = vk.vkCreateFence(self.device, vk.VkFenceCreateInfo(), None)
@@ -61,10 +64,8 @@ class Queue:
             self._pending.clear()
 
     def _check(self, result: int, doing: str) -> None:
-        if result:
-            self.lost |= result == vk.VK_ERROR_DEVICE_LOST
-            with checked(doing):
-                raise vk.exception_codes.get(result, vk.VkError)
+        self.lost |= result == vk.VK_ERROR_DEVICE_LOST
+        check_result(result, doing)
 
     def close(self) -> None:
         self.drain()

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from runtime_shim.device.adapters import Adapter
-from runtime_shim.device.native import checked, vk
+from runtime_shim.device.native import check_result, vk
 from runtime_shim.device.queue import Queue
 from runtime_shim.device.recording import Command, Recording
 
@@ -42,12 +42,10 @@ class TimedRecording(Recording):
         """By dispatch, of a submit that has ended."""
         ticks = vk.ffi.new("uint64_t[]", self._count)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        with checked("reading timestamps"):
-            result = vk.lib.vkGetQueryPoolResults(
-                self._queue.device, self._queries, 0, self._count, 8 * self._count, ticks, 8, flags
-            )
-            if result:
-                raise vk.exception_codes.get(result, vk.VkError)
+        result = vk.lib.vkGetQueryPoolResults(
+            self._queue.device, self._queries, 0, self._count, 8 * self._count, ticks, 8, flags
+        )
+        check_result(result, "reading timestamps")
         return [(end - start) % self._wrap * self._tick_seconds for start, end in pairwise(ticks)]
 
     def _drop_queries(self) -> None:

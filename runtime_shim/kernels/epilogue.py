@@ -15,6 +15,10 @@ class Activation:
     low: float = -math.inf
     high: float = math.inf
 
+    @classmethod
+    def clamp(cls, low: float | None, high: float | None) -> "Activation":
+        return cls("clamp", -math.inf if low is None else low, math.inf if high is None else high)
+
 
 @dataclass(frozen=True)
 class Epilogue:

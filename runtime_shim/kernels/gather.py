@@ -43,10 +43,8 @@ def put(
 
 def index_along(planner: Planner, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Pick along one axis with a vector of indices that are known to be in range."""
-    offsets = offsets_of(planner, [index], [x.strides[axis]])
+    offsets = offsets_of(planner, [index], [x.strides[axis]]).with_trailing(x.rank - 1 - axis)
     places = x.addresses().with_axis(axis, index.shape, [0])
-    for _ in range(x.rank - 1 - axis):
-        offsets = offsets.unsqueeze(-1)
     return take(planner, planner.empty(places.shape, x.dtype, x.order), x, places, offsets)
 
 

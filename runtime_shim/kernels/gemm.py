@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into, copy_of
 from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
 from runtime_shim.kernels.matrix import Matrix, in_memory_as_float32
@@ -14,6 +13,7 @@ from runtime_shim.planner import MAX_WORK, Planner, as_float32
 from runtime_shim.tensor import F16, F32, Axis, Tensor, merged_axes
 from runtime_shim.weights.packing import PANEL
 from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
 
 _NO_ACTIVATION = Activation("clamp")
 
@@ -51,7 +51,7 @@ def gemm(
     finished product, which is another tensor if the epilogue could not be fused."""
     outer, batch_rank, columns = result.rank - 1, form.batch_rank, result.shape[-1]
     summed = a.shape[outer : a.rank - form.depthwise]
-    per_word = 32 // b.data.storage.encoding.bits
+    per_word = b.data.storage.encoding.per_word
     if (
         a.shape[:outer] != result.shape[:outer]
         or len(summed) != form.tap_rank + 1
@@ -108,7 +108,7 @@ def _step(run: int, most: int, product: Product) -> tuple[int, bool]:
         return min(most, 16), True  # A new length must not need a new pipeline.
     if run <= most and not 0 < group < run:
         return run, False
-    unit = max(4, 32 // b.storage.encoding.bits)
+    unit = max(4, b.storage.encoding.per_word)
     steps = [s for s in range(most, unit - 1, -unit) if not 0 < group < run or group % s == 0]
     if not steps:
         raise UnsupportedError(f"quantisation groups of {group} are not a multiple of {unit}")
@@ -127,7 +127,7 @@ def _dispatch(planner: Planner, piece: Operands, product: Product, variant: Vari
     batch_rank, outer, columns = form.batch_rank, result.rank - 1, result.shape[-1]
     k_axis = outer + form.tap_rank
     run, pitch = a.shape[k_axis], a.strides[k_axis] if form.depthwise else 1
-    per_word = 32 // b.storage.encoding.bits
+    per_word = b.storage.encoding.per_word
     panels, run_words = round_up(columns, PANEL) // PANEL, round_up(run, per_word) // per_word
     operands["b"] = b.with_axis(batch_rank, [panels * PANEL], [b.strides[batch_rank]])
     if form.depthwise:

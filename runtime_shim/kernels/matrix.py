@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into
 from runtime_shim.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Formula, Tensor, dense_strides
 from runtime_shim.weights.packing import PANEL, Panels, Plain
 from runtime_shim.weights.weight import Weight
+from serialization.rounding import round_up
 
 
 @dataclass(frozen=True)

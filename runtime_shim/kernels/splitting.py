@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from runtime_shim.free_list import round_up
 from runtime_shim.planner import Planner
 from runtime_shim.tensor import Axis, Tensor, merged_axes
+from serialization.rounding import round_up
 
 Operands = Mapping[str, Tensor]
 _MAX_THREADS = 1 << 27

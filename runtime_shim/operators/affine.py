@@ -9,11 +9,10 @@ from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
 from runtime_shim.kernels.fold import reduce
 from runtime_shim.operators.registry import operator
 from runtime_shim.planner import Planner
-from runtime_shim.tensor import F32, Encoding, Tensor
+from runtime_shim.tensor import F32, INTEGER_RANGES, Encoding, Tensor
 from serialization.errors import UnsupportedError
 
 _EPSILON = float(np.finfo(np.float32).eps)
-_RANGES = {Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
 
 
 def quantised(
@@ -25,7 +24,7 @@ def quantised(
     low: int | None = None,
     high: int | None = None,
 ) -> Tensor:
-    default = _RANGES.get(dtype, _RANGES[Encoding.I8])
+    default = INTEGER_RANGES[dtype if dtype == Encoding.U8 else Encoding.I8]
     inverse = compute(planner, "reciprocal", F32, scale) if isinstance(scale, Tensor) else 1 / scale
     codes = compute(planner, "quantise", F32, x, inverse, zero_point or 0)
     bounds = default[0] if low is None else low, default[1] if high is None else high
@@ -63,9 +62,7 @@ def dequantize(
 
 
 def _along(x: Tensor, values: Tensor, axis: int) -> Tensor:
-    for _ in range(x.rank - 1 - x.axis(axis)):
-        values = values.unsqueeze(-1)
-    return values
+    return values.with_trailing(x.rank - 1 - x.axis(axis))
 
 
 @operator(*_names("quantize_per_channel", "default"))

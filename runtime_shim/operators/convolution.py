@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import copy_into, copy_of, pad_into, reshape
 from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
 from runtime_shim.kernels.gemm import Form, gemm
@@ -21,6 +20,7 @@ from runtime_shim.planner import Planner
 from runtime_shim.tensor import F32, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
 from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
 
 Sizes = Sequence[int]
 

@@ -39,7 +39,7 @@ def cached_attention(
 
 def rotated(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, pair_axis: int) -> Tensor:
     """`pair_axis`, counted from the end, has size two. A pair (a, b) turns towards (-b, a)."""
-    signs = iota(2, -1, 2).view((2, *[1] * (-1 - pair_axis)), (2, *[0] * (-1 - pair_axis)))
+    signs = iota(2, -1, 2).with_trailing(-1 - pair_axis)
     turned = compute(planner, "product", F32, x.flip(x.axis(pair_axis)), sin, signs)
     result = planner.empty(x.shape, planner.dtype, x.order)
     return compute_into(planner, "fma", result, x, cos, turned)

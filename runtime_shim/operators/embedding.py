@@ -23,14 +23,12 @@ def table_rows(planner: Planner, table: Tensor, valid: Tensor, dtype: Encoding) 
 
 def panel_rows(planner: Planner, data: Tensor, valid: Tensor, dtype: Encoding) -> Tensor:
     """The same from a Matrix's data, each row with its padding to whole words."""
-    per_word, length = 32 // data.storage.encoding.bits, data.shape[-1]
+    per_word, length = data.storage.encoding.per_word, data.shape[-1]
     offsets = compute(planner, "panel_row", I32, valid, PANEL * length, per_word)
     shape = (*valid.shape, length // per_word, per_word)
     places = data.addresses().view(shape, (*[0] * valid.rank, PANEL * per_word, 1))
     whole = data.view([data.storage.size], [1])
-    rows = take(
-        planner, planner.empty(shape, dtype), whole, places, offsets.unsqueeze(-1).unsqueeze(-1)
-    )
+    rows = take(planner, planner.empty(shape, dtype), whole, places, offsets.with_trailing(2))
     return reshape(planner, rows, (*valid.shape, length))
 
 

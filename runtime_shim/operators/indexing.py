@@ -8,7 +8,18 @@ from runtime_shim.kernels.gather import checked, index_along, offsets_of, put, t
 from runtime_shim.operators.copies import writable
 from runtime_shim.operators.registry import aten
 from runtime_shim.planner import Planner
-from runtime_shim.tensor import BOOL, F16, F32, I32, INT_MAX, INT_MIN, Encoding, Tensor, constant
+from runtime_shim.tensor import (
+    BOOL,
+    F16,
+    F32,
+    I32,
+    INT_MAX,
+    INT_MIN,
+    INTEGER_RANGES,
+    Encoding,
+    Tensor,
+    constant,
+)
 from serialization.errors import UnsupportedError
 
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
@@ -29,9 +40,7 @@ def _indexed(
     rest = [axis for axis in range(x.rank) if axis not in given]
     shape, strides = [x.shape[axis] for axis in rest], [x.strides[axis] for axis in rest]
     shape[at:at], strides[at:at] = offsets.shape, [0] * offsets.rank
-    for _ in rest[at:]:
-        offsets = offsets.unsqueeze(-1)
-    return x.addresses().view(shape, strides), offsets
+    return x.addresses().view(shape, strides), offsets.with_trailing(len(rest) - at)
 
 
 @aten("index.Tensor")
@@ -80,8 +89,7 @@ def index_put(
 ) -> Tensor:
     mask = indices[0]
     if len(indices) == 1 and mask and mask.dtype in _MASKS and values.count == 1 and not accumulate:
-        for _ in range(x.rank - mask.rank):
-            mask = mask.unsqueeze(-1)
+        mask = mask.with_trailing(x.rank - mask.rank)
         return compute(planner, "where", planner.dtype, mask, reshape(planner, values, ()), x)
     result = _accumulator(planner, x) if accumulate else writable(planner, x)
     places, offsets = _indexed(planner, result, indices)
@@ -114,8 +122,8 @@ def scatter_add(planner: Planner, x: Tensor, dim: int, index: Tensor, source: Te
 
 
 def _identity(how: str, dtype: Encoding) -> float:
-    small = {BOOL: (0, 1), Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
-    low, high = (-math.inf, math.inf) if dtype.is_float else small.get(dtype, (INT_MIN, INT_MAX))
+    whole = INTEGER_RANGES.get(dtype, (INT_MIN, INT_MAX))
+    low, high = (-math.inf, math.inf) if dtype.is_float else whole
     return {"sum": 0, "prod": 1, "max": low, "min": high}[how]
 
 

@@ -60,7 +60,7 @@ def rms_norm(planner: Planner, x: Tensor, weight: Tensor | None, eps: float) -> 
 
 
 def _per_channel(x: Tensor, values: Tensor) -> Tensor:
-    return values.view((*values.shape, *[1] * (x.rank - 2)), (*values.strides, *[0] * (x.rank - 2)))
+    return values.with_trailing(x.rank - 2)
 
 
 @aten("native_group_norm")

@@ -1,6 +1,5 @@
 """Linear layers and embeddings whose weights stay int8 or int4 on the device."""
 
-from runtime_shim.free_list import round_up
 from runtime_shim.kernels.elementwise import compute, copy_into, pad_into, reshape
 from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
 from runtime_shim.kernels.gather import checked
@@ -18,6 +17,7 @@ from runtime_shim.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
 from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
 
 _ENCODINGS = {Encoding.I8: Encoding.PACKED_I8, Encoding.U8: Encoding.PACKED_I4}
 
@@ -58,7 +58,7 @@ def quantised_product(
     if columns % PANEL or not (aligned and in_memory_as_float32(scales)):
         whole = planner.empty((scales.shape[0], round_up(columns, PANEL)), F32)
         scales = copy_into(planner, whole.narrow(1, 0, columns), scales)
-    if round_up(x.shape[-1], 32 // data.storage.encoding.bits) != depth:
+    if round_up(x.shape[-1], data.storage.encoding.per_word) != depth:
         x = pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
     result = planner.empty((*x.shape[:-1], columns), planner.dtype)
     matrix = Matrix(data.narrow(0, 0, columns), scales, group)

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from serialization.operator_names import canonical_name
+
+__all__ = ["OPERATORS", "Operator", "aten", "canonical_name", "operator"]
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -34,8 +38,3 @@ def operator(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function],
 def aten(*names: str) -> Callable[[Function], Function]:
     """For ATen operators. A name without an overload means `.default`."""
     return operator(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
-
-
-def canonical_name(name: str) -> str:
-    """The prefix only tells ExecuTorch's own runtime to refuse the call."""
-    return name.removeprefix("vkpte.")

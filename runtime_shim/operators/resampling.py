@@ -66,9 +66,7 @@ def upsample_linear(
         position = compute(planner, "clamp", F32, position, 0, last)
         below = compute(planner, "clamp", I32, position, 0, last)
         above = compute(planner, "minimum", I32, compute(planner, "add", I32, below, 1), last)
-        weight = compute(planner, "sub", F32, position, below)
-        for _ in range(x.rank - 1 - axis):
-            weight = weight.unsqueeze(-1)
+        weight = compute(planner, "sub", F32, position, below).with_trailing(x.rank - 1 - axis)
         ends = (index_along(planner, x, axis, index) for index in (below, above))
         x = compute(planner, "lerp", F32, *ends, weight)
     return x if planner.dtype.is_float else compute(planner, "round", F32, x)

@@ -1,6 +1,5 @@
 """The stock exporter's other fused operators: KV caches, rotary embeddings, convolutions."""
 
-import math
 from typing import Any
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, reshape
@@ -111,8 +110,7 @@ def grid_priors(planner: Planner, x: Tensor, stride: int, offset: float) -> Tens
 
 
 def _clamp(low: float | None, high: float | None) -> Epilogue:
-    bounds = -math.inf if low is None else low, math.inf if high is None else high
-    return Epilogue(activation=Activation("clamp", *bounds))
+    return Epilogue(activation=Activation.clamp(low, high))
 
 
 @operator("et_vk.conv_with_clamp.default", "conv_with_clamp.default")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_shim.free_list import round_up
 from runtime_shim.tensor import INT_MAX, INT_MIN, Encoding
+from serialization.rounding import round_up
 
 PANEL = 16
 """Columns of a matrix product's result whose weights are stored side by side."""

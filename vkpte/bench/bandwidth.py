@@ -1,6 +1,6 @@
 """How fast a device reads memory: the ceiling for decoding, which reads every weight per token."""
 
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -41,9 +41,4 @@ def measure(folder: Path, device: str | None) -> dict[str, float]:
 
 
 def _best_rate(read: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_RUNS):
-        started = time.perf_counter()
-        read()
-        times.append(time.perf_counter() - started)
-    return BYTES / min(times)
+    return BYTES / min(timeit.repeat(read, repeat=_RUNS, number=1))

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.constant import Constant
-from vulkan_backend.ir import Tensor
 from vulkan_backend.options import GROUP_SIZE
-from vulkan_backend.quantisation import quantise
+from vulkan_backend.quantisation import dequantised_matrix
 
 
 def dequantised(model: Any, kind: str, group_size: int = GROUP_SIZE) -> Any:
@@ -18,13 +16,3 @@ def dequantised(model: Any, kind: str, group_size: int = GROUP_SIZE) -> Any:
     for weight in {layer.weight for layer in layers}:
         weight.data = dequantised_matrix(weight, kind, group_size)
     return twin
-
-
-def dequantised_matrix(weight: torch.Tensor, kind: str, group_size: int) -> torch.Tensor:
-    source = Tensor(weight.dtype, tuple(weight.shape), constant=Constant.of(weight))
-    stored: Any = quantise(source, kind, group_size)
-    codes = stored.codes.constant.load()
-    if stored.is_packed:
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1).float() - 8
-    scales = stored.scales.constant.load().reshape(-1, len(weight)).t()
-    return codes * scales.repeat_interleave(stored.group, 1)

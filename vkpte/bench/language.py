@@ -19,11 +19,12 @@ from serialization import InputError, VkpteError
 from serialization.generation import METHOD
 from vkpte.bench.dequantised import dequantised
 from vkpte.bench.hot_kernels import hot_kernels
+from vkpte.bench.models import PRETRAINED
 from vkpte.bench.runner_process import RunnerProcess
-from vkpte.bench.speed import FOR_STOCK, PAUSE_S, TOLERANCE, Setting, relative_error
+from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
 from vkpte.causal import checkpoint, export_causal
 
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
+MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
 PROMPT_TOKENS, STEPS = 128, 32
 
@@ -173,11 +174,8 @@ def _interleave(
 ) -> dict[str, Sample]:
     """Medians, after one turn each to warm up."""
     samples: dict[str, list[Sample]] = {kind: [] for kind in turns}
-    for run in range(1 + runs):
-        for kind, turn in turns.items():
-            time.sleep(PAUSE_S)
-            samples[kind].append(turn())
-        progress(run + 1, 1 + runs)
+    for kind, sample in take_turns(turns, 1 + runs, progress):
+        samples[kind].append(sample)
     return {
         kind: {key: statistics.median(sample[key] for sample in taken[1:]) for key in taken[0]}
         for kind, taken in samples.items()

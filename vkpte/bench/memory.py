@@ -78,8 +78,7 @@ class Bench:
             }
         with Model(path, data) as model:
             model.require_data()
-            size = sum(weight.size for weight in weights_of(model))
-            size += sum(source.inline.size for source in model.graphs.values())
+            size = model.inline_bytes + sum(weight.size for weight in weights_of(model))
             if _BASELINE_COPIES * size <= psutil.virtual_memory().available:
                 inline = self._folder / "inline.pte"
                 with atomic_write(inline) as file:

@@ -7,10 +7,11 @@ import torch
 
 from serialization import InputError
 from vkpte.bench.llama_shapes import is_llama
+from vkpte.debugging.nesting import leaves
 from vkpte.sources import load_source
 
 # Name to checkpoint and tokens.
-_PRETRAINED = {
+PRETRAINED = {
     "resnet-50": ("microsoft/resnet-50", None),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 128),
     "vit": ("google/vit-base-patch16-224", None),
@@ -25,7 +26,7 @@ def build(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
         return _mlp(int(match[1] or 16), int(match[2] or 2048))
     if is_llama(name):
         raise InputError(f"{name} is for `bench memory`; time generation with --language-model")
-    checkpoint, length = _PRETRAINED.get(name, (name, None))
+    checkpoint, length = PRETRAINED.get(name, (name, None))
     source = load_source(checkpoint, length=length)
     if source.inputs is None:
         raise InputError(f"{name}: a benchmark needs an eager model, not a traced program")
@@ -44,7 +45,4 @@ def _mlp(layers: int, width: int) -> tuple[Any, dict[str, torch.Tensor]]:
 
 
 def flat_outputs(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        return [result]
-    parts = result.values() if isinstance(result, dict) else result or ()
-    return [tensor for part in parts for tensor in flat_outputs(part)]
+    return [leaf for leaf in leaves(result) if leaf is not None]

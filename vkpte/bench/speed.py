@@ -5,11 +5,11 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ PAUSE_S = 0.05
 # The C++ runtime gets the kernels that its own exporter picks, with no call added for exactness.
 FOR_STOCK: dict[str, Any] = {"target": "stock", "fast_math": True}
 
+Result = TypeVar("Result")
 Timed = Callable[[], tuple[float, list[np.ndarray]]]
 
 
@@ -126,18 +127,24 @@ def _interleave(
     runs: int,
     progress: Callable[[int, int], None],
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Taking turns spreads the machine's drift over all. Every answer is checked."""
+    """Every answer is checked, those of the warm-up too."""
     times: dict[str, list[float]] = {runtime: [] for runtime in runtimes}
     errors = dict.fromkeys(runtimes, 0.0)
-    for turn in range(_WARM_UP_RUNS + runs):
-        for runtime, run in runtimes.items():
+    for runtime, (seconds, outputs) in take_turns(runtimes, _WARM_UP_RUNS + runs, progress):
+        times[runtime].append(seconds)
+        errors[runtime] = max(errors[runtime], relative_error(outputs, expected))
+    return {runtime: taken[_WARM_UP_RUNS:] for runtime, taken in times.items()}, errors
+
+
+def take_turns(
+    runs: Mapping[str, Callable[[], Result]], rounds: int, progress: Callable[[int, int], None]
+) -> Iterator[tuple[str, Result]]:
+    """Taking turns spreads the machine's drift over all."""
+    for done in range(1, rounds + 1):
+        for name, run in runs.items():
             time.sleep(PAUSE_S)
-            seconds, outputs = run()
-            if turn >= _WARM_UP_RUNS:
-                times[runtime].append(seconds)
-            errors[runtime] = max(errors[runtime], relative_error(outputs, expected))
-        progress(turn + 1, _WARM_UP_RUNS + runs)
-    return times, errors
+            yield name, run()
+        progress(done, rounds)
 
 
 def _start_up(files: dict[str, dict[str, Any]], inputs: list[np.ndarray]) -> dict[str, float]:

@@ -18,9 +18,8 @@ import runtime_shim
 from runtime_shim.generation.decoder import Decoder
 from runtime_shim.inputs import arrange
 from serialization import VkpteError
-from serialization.dtypes import ScalarType
 from serialization.generation import METHOD, SETTINGS
-from vkpte.arrays import read_inputs, write_arrays
+from vkpte.arrays import made_up, read_inputs, write_arrays
 from vkpte.bench import llama_shapes, rss
 
 _SAMPLE_S = 0.004
@@ -100,8 +99,8 @@ def _run(
         loaded = mark("after graph build", program.stats.device_bytes)
         program.prepare(method)
         mark("after prepare", program.stats.device_bytes)
-        specs = program.methods[method].inputs
-        arguments = arrange(specs, *given, path) if inputs else [_made_up(spec) for spec in specs]
+        specs = program.signature(method).inputs
+        arguments = arrange(specs, *given, path) if inputs else [made_up(spec) for spec in specs]
         work = partial(program.run, *arguments, method=method)
         if method == METHOD and SETTINGS in program.objects and not inputs:
             work = partial(_generate, program, path)
@@ -133,12 +132,6 @@ def _generate(program: runtime_shim.Program, path: str) -> list[np.ndarray]:
     for _ in range(min(_STEPS, decoder.settings.context - length)):
         logits.append(decoder.feed([int(logits[-1].argmax())]))
     return logits
-
-
-def _made_up(spec: runtime_shim.ValueSpec) -> np.ndarray:
-    if spec.shape is None:
-        raise VkpteError(f"cannot make up the input {spec.name!r}; give it with --inputs")
-    return np.ones(spec.shape, ScalarType[spec.dtype].numpy())
 
 
 def _digest(outputs: list[np.ndarray]) -> str:

@@ -8,14 +8,22 @@ import typer
 
 import runtime_shim
 from runtime_shim.debugging import Capture, predict_memory, profile
-from runtime_shim.debugging.calls import find_method
 from runtime_shim.debugging.captures import is_capture
 from runtime_shim.inputs import arrange, signature_of
 from serialization import InputError
-from serialization.model import Model
+from serialization.model import Model, find_method
 from vkpte import debugging
 from vkpte.arrays import read_inputs
-from vkpte.commands.options import Data, Device, Html, Inputs, Json, MemoryBudget, check_writable
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Html,
+    Inputs,
+    Json,
+    MemoryBudget,
+    Verify,
+    check_writable,
+)
 from vkpte.debugging import Comparison, Error, Row
 from vkpte.debugging.comparing import flat_inputs
 from vkpte.output import note, print_json, print_table, progress, say
@@ -42,13 +50,17 @@ def compare(
     data: Data = None,
     device: Device = None,
     memory_budget: MemoryBudget = None,
-    verify: Annotated[bool, typer.Option(help="Check the file's digests.")] = True,
+    verify: Verify = True,
     as_json: Json = False,
 ) -> None:
     """Name the first operator that differs from the model's. Exits with 1 if there is one."""
     check_writable([html], [model, file, *(data or ()), *(inputs or ())])
-    options: dict[str, Any] = {"data": data or (), "device": device, "memory_budget": memory_budget}
-    options["verify"] = verify
+    options: dict[str, Any] = {
+        "data": data or (),
+        "device": device,
+        "memory_budget": memory_budget,
+        "verify": verify,
+    }
     runs_here = file.suffix != ".npz" and not is_capture(file)
     arguments = None
     if runs_here:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from serialization import ByteRange, FileError, InputError
+from serialization import ByteRange, InputError
+from serialization.atomic import check_target
 from serialization.generation import TOKENIZER
 from vkpte.arrays import read_inputs
 from vkpte.commands.options import Inputs, Json, ShardSize
@@ -56,8 +57,7 @@ def export(
     """Export a model to a .pte file. Example inputs are made up unless --inputs gives them."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
     for path in filter(None, (output, weights)):
-        if not path.parent.is_dir():
-            raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+        check_target(path)
     positional, named = read_inputs(inputs or [])
     if positional and named:
         raise InputError("give the example inputs all by position or all by name")
@@ -80,9 +80,8 @@ def export(
         "group_size": group_size,
         "target": target,
         "fast_math": fast_math,
+        "debug_info": debug_info,
     }
-    options["debug_info"] = debug_info
-
     with progress(f"Loading {source}"):
         from vulkan_backend.options import Options
 
@@ -121,6 +120,8 @@ def _load_plain(source: str, shapes: dict[str, Any]) -> Writer:
     from vkpte.sources import load_source
 
     loaded = load_source(source, **shapes)
+    for line in loaded.notes:
+        note(line)
     return partial(
         vulkan_backend.export, loaded.model, loaded.inputs, dynamic_shapes=loaded.dynamic_shapes
     )

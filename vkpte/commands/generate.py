@@ -12,7 +12,13 @@ import typer
 
 from serialization import InputError
 from serialization.generation import CHAT_TEMPLATE, METHOD
-from vkpte.commands.options import Data, Device, Json, size_option
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Json,
+    MemoryBudget,
+    Verify,
+)
 from vkpte.output import note, printable, progress
 
 if TYPE_CHECKING:
@@ -34,10 +40,10 @@ def generate(
         float | None, typer.Option(help="Sample from this much of the probability.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Make sampling repeatable.")] = None,
-    memory_budget: Annotated[int | None, size_option("Stream weights through this much.")] = None,
+    memory_budget: MemoryBudget = None,
     data: Data = None,
     device: Device = None,
-    verify: Annotated[bool, typer.Option(help="Check each weight's SHA256.")] = True,
+    verify: Verify = True,
     as_json: Json = False,
 ) -> None:
     """Generate text from a prompt, or chat."""

@@ -1,7 +1,6 @@
 """`vkpte inspect`."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,20 +9,26 @@ from runtime_shim.debugging import predict_memory
 from runtime_shim.debugging.calls import call_table
 from serialization import InputError
 from serialization.model import Model
+from serialization.ptd import is_ptd
 from serialization.stock_verdict import stock_verdict
-from vkpte.commands.options import Data, Html, Json, check_writable
+from vkpte.commands.options import (
+    Data,
+    Html,
+    Json,
+    PteOrPtd,
+    check_writable,
+)
 from vkpte.commands.weights import list_weights
 from vkpte.inspection import summarise
 from vkpte.output import print_json, print_table, say, size_text
 from vkpte.reports import Page, Section, write_page
 from vkpte.reports.sentences import memory_lines
-from vkpte.weight_files import is_ptd
 
 _WEIGHTS_SHOWN = 20
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A .pte or .ptd file.")],
+    file: PteOrPtd,
     data: Data = None,
     graph: Annotated[bool, typer.Option("--graph", help="List every delegated call.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="List every weight.")] = False,

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from serialization import FileError, InputError
+from serialization import InputError
+from serialization.atomic import check_target
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
@@ -32,15 +33,15 @@ def check_writable(targets: Iterable[Path | None], sources: Iterable[Path | str]
     """Called before the work, so that its result is not lost, and replaces no other file in use."""
     taken = {os.path.realpath(source) for source in sources}
     for path in filter(None, targets):
-        if path.is_dir():
-            raise FileError(f"{path}: cannot write: it is a folder")
-        if not path.parent.is_dir():
-            raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+        check_target(path)
         if os.path.realpath(path) in taken:
             raise InputError(f"{path} is named twice; give each result a file of its own")
         taken.add(os.path.realpath(path))
 
 
+Pte = Annotated[Path, typer.Argument(help="The .pte file.")]
+PteOrPtd = Annotated[Path, typer.Argument(help="A .pte or .ptd file.")]
+Verify = Annotated[bool, typer.Option(help="Check the file's digest, and each weight's SHA256.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Data = Annotated[
     list[Path] | None,

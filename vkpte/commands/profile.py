@@ -4,17 +4,13 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import runtime_shim
 from runtime_shim import debugging
 from runtime_shim.debugging.calls import CPU, call_table
-from runtime_shim.inputs import ValueSpec
-from serialization import InputError
-from serialization.dtypes import ScalarType
 from serialization.model import Model
-from vkpte.arrays import read_arguments
+from vkpte.arrays import made_up, read_arguments
 from vkpte.commands.options import (
     Data,
     Device,
@@ -23,6 +19,7 @@ from vkpte.commands.options import (
     Json,
     MemoryBudget,
     Method,
+    Pte,
     check_writable,
 )
 from vkpte.output import note, print_json, print_table, progress, say, size_text
@@ -32,11 +29,10 @@ from vkpte.reports.sentences import memory_lines, time_lines
 from vkpte.reports.tables import module_text
 
 _SHOWN = 20
-_MAX_MADE_UP = 1 << 28
 
 
 def profile(
-    file: Annotated[Path, typer.Argument(help="The .pte file.")],
+    file: Pte,
     inputs: Inputs = None,
     method: Method = "forward",
     runs: Annotated[int, typer.Option(min=1, help="Timed runs, after one to warm up.")] = 5,
@@ -53,11 +49,11 @@ def profile(
     with runtime_shim.load(
         file, data=data or (), device=device, memory_budget=memory_budget
     ) as program:
-        specs = program.methods[method].inputs if method in program.methods else ()
+        specs = program.signature(method).inputs
         if inputs or not specs:
-            arguments = read_arguments(program, method, inputs or [])
+            arguments = read_arguments(program, method, inputs or [], file)
         else:
-            arguments = [_made_up(spec) for spec in specs]
+            arguments = [made_up(spec) for spec in specs]
             note("the inputs are made up, at their largest shapes; give real ones with --inputs")
         with progress(f"Profiling {file.name}"):
             result = debugging.profile(program, arguments, method=method, runs=runs)
@@ -77,14 +73,6 @@ def profile(
     say()
     for line in lines:
         say(line)
-
-
-def _made_up(spec: ValueSpec) -> np.ndarray:
-    """Floats are random. Integers are 0, the one index that is always in range."""
-    if spec.shape is None or np.prod(spec.shape, dtype=float) > _MAX_MADE_UP:
-        raise InputError(f"cannot make up the input {spec.name!r}, {spec}; give --inputs")
-    values = np.random.default_rng(0).standard_normal(spec.shape, np.float32)
-    return np.asarray(values * ("float" in spec.dtype), ScalarType[spec.dtype].numpy())
 
 
 def _record(result: debugging.Profile) -> dict[str, Any]:

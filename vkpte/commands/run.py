@@ -10,16 +10,25 @@ import typer
 
 import runtime_shim
 from runtime_shim import debugging
-from runtime_shim.inputs import arrange
-from vkpte.arrays import check_destination, read_inputs, write_arrays
-from vkpte.commands.options import Data, Device, Inputs, Json, MemoryBudget, Method, check_writable
+from vkpte.arrays import check_destination, read_arguments, write_arrays
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Inputs,
+    Json,
+    MemoryBudget,
+    Method,
+    Pte,
+    Verify,
+    check_writable,
+)
 from vkpte.output import note, print_json, print_table, progress, say, size_text
 
 _PREVIEW = 5
 
 
 def run(
-    file: Annotated[Path, typer.Argument(help="The .pte file.")],
+    file: Pte,
     inputs: Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz or .npy.")
@@ -31,7 +40,7 @@ def run(
     capture: Annotated[
         Path | None, typer.Option(help="Save every call's results here, for `vkpte compare`.")
     ] = None,
-    verify: Annotated[bool, typer.Option(help="Check each weight's SHA256.")] = True,
+    verify: Verify = True,
     as_json: Json = False,
 ) -> None:
     """Run a .pte file on inputs from .npy or .npz files."""
@@ -39,10 +48,8 @@ def run(
     with runtime_shim.load(
         file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
     ) as program:
-        if method not in program.methods:
-            program.prepare(method)  # Raises, naming the methods that there are.
-        signature = program.methods[method]
-        arguments = arrange(signature.inputs, *read_inputs(inputs or []), f"{file}: {method!r}")
+        signature = program.signature(method)
+        arguments = read_arguments(program, method, inputs or [], file)
         if output:
             check_destination(output, len(signature.outputs))
         # A method may write to its inputs.

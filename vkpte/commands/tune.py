@@ -1,20 +1,23 @@
 """`vkpte tune`."""
 
 import dataclasses
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 import runtime_shim
 from runtime_shim import tuning
-from vkpte.arrays import read_inputs
-from vkpte.commands.options import Data, Device, Inputs, Json, Method
+from vkpte.arrays import read_arguments
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Inputs,
+    Json,
+    Method,
+    Pte,
+)
 from vkpte.output import note, print_json, print_table, progress, say
 
 
 def tune(
-    file: Annotated[Path, typer.Argument(help="The .pte file.")],
+    file: Pte,
     inputs: Inputs = None,
     method: Method = "forward",
     data: Data = None,
@@ -27,8 +30,7 @@ def tune(
     """
     with runtime_shim.load(file, data=data or (), device=device) as program:
         if inputs:
-            positional, named = read_inputs(inputs)
-            program.run(*positional, method=method, **named)
+            program.run(*read_arguments(program, method, inputs, file), method=method)
         else:
             program.prepare()
         with progress(f"Tuning {file.name}") as advance:

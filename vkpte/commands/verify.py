@@ -2,24 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from serialization import ByteRange, IntegrityError
 from serialization.debug_info import DEBUG_KEY
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import promised_digest
-from serialization.ptd import read_ptd
-from vkpte.commands.options import Data, Json
+from serialization.ptd import is_ptd, read_ptd
+from vkpte.commands.options import Data, Json, PteOrPtd
 from vkpte.output import print_json, print_table, progress, say, size_text
-from vkpte.weight_files import is_ptd
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(help="A .pte or .ptd file.")],
+    file: PteOrPtd,
     data: Data = None,
     as_json: Json = False,
 ) -> None:

@@ -11,22 +11,21 @@ import typer
 from serialization import InputError
 from serialization.model import Model
 from serialization.named_data import is_digest
+from serialization.ptd import is_ptd
 from vkpte import weight_files
-from vkpte.commands.options import Data, Json, ShardSize
+from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
 from vkpte.output import print_json, print_table, progress, say, size_text
 from vkpte.weight_files import Weight, open_weights
 
 app = typer.Typer(no_args_is_help=True, help="List, split out, embed, merge and diff weights.")
 
-Pte = Annotated[Path, typer.Argument(help="The .pte file.")]
-Either = Annotated[Path, typer.Argument(help="A .pte or .ptd file.")]
 PteOutput = Annotated[
     Path, typer.Option("--output", "-o", help="The .pte to write; it may be the input.")
 ]
 
 
 @app.command("list")
-def list_weights(file: Either, data: Data = None, as_json: Json = False) -> None:
+def list_weights(file: PteOrPtd, data: Data = None, as_json: Json = False) -> None:
     """List the weights, with their parameter names."""
     with open_weights(file, data or ()) as weights:
         if as_json:
@@ -59,7 +58,7 @@ def split(
         raise InputError(f"--output is {output}; give a file name")
     destination = _ptd_name(weights or output.with_suffix(".ptd"))
     for path in bases:
-        if not weight_files.is_ptd(path):
+        if not is_ptd(path):
             raise InputError(f"--base {path} is not a .ptd; make one with `vkpte weights split`")
     with Model(file, data or ()) as model, progress("Splitting", in_bytes=True) as advance:
         moved, paths = weight_files.split(model, output, destination, bases, shard_size, advance)
@@ -91,8 +90,8 @@ def merge(
 
 @app.command()
 def diff(
-    old: Either,
-    new: Either,
+    old: PteOrPtd,
+    new: PteOrPtd,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write what only NEW has to this .ptd.")
     ] = None,

@@ -41,7 +41,7 @@ def align(
         return {old.handle: by_handle[old.handle] for old in stored}
 
     theirs, ours = _by_module(stored, prefix), _by_module(traced, "")
-    parents = {m.rpartition(".")[0] for module in ours for m in _lineage(module)}
+    parents = {m.rpartition(".")[0] for module in ours for m in lineage(module)}
     found: dict[int, Operation] = {}
     for module in theirs.keys() & ours.keys():
         old, new = theirs[module], ours[module]
@@ -77,9 +77,10 @@ def _identity(op: Operation, prefix: str) -> tuple[str, str, str]:
     return without_prefix(op.module, prefix), op.operator, op.source
 
 
-def _lineage(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)] if module else []
+def lineage(module: str | None) -> list[str]:
+    """The paths of the module and of each one around it, from the outermost."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
 
 
 def _by_module(operations: Sequence[Operation], prefix: str) -> dict[str, list[Operation]]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import runtime_shim
-from runtime_shim.debugging.captures import Capture, LiveRun, is_capture
+from runtime_shim.debugging.captures import Capture, is_capture
+from runtime_shim.debugging.live_run import LiveRun
 from serialization import InputError
 from serialization.model import Source
 from vkpte.debugging.judge import Judge
@@ -81,7 +82,7 @@ def flat_inputs(inputs: Any, program: runtime_shim.Program, method: str) -> Any:
         return leaves(inputs)
     if isinstance(inputs, Mapping):
         # A file from another exporter numbers its inputs.
-        specs = program.methods[method].inputs if method in program.methods else ()
+        specs = program.signature(method).inputs
         is_numbered = all(spec.name == f"input_{at}" for at, spec in enumerate(specs))
         if is_numbered and "input_0" not in inputs:
             return list(inputs.values())

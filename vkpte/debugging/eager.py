@@ -17,7 +17,6 @@ from runtime_shim.debugging.probe import Stop
 from runtime_shim.inputs import as_array
 from serialization import InputError
 from serialization.debug_info import Operation
-from vkpte.bench.dequantised import dequantised_matrix
 from vkpte.debugging.alignment import align, piece_of, without_prefix, wrapper_prefix
 from vkpte.debugging.evaluation import Evaluation, Rewrite
 from vkpte.debugging.reference import Pass, Subject
@@ -26,6 +25,7 @@ from vulkan_backend.decompose import decompose
 from vulkan_backend.interface import describe
 from vulkan_backend.lowering import prepared
 from vulkan_backend.options import GROUP_SIZE
+from vulkan_backend.quantisation import dequantised_matrix
 from vulkan_backend.quiet import quiet
 from vulkan_backend.signature import read_signature
 

@@ -1,7 +1,7 @@
 """Evaluate an FX graph in eager PyTorch, on demand, holding only what is still to be read."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from serialization import InputError
+from serialization.errors import first_line
 from vulkan_backend import nodes
-from vulkan_backend.capture import first_line
+from vulkan_backend.threads import one_thread
 
 Rewrite = Callable[[list[Any]], None]
 """Changes a call's positional arguments before it runs."""
@@ -74,13 +75,7 @@ class Evaluation:
             ) from error
 
 
-@contextlib.contextmanager
-def _threads_for(args: list[Any]) -> Iterator[None]:
+def _threads_for(args: list[Any]) -> contextlib.AbstractContextManager[None]:
     """After a short call torch's threads spin, which starves a driver that runs on the CPU."""
-    threads = torch.get_num_threads()
     size = sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
-    torch.set_num_threads(threads if size >= _THREADED_ELEMENTS else 1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    return contextlib.nullcontext() if size >= _THREADED_ELEMENTS else one_thread()

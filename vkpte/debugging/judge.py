@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime_shim.debugging.calls import Call
-from runtime_shim.debugging.captures import LiveRun
+from runtime_shim.debugging.live_run import LiveRun
 from runtime_shim.debugging.probe import Stop
 from serialization import InputError
 from vkpte.debugging import tolerances

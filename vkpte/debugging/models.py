@@ -21,9 +21,18 @@ from vulkan_backend.quiet import quiet
 
 def eager_reference(model: Any, subject: Subject, structure: Any = None) -> EagerReference:
     """`structure` is the inputs as the module takes them, if the caller has said."""
-    name = type(model).__name__
-    if isinstance(model, str | os.PathLike):
-        name, model = os.fspath(model), _load(model, subject)
+    if not isinstance(model, str | os.PathLike):
+        return _reference(type(model).__name__, model, subject, structure)
+    name = os.fspath(model)
+    if name.endswith(".pte"):
+        raise InputError(f"{name}: the model comes first, and the .pte file second")
+    source = load_source(name, inputs=None if name.endswith(".pt2") else {})
+    reference = _reference(name, source.model, subject, structure)
+    reference.notes += source.notes
+    return reference
+
+
+def _reference(name: str, model: Any, subject: Subject, structure: Any) -> EagerReference:
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise InputError(
             f"the model is a {name}; give an nn.Module, an ExportedProgram, a .pt2 file, a Hugging "
@@ -35,10 +44,8 @@ def eager_reference(model: Any, subject: Subject, structure: Any = None) -> Eage
     if subject.table.method == METHOD and hasattr(model, "get_output_embeddings"):
         from vkpte.causal.methods import Decode
 
-        model, prefix = (
-            Decode(model, subject.context or int(subject.inputs[-1].max()) + 1),
-            "model.",
-        )
+        context = subject.context or int(subject.inputs[-1].max()) + 1
+        model, prefix = Decode(model, context), "model."
     tensors = [as_tensor(value) for value in subject.inputs]
     if is_nested(structure):
         inputs = _pytree.tree_unflatten(tensors, _pytree.tree_structure(structure))
@@ -47,13 +54,6 @@ def eager_reference(model: Any, subject: Subject, structure: Any = None) -> Eage
     with quiet(), torch.no_grad():
         (program,) = capture(model, inputs, None).values()
     return EagerReference(name, program, subject, prefix)
-
-
-def _load(source: Any, subject: Subject) -> Any:
-    if os.fspath(source).endswith(".pte"):
-        raise InputError(f"{source}: the model comes first, and the .pte file second")
-    is_traced = os.fspath(source).endswith(".pt2")
-    return load_source(source, inputs=None if is_traced else {}).model
 
 
 def _arguments(model: Any, inputs: dict[str, Any], structure: Any) -> Any:

@@ -14,6 +14,7 @@ from runtime_shim.debugging import Footprint, Profile
 from runtime_shim.debugging.calls import CallTable
 from serialization.atomic import atomic_write
 from serialization.byte_range import StrPath
+from serialization.operator_names import short_name
 from vkpte.debugging.results import Comparison
 from vkpte.output import printable
 from vkpte.reports import drawing, tables
@@ -50,7 +51,12 @@ def write_page(path: StrPath, page: Page) -> None:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"text": printable, "module": tables.module_text, "runs": _runs}
+    environment.filters |= {
+        "text": printable,
+        "short": short_name,
+        "module": tables.module_text,
+        "runs": _runs,
+    }
     content = environment.from_string(template).render(
         page=page,
         sections=list(map(_laid_out, page.sections)),

@@ -38,8 +38,7 @@ def output_lines(comparison: Comparison) -> list[str]:
     return [
         f"Output {row.operator!r}: largest error {error.max_error:.2g}, "
         f"SNR {snr_text(error.snr_db)}{' dB' * bool(error.mse)}, cosine {error.cosine:.5f}"
-        + f", {error.nans:,} NaN"
-        * bool(error.nans)
+        + (f", {error.nans:,} NaN" if error.nans else "")
         for row in comparison.outputs
         if (error := row.accumulated)
     ]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from serialization.operator_names import short_name
+from vkpte.debugging.alignment import lineage
 from vkpte.output import size_text
 from vkpte.reports.steps import Step
 
@@ -84,8 +86,7 @@ def operator_table(steps: Sequence[Step]) -> Table:
     def operator(row: tuple[int, Step]) -> str:
         fused = row[1].time.fused if row[1].time else []
         names = [row[1].operator, *fused]
-        short = (name.removeprefix("aten.").removesuffix(".default") for name in names)
-        return " + ".join(short) + " (CPU)" * row[1].on_cpu
+        return " + ".join(map(short_name, names)) + " (CPU)" * row[1].on_cpu
 
     columns = [
         Column("#", lambda row: row[0], str),
@@ -106,13 +107,13 @@ def module_table(steps: Sequence[Step]) -> Table:
     """Every module with all that is inside it."""
     inside: dict[str, list[Step]] = {}
     for step in steps:
-        parts = step.module.split(".") if step.module else []
-        for depth in range(1, len(parts) + 1):
-            inside.setdefault(".".join(parts[:depth]), []).append(step)
-    total = sum(step.time.seconds for step in steps if step.time)
+        for module in lineage(step.module):
+            inside.setdefault(module, []).append(step)
 
-    def seconds(members: list[Step]) -> float:
+    def seconds(members: Sequence[Step]) -> float:
         return sum(step.time.seconds for step in members if step.time)
+
+    total = seconds(steps)
 
     def worst(row: tuple[str, list[Step]]) -> Value:
         errors = (step.errors.own for step in row[1] if step.errors)

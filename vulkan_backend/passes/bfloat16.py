@@ -2,6 +2,7 @@
 
 import torch
 
+from serialization.operator_names import BFLOAT16_BITS
 from vulkan_backend.ir import Call, Graph, Tensor, is_constant
 from vulkan_backend.passes.identities import CASTS
 
@@ -17,10 +18,7 @@ def lower_bfloat16(graph: Graph) -> None:
         if isinstance(value, Tensor) and is_constant(value) and value.dtype == torch.bfloat16
     }
     graph.substitute(widened)
-    calls = [
-        Call("vkpte.bfloat16_bits.default", {"self": bits}, [value])
-        for bits, value in widened.items()
-    ]
+    calls = [Call(BFLOAT16_BITS, {"self": bits}, [value]) for bits, value in widened.items()]
     for call in graph.calls:
         if call.name in CASTS and call.output.dtype == torch.bfloat16:
             source, rounded = call.args["self"], call.output

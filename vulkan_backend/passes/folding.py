@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from serialization.errors import ExportError
+from serialization.errors import ExportError, first_line
 from vulkan_backend.constant import SMALL_BYTES, Constant
 from vulkan_backend.ir import Call, Graph, Tensor, Value, is_constant, map_values
 
@@ -94,7 +94,7 @@ def _evaluate(
     try:
         result = call.evaluate(map_values(args, real.__getitem__))
     except (RuntimeError, IndexError) as error:
-        cause = str(error).partition("\n")[0]
-        message = f"{call.name} in {call.origins[0]} fails on its constant inputs: {cause}"
-        raise ExportError(message) from error
+        raise ExportError(
+            f"{call.name} in {call.origins[0]} fails on its constant inputs: {first_line(error)}"
+        ) from error
     return result[index] if call.returns_list else result

@@ -1,6 +1,6 @@
 """Remove the calls that change nothing, and put back the few that the boundary needs."""
 
-from vulkan_backend.ir import Call, Graph, Tensor
+from vulkan_backend.ir import Call, Graph, Tensor, copy_call
 
 CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _COPIES = (
@@ -24,9 +24,8 @@ def own_outputs(graph: Graph) -> None:
     producers = graph.producers()
     for position, output in enumerate(graph.outputs):
         if isinstance(output, Tensor) and output not in producers:
-            args = {"self": output, "memory_format": None}
-            graph.outputs[position] = output.like()
-            graph.calls.append(Call("aten.clone.default", args, [graph.outputs[position]]))
+            graph.outputs[position] = own = output.like()
+            graph.calls.append(copy_call(output, own))
 
 
 def _passed_through(call: Call) -> Tensor | None:

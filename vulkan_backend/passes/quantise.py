@@ -5,14 +5,11 @@ from typing import Any
 
 import torch
 
+from serialization.stock_rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir import Call, Graph, Tensor, derived, is_constant
 from vulkan_backend.quantisation import Quantised, quantise
 
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
-
-# What the stock operators assume. Other shapes go under our own names, and need no padding.
-_STOCK_OUTPUT_STEP = 4
-_STOCK_EMBEDDING_STEP = 32
 
 
 def quantise_weights(graph: Graph, kind: str, group_size: int) -> None:
@@ -69,7 +66,8 @@ def _linear(call: Call, weight: Quantised) -> list[Call]:
             calls.append(Call("aten.add.Tensor", terms, call.outputs, call.origins))
         return calls
     plain_bias = bias is None or (is_constant(bias) and bias.shape == (outputs,))
-    is_stock = weight.is_packed and plain_bias and outputs % _STOCK_OUTPUT_STEP == 0
+    # Shapes that the stock operator cannot take go under our own name, and need no padding.
+    is_stock = weight.is_packed and plain_bias and outputs % INT4_OUTPUT_STEP == 0
     name = "et_vk.linear_q4gsw.default" if is_stock else "vkpte.linear_quantized.default"
     return [
         Call(name, args | {"group_size": weight.group, "bias": bias}, call.outputs, call.origins)
@@ -84,7 +82,7 @@ def _embedding(call: Call, weight: Quantised, is_tied: bool) -> Call:
         "indices": call.args["indices"],
     }
     # The stock operator wants its scales the other way round from a linear layer's.
-    if is_tied or not weight.is_packed or call.output.shape[-1] % _STOCK_EMBEDDING_STEP:
+    if is_tied or not weight.is_packed or call.output.shape[-1] % INT4_EMBEDDING_STEP:
         return Call("vkpte.embedding_quantized.default", args, call.outputs, call.origins)
     scales = derived(torch.t, weight.scales, dtype=torch.float32, shape=weight.scales.shape[::-1])
     args |= {"scales": scales, "is_linear_weight": True}

@@ -7,11 +7,11 @@ import torch
 
 from vulkan_backend.constant import chunks
 from vulkan_backend.ir import Call, Graph, Tensor, derived, is_constant
+from vulkan_backend.operators import DEQUANTISE
 from vulkan_backend.passes.identities import CASTS
 from vulkan_backend.passes.quantise import only_layers_read, use_quantised
 from vulkan_backend.quantisation import GROUP_STEP, Quantised, assemble, by_rows
 
-_DEQUANTISE = "torchao.dequantize_affine.default"
 _VIEW = "aten.view_copy.default"
 
 
@@ -19,7 +19,7 @@ def lower_torchao(graph: Graph) -> None:
     """Runs before folding, which would turn small codes back into floats."""
     users, found = graph.users(), {}
     for call in graph.calls:
-        if call.name == _DEQUANTISE and only_layers_read(call.output, users[call.output]):
+        if call.name == DEQUANTISE and only_layers_read(call.output, users[call.output]):
             found[call] = _quantised(call)
     kept = {call.output: weight for call, weight in found.items() if weight is not None}
     use_quantised(graph, kept)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from serialization.errors import ExportError
-from vulkan_backend.ir import Call, Graph, Size, Tensor, Value, is_constant, map_values
+from vulkan_backend.ir import Call, Graph, Size, Tensor, Value, copy_call, is_constant, map_values
 from vulkan_backend.options import Options
 from vulkan_backend.passes.folding import computable, fold
 from vulkan_backend.stock.narrow_integers import COMPARISONS, wrapped
@@ -131,6 +131,6 @@ class _Legaliser:
         given = [*self.graph.inputs, *(self._find(state.value) for state in self.graph.states)]
         if value.constant or value in given or value.interface or declared.interface:
             source, value = value, value.like()
-            self.writer.calls.append(Call("aten.clone.default", {"0": source, "1": None}, [value]))
+            self.writer.calls.append(copy_call(source, value))
         value.interface = declared.interface
         return value

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from serialization.vk_graph import ValueList, VkDataType, VkGraph, VkTensor
-from vulkan_backend.stock.placement import PREPACK
-
-_ITEM_BYTES = {VkDataType.BOOL: 1, VkDataType.UINT8: 1, VkDataType.FLOAT16: 2}
+from serialization.dtypes import VK_SCALAR_TYPES
+from serialization.operator_names import PREPACK
+from serialization.vk_graph import VkGraph, VkTensor
 
 
 @dataclass
@@ -20,20 +19,16 @@ class _Allocation:
 def plan_memory(graph: VkGraph) -> None:
     """Inputs, outputs, weights and state keep their own. The runtime sizes each allocation."""
 
-    def leaves(ids: tuple[int, ...]) -> list[int]:
-        values = ((index, graph.values[index]) for index in ids)
-        return [i for at, v in values for i in (v.items if isinstance(v, ValueList) else (at,))]
-
-    last_use = {index: at for at, call in enumerate(graph.chain) for index in leaves(call.args)}
+    last_use = {i: at for at, call in enumerate(graph.chain) for i in graph.leaves(call.args)}
     own = {*graph.input_ids, *graph.output_ids}
     own.update(call.args[-1] for call in graph.chain if call.name == PREPACK)
     allocations: list[_Allocation] = []
     for position, call in enumerate(graph.chain):
-        for index in leaves(call.args[-1:]):
+        for index in graph.leaves(call.args[-1:]):
             tensor = graph.values[index]
             if index in own or not isinstance(tensor, VkTensor):
                 continue
-            nbytes = math.prod(tensor.dims) * _ITEM_BYTES.get(tensor.datatype, 4)
+            nbytes = math.prod(tensor.dims) * VK_SCALAR_TYPES[tensor.datatype].itemsize
             free = [
                 a for a in allocations if a.last_use < position and a.storage == tensor.storage_type
             ]

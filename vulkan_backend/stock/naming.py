@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from serialization.stock_calls import PREFIX, judge, operands
+from serialization.operator_names import PREFIX
+from serialization.stock_calls import judge, operands
 from serialization.vk_graph import VkGraph
 from vulkan_backend import nodes, sizes
 from vulkan_backend.ir import Call, Tensor

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from serialization.errors import ExportError
+from serialization.operator_names import PREPACK
 from serialization.stock_kernels import KERNELS
-from vulkan_backend.ir import Call, Graph, Tensor
+from vulkan_backend.ir import Call, Graph, Tensor, copy_call
 from vulkan_backend.options import Options
 from vulkan_backend.stock.storage import needs_texture, oversize, takes_raw
-
-PREPACK = "et_vk.prepack.default"
 
 _ELEMENTWISE = {
     *("abs", "neg", "exp", "sqrt", "rsqrt", "sigmoid", "tanh", "relu", "clamp", "gelu"),
@@ -78,7 +77,7 @@ class _Placer:
         return self._twins[value, texture]
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
-        self.calls.append(Call("aten.clone.default", {"0": source, "1": None}, [target]))
+        self.calls.append(copy_call(source, target))
         return target
 
     def _stays_in_textures(self, call: Call) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from serialization.errors import ExportError
 from vulkan_backend.ir import Size, Tensor
+from vulkan_backend.nodes import dtype_name
 from vulkan_backend.stock.writer import Dim, Refused, Writer, bound
 
 
@@ -67,6 +68,10 @@ def reshape(w: Writer, x: Tensor, dims: Sequence[Dim]) -> Tensor:
 
 def with_rank(w: Writer, x: Tensor, wanted: int) -> Tensor:
     return reshape(w, x, [*[1] * (wanted - rank(x)), *w.dims(x)])
+
+
+def with_an_axis(w: Writer, x: Tensor) -> Tensor:
+    return with_rank(w, x, rank(x) or 1)
 
 
 def along(w: Writer, x: Tensor, axis: int, wanted: int) -> Tensor:
@@ -180,5 +185,5 @@ def as_tensor(w: Writer, value: Any, dtype: torch.dtype) -> Tensor:
     if dtype.is_floating_point:
         return w.constant(torch.tensor(value, dtype=torch.float64).to(dtype), dtype)
     if dtype != torch.bool and not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
-        raise Refused(f"{value} does not fit {str(dtype).removeprefix('torch.')}")
+        raise Refused(f"{value} does not fit {dtype_name(dtype)}")
     return w.constant(value, dtype)

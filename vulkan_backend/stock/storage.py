@@ -6,6 +6,7 @@ import torch
 
 from serialization.stock_kernels import KERNELS
 from vulkan_backend.ir import Tensor
+from vulkan_backend.nodes import dtype_name
 from vulkan_backend.options import Options
 
 BUFFER_BYTES = 1 << 27
@@ -46,7 +47,7 @@ def oversize(tensor: Tensor, options: Options) -> str | None:
 def unholdable(tensor: Tensor, options: Options) -> str | None:
     """Why a delegate cannot take this tensor or give it."""
     if stored(tensor.dtype) not in HELD:
-        return f"it has no kernels for {str(tensor.dtype).removeprefix('torch.')}"
+        return f"it has no kernels for {dtype_name(tensor.dtype)}"
     if not tensor.numel:
         return "it takes no empty tensor"
     return oversize(tensor.like(stored(tensor.dtype)), options)

@@ -9,15 +9,13 @@ from torch.fx import Graph, Node
 from vulkan_backend import nodes, sizes
 from vulkan_backend.constant import Constant
 from vulkan_backend.ir import Call, Tensor
-from vulkan_backend.operators import family
+from vulkan_backend.operators import DEQUANTISE, family
 from vulkan_backend.options import Options
 from vulkan_backend.reader import declare, evaluator
 from vulkan_backend.stock.legalise import narrowed, rewrite
 from vulkan_backend.stock.naming import can_resize
 from vulkan_backend.stock.storage import unholdable
 from vulkan_backend.stock.writer import Refused, Writer
-
-_DEQUANTISE = "torchao.dequantize_affine.default"
 
 
 def refusal(node: Node, options: Options, constants: Collection[Node] = ()) -> str | None:
@@ -89,7 +87,7 @@ def _try(node: Node, options: Options, constants: Collection[Node]) -> None:
         used = [outputs[user.args[1]] for user in node.users if nodes.is_getitem(user)]
     # Whatever works when sizes may change also works when they may not.
     writer = Writer(options, resized=True)
-    quantised = any(nodes.operator_name(source) == _DEQUANTISE for source in values)
+    quantised = any(nodes.operator_name(source) == DEQUANTISE for source in values)
     writer.checks_weights = not (options.quantize or quantised)
     held = {value: narrowed(writer, value) for value in values.values()}
     rewrite(writer, Call(name, args, outputs, (), outputs is result), held.__getitem__, used)

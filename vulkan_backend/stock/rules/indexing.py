@@ -21,6 +21,7 @@ from vulkan_backend.stock.shapes import (
     span,
     swap,
     take,
+    with_an_axis,
     with_rank,
 )
 from vulkan_backend.stock.writer import Dim, Refused, Writer
@@ -44,7 +45,7 @@ def _select(w: Writer, x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 @rule("gather")
 def _gather(w: Writer, x: Tensor, axis: int, index: Tensor, _sparse: bool) -> Tensor:
-    result = gather(w, with_rank(w, x, rank(x) or 1), axis, with_rank(w, index, rank(index) or 1))
+    result = gather(w, with_an_axis(w, x), axis, with_an_axis(w, index))
     return reshape(w, result, w.dims(index))
 
 

@@ -7,12 +7,12 @@ from vulkan_backend.stock import arithmetic as ar
 from vulkan_backend.stock.arithmetic import F32, add, mul, sub, unary
 from vulkan_backend.stock.rows import as_rows, below_peak, fits_rows, mean, softmax, total
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import along, cast, rank, reshape, swap, with_rank
+from vulkan_backend.stock.shapes import along, cast, rank, reshape, swap, with_an_axis
 from vulkan_backend.stock.writer import Dim, Writer
 
 
 def _along_last(w: Writer, x: Tensor, axis: int) -> Tensor:
-    return swap(w, with_rank(w, cast(w, x, F32), rank(x) or 1), axis, -1)
+    return swap(w, with_an_axis(w, cast(w, x, F32)), axis, -1)
 
 
 @rule("_softmax")

@@ -13,6 +13,9 @@ from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.shapes import as_tensor, cast, rank
 from vulkan_backend.stock.writer import Refused, Writer
 
+_NATIVE = "cos exp hardshrink hardswish leaky_relu log10 rsqrt sigmoid sin sqrt tan"
+_WRONG_POWERS = "its powers are wrong for integers, and for a base that is not positive"
+
 
 def operand(w: Writer, x: Any) -> Tensor:
     """`x` in the dtype that the result is computed in. Half never narrows a wider input."""
@@ -29,9 +32,7 @@ def _native(name: str, w: Writer, x: Tensor, *extra: Any) -> Tensor:
     return unary(w, name, operand(w, x), *extra)
 
 
-for _name in ("cos", "exp", "log10", "rsqrt", "sigmoid", "sin", "sqrt", "tan"):
-    rule(_name)(partial(_native, _name))
-for _name in ("hardswish", "hardshrink", "leaky_relu"):
+for _name in _NATIVE.split():
     rule(_name)(partial(_native, _name))
 rule("log")(lambda w, x: ar.log(w, operand(w, x)))
 rule("log2")(lambda w, x: ar.log(w, operand(w, x), 2))
@@ -116,14 +117,14 @@ def _power(w: Writer, x: Tensor, exponent: Any) -> Tensor:
         return ar.div(w, 1, _power(w, x, -exponent))
     result = w.attempt("aten.pow.Tensor_Scalar", x, exponent, dims=w.dims(x), dtype=x.dtype)
     if result is None or x.dtype == I32:
-        raise Refused("its powers are wrong for integers, and for a base that is not positive")
+        raise Refused(_WRONG_POWERS)
     return result
 
 
 @rule("pow:Scalar")
 def _power_of_number(w: Writer, base: Any, x: Tensor) -> Tensor:
     if isinstance(base, Size) or base <= 0 or base == 1 or not w.result.dtype.is_floating_point:
-        raise Refused("its powers are wrong for integers, and for a base that is not positive")
+        raise Refused(_WRONG_POWERS)
     return ar.binary(w, "pow.Tensor_Tensor", base, operand(w, x))
 
 

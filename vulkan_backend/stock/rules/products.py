@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from vulkan_backend.ir import Size, Tensor, is_constant
 from vulkan_backend.stock import arithmetic as ar
 from vulkan_backend.stock.arithmetic import BOOL, F32, add, compare, mul, where, working
@@ -20,7 +18,7 @@ from vulkan_backend.stock.shapes import (
     reshape,
     swap,
 )
-from vulkan_backend.stock.writer import Dim, Writer
+from vulkan_backend.stock.writer import Dim, Writer, bound
 
 
 def as_matrix(w: Writer, x: Tensor) -> Tensor:
@@ -115,12 +113,12 @@ def _scale(w: Writer, scale: float | None, depth: Dim) -> Any:
     if scale is not None:
         return scale
     if isinstance(depth, Size):
-        return ar.unary(w, "rsqrt", as_tensor(w, depth, torch.float32))
+        return ar.unary(w, "rsqrt", as_tensor(w, depth, F32))
     return depth**-0.5
 
 
 def _stacked(w: Writer, x: Tensor, batch: list[Dim]) -> Tensor:
     matrix = w.dims(x)[-2:]
-    if x.shape[:-2] != tuple(size.bound if isinstance(size, Size) else size for size in batch):
+    if x.shape[:-2] != tuple(map(bound, batch)):
         x = expand(w, x, [*batch, *matrix])
     return reshape(w, x, [w.product(batch), *matrix])

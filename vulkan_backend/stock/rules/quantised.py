@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from serialization.stock_rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir import Tensor, derived, is_constant
+from vulkan_backend.quantisation import expand, nibbles
 from vulkan_backend.stock.arithmetic import F32, add, mul, sub, working
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
@@ -22,8 +24,6 @@ from vulkan_backend.stock.shapes import (
 )
 from vulkan_backend.stock.writer import Writer, bound
 
-_OUTPUT_STEP = 4
-_EMBEDDING_STEP = 32
 # So many fit a texture on every device. In a buffer, its int8 weights lose their signs.
 _INT8_COLUMNS = 16384
 
@@ -55,10 +55,10 @@ def _linear_grouped(
 ) -> Tensor:
     if codes.dtype == torch.int8:
         # It has no kernel for int8 in groups.
-        return linear(w, x, derived(_expanded, codes, scales, dtype=F32, shape=codes.shape), bias)
+        return linear(w, x, derived(expand, codes, scales, dtype=F32, shape=codes.shape), bias)
     x, columns = cast(w, x, working(w, w.result.dtype)), codes.shape[0]
     rows, own_bias = as_matrix(w, x), None
-    if spare := -columns % _OUTPUT_STEP:
+    if spare := -columns % INT4_OUTPUT_STEP:
         shapes = (columns + spare, codes.shape[1]), (scales.shape[0], columns + spare)
         codes = w.derive(
             functional.pad, codes, (0, 0, 0, spare), dtype=codes.dtype, shape=shapes[0]
@@ -71,11 +71,6 @@ def _linear_grouped(
     result = w.write("et_vk.linear_q4gsw.default", *args, dims=dims, dtype=x.dtype)
     result = reshape(w, span(w, result, -1, 0, columns), [*w.dims(x)[:-1], columns])
     return result if bias is None else add(w, result, bias)
-
-
-def _expanded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    by_row = scales.reshape(-1, len(codes)).t().unsqueeze(-1)
-    return (codes.unflatten(1, (by_row.shape[1], -1)) * by_row).flatten(1)
 
 
 @rule("et_vk.embedding_q4gsw")
@@ -95,7 +90,7 @@ def _embedding(w: Writer, codes: Tensor, scales: Tensor, group: int, indices: Te
     """`scales` is a linear layer's, so a tied pair stores its codes once."""
     scales, packed = permute(w, with_rank(w, scales, 2), [1, 0]), codes.dtype == torch.uint8
     width, dims = codes.shape[1] * (1 + packed), w.dims(indices)
-    if packed and width % _EMBEDDING_STEP == 0:
+    if packed and width % INT4_EMBEDDING_STEP == 0:
         return _embedding_int4(w, codes, scales, group, indices)
     table = w.derive(_as_bytes, codes, dtype=torch.uint8, shape=(codes.shape[0], width))
     rows = sub(w, cast(w, take(w, table, 0, indices), F32), 8 if packed else 128)
@@ -108,4 +103,4 @@ def _as_bytes(codes: torch.Tensor) -> torch.Tensor:
     """One unsigned byte for each code, since the runtime can look up and cast those."""
     if codes.dtype == torch.int8:
         return codes.view(torch.uint8) ^ 128
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    return nibbles(codes)

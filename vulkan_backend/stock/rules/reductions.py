@@ -17,7 +17,7 @@ from vulkan_backend.stock.shapes import (
     rank,
     reshape,
     swap,
-    with_rank,
+    with_an_axis,
 )
 from vulkan_backend.stock.writer import Refused, Writer
 
@@ -106,7 +106,7 @@ def _running_sum(w: Writer, x: Tensor, axis: int, _dtype: Any) -> Tensor:
 @rule("sort")
 def _sort(w: Writer, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
     """An element's place is the number that come before it. The runtime's CPU cannot sort."""
-    lines = swap(w, with_rank(w, x, rank(x) or 1), axis, -1)
+    lines = swap(w, with_an_axis(w, x), axis, -1)
     *batch, length = w.dims(lines)
     if lines.shape[-1] > _MAX_SORTED:
         raise Refused(f"it sorts at most {_MAX_SORTED} elements")

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from serialization.operator_names import full_names
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -14,10 +16,7 @@ def rule(names: str) -> Callable[[Function], Function]:
     """`name:A,B` lists overloads. A name without a namespace is ATen's."""
 
     def register(function: Function) -> Function:
-        for entry in names.split():
-            base, _, overloads = entry.partition(":")
-            for overload in (overloads or "default").split(","):
-                RULES[f"{base if '.' in base else 'aten.' + base}.{overload}"] = function
+        RULES.update(dict.fromkeys(full_names(names), function))
         return function
 
     return register

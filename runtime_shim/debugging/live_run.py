@@ -1,0 +1,39 @@
+"""A method on a device, as one side of a comparison or the source of a capture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from runtime_shim.debugging.calls import call_table
+from runtime_shim.debugging.harness import bind
+from runtime_shim.debugging.probe import Visitor, probe
+from runtime_shim.fusion import fuse
+from runtime_shim.program import Program
+from serialization.generation import METHOD, SETTINGS, Settings
+
+
+class LiveRun:
+    """It has the same interface as a `Capture`."""
+
+    def __init__(
+        self, program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]
+    ) -> None:
+        flat = bind(program, method, inputs)
+        self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
+        self.table = call_table(program._model, method)
+        self.origin = program._model.origin
+        info, signature = program.device, program.methods[method]
+        self.device = f"{info.name}, {info.driver}" if info else "CPU"
+        self.input_names = [spec.name for spec in signature.inputs]
+        self.output_names = [spec.name for spec in signature.outputs]
+        self._program = program
+        delegates = program._find(method)[1].delegates
+        self.fuses = any(fused.absorbed for item in delegates for fused in fuse(item.graph))
+        self.context = None
+        """How many tokens a language model's cache holds."""
+        if SETTINGS in program.objects and method == METHOD:
+            self.context = Settings.from_bytes(program.objects[SETTINGS], self.origin).context
+
+    def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:
+        return probe(self._program, self.table.method, self.inputs, visit, fused=fused)

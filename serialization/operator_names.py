@@ -1,0 +1,32 @@
+"""How operators are named in a Vulkan graph, and in the tables that list them."""
+
+from collections.abc import Iterator
+
+PREFIX = "vkpte."
+"""Before an operator's name, it makes the C++ runtime refuse the file. Ours ignores it."""
+
+# Calls that only declare a constant or a buffer.
+PREPACK = "et_vk.prepack.default"
+BFLOAT16_BITS = "vkpte.bfloat16_bits.default"
+STATE = "vkpte.state.default"
+
+
+def overloads(entries: str, default: str = "default") -> Iterator[tuple[str, str]]:
+    """Each name with each of its overloads. `name:A,B` lists two; a bare name has `default`."""
+    for entry in entries.split():
+        base, _, listed = entry.partition(":")
+        for overload in (listed or default).split(","):
+            yield base, overload
+
+
+def full_names(entries: str) -> list[str]:
+    """The same, as a graph has them. A name without a namespace is ATen's."""
+    return [f"{'aten.' * ('.' not in base)}{base}.{kind}" for base, kind in overloads(entries)]
+
+
+def canonical_name(name: str) -> str:
+    return name.removeprefix(PREFIX)
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("aten.").removesuffix(".default")

@@ -1,0 +1,122 @@
+"""The benchmarks' results, for a terminal."""
+
+from typing import Any
+
+from vkpte.output import print_table, say, size_text
+
+_MIB = 2**20
+
+
+def say_machine(machine: dict[str, Any]) -> None:
+    say(f"{machine['device']}, {machine['driver']}, {machine['cpu_cores']} CPU cores")
+
+
+def print_speed(rows: list[dict[str, Any]]) -> None:
+    print_table(
+        [
+            *("Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this"),
+            *(">First answer ms", ">Error", "Note"),
+        ],
+        [
+            (
+                row["model"],
+                row["runtime"],
+                *(f"{row[key] * 1e3:.1f}" for key in ("median_s", "min_s", "max_s")),
+                f"{row['vkpte_ratio']:.2f}",
+                f"{row['first_answer_s'] * 1e3:.0f}" if row["first_answer_s"] else "",
+                f"{row['error']:.1e}",
+                "past the tolerance; " * (not row["right"]) + row["note"],
+            )
+            for row in rows
+        ],
+    )
+
+
+def print_generation(result: dict[str, Any]) -> None:
+    forms = {
+        "prefill_tokens_per_second": ".1f",
+        "decode_tokens_per_second": ".1f",
+        "bandwidth_share": ".0%",
+        "python_share": ".1%",
+        "error": ".1e",
+    }
+    print_table(
+        ["Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Bandwidth", ">Python", ">Error"],
+        [
+            (
+                row["runtime"] + " (past the tolerance)" * (not row.get("right", True)),
+                row["weights"],
+                size_text(row["weight_bytes"]),
+                *(format(row[key], form) if key in row else "" for key, form in forms.items()),
+            )
+            for row in result["results"]
+        ],
+        f"{result['model']}: tokens per second, for a prompt of {result['prompt_tokens']} tokens "
+        f"and {result['steps']} steps",
+    )
+    say("Bandwidth: decode's weight bytes per second, as a share of the limit below.")
+
+
+def print_kernels(kernels: dict[str, list[dict[str, Any]]]) -> None:
+    print_table(
+        ["Model", "Shader", ">Time", ">GFLOP/s", ">GB/s", "Share of its limit"],
+        [
+            (
+                model,
+                row["shader"],
+                f"{row['time_share']:.0%}",
+                f"{row['gflops']:.1f}",
+                f"{row['gbps']:.1f}",
+                f"{row['limit_share']:.0%} of {row['limit']}",
+            )
+            for model, rows in kernels.items()
+            for row in rows
+        ],
+        "vkpte's hot kernels",
+    )
+
+
+def print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
+    for result in results:
+        runs = result["runs"]
+        if runs:
+            print_table(
+                ["Stage", *(f">{run['variant']}" for run in runs)],
+                [
+                    (stages[0]["name"], *map(_stage_text, stages))
+                    for stages in zip(*(run["stages"] for run in runs), strict=True)
+                ],
+                f"{result['model']}: RSS / device memory, in MiB",
+            )
+    print_table(
+        [
+            *("Model", ">Weights", "Measured", ">Peak MiB", ">x weights"),
+            *(">export() ms", ">load() ms", ">Next run ms"),
+        ],
+        [row for result in results for row in _summary_rows(result)],
+        f"Peak RSS. Export: above the built model. Runs: above a trivial model's "
+        f"{size_text(trivial_peak)}, with a warm shader cache. State counts as weights.",
+    )
+
+
+def _stage_text(stage: dict[str, Any]) -> str:
+    return f"{stage['rss'] / _MIB:.1f} / {stage['device_bytes'] / _MIB:.1f}"
+
+
+def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    state = result["state_bytes"]
+    measured = [{"variant": "export", **result["export"]}] if result["export"] else []
+    return [
+        (
+            result["model"],
+            size_text(result["weight_bytes"]) + f" + {size_text(state)}" * bool(state),
+            item["variant"],
+            f"{item['added_rss'] / _MIB:.1f}",
+            "" if item["ratio"] is None else f"{item['ratio']:.3f}",
+            *(
+                f"{item[key] * 1e3:.0f}" if key in item else ""
+                for key in ("seconds", "load_s", "next_run_s")
+            ),
+        )
+        for item in measured + result["runs"]
+    ]
