@@ -3,13 +3,13 @@
 import os
 from unittest import mock
 
-import numpy as np
 import torch
-from torch.utils import _pytree
 
 import runtime_shim
 import vulkan_backend
 from runtime_shim.kernels.variants import VARIANTS
+from serialization.model import Model
+from tests.comparing import assert_matches
 
 # VKPTE_FORCE settings that make one driver take the paths of other devices.
 DEVICES = {
@@ -40,30 +40,6 @@ def load(path, force="", **options):
         return runtime_shim.load(path, **options)
 
 
-def as_numpy(tensor):
-    tensor = torch.as_tensor(tensor).detach()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def assert_matches(outputs, expected, tolerance=2e-5, note=""):
-    """Shape and dtype first. Floats may differ by `tolerance` of their own plus typical size."""
-    expected = _pytree.tree_leaves(expected)
-    assert len(outputs) == len(expected), note
-    for got, want in zip(outputs, map(torch.as_tensor, expected), strict=True):
-        assert (got.shape, got.dtype.name) == (want.shape, str(want.dtype)[6:]), note
-        reference = as_numpy(want)
-        if not want.is_floating_point():
-            np.testing.assert_array_equal(got, reference, err_msg=note)
-            continue
-        relative = max(tolerance, 2 * torch.finfo(want.dtype).eps)
-        sizes = np.abs(reference[np.isfinite(reference)].astype(np.float64))
-        typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
-        absolute = max(relative * typical, 2.0**-126)  # Vulkan may flush subnormals to zero.
-        np.testing.assert_allclose(
-            got.astype(np.float64), reference, relative, absolute, err_msg=note
-        )
-
-
 def check(model, inputs, path, *, tolerance=2e-5, devices=DEVICES, **options):
     """Assert that all of the model runs on the device and is right. Returns the export report."""
     report = vulkan_backend.export(model, inputs, path, **options)
@@ -75,3 +51,15 @@ def check(model, inputs, path, *, tolerance=2e-5, devices=DEVICES, **options):
         with load(path, (DEVICES | VARIANT_DEVICES)[name]) as program:
             assert_matches(program.run(*inputs), expected, tolerance, f"on the {name} device")
     return report
+
+
+def flip_a_bit(path, name):
+    """In place, in the bytes of the named parameter."""
+    with Model(path) as model:
+        key = next(key for key, names in model.metadata.weights.items() if name in names)
+        offset = model.data[key].offset + model.data[key].size // 3
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        (byte,) = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte ^ 4]))

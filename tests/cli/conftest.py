@@ -1,37 +1,11 @@
 import copy
-import json
 import shutil
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 
 import vulkan_backend
-from vkpte.cli import run_app
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def vkpte(capsys):
-    def call(*args):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            run_app([str(arg) for arg in args])
-        return Result(stop.value.code or 0, *capsys.readouterr())
-
-    return call
 
 
 class Classifier(torch.nn.Module):

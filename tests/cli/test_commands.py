@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from serialization.model import Model
+from tests.harness import flip_a_bit
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -47,15 +47,6 @@ def test_inspect_describes_the_file_and_keeps_names_as_text(vkpte):
     assert "float32[2, 64]" in text
     assert "[red]labels" in text
     assert "\x1b" not in text
-
-
-def flip_a_bit(path, name):
-    with Model(path) as model:
-        key = next(key for key, names in model.metadata.weights.items() if name in names)
-        offset = model.data[key].offset
-    content = bytearray(Path(path).read_bytes())
-    content[offset + 5] ^= 1
-    Path(path).write_bytes(content)
 
 
 def test_a_flipped_bit_names_the_parameter(vkpte):

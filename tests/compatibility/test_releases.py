@@ -6,9 +6,9 @@ import pytest
 
 import runtime_shim
 from runtime_shim.generation import Generator
+from tests.comparing import assert_matches
 from tests.compatibility import api
 from tests.compatibility.samples import RELEASES, load_calls
-from tests.harness import assert_matches
 
 SAMPLES = sorted(RELEASES.glob("*/*.pte"))
 

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 import vulkan_backend
 from serialization.inline_layout import write_inline
 from serialization.model import Model
+from tests.comparing import as_numpy
 from tests.compatibility import api
 from tests.compatibility.samples import RELEASES, Call, save_calls
-from tests.harness import as_numpy
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal

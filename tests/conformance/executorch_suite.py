@@ -21,7 +21,7 @@ from executorch.backends.test.suite import operators
 
 import runtime_shim
 import vulkan_backend
-from tests.harness import assert_matches
+from tests.comparing import assert_matches
 
 
 def suite_tests():

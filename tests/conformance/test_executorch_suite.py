@@ -12,10 +12,9 @@ def sample():
     for name in random.Random(0).sample(sorted(TESTS), 36):
         cases = cases_of(name, TESTS[name])
         if cases and eager_answer(*(case := random.Random(name).choice(cases))[:2]) is not None:
-            yield pytest.param(name, case, id=name)
+            yield pytest.param(case, id=name)
 
 
-@pytest.mark.parametrize(("name", "case"), list(sample()))
-def test_sample(name, case, tmp_path):
-    on_cpu = run_case(*case, tmp_path / "m.pte")
-    assert on_cpu == () or "median" in name
+@pytest.mark.parametrize("case", list(sample()))
+def test_sample(case, tmp_path):
+    assert run_case(*case, tmp_path / "m.pte") == ()

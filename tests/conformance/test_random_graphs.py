@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 import vulkan_backend
-from tests.harness import DEVICES, Function, assert_matches, load
+from tests.comparing import assert_matches
+from tests.harness import DEVICES, Function, load
 
 DTYPES = [torch.float32, torch.float32, torch.float16, torch.int64, torch.int32, torch.int8]
 DTYPES += [torch.uint8, torch.bool]

@@ -10,9 +10,8 @@ from serialization import IntegrityError, VkpteError, pte, seal
 from serialization.model import Model
 from serialization.pte_writer import rewrite_pte
 from serialization.segments import Entry
-from tests.cli.conftest import vkpte  # noqa: F401 - a fixture.
+from tests.comparing import assert_matches
 from tests.compatibility.samples import RELEASES, load_calls
-from tests.harness import assert_matches
 
 FOLDER = RELEASES / "0.1.0"
 
@@ -42,7 +41,7 @@ def test_damage_to_the_mark_does_not_turn_the_check_off():
         assert_matches(program.run(*inputs), expected)
 
 
-def test_a_cpu_constant_is_checked_when_it_is_read(tmp_path, vkpte):  # noqa: F811
+def test_a_cpu_constant_is_checked_when_it_is_read(tmp_path, vkpte):
     content = (FOLDER / "cpu.pte").read_bytes()
     values = Model(content).program.methods["forward"].values
     constant = next(v.data for v in values if isinstance(v, pte.Tensor) and v.data)
@@ -54,7 +53,7 @@ def test_a_cpu_constant_is_checked_when_it_is_read(tmp_path, vkpte):  # noqa: F8
         assert "own digest" in vkpte(*command).err
 
 
-def test_verify_says_which_files_have_a_digest(tmp_path, vkpte):  # noqa: F811
+def test_verify_says_which_files_have_a_digest(tmp_path, vkpte):
     path, bare = shutil.copy(FOLDER / "vision.pte", tmp_path), tmp_path / "bare.pte"
     with Model(path) as model:
         entries = [Entry.of(key, model.data[key]) for key in model.needed]

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cli.conftest import vkpte  # noqa: F401 - a fixture.
 from tests.debugging.faults import HOSTILE, nudged
 from vulkan_backend import export
 

@@ -27,7 +27,6 @@ rn = torch.randn
 
 @pytest.fixture
 def path(tmp_path):
-    torch.manual_seed(0)
     return tmp_path / "m.pte"
 
 

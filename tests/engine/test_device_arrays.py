@@ -8,7 +8,8 @@ import vulkan_backend
 from runtime_shim import DeviceArray
 from runtime_shim.device.transfer import Transfer
 from serialization import InputError
-from tests.harness import DEVICES, Function, assert_matches, load
+from tests.comparing import assert_matches
+from tests.harness import DEVICES, Function, load
 
 X = torch.randn(3, 5)
 FIRST, SECOND = Function(lambda x: (x * 2, x.argmax(1))), Function(lambda x, i: x[:, i] + 1)

@@ -15,9 +15,9 @@ from torch import nn
 
 import runtime_shim
 import vulkan_backend
-from serialization import DeviceError, FileError, IntegrityError
-from serialization.errors import DeviceLostError, DeviceMemoryError
-from tests.harness import assert_matches, load
+from serialization import DeviceError, DeviceLostError, DeviceMemoryError, FileError, IntegrityError
+from tests.comparing import assert_matches
+from tests.harness import load
 
 torch.manual_seed(0)
 MODEL = nn.Sequential(nn.Linear(64, 96), nn.Softmax(-1), nn.Linear(96, 64)).requires_grad_(False)

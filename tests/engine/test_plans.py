@@ -6,7 +6,8 @@ import torch.nn.functional as F
 import vulkan_backend
 from runtime_shim.delegate import MAX_PLANS
 from serialization import InputError
-from tests.harness import Function, assert_matches, load
+from tests.comparing import assert_matches
+from tests.harness import Function, load
 
 
 def block(x, w):

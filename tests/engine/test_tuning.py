@@ -8,8 +8,8 @@ import vulkan_backend
 from runtime_shim import tuning
 from runtime_shim.kernels import variants
 from runtime_shim.tuning_cache import add_choices, choices_path
-from tests.harness import assert_matches, load
-from vkpte.cli import run_app
+from tests.comparing import assert_matches
+from tests.harness import load
 
 MODEL, X = nn.Sequential(nn.Linear(24, 20)).requires_grad_(False), torch.randn(9, 24)
 PROBLEM = "1x9x20x24 f32"
@@ -28,10 +28,8 @@ def shaders_of(program):
     return {dispatch.kernel.shader for dispatch in trace.dispatches}
 
 
-def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        run_app(["tune", str(path), "--json"])
-    (result,) = json.loads(capsys.readouterr().out)
+def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, vkpte):
+    (result,) = vkpte("tune", path, "--json").json
     assert (result["problem"], result["wrong"]) == (PROBLEM, [])
     assert {"registers", "shared"} <= result["seconds"].keys()
     with load(path) as program:

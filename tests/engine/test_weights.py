@@ -10,8 +10,8 @@ from torch import nn
 
 import vulkan_backend
 from serialization import FileError, InputError, IntegrityError
-from serialization.model import Model
-from tests.harness import DEVICES, assert_matches, load
+from tests.comparing import assert_matches
+from tests.harness import DEVICES, flip_a_bit, load
 
 WIDTH, LAYERS = 256, 8
 LAYER_BYTES = 4 * WIDTH * (WIDTH + 1)
@@ -27,17 +27,6 @@ def mlp(seed=0, layers=LAYERS):
 def path(tmp_path):
     vulkan_backend.export(mlp(), (X,), tmp_path / "m.pte")
     return tmp_path / "m.pte"
-
-
-def flip_a_bit(path, name):
-    with Model(path) as model:
-        key = next(key for key, names in model.metadata.weights.items() if name in names)
-        offset = model.data[key].offset + 1001
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        byte = file.read(1)[0]
-        file.seek(offset)
-        file.write(bytes([byte ^ 4]))
 
 
 def test_load_reads_no_weight_and_a_run_reads_each_once(path):

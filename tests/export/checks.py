@@ -1,18 +1,17 @@
-"""What the export tests share: a module made from a function, and comparison with eager."""
+"""What the export tests share: a module made from a function, and views into a written file."""
 
 import copy
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 import runtime_shim
 from serialization.byte_range import ByteRange
 from serialization.delegate_blob import read_delegate
 from serialization.metadata import METADATA_KEY, Metadata
 from serialization.pte_reader import read_pte
+from tests.comparing import assert_within
 from vulkan_backend import export
 
 
@@ -37,36 +36,12 @@ def weight(*shape):
     return nn.Parameter(torch.randn(shape))
 
 
-def as_numpy(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    value = value.detach()
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy().copy()
-
-
-def assert_matches(outputs, expected, tolerance=1e-5):
-    """Floats agree within `tolerance` of the largest expected value, and the rest exactly."""
-    expected = tree_leaves(expected)
-    assert len(outputs) == len(expected)
-    for got, want in zip(outputs, expected, strict=True):
-        if not isinstance(want, torch.Tensor):
-            assert got == want
-            continue
-        assert (got.shape, f"torch.{got.dtype}") == (tuple(want.shape), str(want.dtype))
-        want = as_numpy(want)
-        if want.dtype.kind == "f":
-            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-            np.testing.assert_allclose(got.astype(want.dtype), want, rtol=0, atol=tolerance * scale)
-        else:
-            np.testing.assert_array_equal(got, want)
-
-
 def assert_runs_like(model, path, calls, tolerance=1e-5):
     """Make the calls in order on one loaded program, and on the model."""
     with runtime_shim.load(path) as program, torch.no_grad():
         for inputs in calls:
             outputs = program.run(*copy.deepcopy(inputs))
-            assert_matches(outputs, model(*copy.deepcopy(inputs)), tolerance)
+            assert_within(outputs, model(*copy.deepcopy(inputs)), tolerance)
 
 
 def check(folder, model, *inputs, later=(), cpu=(), tolerance=1e-5, dynamic=None, **options):

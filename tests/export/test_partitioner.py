@@ -16,15 +16,8 @@ import runtime_shim
 from serialization.byte_range import ByteRange
 from serialization.errors import InputError, IntegrityError
 from serialization.ptd import read_ptd
-from tests.export.checks import (
-    Model,
-    assert_matches,
-    assert_runs_like,
-    graphs,
-    open_pte,
-    weight,
-    weight_blobs,
-)
+from tests.comparing import assert_within
+from tests.export.checks import Model, assert_runs_like, graphs, open_pte, weight, weight_blobs
 from vulkan_backend import VulkanPartitioner, export
 
 rn = torch.randn
@@ -200,7 +193,7 @@ def test_a_method_that_only_reads_a_buffer_sees_the_other_method_write_it():
     programs = {"add": torch.export.export(add, (x,)), "read": torch.export.export(read, (x,))}
     with runtime_shim.load(lower(programs).to_executorch().buffer) as program:
         program.run(x, method="add")
-        assert_matches(program.run(x, method="read"), (total + x) * x)
+        assert_within(program.run(x, method="read"), (total + x) * x)
 
 
 def test_fused_calls_keep_every_debug_handle():

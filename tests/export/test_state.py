@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import runtime_shim
-from tests.export.checks import Model, assert_matches, check, open_pte
+from tests.comparing import assert_within
+from tests.export.checks import Model, check, open_pte
 from vulkan_backend import export
 
 rn = torch.randn
@@ -108,7 +109,7 @@ def test_export_leaves_the_buffers_alone_and_reset_restores_them(tmp_path):
     with runtime_shim.load(tmp_path / "model.pte") as program:
         program.run(x)
         program.reset()
-        assert_matches(program.run(x), start + x)
+        assert_within(program.run(x), start + x)
 
 
 def run_methods(folder, methods, order):
@@ -118,7 +119,7 @@ def run_methods(folder, methods, order):
     with runtime_shim.load(path) as program:
         for name in order:
             x = rn(3)
-            assert_matches(program.run(x, method=name), eager[name](x))
+            assert_within(program.run(x, method=name), eager[name](x))
 
 
 def test_methods_share_a_buffer_under_different_paths(tmp_path):

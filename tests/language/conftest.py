@@ -1,6 +1,5 @@
 import pytest
 
-from tests.cli.conftest import vkpte  # noqa: F401 - a fixture.
 from tests.language import tiny
 from vkpte.cli import run_app
 

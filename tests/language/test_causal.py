@@ -2,28 +2,14 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 
 import runtime_shim
-from runtime_shim.generation.decoder import Decoder
 from serialization import InputError
 from tests import harness
-from tests.export.checks import assert_matches
 from tests.language import tiny
 from vkpte.causal import export_causal
-
-IDS = np.random.default_rng(0).integers(tiny.VOCABULARY, size=160).tolist()
-
-
-def assert_decodes_like(eager, program, tolerance=1e-4):
-    """Two chunks with padding, then single steps up to the cache's last slot."""
-    expected = eager(torch.tensor([IDS])).logits[0]
-    decoder, fed = Decoder(program, "test"), 0
-    for end in (157, 158, 159, 160):
-        assert_matches([decoder.feed(IDS[fed:end])], expected[end - 1], tolerance)
-        fed = end
 
 
 @pytest.mark.parametrize(
@@ -43,7 +29,7 @@ def test_families(family, dtype, tmp_path):
     assert report.delegated["vkpte.cached_attention.default"] == 2
     assert report.delegated.get("vkpte.rotary.default", 0) == (0 if family == "gpt2" else 4)
     with runtime_shim.load(report.path) as program:
-        assert_decodes_like(eager, program)
+        tiny.assert_decodes_like(eager, program)
         assert program.stats.weight_bytes < 1.15 * size, "the weights were widened or doubled"
 
 
@@ -52,7 +38,7 @@ def test_the_kernels_of_other_devices(device, tmp_path):
     model = tiny.model()
     report = export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)
     with harness.load(report.path, harness.DEVICES[device]) as program:
-        assert_decodes_like(model, program)
+        tiny.assert_decodes_like(model, program)
 
 
 def test_half_precision(tmp_path):
@@ -60,7 +46,7 @@ def test_half_precision(tmp_path):
     with runtime_shim.load(
         export_causal(model, None, tmp_path / "m.pte", **options).path
     ) as program:
-        assert_decodes_like(model, program, 1e-2)
+        tiny.assert_decodes_like(model, program, 1e-2)
 
 
 @pytest.mark.parametrize(

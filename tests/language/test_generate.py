@@ -11,7 +11,7 @@ import torch
 
 from runtime_shim.generation import Generator
 from serialization import InputError
-from tests.export.checks import assert_matches
+from tests.comparing import assert_within
 from tests.language import tiny
 from vkpte.commands.generate import _write
 
@@ -133,7 +133,7 @@ def test_run_uses_the_plain_method(chat, vkpte, tmp_path):
     }
     np.savez(tmp_path / "in.npz", **inputs)
     assert not vkpte("run", chat, "-i", tmp_path / "in.npz", "-o", tmp_path / "out.npy").status
-    assert_matches([np.load(tmp_path / "out.npy")], EAGER(**inputs).logits, 1e-4)
+    assert_within([np.load(tmp_path / "out.npy")], EAGER(**inputs).logits, 1e-4)
 
 
 def test_a_file_without_a_cache(chat, vkpte, tmp_path):

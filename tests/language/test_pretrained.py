@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from runtime_shim.generation import Generator
-from tests.export.checks import assert_matches
+from tests.comparing import assert_within
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import checkpoint, export_causal
@@ -52,4 +52,4 @@ def test_quantised_logits(kind, tmp_path):
             got = generator.program.run(
                 ids[:, start:end], torch.arange(start, end), method="decode"
             )
-            assert_matches(got, expected[:, end - 1], 1e-3)
+            assert_within(got, expected[:, end - 1], 1e-3)

@@ -10,9 +10,9 @@ from torchao import quantization as ao
 
 from serialization import ExportError, InputError
 from tests import harness
-from tests.export.checks import Model, assert_matches, weight_blobs
+from tests.comparing import assert_within
+from tests.export.checks import Model, weight_blobs
 from tests.language import tiny
-from tests.language.test_causal import assert_decodes_like
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vulkan_backend import export
@@ -31,7 +31,7 @@ def layers(width=64, outputs=12):
 def assert_agrees(path, expected, tolerance=1e-5):
     for force in harness.DEVICES.values():
         with harness.load(path, force) as program:
-            assert_matches(program.run(IDS), expected, tolerance)
+            assert_within(program.run(IDS), expected, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_every_variant_takes_quantised_weights(kind, tmp_path):
     report = export(model, (IDS,), tmp_path / "m.pte", quantize=kind)
     for name in harness.VARIANTS:
         with harness.load(report.path, harness.VARIANT_DEVICES[name]) as program:
-            assert_matches(program.run(IDS), dequantised(model, kind)(IDS), 1e-5)
+            assert_within(program.run(IDS), dequantised(model, kind)(IDS), 1e-5)
 
 
 @pytest.mark.parametrize(("kind", "group", "levels"), [("int8", 2048, 254), ("int4", 32, 8)])
@@ -96,7 +96,7 @@ def test_a_language_model_stores_its_tied_pair_once(family, kind, share, tmp_pat
     eager = dequantised(model, kind)
     for force in harness.DEVICES.values():
         with harness.load(report.path, force) as program:
-            assert_decodes_like(eager, program)
+            tiny.assert_decodes_like(eager, program)
             assert program.stats.weight_bytes < share * size
     assert report.weight_bytes < share * size
 
@@ -128,7 +128,7 @@ def test_a_torchao_language_model(tmp_path):
     report = export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)
     assert report.delegated[Q4] == 14
     with harness.load(report.path) as program:
-        assert_decodes_like(eager, program)
+        tiny.assert_decodes_like(eager, program)
 
 
 def test_a_weight_that_something_else_reads_stays_exact(tmp_path):

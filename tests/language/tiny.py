@@ -1,8 +1,12 @@
 """Small language models with random weights, and a byte-level tokenizer for them."""
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from runtime_shim.generation.decoder import Decoder
+from tests.comparing import assert_within
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -51,3 +55,13 @@ def greedy(eager, ids, steps):
     options = {"max_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
     result = eager.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return result[0, ids.shape[1] :].tolist()
+
+
+def assert_decodes_like(eager, program, tolerance=1e-4):
+    """Two chunks with padding, then single steps up to the cache's last slot."""
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=160).tolist()
+    expected = eager(torch.tensor([ids])).logits[0]
+    decoder, fed = Decoder(program, "test"), 0
+    for end in (157, 158, 159, 160):
+        assert_within([decoder.feed(ids[fed:end])], expected[end - 1], tolerance)
+        fed = end

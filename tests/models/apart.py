@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
+from tests.comparing import assert_within
 from vulkan_backend import export
 
 TOLERANCE = 1e-3
@@ -18,6 +18,12 @@ with runtime_shim.load(sys.argv[1]) as program:
         numpy.savez(name + ".out.npz", *program.run(**numpy.load(name)))
 assert "torch" not in sys.modules
 """
+
+
+def assert_sound(outputs, expected, tolerance=TOLERANCE):
+    """A whole model's outputs are also finite and not all zero, or agreeing would mean little."""
+    assert all(np.isfinite(output).all() and output.any() for output in outputs)
+    return assert_within(outputs, expected, tolerance)
 
 
 def check_model(
@@ -35,12 +41,9 @@ def check_model(
     errors = []
     for path, call in calls.items():
         with torch.no_grad():
-            expected = [tensor.numpy() for tensor in tree_leaves(model(**call))]
-        for got, want in zip(np.load(f"{path}.out.npz").values(), expected, strict=True):
-            assert (got.shape, got.dtype) == (want.shape, want.dtype)
-            errors.append(np.abs(got - want).max() / np.abs(want).max())
-    print(f"largest error: {np.max(errors):.1e}")
-    assert np.max(errors) <= tolerance
+            outputs = list(np.load(f"{path}.out.npz").values())
+            errors.append(assert_sound(outputs, model(**call), tolerance))
+    print(f"largest error: {max(errors):.1e}")
     return report
 
 

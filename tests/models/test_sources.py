@@ -7,7 +7,7 @@ import torch
 from serialization.errors import FileError, FormatError, InputError
 from tests.export.checks import assert_runs_like, metadata
 from tests.models.apart import check_model, padded_tokens
-from tests.models.test_architectures import build
+from tests.models.architectures import build
 from vkpte.sources import load_source
 from vulkan_backend import export
 

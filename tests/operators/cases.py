@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 Case = namedtuple("Case", "operator function inputs weights tolerance")
 CASES = {}
-aten = torch.ops.aten
 _random = torch.Generator().manual_seed(0)
 INF, NAN = math.inf, math.nan
 
@@ -54,17 +53,8 @@ UNARY = """abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor isi
 for name in UNARY.split():
     case(name, getattr(torch, name), EDGES)
 case("sign", torch.sign, FINITE)
-for name in [
-    "gelu",
-    "silu",
-    "hardswish",
-    "hardsigmoid",
-    "hardshrink",
-    "softplus",
-    "leaky_relu",
-    "elu",
-    "hardtanh",
-]:
+ACTIVATIONS = "gelu silu hardswish hardsigmoid hardshrink softplus leaky_relu elu hardtanh"
+for name in ACTIVATIONS.split():
     case(name, getattr(F, name), FINITE, tolerance=2e-6)
 case("gelu", partial(F.gelu, approximate="tanh"), FINITE, tolerance=2e-6)
 case("elu", F.selu, (3, 5))
@@ -73,21 +63,8 @@ case("sqrt", torch.sqrt, ints(0, 99, 7))
 case("clamp", lambda x: (x.clamp(min=-1), x.clamp(max=0.5), x.clamp(1, -1)), EDGES)
 case("clamp", lambda x: (x.clamp(-(2**24) - 1, 2**40), x.clamp(max=2**24 + 1)), BIG)
 case("clamp", lambda x, y, z: (x.clamp(y, z), x.clamp(max=y)), (3, 5), (5,), (3, 1))
-for name in [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "maximum",
-    "minimum",
-    "atan2",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-]:
+BINARY = "add sub mul div maximum minimum atan2 eq ne lt le gt ge"
+for name in BINARY.split():
     case(name, getattr(torch, name), EDGES[:19, None], EDGES[:19])
     case(name, getattr(torch, name), ints(-5, 5, 3, 1, 5), SIGNED[:, None].int())
 for name in ["logical_and", "logical_or", "logical_xor"]:
@@ -141,7 +118,7 @@ case("where", lambda x, m: torch.where(m, x, -INF), (3, 5), weights=[bools(5)])
 case("masked_fill", lambda x, m: x.masked_fill(m, -1e9), (3, 5), bools(3, 1))
 TYPES = torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool
 case("_to_copy", lambda x: [x.to(t) for t in TYPES], floats(33, scale=40).abs())
-case("_to_copy", lambda x: [x.to(t) for t in (*TYPES[2:], torch.float32)], BIG * 0 + BIG)
+case("_to_copy", lambda x: [x.to(t) for t in (*TYPES[2:], torch.float32)], BIG)
 case("_to_copy", lambda x: x.half().float(), torch.cat([EDGES, EDGES * 7, EDGES / 3e4]))
 
 case("_to_copy", lambda x: torch.where(x < 1, 0, 8 + x.log().long()), torch.arange(4.0))
@@ -415,3 +392,8 @@ for index, mode in enumerate(("bilinear", "nearest", "bicubic")):
             F.grid_sample, mode=mode, padding_mode=padding, align_corners=(index + turn) % 2 == 0
         )
         case("grid_sampler_2d", sample, (2, 3, 5, 7), floats(2, 4, 6, 2, scale=1.3))
+
+
+_PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", SDPA
+PRODUCTS = [name for name, known in CASES.items() if known.operator in _PRODUCTS]
+"""The cases that have a matrix product."""

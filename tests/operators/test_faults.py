@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 import vulkan_backend
 from serialization import InputError, UnsupportedError
-from tests.harness import Function, assert_matches, load
+from tests.comparing import assert_matches
+from tests.harness import Function, load
 
 X = torch.arange(12.0).view(4, 3)
 INDEXERS = {

@@ -1,13 +1,9 @@
 import pytest
 import torch
 
-import runtime_shim.operators
-import vulkan_backend.operators
 from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
-from tests.operators.cases import CASES
+from tests.operators.cases import CASES, PRODUCTS
 
-_PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", "scaled_dot_product_attention"
-PRODUCTS = [name for name, case in CASES.items() if case.operator in _PRODUCTS]
 FOR_HALVES = ["half", "cooperative"]
 
 
@@ -33,7 +29,3 @@ def test_operator(name, tmp_path):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_every_variant(name, tmp_path):
     run(name, VARIANT_DEVICES, tmp_path)
-
-
-def test_the_runtime_has_every_operator_that_export_writes():
-    assert vulkan_backend.operators.OPERATORS.keys() <= runtime_shim.operators.OPERATORS.keys()

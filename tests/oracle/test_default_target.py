@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harness import Function, assert_matches
+from tests.comparing import assert_matches
+from tests.harness import Function
 from tests.operators.cases import CASES
 from tests.oracle.runtime import Refused
 from vulkan_backend import export

@@ -1,18 +1,15 @@
 """Pretrained models with target="stock", on ExecuTorch's C++ runtime and on ours."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
 import runtime_shim
-from tests.models.apart import TOLERANCE, padded_tokens
+from tests.models.apart import TOLERANCE, assert_sound, padded_tokens
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import checkpoint, export_causal
-from vkpte.sources import load_source
+from vkpte.sources import Source, load_source
 from vulkan_backend import export
 
 pytestmark = pytest.mark.slow
@@ -31,12 +28,8 @@ def assert_close(oracle, report, calls, expected, method="forward", tolerance=TO
     with runtime_shim.load(report.path) as program:
         results["shim"] = [program.run(*inputs, method=method) for inputs in calls]
     for runtime, outputs in results.items():
-        errors = []
-        for got, want in zip(tree_leaves(outputs), tree_leaves(expected), strict=True):
-            assert got.shape == want.shape
-            errors.append(np.abs(got - want.numpy()).max() / want.abs().max().item())
-        print(f"{runtime} {method}: largest error {np.max(errors):.1e}")
-        assert np.max(errors) <= tolerance
+        error = assert_sound(tree_leaves(outputs), expected, tolerance)
+        print(f"{runtime} {method}: largest error {error:.1e}")
 
 
 def check(oracle, folder, source, later=(), data=None, tolerance=TOLERANCE, **options):
@@ -57,17 +50,11 @@ def test_vision(name, data, oracle, tmp_path):
 
 @FILES
 def test_convnext_tiny_with_random_weights(data, oracle, tmp_path):
-    torch.manual_seed(0)
     # With the usual layer scale of 1e-6, a wrong block would go unseen.
     config = transformers.ConvNextConfig(layer_scale_init_value=1.0, num_labels=1000)
     model = transformers.ConvNextForImageClassification(config).eval()
     inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
-    check(
-        oracle,
-        tmp_path,
-        SimpleNamespace(model=model, inputs=inputs, dynamic_shapes=None),
-        data=data,
-    )
+    check(oracle, tmp_path, Source(model, inputs), data=data)
 
 
 @FILES

@@ -12,17 +12,17 @@ from torch.export import Dim
 
 import runtime_shim
 from serialization.stock_verdict import stock_verdict
+from tests.comparing import assert_matches
 from tests.export.checks import Model, open_pte
-from tests.harness import Function, assert_matches
+from tests.harness import Function
 from tests.language import tiny
 from tests.models.apart import padded_tokens
-from tests.operators.cases import CASES
+from tests.operators.cases import CASES, PRODUCTS
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vulkan_backend import VulkanPartitioner, export
 
 rn = torch.randn
-PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", "scaled_dot_product_attention"
 # The C++ runtime has no GPU kernel for empty, bfloat16 or integer products.
 PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2"
 
@@ -34,7 +34,6 @@ def on_shim(path, calls, data=None, method="forward"):
 
 @pytest.fixture(params=["shim", "cpp"])
 def run(request):
-    torch.manual_seed(0)
     return on_shim if request.param == "shim" else request.getfixturevalue("oracle").run
 
 
@@ -53,7 +52,7 @@ def check(run, folder, model, *calls, dynamic=None, cpu=(), like=None, tolerance
 
 def check_case(run, folder, name):
     case = CASES[name]
-    cpu = () if case.operator in PRODUCTS and name not in PRODUCTS_ON_CPU else None
+    cpu = () if name in PRODUCTS and name not in PRODUCTS_ON_CPU else None
     model = Function(case.function, case.weights)
     report = check(run, folder, model, case.inputs, cpu=cpu, tolerance=case.tolerance)
     assert not report.stock.differences

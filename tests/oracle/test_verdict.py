@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 from serialization.stock_verdict import stock_verdict
+from tests.comparing import assert_matches
 from tests.export.checks import Model, open_pte
-from tests.harness import assert_matches
 from tests.oracle.runtime import Failed, Refused
-from tests.stock.conftest import _build_patterns_once  # noqa: F401
 from tests.stock.exporting import stock_export
 
 rn = torch.randn

@@ -14,15 +14,7 @@ from torch._higher_order_ops.map import map as map_rows
 
 import runtime_shim
 from serialization import InputError, MissingDataError, UnsupportedError
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
+from tests.harness import Function
 
 
 def emit(programs, **config):
@@ -31,7 +23,7 @@ def emit(programs, **config):
 
 
 def emit_function(function, *args, dynamic=None):
-    shapes = None if dynamic is None else {"args": dynamic}
+    shapes = None if dynamic is None else {"inputs": dynamic}
     return emit(torch.export.export(Function(function), args, dynamic_shapes=shapes)).buffer
 
 

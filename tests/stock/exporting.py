@@ -1,10 +1,18 @@
 """Files made by ExecuTorch's own Vulkan exporter."""
 
+import functools
+
 import torch
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+from executorch.backends.vulkan.patterns.pattern_registry import fusable_patterns
 from executorch.exir import to_edge_transform_and_lower
 
 from serialization.model import Model
+
+# It traces its fusion patterns again for every partition, which takes seconds.
+for _entry in fusable_patterns.values():
+    if _entry.get_graphs_fn:
+        _entry.get_graphs_fn = functools.cache(_entry.get_graphs_fn)
 
 
 def stock_export(model, inputs, folder, options=None, dynamic_shapes=None):

@@ -6,10 +6,10 @@ A seeded sample runs by default; `pytest tests/stock/test_delegate_suite.py -m "
 import random
 
 import pytest
-import torch
 from executorch.backends.vulkan.test import test_vulkan_delegate as suite
 
 import runtime_shim
+import tests.stock.exporting  # noqa: F401 - speeds the stock exporter up.
 
 
 def _is_active(test):
@@ -39,5 +39,4 @@ class _Module:
 )
 def test_delegate_suite(name, monkeypatch):
     monkeypatch.setattr(suite, "_load_for_executorch_from_buffer", _Module)
-    torch.manual_seed(0)
     getattr(suite.TestVulkanBackend(name), name)()

@@ -19,14 +19,11 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import runtime_shim
 from serialization import UnsupportedError
-from tests.harness import Function, assert_matches
+from tests.comparing import assert_matches
+from tests.harness import Function
+from tests.models.apart import assert_sound
 from tests.stock.exporting import stock_export
 from vkpte.sources import load_source
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def run_stock(model, inputs, folder, expected_call, options=None):
@@ -196,11 +193,9 @@ def test_pretrained(name, tmp_path):
     if "SmolLM2" in name:
         int4(source.model, granularity=PerGroup(32))
     with torch.no_grad():
-        expected = torch.utils._pytree.tree_leaves(source.model(**source.inputs))
+        expected = source.model(**source.inputs)
     path, calls = stock_export(source.model, source.inputs, tmp_path)
     assert ("et_vk.linear_q4gsw.default" in calls) == ("SmolLM2" in name)
     with runtime_shim.load(path) as program:
-        for got, want in zip(program.run(*source.inputs.values()), expected, strict=True):
-            error = np.abs(got - want.numpy()).max() / want.abs().max().item()
-            print(f"{name}: error {error:.1e} of the largest output")
-            assert error <= 1e-3
+        error = assert_sound(program.run(*source.inputs.values()), expected)
+    print(f"{name}: error {error:.1e} of the largest output")
