@@ -94,12 +94,16 @@ def _custom_objects(model: torch.nn.Module) -> list[str]:
 
 
 def _distinct(inputs: Any) -> Any:
-    """Tracing takes one tensor given twice to mean that the two inputs are always the same."""
+    """Tracing takes one tensor given twice to mean that the two inputs are always the same.
+
+    Given a view and its base, it makes the base's sizes dynamic.
+    """
     seen: set[int] = set()
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        repeated = id(tensor) in seen
-        seen.add(id(tensor))
+        base = id(tensor if tensor._base is None else tensor._base)
+        repeated = base in seen
+        seen.add(base)
         return tensor.clone() if repeated else tensor
 
     return torch.utils._pytree.tree_map_only(torch.Tensor, own, inputs)

@@ -72,16 +72,16 @@ _LIMITS = {
 # An ATen name with no overload means `.default`; `name:A,B` lists overloads.
 _FAMILIES = {
     "Unary": """
-        abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor isinf
-        isnan log log10 log1p log2 logical_not neg reciprocal round rsqrt sign sin sinh sqrt tan
-        trunc""",
+        abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf erfc exp expm1 floor
+        isinf isnan log log10 log1p log2 logical_not neg reciprocal round rsqrt sign sin sinh sqrt
+        tan trunc""",
     "Activation": """
         clamp:default,Tensor elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu relu
         sigmoid silu softplus tanh""",
     "Binary": """
         add:Tensor,Scalar sub:Tensor,Scalar mul:Tensor,Scalar
         div:Tensor,Scalar,Tensor_mode,Scalar_mode fmod:Tensor,Scalar remainder:Tensor,Scalar
-        pow:Tensor_Tensor,Tensor_Scalar,Scalar atan2 maximum minimum
+        pow:Tensor_Tensor,Tensor_Scalar,Scalar atan2 copysign:Tensor,Scalar maximum minimum
         bitwise_and:Tensor,Scalar bitwise_or:Tensor,Scalar bitwise_xor:Tensor,Scalar
         logical_and logical_or logical_xor""",
     "Comparison and selection": """
@@ -113,7 +113,7 @@ _FAMILIES = {
     "Indexing": """
         _embedding_bag _embedding_bag_forward_only embedding gather index:Tensor index_put
         index_select scatter:src,value scatter_add scatter_reduce:two""",
-    "Resampling": "grid_sampler_2d upsample_bilinear2d:vec upsample_nearest2d:vec",
+    "Resampling": "grid_sampler_2d grid_sampler_3d upsample_bilinear2d:vec upsample_nearest2d:vec",
     "Quantisation": "torchao.dequantize_affine",
 }
 

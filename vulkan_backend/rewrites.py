@@ -14,6 +14,7 @@ from vulkan_backend.support import refusal, value_refusal
 
 aten = torch.ops.aten
 
+_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 _ASSERTS = (
     aten._assert_async.default,
     aten._assert_async.msg,
@@ -30,6 +31,8 @@ def simplify(graph: Graph) -> None:
             graph.erase_node(node)
         elif node.target is aten.as_strided.default:
             _read_from_storage_order(node)
+        elif node.target in (aten.select.int, aten.select_copy.int):
+            _select_by_tensor(node)
         elif node.target is operator.pow and node.args[1] == 2:
             node.target, node.args = operator.mul, (node.args[0], node.args[0])
         else:
@@ -69,3 +72,14 @@ def _read_from_storage_order(node: Node) -> None:
     if offset is None:
         offset = nodes.example(source).storage_offset()
     node.args, node.kwargs = (flat, *node.args[1:3], offset), {}
+
+
+def _select_by_tensor(node: Node) -> None:
+    """`x[i]`, for a tensor of one integer, is traced as a trip to the host for `i.item()`."""
+    x, dim, position = nodes.arguments(node).values()
+    if getattr(position, "target", None) not in _ITEMS:
+        return
+    index = insert_call(node, aten.view.default, position.args[0], [])
+    index = insert_call(node, aten._to_copy.default, index, dtype=torch.int64)
+    before = [None] * (dim % nodes.example(x).dim())
+    node.replace_all_uses_with(insert_call(node, aten.index.Tensor, x, [*before, index]))

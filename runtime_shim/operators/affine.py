@@ -9,9 +9,10 @@ from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
 from runtime_shim.kernels.fold import reduce
 from runtime_shim.operators.registry import operator
 from runtime_shim.planner import Planner
-from runtime_shim.tensor import F32, INTEGER_RANGES, Encoding, Tensor
+from runtime_shim.tensor import BOOL, F32, INTEGER_RANGES, Encoding, Tensor
 from serialization.errors import UnsupportedError
 
+_ANCHORS = {"ASYMMETRIC": "least", "SYMMETRIC": "zero"}
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -150,20 +151,30 @@ def dequantize_per_token(
 
 
 def _parameters(
-    planner: Planner, x: Tensor, axes: Sequence[int], low: int, high: int, eps: float, centred: bool
+    planner: Planner, x: Tensor, axes: Sequence[int], low: int, high: int, eps: float, anchor: str
 ) -> list[Tensor]:
-    """The scale and zero point that cover each block's values, and zero."""
+    """The scale and zero point that cover each block's values, and zero.
+
+    `anchor` is what gets a fixed code: "zero" the middle one, "least" the lowest, or the "nearer"
+    end of the range its own. The last two differ where `eps` widens the scale.
+    """
     least = compute(planner, "minimum", F32, reduce(planner, x, axes, "min", F32), 0)
     most = compute(planner, "maximum", F32, reduce(planner, x, axes, "max", F32), 0)
-    if centred:
+    if anchor == "zero":
         most = compute(planner, "maximum", F32, most, compute(planner, "neg", F32, least))
         least = compute(planner, "neg", F32, most)
     width = compute(planner, "sub", F32, most, least)
     scale = compute(planner, "maximum", F32, compute(planner, "div", F32, width, high - low), eps)
-    if centred:
+    if anchor == "zero":
         return [scale, compute(planner, "fma", F32, scale, 0, math.trunc((high + low + 1) / 2))]
-    steps = compute(planner, "round", F32, compute(planner, "div", F32, least, scale))
-    zero = compute(planner, "sub", F32, low, steps)
+    below = compute(planner, "div", F32, least, scale)
+    zero = compute(planner, "sub", F32, low, compute(planner, "round", F32, below))
+    if anchor == "nearer":
+        above = compute(planner, "div", F32, most, scale)
+        other = compute(planner, "sub", F32, high, compute(planner, "round", F32, above))
+        leaning = compute(planner, "add", F32, below, above)
+        from_least = compute(planner, "gt", BOOL, leaning, -low - high)
+        zero = compute(planner, "where", F32, from_least, zero, other)
     return [scale, compute(planner, "clamp", F32, zero, low, high)]
 
 
@@ -171,13 +182,13 @@ def _parameters(
 def choose_per_tensor(
     planner: Planner, x: Tensor, low: int, high: int, eps: float, _dtype: None
 ) -> list[Tensor]:
-    found = _parameters(planner, x, range(x.rank), low, high, eps, centred=False)
+    found = _parameters(planner, x, range(x.rank), low, high, eps, "least")
     return [reshape(planner, t, [1] * len(planner.bounds)) for t in found]
 
 
 @operator(*_names("choose_qparams_per_token_asymmetric", "default"))
 def choose_per_token(planner: Planner, x: Tensor, _dtype: None) -> list[Tensor]:
-    return _parameters(planner, x, [x.rank - 1], -128, 127, _EPSILON, centred=False)
+    return _parameters(planner, x, [x.rank - 1], -128, 127, _EPSILON, "nearer")
 
 
 @operator("torchao.choose_qparams_affine.default")
@@ -193,14 +204,12 @@ def choose_per_block(
     *_options: object,
 ) -> list[Tensor]:
     """The file does not give the codes' dtype, so no range means int8, as it does to stock."""
-    if mapping_type not in ("ASYMMETRIC", "SYMMETRIC"):
+    if mapping_type not in _ANCHORS:
         raise UnsupportedError(f"the mapping {mapping_type!r} is not supported")
     blocks = _blocks(x, block_size)
     low, high = -128 if low is None else low, 127 if high is None else high
     inner = range(1, blocks.rank, 2)
-    found = _parameters(
-        planner, blocks, inner, low, high, eps or _EPSILON, mapping_type == "SYMMETRIC"
-    )
+    found = _parameters(planner, blocks, inner, low, high, eps or _EPSILON, _ANCHORS[mapping_type])
     shape = list(blocks.shape[::2])
     if len(planner.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
         shape = [n for n, size in zip(shape, block_size, strict=True) if n > 1 or size == 1]

@@ -17,13 +17,12 @@ from runtime_shim.tensor import BOOL, F16, F32, I64, INT_MAX, INT_MIN, Tensor, c
 
 # Operators whose arguments are their formula's operands, in order, under the same name.
 _DIRECT = """
-    abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1
-    floor floor_divide fmax fmin hardshrink hardsigmoid hardswish isinf isnan leaky_relu log log10
-    log1p log2 logical_and logical_not logical_or logical_xor maximum minimum neg reciprocal round
-    rsqrt sigmoid sign silu sin sinh softplus sqrt tan tanh trunc where.self copysign.Tensor
+    abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp expm1 floor
+    hardshrink hardsigmoid hardswish isinf isnan leaky_relu log log10 log1p log2 logical_and
+    logical_not logical_or logical_xor maximum minimum neg reciprocal round rsqrt sigmoid sign silu
+    sin sinh softplus sqrt tan tanh trunc where.self copysign.Tensor copysign.Scalar
     bitwise_and.Tensor bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar
-    bitwise_xor.Tensor bitwise_xor.Scalar bitwise_left_shift.Tensor bitwise_right_shift.Tensor
-    bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar
+    bitwise_xor.Tensor bitwise_xor.Scalar
     div.Tensor div.Scalar fmod.Tensor fmod.Scalar mul.Tensor mul.Scalar
     remainder.Tensor remainder.Scalar pow.Tensor_Tensor pow.Scalar
 """
@@ -125,7 +124,7 @@ def elu(planner: Planner, x: Tensor, alpha: float, scale: float, input_scale: fl
     return y if scale == 1 else compute(planner, "mul", planner.dtype, y, scale)
 
 
-@aten("masked_fill.Scalar", "masked_fill.Tensor")
+@aten("masked_fill.Scalar")
 def masked_fill(planner: Planner, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return compute(planner, "where", planner.dtype, mask, value, x)
 

@@ -105,7 +105,7 @@ def _maxima(planner: Planner, x: Tensor, passes: Sequence[_Pass]) -> list[Tensor
 
 
 def _register(spatial: int) -> None:
-    @aten(f"max_pool{spatial}d", f"max_pool{spatial}d_with_indices")
+    @aten(f"max_pool{spatial}d_with_indices", *["max_pool2d"] * (spatial == 2))
     def max_pool(
         planner: Planner,
         x: Tensor,

@@ -36,22 +36,17 @@ def _register_fold(how: str, *names: str, mean: bool = False) -> None:
         return _dropped(reduce(planner, x, axes, how, planner.dtype, mean), axes, keepdim)
 
 
-_register_fold("sum", "sum.dim_IntList", "sum")
+_register_fold("sum", "sum.dim_IntList")
 _register_fold("sum", "mean.dim", "mean", mean=True)
 _register_fold("prod", "prod.dim_int", "prod")
 _register_fold("max", "amax", "max")
 _register_fold("min", "amin", "min")
 
 
-def _register_test(name: str, how: str) -> None:
-    @aten(name, f"{name}.dim", f"{name}.dims")
-    def test(planner: Planner, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        axes = [] if dim == [] else _axes(x, dim)
-        return _dropped(reduce(planner, cast(planner, x, BOOL), axes, how, BOOL), axes, keepdim)
-
-
-_register_test("any", "sum")
-_register_test("all", "prod")
+@aten("any", "any.dim", "any.dims")
+def any_(planner: Planner, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    axes = [] if dim == [] else _axes(x, dim)
+    return _dropped(reduce(planner, cast(planner, x, BOOL), axes, "sum", BOOL), axes, keepdim)
 
 
 def _register_extreme(how: str) -> None:
@@ -123,13 +118,6 @@ def sort(planner: Planner, x: Tensor, dim: int, descending: bool) -> list[Tensor
                     descending=int(descending),
                 )
     return [tensor.move(-1, dim) for tensor in operands.values()]
-
-
-@aten("sort.stable")
-def stable_sort(
-    planner: Planner, x: Tensor, stable: bool | None, dim: int, descending: bool
-) -> list[Tensor]:
-    return sort(planner, x, dim, descending)
 
 
 @aten("topk")

@@ -31,7 +31,7 @@ def _resized(
     return axes
 
 
-@aten("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
+@aten("upsample_nearest2d.vec")
 def upsample_nearest(
     planner: Planner,
     x: Tensor,
@@ -48,7 +48,7 @@ def upsample_nearest(
     return x
 
 
-@aten("upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec")
+@aten("upsample_bilinear2d.vec")
 def upsample_linear(
     planner: Planner,
     x: Tensor,

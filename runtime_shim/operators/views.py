@@ -10,7 +10,7 @@ from runtime_shim.planner import Planner
 from runtime_shim.tensor import Tensor
 
 
-@aten("alias_copy", "clone", "detach_copy", "_to_copy")
+@aten("alias_copy", "clone", "_to_copy")
 @operator("dim_order_ops._clone_dim_order.default", "dim_order_ops._to_dim_order_copy.default")
 @operator("et_vk.prepack.default")
 def same(planner: Planner, x: Tensor, *_placement: object) -> Tensor:

@@ -44,9 +44,3 @@ int power_of_int(int base, int exponent, bool wide) {
     }
     return product;
 }
-
-int shift_left(int a, int by, bool wide) {
-    int shifted = uint(by) < 32u ? a << by : 0;
-    if (wide && uint(by) < 64u && shifted >> min(by, 31) != a) fail(OVERFLOW, 0, 0);
-    return shifted;
-}

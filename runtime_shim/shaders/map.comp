@@ -41,13 +41,10 @@ float of_floats(float a, float b, float c) {
     case OP_ERF: return erf_of(a);
     case OP_ERFC: return erfc_of(a);
     case OP_EXP: return exp_of(a);
-    case OP_EXP2: return pow_of(2.0, a);
     case OP_EXPM1: return expm1_of(a);
     case OP_FLOOR: return floor(a);
     case OP_FLOOR_DIVIDE: return floor_divide(a, b);
     case OP_FMA: return a * b + c;
-    case OP_FMAX: return is_nan(a) ? b : is_nan(b) ? a : max(a, b);
-    case OP_FMIN: return is_nan(a) ? b : is_nan(b) ? a : min(a, b);
     case OP_FMOD: return fmod_of(a, b);
     case OP_GE: return float(a >= b);
     case OP_GELU: return gelu(a);
@@ -116,10 +113,8 @@ int of_ints(int a, int b, int c) {
     case OP_ABS: return a < 0 ? subtract_ints(0, a, WIDE) : a;
     case OP_ADD: return add_ints(a, b, WIDE);
     case OP_BITWISE_AND: return a & b;
-    case OP_BITWISE_LEFT_SHIFT: return shift_left(a, b, WIDE);
     case OP_BITWISE_NOT: return result_encoding == BOOL ? a ^ 1 : ~a;
     case OP_BITWISE_OR: return a | b;
-    case OP_BITWISE_RIGHT_SHIFT: return a >> min(uint(b), 31u);
     case OP_BITWISE_XOR: return a ^ b;
     case OP_CLAMP: return min(max(a, b), c);
     case OP_EQ: case OP_MATCHES: return int(a == b);
@@ -132,8 +127,8 @@ int of_ints(int a, int b, int c) {
     case OP_INDEX_STEP: return a == INT_MIN || c == INT_MIN ? INT_MIN : a * b + c;
     case OP_LE: return int(a <= b);
     case OP_LT: return int(a < b);
-    case OP_MAXIMUM: case OP_FMAX: return max(a, b);
-    case OP_MINIMUM: case OP_FMIN: return min(a, b);
+    case OP_MAXIMUM: return max(a, b);
+    case OP_MINIMUM: return min(a, b);
     case OP_MUL: return multiply_ints(a, b, WIDE);
     case OP_NE: return int(a != b);
     case OP_NEG: return subtract_ints(0, a, WIDE);

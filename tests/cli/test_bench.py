@@ -25,6 +25,11 @@ def test_speed_times_both_runtimes(vkpte):
     assert ours["kernels"][0]["shader"].startswith("gemm")
 
 
+def test_the_tables_are_printed(vkpte):
+    speed = vkpte("bench", "speed", "-m", "mlp-1x8", "--runs", 1, "--no-ncnn")
+    assert all(word in speed.out for word in ("Median ms", "eager", "hot kernels", "Limits"))
+
+
 def test_speed_refuses_to_time_a_wrong_answer(vkpte, monkeypatch):
     monkeypatch.setattr(runtime_shim.Program, "run", lambda *_, **__: [np.full((1, 8), np.nan)])
     result = vkpte("bench", "speed", "-m", "mlp-1x8", "--runs", 1, "--no-ncnn")

@@ -59,6 +59,7 @@ def test_diff_and_merge(vkpte, assert_runs):
         "head.weight": "changed",
         "head.bias": "changed",
     }
+    assert "2 same, 2 changed, 0 added" in vkpte("weights", "diff", "base.pte", "tuned.pte").out
     merged = vkpte(
         "weights", "merge", "base.pte", "delta.ptd", "base.pte", "-o", "all.ptd", "--json"
     )

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -51,3 +52,14 @@ def test_a_fast_but_wrong_variant_cannot_win(path, monkeypatch):
         program.prepare()
         (result,) = tuning.tune(program)
     assert result.wrong == ["broken"] != [result.winner]
+
+
+def test_the_command_takes_an_input_of_any_name(path, tmp_path, vkpte):
+    class Named(nn.Linear):
+        def forward(self, method):
+            return super().forward(method)
+
+    vulkan_backend.export(Named(24, 20), (X,), path)
+    np.savez(tmp_path / "in.npz", method=X)
+    result = vkpte("tune", path, "-i", tmp_path / "in.npz")
+    assert (result.status, PROBLEM in result.out) == (0, True)

@@ -171,9 +171,13 @@ def test_plain_values_in_and_out(tmp_path):
     check(tmp_path, Model(lambda m, x, n, unused: (x * n, None, 7, x, x)), rn(3), 2, rn(2))
 
 
-def test_one_example_given_twice_is_still_two_inputs(tmp_path):
-    x = rn(3)
-    check(tmp_path, Model(lambda m, a, b: a - 2 * b), x, x, later=[(rn(3), rn(3))])
+@pytest.mark.parametrize(
+    "share", [lambda x: (x, x), lambda x: (x[:, None], x), lambda x: (x, x[None]), torch.unbind]
+)
+def test_examples_that_share_memory_are_still_two_inputs(share, tmp_path):
+    inputs = share(rn(2, 2))
+    later = [tuple(rn(x.shape) for x in inputs)]
+    check(tmp_path, Model(lambda m, a, b: a - 2 * b), *inputs, later=later)
 
 
 def test_an_exported_program_is_left_as_it_was(tmp_path):

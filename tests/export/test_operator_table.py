@@ -4,7 +4,10 @@ from pathlib import Path
 
 import torch
 import torchao.quantization  # noqa: F401 - registers its operators.
+from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 
+from runtime_shim.operators import OPERATORS as IMPLEMENTED
+from serialization.stock_operators import GPU_OPERATORS
 from vulkan_backend import operator_docs
 from vulkan_backend.operators import OPERATORS
 
@@ -21,6 +24,12 @@ def test_every_name_is_a_torch_operator():
 
 
 def test_the_runtime_implements_every_operator():
-    from runtime_shim.operators import OPERATORS as implemented
+    assert sorted(set(OPERATORS) - set(IMPLEMENTED)) == []
 
-    assert sorted(set(OPERATORS) - set(implemented)) == []
+
+def test_the_runtime_has_no_aten_operator_that_no_exporter_writes():
+    stock = {getattr(op, "__name__", op) for op in vulkan_supported_ops} | GPU_OPERATORS
+    unwritten = set(IMPLEMENTED) - set(OPERATORS) - stock
+    # The stock exporter passes these checks through without listing them.
+    checks = ["aten._assert_scalar.default", "aten.sym_constrain_range_for_size.default"]
+    assert sorted(name for name in unwritten if name.startswith("aten.")) == checks

@@ -1,5 +1,6 @@
 """VulkanPartitioner under ExecuTorch's own entry points, and ExecuTorch's readers on our files."""
 
+import copy
 import hashlib
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from tests.export.checks import Model, assert_runs_like, graphs, open_pte, weigh
 from vulkan_backend import VulkanPartitioner, export
 
 rn = torch.randn
+NAMED_BUFFERS = exir.ExecutorchBackendConfig(emit_mutable_buffer_names=True)
 
 
 def lower(program, precision="fp32", **options):
@@ -194,6 +196,22 @@ def test_a_method_that_only_reads_a_buffer_sees_the_other_method_write_it():
     with runtime_shim.load(lower(programs).to_executorch().buffer) as program:
         program.run(x, method="add")
         assert_within(program.run(x, method="read"), (total + x) * x)
+
+
+def test_a_buffer_passes_between_the_device_and_the_host():
+    """A method that returns the buffer must hold it on the host."""
+    total = torch.tensor([1, 2, 3])
+    methods = {
+        "device": Model(lambda m, x: m.total.add_(x) * 2, total=total),
+        "host": Model(lambda m, x: m.total.mul_(x), total=total),
+    }
+    x, eager = torch.tensor([2, 5, 7]), copy.deepcopy(methods)
+    programs = {name: torch.export.export(model, (x,)) for name, model in methods.items()}
+    content = lower(programs).to_executorch(NAMED_BUFFERS).buffer
+    with runtime_shim.load(content) as program:
+        for name in ("device", "host", "device", "host", "host", "device"):
+            assert_within(program.run(x, method=name), eager[name](x))
+        assert program.stats.state_bytes > 0
 
 
 def test_fused_calls_keep_every_debug_handle():

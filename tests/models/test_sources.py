@@ -1,8 +1,11 @@
 """load_source, on folders and files that the tests make."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from serialization.errors import FileError, FormatError, InputError
 from tests.export.checks import assert_runs_like, metadata
@@ -83,3 +86,14 @@ def test_mistakes(name, options, kind, message, folders):
     (folders / "junk.pt2").write_bytes(b"junk")
     with pytest.raises(kind, match=message):
         load_source(folders / name, **options)
+
+
+def test_weights_that_a_checkpoint_lacks_are_named(folders, tmp_path, vkpte):
+    assert load_source(folders / "Dinov2").notes == ()
+    for name in ("Dinov2", "Llama"):
+        path = shutil.copytree(folders / name, tmp_path / name) / "model.safetensors"
+        save_file({k: t for k, t in load_file(path).items() if "norm.weight" not in k}, path)
+        result = vkpte("export", path.parent, "-o", tmp_path / "m.pte")
+        assert "the checkpoint lacks" in result.err
+        assert "norm.weight'" in result.err
+        assert result.status == (name == "Llama")  # It needs all of them to generate.

@@ -394,6 +394,44 @@ for index, mode in enumerate(("bilinear", "nearest", "bicubic")):
         case("grid_sampler_2d", sample, (2, 3, 5, 7), floats(2, 4, 6, 2, scale=1.3))
 
 
+# Forms that take a path of their own
+case("erfc", torch.erfc, EDGES)
+case("copysign", lambda x, y: (1 / x.copysign(y), y.copysign(-2)), EDGES[:17, None], EDGES[:17])
+case("copysign", torch.copysign, SIGNED[:, None], SIGNED)
+case("round", lambda x: (x.round(), x.floor(), x.trunc()), BIG)
+case("pow", lambda x: (x**4, x**-5, x**0), (3, 5))
+case("_to_copy", lambda x: x.bool(), ints(0, 3, 9, dtype=torch.uint8) * 127)
+case("cat", lambda x, y: torch.cat([x, y], 1), bools(2, 3), bools(2, 4))
+case("cat", lambda x, y: torch.cat([x, y], 2), (2, 1, 3, 2, 3), (2, 1, 2, 2, 3))
+case("copy", lambda x, y: x.clone().copy_(y) + x, (3, 5), ints(-9, 9, 5))
+case("unfold_copy", lambda x: x.unfold(0, 1, 1), ())
+case("sort", lambda x: (*x.sort(), *x.median(0), x.cumsum(0)), ())
+case("index_select", lambda x, i: x.index_select(0, i), (), torch.tensor([0]))
+case(
+    "index",
+    lambda x, i: (x[i], x[:, i - 1] * 2, x[x.sum(1).argmax(), i], x.select(-1, i.int().item())),
+    (4, 5),
+    torch.tensor(-2),
+)
+case("scatter", lambda x, i, v: x.scatter(1, i, v), (3, 7), ints(0, 7, 3, 0), (3, 5))
+case("_softmax", lambda x: x.softmax(1), (0, 3))
+case("rms_norm", lambda x: F.rms_norm(x, (13,), None, 1e-3), (2, 1, 3, 2, 13))
+case("bmm", lambda x, y: x @ y.expand(3, -1, -1), (3, 4, 5), (1, 5, 19))
+case(SDPA, sdpa, (2, 3, 5, 6), (1, 3, 7, 6), (1, 3, 7, 9))
+case(SDPA, sdpa, (1, 2, 4), (1, 333, 4), (1, 333, 4), bools(2, 333))
+case("convolution", partial(F.conv_transpose2d, stride=2), (1, 3, 4, 5), (3, 2, 3, 2))
+case("avg_pool3d", lambda x: F.avg_pool3d(x, 2, divisor_override=3), (1, 2, 3, 5, 4))
+case("max_pool2d_with_indices", lambda x: F.max_pool2d(x, 2, return_indices=True), TIES.int())
+case(
+    "_embedding_bag_forward_only",
+    lambda i, o, s, w: F.embedding_bag(i, w, o, mode="sum", per_sample_weights=s),
+    *(ints(0, 5, 11), torch.tensor([0, 3, 3, 9]), (11,)),
+    weights=[(5, 7)],
+)
+for mode, padding in (("bilinear", "zeros"), ("bilinear", "reflection"), ("nearest", "border")):
+    sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=False)
+    case("grid_sampler_3d", sample, (2, 3, 4, 5, 7), floats(2, 3, 2, 5, 3, scale=1.3))
+
 _PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", SDPA
 PRODUCTS = [name for name, known in CASES.items() if known.operator in _PRODUCTS]
 """The cases that have a matrix product."""

@@ -14,6 +14,7 @@ X = torch.arange(12.0).view(4, 3)
 INDEXERS = {
     "embedding": lambda i, x: F.embedding(i, x),
     "index": lambda i, x: x[i],
+    "select": lambda i, x: x[i[1]],
     "index_select": lambda i, x: x.index_select(0, i),
     "gather": lambda i, x: x.gather(0, i[:, None]),
     "scatter": lambda i, x: x.scatter(0, i[:, None], 5.0),

@@ -27,6 +27,11 @@ rn = torch.randn
 PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2"
 
 
+# It has no kernel at all for these.
+ABSENT = "copysign", "erfc", "grid_sampler_3d"
+TABLE = [name for name, case in CASES.items() if case.operator not in ABSENT]
+
+
 def on_shim(path, calls, data=None, method="forward"):
     with runtime_shim.load(path) as program:
         return [program.run(*inputs, method=method) for inputs in calls]
@@ -58,17 +63,24 @@ def check_case(run, folder, name):
     assert not report.stock.differences
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", TABLE)
 def test_the_table_on_cpp(name, oracle, tmp_path):
     check_case(oracle.run, tmp_path, name)
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (at % 6 > 0)) for at, name in enumerate(CASES)],
+    [pytest.param(name, marks=[pytest.mark.slow] * (at % 6 > 0)) for at, name in enumerate(TABLE)],
 )
 def test_the_table_on_the_shim(name, tmp_path):
     check_case(on_shim, tmp_path, name)
+
+
+@pytest.mark.parametrize("operator", ABSENT)
+def test_an_operator_that_cpp_lacks_is_named(operator, tmp_path):
+    case = CASES[f"{operator}-0"]
+    report = export(Function(case.function), case.inputs, tmp_path / "m.pte", target="stock")
+    assert f"stops: aten::{operator}." in str(report)
 
 
 def test_reductions_past_the_range_of_half(run, tmp_path):
@@ -149,6 +161,22 @@ def test_sizes_as_numbers_bounds_and_shapes(run, tmp_path):
 
     calls = [(rn(2, n, 3),) for n in (5, 9, 3, 5)]
     check(run, tmp_path, Model(body, table=rn(18)), *calls, dynamic=[{1: Dim.DYNAMIC(max=9)}])
+
+
+def test_more_sizes_as_numbers(run, tmp_path):
+    def body(_, x, counts):
+        n = x.shape[1]
+        scaled = F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
+        return x.add(x, alpha=n), x.view(-1, 2), counts.sum(), torch.arange(n) * 0.5, scaled
+
+    calls = [(rn(2, n, 3), torch.randint(10**6, (n,))) for n in (5, 9, 3)]
+    n = Dim("n", min=2, max=9)
+    check(run, tmp_path, Model(body), *calls, dynamic=[{1: n}, {0: n}])
+
+
+def test_a_large_constant_that_has_no_kernel_is_computed_at_export(run, tmp_path):
+    model = Model(lambda m, x: x * m.table.erf() + m.table, table=rn(200, 100))
+    check(run, tmp_path, model, (rn(200, 100),))
 
 
 def test_sizes_and_weights_reach_partitions_beyond_a_cpu_call(run, tmp_path):

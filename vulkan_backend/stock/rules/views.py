@@ -35,7 +35,11 @@ rule("copy")(lambda w, x, source, _: expand(w, source, w.dims(x)))
 rule("permute_copy")(permute)
 rule("t_copy")(lambda w, x: permute(w, x, range(rank(x))[::-1]))
 rule("transpose_copy:int")(lambda w, x, *axes: swap(w, x, *axes) if rank(x) else x)
-rule("unfold_copy")(lambda w, x, axis, *window: shapes.unfold(w, x, axis % rank(x), *window))
+
+
+@rule("unfold_copy")
+def _unfold(w: Writer, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    return shapes.unfold(w, x, axis % rank(x), size, step) if rank(x) else reshape(w, x, [1])
 
 
 @rule("view_copy")
