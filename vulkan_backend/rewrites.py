@@ -7,29 +7,24 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend import nodes
+from vulkan_backend import nodes, sizes
 from vulkan_backend.editing import insert_call
 from vulkan_backend.float_sizes import float_size_to_tensor
 from vulkan_backend.support import refusal, value_refusal
 
 aten = torch.ops.aten
 
-_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
-_ASSERTS = (
-    aten._assert_async.default,
-    aten._assert_async.msg,
+_CHECKS = (
     aten._assert_scalar.default,
-    aten._assert_tensor_metadata.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
+_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 
 
 def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target in _ASSERTS:
-            graph.erase_node(node)
-        elif node.target is aten.as_strided.default:
+        if node.target is aten.as_strided.default:
             _read_from_storage_order(node)
         elif node.target in (aten.select.int, aten.select_copy.int):
             _select_by_tensor(node)
@@ -38,7 +33,32 @@ def simplify(graph: Graph) -> None:
         else:
             float_size_to_tensor(node)
     # The graph is functional, so a call that nothing reads has no effect, random or not.
-    graph.eliminate_dead_code(lambda node: node.op != "call_function")
+    kept = _needed_checks(graph)
+    graph.eliminate_dead_code(lambda node: node.op != "call_function" or node in kept)
+
+
+def _needed_checks(graph: Graph) -> set[Node]:
+    """Those that bound a number which the host takes from data, such as `torch._check(n < 9)`.
+
+    ExecuTorch traces the host's program again, and cannot slice by such a number without them.
+    """
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+
+    def is_about_live(node: Node) -> bool:
+        is_arithmetic = nodes.overload(node) in (None, aten.sym_size.int)
+        return node in live or (is_arithmetic and all(map(is_about_live, node.all_input_nodes)))
+
+    return {
+        node
+        for node in graph.nodes
+        if node.target in _CHECKS
+        and isinstance(subject := node.args[0], Node)
+        and sizes.depends_on_data(nodes.example(subject))
+        and is_about_live(subject)
+    }
 
 
 def copy_for_host(weight: Node, readers: Collection[Node]) -> None:

@@ -31,7 +31,17 @@ def test_parallel_cpu_calls_make_no_extra_partitions(tmp_path):
     assert check(tmp_path, model, rn(5), cpu=LGAMMA).partitions == 2
 
 
+def count_of(x):
+    n = (x[0] > 0).sum().item()
+    torch._check(n >= 0)
+    torch._check(n <= 4)
+    return n
+
+
 ON_CPU = {
+    "checked index": (lambda m, x: x.view(-1)[count_of(x) + 1] * 2, ["aten.select_copy.int"]),
+    "checked length": (lambda m, x: x.t()[: count_of(x)], ["aten.slice_copy.Tensor"]),
+    "checked number": (lambda m, x: (x + 1, count_of(x)), []),
     "cummax": (lambda m, x: torch.cummax(x * 2, 1), ["aten.cummax.default"]),
     "mode": (lambda m, x: x.round().mode(1), ["aten.mode.default"]),
     "on a weight": (lambda m, x: torch.lgamma(m.w) * m.w + x, LGAMMA),
