@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from tests.harness import flip_a_bit
+import vulkan_backend
+from tests.harness import Function, flip_a_bit
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -86,6 +88,25 @@ def test_mistakes_get_one_line(vkpte, command, message):
     result = vkpte(*command.split())
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert message in result.err
+
+
+def test_an_input_file_is_never_unpickled(vkpte):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    np.save("trap.npy", np.array([Trap()]), allow_pickle=True)
+    np.savez("trap.npz", x=np.array([Trap()]))
+    for name in ("trap.npy", "trap.npz"):
+        assert "cannot read its arrays" in vkpte("run", "base.pte", "-i", name).err
+    assert not Path("sprung").exists()
+
+
+def test_an_outputs_name_is_no_path(vkpte):
+    model = Function(lambda x: {"../up": x + 1, "..\\down": x})
+    vulkan_backend.export(model, (torch.ones(2, 3),), "m.pte")
+    assert vkpte("run", "m.pte", "-i", "base.npy", "-o", "out.npz").status == 0
+    assert list(np.load("out.npz")) == [".._up", ".._down"]
 
 
 def in_a_process(*args, **environment):

@@ -20,10 +20,19 @@ MODULES = [
 ]
 
 
+# The manual also names these, in modules that are otherwise internal.
+DOCUMENTED = {
+    "serialization.errors": ["DeviceLostError", "DeviceMemoryError"],
+    "serialization.inline_layout": ["write_inline"],
+    "serialization.model": ["Model"],
+    "vkpte.sources": ["Source", "load_source"],
+}
+
+
 def describe():
     found = dict(_commands("vkpte", typer.main.get_command(app)))
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+    for module in map(importlib.import_module, [*MODULES, *DOCUMENTED]):
+        for name in DOCUMENTED.get(module.__name__) or module.__all__:
             label, value = f"{module.__name__}.{name}", getattr(module, name)
             found[label] = _parameters(value)
             members = vars(value) if inspect.isclass(value) else {}

@@ -42,6 +42,14 @@ class PartlyOnCpu(nn.Module):
         return torch.special.zeta(self.linear(x).abs() + 2, self.other).log()
 
 
+class Warp(nn.Module):
+    def forward(self, x):
+        moved = nn.functional.grid_sample(
+            x, x[..., :3].erfc().copysign(x[..., 1:]), align_corners=True
+        )
+        return moved[0, x[0, :, 0, 0, 0].argmax()]
+
+
 class Add(nn.Module):
     def __init__(self, total):
         super().__init__()
@@ -87,6 +95,7 @@ def write(folder):
     ids = torch.tensor([[3, 1, 11, 0], [2, 0, 0, 0]]), torch.tensor([[5, 6], [7, 0]])
     shapes = ({1: Dim("length", min=2, max=9)},)
     sample("encoder", Encoder(), *ids, dynamic_shapes=shapes, weights=folder / "encoder.ptd")
+    sample("warp", Warp(), torch.randn(1, 2, 3, 2, 4))
     sample("cpu", PartlyOnCpu(), torch.randn(2, 5))
     sample("cpu-apart", PartlyOnCpu(), torch.randn(2, 5), weights=folder / "cpu-apart.ptd")
     for kind in ("int8", "int4"):

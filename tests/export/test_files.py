@@ -7,6 +7,7 @@ import os
 import sys
 from collections import namedtuple
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -85,7 +86,12 @@ def test_a_weight_that_changes_midway_fails_and_spoils_nothing(tmp_path, monkeyp
     assert listing(tmp_path) == before
 
 
-def test_an_export_stopped_between_its_two_files_leaves_the_old_model_usable(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_links", [True, False])
+def test_an_export_stopped_between_its_two_files_leaves_the_old_model_usable(
+    has_links, tmp_path, monkeypatch
+):
+    if not has_links:
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
     arguments = {"path": tmp_path / "model.pte", "weights": tmp_path / "w.ptd"}
     old, new, inputs, replace = mlp(), mlp(), (rn(2, 32),), os.replace
     export(old, inputs, **arguments)

@@ -167,6 +167,13 @@ def test_delegate_constant_tag_sends_weights_to_a_ptd(tmp_path):
         assert_runs_like(model, folder / "model.pte", [inputs])
 
 
+def test_a_tag_is_no_path(tmp_path):
+    program = torch.export.export(mlp(), (rn(2, 7),))
+    next(iter(program.graph.nodes)).meta["custom"] = {"delegate_constant_tag": "../base"}
+    with pytest.raises(InputError, match="not a plain file name"):
+        export(program, None, tmp_path / "model.pte")
+
+
 def test_a_weight_and_a_size_cross_partitions():
     def body(m, x):
         y = torch.lgamma(F.linear(x, m.w).abs() + 1).reshape(x.shape[0] * 2, 2)

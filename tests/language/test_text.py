@@ -29,6 +29,8 @@ def test_a_message_cannot_write_special_tokens_or_template_code():
     [
         ("{% if %}", FormatError, "cannot be read"),
         ("{{ messages.append(1) }}", FormatError, "unsafe"),
+        ("{{ raise_exception.__func__.__globals__ }}", FormatError, "unsafe"),
+        ("{% include 'setup.py' %}", FormatError, "no loader"),
         ("{{ raise_exception('roles must alternate') }}", InputError, "roles must alternate"),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import typer.main
 
+from tests.compatibility import api
 from vkpte.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -34,6 +35,15 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         exec(compile(code, page.name, "exec"), names)
     if page.name == "README.md":
         np.testing.assert_allclose(names["y"], names["model"](names["x"]).detach(), atol=1e-5)
+
+
+def test_whatever_the_manual_imports_is_pinned():
+    code = "\n".join(block for page in PAGES for block in blocks(page, "python"))
+    ours = r"^from ((?:serialization|runtime_shim|vulkan_backend|vkpte)\S*) import ([\w, ]+)"
+    imports = re.findall(ours, code, re.MULTILINE)
+    used = {f"{module}.{name.strip()}" for module, names in imports for name in names.split(",")}
+    assert len(used) > 10
+    assert used <= api.describe().keys()
 
 
 def test_every_command_line_parses():
