@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_structure
 from vulkan_backend import executorch_api, nodes
 from vulkan_backend.lowering import Lowered
 from vulkan_backend.named_data import NamedData
+from vulkan_backend.storable import refuse_unstorable
 
 _EXTERNAL = "vkpte"
 
@@ -53,6 +54,7 @@ def host_program(original: ExportedProgram, lowered: Lowered, data: NamedData) -
     for spec, result in zip(specs, signature.outputs, strict=True):
         output_specs.append(gs.OutputSpec(spec.kind, _argument(result), inputs.get(spec.target)))
 
+    refuse_unstorable(module)
     module.recompile()
     returned = sum(spec.kind == gs.OutputKind.USER_OUTPUT for spec in specs)
     flat = tree_structure(((0,) * len(inputs), {})), tree_structure((0,) * returned)

@@ -45,7 +45,14 @@ def _reads_foreign_storage(args: Arguments) -> bool:
     return not tensor.is_contiguous() or bool(tensor.storage_offset() != 0)
 
 
+def _floats_only(argument: str) -> tuple[Limit]:
+    return (Limit("its input holds integers", lambda a: not a[argument].is_floating_point()),)
+
+
 _LIMITS = {
+    "aten.convolution.default": _floats_only("input"),
+    "aten.avg_pool2d.default": _floats_only("self"),
+    "aten.avg_pool3d.default": _floats_only("self"),
     DEQUANTISE: (
         Limit(
             "its input has a dynamic size, so it is no weight",

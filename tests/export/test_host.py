@@ -50,6 +50,14 @@ ON_CPU = {
     "item": (lambda m, x: x * x.argmax().item(), ["aten.mul.Tensor"]),
     "nonzero": (lambda m, x: (x > 0).nonzero() + 1, ["aten.nonzero.default", "aten.add.Tensor"]),
     "mask": (lambda m, x: x[x > 0], ["aten.index.Tensor"]),
+    "integer convolution": (
+        lambda m, x: F.conv1d((n := (x * 9).long())[None], n[None, :, :2]),
+        ["aten.convolution.default"],
+    ),
+    "integer averages": (
+        lambda m, x: (F.avg_pool2d(n := (x * 9).long()[None], 2), F.avg_pool3d(n[None], (1, 2, 2))),
+        ["aten.avg_pool2d.default", "aten.avg_pool3d.default"],
+    ),
     "rank 9": (
         lambda m, x: (x + 1).view(3, 4, *[1] * 7).sin(),
         ["aten.view_copy.default", "aten.sin.default"],
@@ -177,3 +185,19 @@ def test_while_loop_is_refused_by_name(tmp_path):
 
     with pytest.raises(ExportError, match="while_loop in"):
         export(Model(body), (rn(3),), tmp_path / "model.pte")
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    ("function", "shape", "message"),
+    [
+        (lambda m, x: x.chalf(), [3], "of layer '0'.*: the format has no complex32"),
+        (lambda m, x: (x.view([1] * 16 + [3]) + 1).view(3), [3], "of layer '0'.*: it has rank 17"),
+        (lambda m, x: x + 1, [1] * 17, r"'input\w*': it has rank 17, and the limit is 16"),
+        (lambda m, x: (x.expand(2**20, 2**20) + 1).sum(), [1], f"it may take {2**42} bytes"),
+    ],
+)
+def test_a_tensor_that_no_file_holds_is_refused_by_name(tmp_path, function, shape, message):
+    with pytest.raises(ExportError, match=message):
+        export(nn.Sequential(Model(function)), (rn(shape),), tmp_path / "model.pte")
+    assert not list(tmp_path.iterdir())
