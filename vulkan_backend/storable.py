@@ -27,6 +27,8 @@ def _problem(tensor: torch.Tensor) -> str | None:
     if tensor.dim() > MAX_RANK:
         return f"it has rank {tensor.dim()}, and the limit is {MAX_RANK}"
     size = math.prod(filter(None, map(sizes.at_largest, tensor.shape))) * tensor.element_size()
-    if size > MAX_TENSOR_BYTES:
-        return f"it may take {size} bytes, and the limit is {MAX_TENSOR_BYTES}"
-    return None
+    if size <= MAX_TENSOR_BYTES:
+        return None
+    if any(map(sizes.depends_on_data, tensor.shape)):
+        return "its size depends on data; give that an upper bound with torch._check"
+    return f"it may take {size} bytes, and the limit is {MAX_TENSOR_BYTES}"

@@ -195,6 +195,7 @@ def test_while_loop_is_refused_by_name(tmp_path):
         (lambda m, x: (x.view([1] * 16 + [3]) + 1).view(3), [3], "of layer '0'.*: it has rank 17"),
         (lambda m, x: x + 1, [1] * 17, r"'input\w*': it has rank 17, and the limit is 16"),
         (lambda m, x: (x.expand(2**20, 2**20) + 1).sum(), [1], f"it may take {2**42} bytes"),
+        (lambda m, x: x.masked_select(x > 0), [], "its size depends on data"),
     ],
 )
 def test_a_tensor_that_no_file_holds_is_refused_by_name(tmp_path, function, shape, message):
