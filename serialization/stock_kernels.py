@@ -177,7 +177,13 @@ _SPECIFIC: dict[str, Kernel] = {
         (resized("its parts keep their first sizes", lambda *_: True),),
     ),
     "unfold_copy": Kernel(
-        "T...", FLOAT, (Rule("it needs a buffer", lambda x, *_: not is_buffer(x)),), rank=8
+        "T...",
+        FLOAT,
+        (
+            Rule("it needs a buffer", lambda x, *_: not is_buffer(x)),
+            Rule("it needs an axis", lambda x, *_: not x.dims),
+        ),
+        rank=8,
     ),
     "pixel_shuffle": Kernel("T.", FLOAT),
     "flip": Kernel("T.", ANY, channels_packed=True),

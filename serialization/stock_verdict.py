@@ -90,7 +90,17 @@ def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
         return "its CPU kernel takes one or two spatial axes"
     if name.startswith("aten::remainder.") and result.layout.scalar_type.name.startswith("int"):
         return "its CPU kernel gives an integer remainder the sign of the dividend"
+    if name == "aten::nonzero.out" and result.layout.dim_order == (1, 0):
+        return "its CPU kernel writes rows, and the file declares columns"
+    if name == "aten::constant_pad_nd.out" and _has_negative(method, call.args[1:2]):
+        return "its CPU kernel takes no negative padding"
     return None
+
+
+def _has_negative(method: pte.Method, args: Iterable[int]) -> bool:
+    lists = [value for index in args if isinstance(value := method.values[index], pte.References)]
+    items = (method.values[index] for each in lists for index in each.items)
+    return any(isinstance(item, int) and item < 0 for item in items)
 
 
 def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:

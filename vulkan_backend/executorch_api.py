@@ -31,6 +31,11 @@ with quiet():
     from executorch.exir.lowered_backend_module import LoweredBackendModule
     from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.program._program import _generate_edge_program
+    from executorch.exir.tensor import (
+        TensorSpec,
+        contiguous_stride_from_shape,
+        dim_order_from_stride,
+    )
     from executorch.exir.tracer import _default_decomposition_table
     from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 
@@ -48,6 +53,9 @@ HOST_VERIFIER = EXIREdgeDialectVerifier(
     EdgeCompileConfig(_check_ir_validity=False), class_only=True
 )
 """Accepts delegate calls, and operators outside Core ATen."""
+
+
+_KEEP_LAYOUT = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
 class _BlobData(FileBackedData):
@@ -141,6 +149,8 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
     for module in nodes.graph_modules(program.graph_module):
         for node in module.graph.nodes:
             node.meta.setdefault("from_node", [NodeSource(node)])
+            if node.target in _KEEP_LAYOUT and _is_permuted(nodes.example(node).stride()):
+                node.update_kwarg("memory_format", torch.contiguous_format)
     return _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
 
 
@@ -157,15 +167,29 @@ def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
 
 
 class _MemoryPlanning(MemoryPlanningPass):
-    """Allows a method that returns no tensor, which fails a check made after planning."""
-
     def run(self, graph_module: Any, graph_signature: Any = None) -> Any:
+        for node in nodes.all_calls(graph_module):
+            for spec in nodes.leaves(node.meta.get("spec")):
+                # A C++ kernel refuses such a result, or writes it in rows all the same.
+                if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):
+                    spec.stride = contiguous_stride_from_shape(spec.shape)
+                    spec.dim_order = tuple(range(len(spec.shape)))
         try:
             return super().run(graph_module, graph_signature)
         except AssertionError as error:
+            # A method that returns no tensor fails a check made after planning.
             if str(error) != "graph_output_allocated not set":
                 raise
             return PassResult(graph_module, True)
+
+
+def _is_permuted(strides: Any) -> bool:
+    """Whether a layout is neither contiguous nor channels-last, the two that ExecuTorch knows.
+
+    Tracing gives such layouts to `nonzero` and the FFTs, and to all that follows from them.
+    """
+    order = dim_order_from_stride(strides)
+    return order not in (tuple(range(len(order))), (0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 
 @contextmanager

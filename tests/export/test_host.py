@@ -49,6 +49,10 @@ ON_CPU = {
     "on a view": (lambda m, x: torch.lgamma(x.t()[1:]).t().reshape(-1), LGAMMA),
     "item": (lambda m, x: x * x.argmax().item(), ["aten.mul.Tensor"]),
     "nonzero": (lambda m, x: (x > 0).nonzero() + 1, ["aten.nonzero.default", "aten.add.Tensor"]),
+    "nonzero as floats": (
+        lambda m, x: (x > 0).nonzero().float(),
+        ["aten.nonzero.default", "aten._to_copy.default"],
+    ),
     "mask": (lambda m, x: x[x > 0], ["aten.index.Tensor"]),
     "integer convolution": (
         lambda m, x: F.conv1d((n := (x * 9).long())[None], n[None, :, :2]),

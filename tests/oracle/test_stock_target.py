@@ -192,6 +192,19 @@ def test_sizes_and_weights_reach_partitions_beyond_a_cpu_call(run, tmp_path):
     assert "for the stock runtime" in report.cpu_operators[0].reason
 
 
+def test_indices_of_nonzero_elements_stay_in_rows(run, tmp_path):
+    def body(_, x):
+        found = x.relu().nonzero()
+        return found, found + 1, found.float(), found.clone(), *found.unbind(1)
+
+    check(run, tmp_path, Model(body), (rn(4, 5),), (rn(4, 5),), cpu=None)
+
+
+def test_a_transform_along_a_leading_axis(run, tmp_path):
+    model = Model(lambda _, x: torch.fft.irfft(torch.fft.rfft(x + 1, dim=0), dim=1).double() * 2)
+    check(run, tmp_path, model, (rn(4, 5, 3),), cpu=None)
+
+
 def test_outputs_that_no_call_computes(run, tmp_path):
     def body(m, x, n, _unused):
         return x, (y := x + 1), y, m.weight, n.int(), x[None].squeeze(0)
