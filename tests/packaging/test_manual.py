@@ -27,7 +27,7 @@ def with_python():
             yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads)
 
 
-@pytest.mark.parametrize("page", with_python())
+@pytest.mark.parametrize("page", list(with_python()))
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
