@@ -36,8 +36,8 @@ def _floats(outputs, expected, note=""):
     expected = tree_leaves(expected)
     assert len(outputs) == len(expected), note
     for got, want in zip(outputs, expected, strict=True):
-        if want is None:
-            assert got.item() is None, note
+        if want is None or type(want) is float:
+            assert (got.shape, got.item()) == ((), want), note
             continue
         want = torch.as_tensor(want)
         assert (got.shape, f"torch.{got.dtype.name}") == (want.shape, str(want.dtype)), note
