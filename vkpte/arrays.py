@@ -52,8 +52,10 @@ def made_up(spec: ValueSpec) -> np.ndarray:
     """Floats are random. Integers are 0, the one index that is always in range."""
     if spec.shape is None or np.prod(spec.shape, dtype=float) > _MAX_MADE_UP:
         raise InputError(f"cannot make up the input {spec.name!r}, {spec}; give --inputs")
-    values = np.random.default_rng(0).standard_normal(spec.shape, np.float32)
-    return np.asarray(values * ("float" in spec.dtype), ScalarType[spec.dtype].numpy())
+    dtype = ScalarType[spec.dtype].numpy()
+    if "float" not in spec.dtype:
+        return np.zeros(spec.shape, dtype)
+    return np.asarray(np.random.default_rng(0).standard_normal(spec.shape, np.float32), dtype)
 
 
 def _read(path: str) -> dict[str, np.ndarray]:

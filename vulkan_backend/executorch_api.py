@@ -168,12 +168,7 @@ def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
 
 class _MemoryPlanning(MemoryPlanningPass):
     def run(self, graph_module: Any, graph_signature: Any = None) -> Any:
-        for node in nodes.all_calls(graph_module):
-            for spec in nodes.leaves(node.meta.get("spec")):
-                # A C++ kernel refuses such a result, or writes it in rows all the same.
-                if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):
-                    spec.stride = contiguous_stride_from_shape(spec.shape)
-                    spec.dim_order = tuple(range(len(spec.shape)))
+        _declare_in_rows(graph_module)
         try:
             return super().run(graph_module, graph_signature)
         except AssertionError as error:
@@ -181,6 +176,15 @@ class _MemoryPlanning(MemoryPlanningPass):
             if str(error) != "graph_output_allocated not set":
                 raise
             return PassResult(graph_module, True)
+
+
+def _declare_in_rows(module: Any) -> None:
+    """A C++ kernel refuses a permuted result, or writes it in rows all the same."""
+    for node in nodes.all_calls(module):
+        for spec in nodes.leaves(node.meta.get("spec")):
+            if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):
+                spec.stride = contiguous_stride_from_shape(spec.shape)
+                spec.dim_order = tuple(range(len(spec.shape)))
 
 
 def _is_permuted(strides: Any) -> bool:

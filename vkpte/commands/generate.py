@@ -12,13 +12,7 @@ import typer
 
 from serialization import InputError
 from serialization.generation import CHAT_TEMPLATE, METHOD
-from vkpte.commands.options import (
-    Data,
-    Device,
-    Json,
-    MemoryBudget,
-    Verify,
-)
+from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
 from vkpte.output import note, printable, progress
 
 if TYPE_CHECKING:

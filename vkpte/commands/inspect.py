@@ -11,13 +11,7 @@ from serialization import InputError
 from serialization.model import Model
 from serialization.ptd import is_ptd
 from serialization.stock_verdict import stock_verdict
-from vkpte.commands.options import (
-    Data,
-    Html,
-    Json,
-    PteOrPtd,
-    check_writable,
-)
+from vkpte.commands.options import Data, Html, Json, PteOrPtd, check_writable
 from vkpte.commands.weights import list_weights
 from vkpte.inspection import summarise
 from vkpte.output import print_json, print_table, say, size_text

@@ -5,14 +5,7 @@ import dataclasses
 import runtime_shim
 from runtime_shim import tuning
 from vkpte.arrays import read_arguments
-from vkpte.commands.options import (
-    Data,
-    Device,
-    Inputs,
-    Json,
-    Method,
-    Pte,
-)
+from vkpte.commands.options import Data, Device, Inputs, Json, Method, Pte
 from vkpte.output import note, print_json, print_table, progress, say
 
 
