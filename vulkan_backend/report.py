@@ -23,6 +23,8 @@ class ExportReport:
     weight_bytes: int
     stock: StockVerdict
     """Whether ExecuTorch's C++ runtime can run the file, and which calls stop it."""
+    notes: tuple[str, ...] = ()
+    """What the user may not expect of the file, such as an option that changed nothing."""
 
     def __str__(self) -> str:
         lines = [
@@ -35,6 +37,7 @@ class ExportReport:
         for (operator, method, layer, reason), count in calls.items():
             place = f"layer '{layer}' of {method}" if layer else method
             lines.append(f"  CPU: {operator}{f' x{count}' * (count > 1)} in {place}: {reason}")
+        lines += [f"  note: {note}" for note in self.notes]
         lines += [f"  {line}" for line in self.stock.lines(everything=False)]
         return "\n".join(lines)
 
