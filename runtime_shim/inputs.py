@@ -1,8 +1,9 @@
 """A method's signature, and turning what a caller holds into what the method takes."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from runtime_shim.device_array import DeviceArray
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType
 from serialization.errors import first_line
-from serialization.metadata import InputInfo, MethodInfo
+from serialization.metadata import InputDefault, InputInfo, MethodInfo
+
+_UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,8 @@ class ValueSpec:
     shape: tuple[int, ...] | None = None
     """The largest shape."""
     min_shape: tuple[int, ...] | None = None
+    default: InputDefault | None = field(default=None, hash=False)
+    """What an optional input is when it is omitted; None for a required one."""
 
     def __str__(self) -> str:
         if self.shape is None or self.min_shape is None:
@@ -41,18 +46,21 @@ class Signature:
 
 
 def signature_of(method: pte.Method, info: MethodInfo | None) -> Signature:
-    """Names and lower bounds come from the metadata, where it agrees with the program."""
+    """Names, lower bounds and defaults come from the metadata, where it agrees with the program."""
     inputs = [InputInfo(f"input_{index}") for index in range(len(method.inputs))]
     outputs = [f"output_{index}" for index in range(len(method.outputs))]
     if info and len({item.name for item in info.inputs}) == len(info.inputs) == len(inputs):
         inputs = info.inputs
     if info and len(set(info.outputs)) == len(info.outputs) == len(outputs):
         outputs = info.outputs
+    specs: dict[str, ValueSpec] = {}
+    for item, index in zip(inputs, method.inputs, strict=True):
+        spec = _spec(item.name, method.values[index], item.min_shape)
+        if item.default and _suits(item.default, spec, specs):
+            spec = replace(spec, default=item.default)
+        specs[item.name] = spec
     return Signature(
-        tuple(
-            _spec(item.name, method.values[index], item.min_shape)
-            for item, index in zip(inputs, method.inputs, strict=True)
-        ),
+        tuple(specs.values()),
         tuple(
             _spec(name, method.values[index], None)
             for name, index in zip(outputs, method.outputs, strict=True)
@@ -71,24 +79,54 @@ def _spec(name: str, value: pte.Value, lower: Sequence[int] | None) -> ValueSpec
     return ValueSpec(name, value.layout.scalar_type.name, shape, tuple(lower))
 
 
+def _suits(default: InputDefault, spec: ValueSpec, earlier: Mapping[str, ValueSpec]) -> bool:
+    if spec.shape is None or spec.min_shape is None or len(default.sizes) != len(spec.shape):
+        return False
+    return math.isfinite(default.fill) and all(
+        source.input in earlier and 0 <= source.axis < len(earlier[source.input].shape or ())
+        if source
+        else low == high
+        for source, low, high in zip(default.sizes, spec.min_shape, spec.shape, strict=True)
+    )
+
+
 def arrange(
     specs: Sequence[ValueSpec], positional: Sequence[Any], named: Mapping[str, Any], label: str
 ) -> Sequence[Any]:
-    """The arguments in the method's order."""
-    if not named and len(positional) == len(specs):
+    """The arguments in the method's order. An optional one that is omitted or None is filled."""
+    if not named and len(positional) == len(specs) and not (specs and specs[-1].default):
         return positional
     names = [spec.name for spec in specs]
-    rest = names[len(positional) :]
+    rest = specs[len(positional) :]
+    missing = [spec.name for spec in rest if spec.name not in named and not spec.default]
     if unknown := [name for name in named if name not in names]:
         problem = f"has no input {unknown[0]!r}"
-    elif twice := [name for name in named if name not in rest]:
+    elif twice := [name for name in named if name in names[: len(positional)]]:
         problem = f"got input {twice[0]!r} both by position and by name"
-    elif len(positional) + len(named) != len(names):
+    elif missing or len(positional) > len(names):
         problem = f"got {len(positional) + len(named)} inputs"
     else:
-        return [*positional, *(named[name] for name in rest)]
-    expected = ", ".join(f"{spec.name}: {spec}" for spec in specs)
-    raise InputError(f"{label} {problem}; it takes {len(names)} ({expected})")
+        given = dict(zip(names, positional, strict=False)) | dict(named)
+        for spec in specs:
+            if spec.default and given.get(spec.name) is None:
+                given[spec.name] = _filled(spec, spec.default, given)
+        return [given[name] for name in names]
+    expected = ", ".join(f"{'optional ' * bool(s.default)}{s.name}: {s}" for s in specs)
+    least = sum(not spec.default for spec in specs)
+    count = f"{least} to {len(names)}" if least < len(names) else least
+    raise InputError(f"{label} {problem}; it takes {count} ({expected})")
+
+
+def _filled(spec: ValueSpec, default: InputDefault, given: Mapping[str, Any]) -> np.ndarray:
+    shape = list(spec.min_shape or ())
+    for axis, source in enumerate(default.sizes):
+        # A source that has no such axis is refused in its own name, when it is converted.
+        with contextlib.suppress(IndexError, *_UNREADABLE):
+            if source:
+                value = given[source.input]
+                value = value if hasattr(value, "shape") else as_array(value)
+                shape[axis] = value.shape[source.axis]
+    return np.full(shape, default.fill, ScalarType[spec.dtype].numpy())
 
 
 class Binder:
@@ -161,7 +199,7 @@ def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any, by_capacity: bool
     try:
         stays = isinstance(value, DeviceArray) and value.dtype == dtype
         array = value if stays else as_array(value)
-    except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
+    except _UNREADABLE as error:
         reason = first_line(error)
         raise _Mismatch(f"is a {type(value).__name__} that numpy cannot read: {reason}") from None
     if array.dtype != dtype:

@@ -16,12 +16,29 @@ VERSION = 1
 
 
 @dataclass
+class InputAxis:
+    input: str
+    axis: int
+
+
+@dataclass
+class InputDefault:
+    """What stands in for an optional input that the caller omits."""
+
+    fill: float
+    """The value of every element."""
+    sizes: list[InputAxis | None]
+    """For each dynamic axis, the axis of a required input whose size it takes."""
+
+
+@dataclass
 class InputInfo:
     """One flat input. An axis whose bounds are equal is static."""
 
     name: str
     min_shape: list[int] | None = None
     max_shape: list[int] | None = None
+    default: InputDefault | None = None
 
 
 @dataclass

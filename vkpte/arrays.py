@@ -49,10 +49,12 @@ def read_arguments(
 
 
 def made_up(spec: ValueSpec) -> np.ndarray:
-    """Floats are random. Integers are 0, the one index that is always in range."""
+    """Floats are random. Integers are 0, the one index that is always in range, or a default."""
     if spec.shape is None or np.prod(spec.shape, dtype=float) > _MAX_MADE_UP:
         raise InputError(f"cannot make up the input {spec.name!r}, {spec}; give --inputs")
     dtype = ScalarType[spec.dtype].numpy()
+    if spec.default:
+        return np.full(spec.shape, spec.default.fill, dtype)
     if "float" not in spec.dtype:
         return np.zeros(spec.shape, dtype)
     return np.asarray(np.random.default_rng(0).standard_normal(spec.shape, np.float32), dtype)

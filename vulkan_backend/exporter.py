@@ -25,6 +25,7 @@ from vulkan_backend.host_program import host_program
 from vulkan_backend.interface import describe
 from vulkan_backend.lowering import lower
 from vulkan_backend.named_data import NamedData
+from vulkan_backend.optional_inputs import stock_notes
 from vulkan_backend.options import Options
 from vulkan_backend.provenance import describe_method
 from vulkan_backend.quiet import quiet
@@ -55,7 +56,8 @@ def export(
     Args:
         model: an nn.Module, an ExportedProgram, or a dict of either by method name.
         example_inputs: a tuple of positional arguments or a dict of keyword arguments; None for
-            an ExportedProgram. With several methods, a dict of those by method name.
+            an ExportedProgram. With several methods, a dict of those by method name. Mark
+            with `optional()` those that callers may omit.
         dynamic_shapes: as for `torch.export.export`; by method name with several methods.
             Every dynamic size needs a `max`.
         weights: a .ptd file for the weights. None keeps them in the .pte.
@@ -123,6 +125,7 @@ def export(
         cpu_operators=tuple(metadata.cpu_operators),
         weight_bytes=sum(data.entries[key].size for key in data.names),
         stock=stock_verdict(skeleton.methods.values()),
+        notes=stock_notes(metadata.methods) if options.is_stock else (),
     )
 
 

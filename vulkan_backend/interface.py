@@ -1,5 +1,6 @@
 """The names and bounds of a method's flat inputs and outputs, for the file's metadata."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import TreeSpec
 from serialization.errors import ExportError
 from serialization.metadata import InputInfo, MethodInfo
 from vulkan_backend import nodes, sizes
+from vulkan_backend.optional_inputs import defaults_of
 
 
 def describe(program: ExportedProgram) -> MethodInfo:
@@ -22,7 +24,9 @@ def describe(program: ExportedProgram) -> MethodInfo:
         "_".join(path) if path and not path[0].isdigit() else f"output_{index}"
         for index, path in enumerate(paths)
     ]
-    described = [_input(name, nodes.example(n)) for name, n in zip(names, inputs, strict=True)]
+    traced = {name: nodes.example(n) for name, n in zip(names, inputs, strict=True)}
+    defaults = defaults_of(program, traced)
+    described = [replace(_input(name, traced[name]), default=defaults.get(name)) for name in names]
     return MethodInfo(described, _unique(outputs))
 
 

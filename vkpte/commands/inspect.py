@@ -82,9 +82,14 @@ def _file_lines(summary: dict[str, Any]) -> list[str]:
     return [*lines, f"Debug information: {size_text(debug) if debug else 'none'}"]
 
 
+def _type(spec: dict[str, Any]) -> str:
+    default = spec["default"]
+    return f"{spec['type']}" + (f" (optional, default {default['fill']:g})" if default else "")
+
+
 def _method_lines(method: dict[str, Any]) -> list[str]:
     sides = (
-        f"{side.title()}: " + ", ".join(f"{s['name']}: {s['type']}" for s in method[side])
+        f"{side.title()}: " + ", ".join(f"{s['name']}: {_type(s)}" for s in method[side])
         for side in ("inputs", "outputs")
     )
     gpu, cpu = (sum(method[f"{side}_operators"].values()) for side in ("gpu", "cpu"))
@@ -100,7 +105,7 @@ def _print_method(method: dict[str, Any]) -> None:
     delegates = ", ".join(f"{n} x {name}" for name, n in Counter(method["delegates"]).items())
     print_table(
         ["", "Name", "Type"],
-        [(side[:-1], s["name"], s["type"]) for side in ("inputs", "outputs") for s in method[side]],
+        [(side[:-1], s["name"], _type(s)) for side in ("inputs", "outputs") for s in method[side]],
         f"Method {method['name']!r}: {delegates or 'no delegate'}",
     )
     if method["partitions"]:
