@@ -17,7 +17,7 @@ import runtime_shim
 import vulkan_backend
 from vkpte.causal import checkpoint
 from vkpte.causal.methods import Forward
-from vkpte.causal.widening import compute_in_float32
+from vkpte.causal.widening import in_float32
 
 # Chapters of the Python Language Reference that are mostly prose. Every Python ships them.
 TOPICS = ("objects", "execmodel", "types")
@@ -51,7 +51,7 @@ def main() -> None:
     windows = np.array(ids[:count]).reshape(args.windows, args.length)
     print(f"{count} tokens of a text with SHA256 {hashlib.sha256(text.encode()).hexdigest()[:12]}")
 
-    compute_in_float32(model)
+    model = in_float32(model)
     example = torch.from_numpy(windows[:1])
     program = torch.export.export(Forward(model), (example, torch.ones_like(example)))
     with tempfile.TemporaryDirectory() as folder:

@@ -1,15 +1,17 @@
 """Each family's cached method against transformers."""
 
 import copy
+import threading
 
 import pytest
 import torch
 
 import runtime_shim
-from serialization import InputError
+from serialization import ExportError, InputError
 from tests import harness
 from tests.language import tiny
 from vkpte.causal import export_causal
+from vkpte.causal.widening import in_float32
 
 
 @pytest.mark.parametrize(
@@ -60,3 +62,41 @@ def test_half_precision(tmp_path):
 def test_a_context_that_the_model_cannot_fill(changes, context, message, tmp_path):
     with pytest.raises(InputError, match=message):
         export_causal(tiny.model("qwen2", **changes), None, tmp_path / "m", max_context=context)
+
+
+def everything_about(model):
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    return (
+        [(name, type(m), m.training, sorted(vars(m))) for name, m in model.named_modules()],
+        [(name, id(t), t.dtype, t.stride(), t.requires_grad, t.tolist()) for name, t in tensors],
+        copy.deepcopy([vars(model.config), vars(model.generation_config)]),
+    )
+
+
+def test_the_callers_model_is_left_as_it_was(tmp_path):
+    model = tiny.model("gpt2", torch.bfloat16, num_hidden_layers=1).train().requires_grad_(True)
+    model.transformer.ln_f.eval()
+    before = everything_about(model)
+    with pytest.raises(InputError, match="int3"):
+        export_causal(model, None, tmp_path / "m.pte", quantize="int3")
+    assert everything_about(model) == before
+    export_causal(model, None, tmp_path / "m.pte", max_context=160, forward=False)
+    assert everything_about(model) == before
+    with runtime_shim.load(tmp_path / "m.pte") as program, torch.no_grad():
+        tiny.assert_decodes_like(model.eval().float(), program)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_exported_twin_shares_every_matrix(family):
+    model = tiny.model(family, torch.bfloat16)
+    theirs, ours = (
+        [p.data_ptr() for p in m.parameters() if p.dim() == 2] for m in (model, in_float32(model))
+    )
+    assert ours == theirs
+
+
+def test_a_model_that_cannot_be_copied(tmp_path):
+    model = tiny.model()
+    model.guard = threading.Lock()
+    with pytest.raises(ExportError, match=r"cannot copy the modules.*lock"):
+        export_causal(model, None, tmp_path / "m.pte")

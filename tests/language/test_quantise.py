@@ -15,6 +15,7 @@ from tests.export.checks import Model, weight_blobs
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.causal.widening import in_float32
 from vulkan_backend import export
 
 Q4, Q8 = "et_vk.linear_q4gsw.default", "aten._weight_int8pack_mm.default"
@@ -93,7 +94,7 @@ def test_a_language_model_stores_its_tied_pair_once(family, kind, share, tmp_pat
     report = export_causal(
         model, None, tmp_path / "m.pte", max_context=160, forward=False, quantize=kind
     )
-    eager = dequantised(model, kind)
+    eager = dequantised(in_float32(model), kind)
     for force in harness.DEVICES.values():
         with harness.load(report.path, force) as program:
             tiny.assert_decodes_like(eager, program)

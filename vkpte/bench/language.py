@@ -23,6 +23,7 @@ from vkpte.bench.models import PRETRAINED
 from vkpte.bench.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
 from vkpte.causal import checkpoint, export_causal
+from vkpte.causal.widening import in_float32
 
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
@@ -103,7 +104,7 @@ def _export(
         buffer.data = original
     quantize = kind if kind.startswith("int") else None
     export_causal(stored, tokenizer, path, forward=False, quantize=quantize, **options)
-    reference = dequantised(stored, kind) if quantize else stored
+    reference = dequantised(in_float32(stored), kind) if quantize else in_float32(stored)
     with torch.inference_mode():
         return reference(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
 

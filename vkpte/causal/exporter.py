@@ -13,7 +13,7 @@ from serialization.generation import METHOD
 from vkpte.causal.checkpoint import ARCHITECTURES
 from vkpte.causal.methods import Decode, Forward
 from vkpte.causal.objects import generation_objects
-from vkpte.causal.widening import compute_in_float32
+from vkpte.causal.widening import in_float32
 
 CONTEXT = 2048
 _CHUNK = 128
@@ -31,7 +31,7 @@ def export_causal(
     objects: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> vulkan_backend.ExportReport:
-    """Export with a cache of `max_context` tokens. The model is left computing in float32.
+    """Export with a cache of `max_context` tokens. The model is left as it was.
 
     Args:
         tokenizer: the model's transformers tokenizer, or None to store none.
@@ -42,7 +42,7 @@ def export_causal(
         known = ", ".join(ARCHITECTURES)
         raise InputError(f"a {type(model).__name__} cannot be given a cache; these can: {known}")
     context = choose_context(model.config, max_context)
-    compute_in_float32(model.eval())
+    model = in_float32(model)
     ids = torch.zeros(1, 2, dtype=torch.int64)
     chunk = Dim.DYNAMIC(max=min(context, _CHUNK))
     methods: dict[str, Any] = {METHOD: Decode(model, context)}

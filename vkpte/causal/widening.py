@@ -1,9 +1,14 @@
 """Makes a 16-bit model compute in float32, while its matrices keep their 16 bits."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+from serialization.errors import ExportError, first_line
 
 
 class _Linear(nn.Linear):
@@ -17,9 +22,10 @@ class _Embedding(nn.Embedding):
         return functional.embedding(input, self.weight.float())
 
 
-def compute_in_float32(model: nn.Module) -> None:
-    """Changes the model in place. No matrix is copied."""
-    for module in model.modules():
+def in_float32(model: nn.Module) -> Any:
+    """A twin in evaluation mode, which shares the model's matrices. The model is not changed."""
+    twin = _sharing_tensors(model).eval()
+    for module in twin.modules():
         if type(module) is Conv1D and type(module.weight) is nn.Parameter:
             # GPT-2's linear layer, which holds its weight transposed.
             module.weight = nn.Parameter(module.weight.t(), requires_grad=False)
@@ -33,3 +39,18 @@ def compute_in_float32(model: nn.Module) -> None:
                 module.__class__ = kind
             else:
                 setattr(module, name, nn.Parameter(parameter.to(torch.float32), False))
+    return twin
+
+
+def _sharing_tensors(model: nn.Module) -> nn.Module:
+    """A copy of the modules and their configuration."""
+    tensors = [*model.parameters(), *model.buffers()]
+    tensors += [v for m in model.modules() for v in vars(m).values() if torch.is_tensor(v)]
+    try:
+        # deepcopy takes what is in its memo as already copied.
+        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise ExportError(
+            f"cannot copy the modules of the {type(model).__name__}: {first_line(error)}; "
+            "remove the hook or attribute that holds this"
+        ) from error
