@@ -43,7 +43,8 @@ def write_files(
         for data_path in filter(Path.exists, data_files if path.exists() else ()):
             _keep_spare(data_path)
     for data_path in data_files:
-        for spare in data_path.parent.glob(f"{glob.escape(data_path.stem)}.replaced-*.ptd"):
+        pattern = f"{glob.escape(data_path.stem)}.replaced-{'[0-9a-f]' * 8}.ptd"
+        for spare in data_path.parent.glob(pattern):
             with contextlib.suppress(OSError):
                 spare.unlink()
 
@@ -54,7 +55,7 @@ def _keep_spare(path: Path) -> None:
         os.link(path, spare)
     except OSError:
         try:
-            shutil.copyfile(path, spare)
+            shutil.copy(path, spare)
         except OSError as error:
             spare.unlink(missing_ok=True)
             raise FileError(f"{spare}: cannot write: {error.strerror}") from None

@@ -1,27 +1,19 @@
-"""The weights of a .pte or .ptd file: listing them, comparing them and moving them."""
+"""The weights of a .pte or .ptd file: listing, checking and comparing them."""
 
 import contextlib
-import dataclasses
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
-from serialization import ByteRange, InputError, pte
-from serialization.atomic import atomic_write
+from serialization import ByteRange, IntegrityError, MissingDataError, pte
 from serialization.debug_info import debug_keys
 from serialization.dtypes import VK_SCALAR_TYPES, TensorLayout
-from serialization.file_set import split_into_shards, write_files
 from serialization.metadata import METADATA_KEY
 from serialization.model import Model
-from serialization.named_data import is_digest
-from serialization.ptd import is_ptd, read_ptd, write_ptd
-from serialization.pte_writer import rewrite_pte
-from serialization.segments import Entry
+from serialization.named_data import promised_digest
+from serialization.ptd import is_ptd, read_ptd
 from serialization.vk_graph import VkTensor
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -33,15 +25,37 @@ class Weight:
     blob: ByteRange | None
     """None if no file that was given or found holds it."""
 
+    @property
+    def label(self) -> str:
+        return repr(self.names[0] if self.names else self.key)
+
+    @cached_property
     def digest(self) -> str:
-        return self.key if is_digest(self.key) or not self.blob else self.blob.sha256()
+        """The SHA256 of its bytes, read and checked. The key stands in only for missing ones."""
+        if self.blob:
+            return self.check(self.blob.sha256())
+        if promised := promised_digest(self.key):
+            return promised
+        raise MissingDataError(
+            f"no data for {self.label}; give the .ptd file that holds it as data"
+        )
+
+    def check(self, digest: str) -> str:
+        """Raise if `digest`, of the bytes just read, is not what the key promises."""
+        assert self.blob
+        if promised_digest(self.key) not in (None, digest):
+            raise IntegrityError(
+                f"{self.blob.origin}: {self.label} does not match its SHA256; "
+                "the file is damaged, so fetch or export it again"
+            )
+        return digest
 
 
 @contextlib.contextmanager
 def open_weights(
     path: Path, data: Sequence[Path] = (), *, complete: bool = False
 ) -> Iterator[list[Weight]]:
-    """The weights of either kind of file. With `complete`, a missing one is an error."""
+    """The weights of either kind of file. With `complete`, they must be fit to copy."""
     if is_ptd(path):
         with contextlib.closing(ByteRange.open(path)) as file:
             ptd = read_ptd(file)
@@ -53,6 +67,7 @@ def open_weights(
         with Model(path, data) as model:
             if complete:
                 model.require_data()
+                model.check_constants()
             yield weights_of(model)
 
 
@@ -82,89 +97,14 @@ def weights_of(model: Model) -> list[Weight]:
     return weights
 
 
-def write_weights(path: Path, weights: Iterable[Weight], progress: Progress) -> list[Weight]:
-    """Write a .ptd that holds each key once, and return what it holds."""
-    unique: dict[str, Weight] = {}
-    for weight in weights:
-        first = unique.setdefault(weight.key, weight)
-        if first is not weight and first.digest() != weight.digest():
-            assert first.blob and weight.blob
-            raise InputError(
-                f"{first.blob.origin} and {weight.blob.origin} hold different data under the key "
-                f"{weight.key!r}, so they cannot share a file"
-            )
-    with atomic_write(path) as file:
-        write_ptd(file, _entries(list(unique.values()), progress))
-    return list(unique.values())
-
-
-def embed(model: Model, output: Path, progress: Progress) -> list[Weight]:
-    model.require_data()
-    model.check_constants()  # Or the new seal would vouch for old damage.
-    weights = weights_of(model)
-    with atomic_write(output) as file:
-        rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
-    return weights
-
-
-def split(
-    model: Model,
-    output: Path,
-    weights_path: Path,
-    bases: Sequence[Path],
-    shard_bytes: int | None,
-    progress: Progress,
-) -> tuple[list[Weight], list[Path]]:
-    """Move the weights that no base holds into .ptd files. Returns both."""
-    model.require_data()
-    model.check_constants()
-    held: set[tuple[str, str]] = set()
-    weights = weights_of(model)
-    keys = {weight.key for weight in weights}
-    for base in bases:
-        with open_weights(base) as theirs:
-            held |= {(weight.key, weight.digest()) for weight in theirs if weight.key in keys}
-    moved = [weight for weight in weights if not held or (weight.key, weight.digest()) not in held]
-    shards = split_into_shards(weights_path, _entries(moved, progress), shard_bytes)
-    paths = list(shards)
-    everything = [os.path.realpath(path) for path in (output, *paths, *dict.fromkeys(bases))]
-    if len(set(everything)) < len(everything):
-        raise InputError(f"{output}, {weights_path} and each base must be different files")
-    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards)
-    return moved, paths
-
-
-def _top_level(model: Model, data_files: Sequence[Path]) -> list[Entry]:
-    metadata = dataclasses.replace(model.metadata, data_files=[path.name for path in data_files])
-    objects = [Entry.of(info.key, model.data[info.key]) for info in metadata.objects.values()]
-    objects += [Entry.of(key, model.data[key]) for key in debug_keys(model)]
-    return [*objects, Entry.of(METADATA_KEY, metadata.to_bytes())]
-
-
-def _entries(weights: Sequence[Weight], progress: Progress) -> list[Entry]:
-    total, done = sum(weight.size for weight in weights), 0
-
-    def entry(weight: Weight) -> Entry:
-        def write(file: BinaryIO) -> None:
-            nonlocal done
-            assert weight.blob
-            for chunk in weight.blob.chunks():
-                done += file.write(chunk)
-                progress(done, total)
-
-        return Entry(weight.key, weight.size, write, weight.layout)
-
-    return [entry(weight) for weight in weights]
-
-
 def compare(old: Sequence[Weight], new: Sequence[Weight]) -> list[tuple[str, Weight]]:
     """Each weight as "same", "changed" (new bytes under an old name), "added" or "removed"."""
-    old_contents = {(weight.key, weight.digest()) for weight in old}
+    old_by_key = {weight.key: weight for weight in old}
     old_names = {name for weight in old for name in weight.names or [weight.key]}
     new_names = {name for weight in new for name in (*weight.names, weight.key)}
     rows = []
     for weight in new:
-        if (weight.key, weight.digest()) in old_contents:
+        if weight.key in old_by_key and old_by_key[weight.key].digest == weight.digest:
             rows.append(("same", weight))
         else:
             known = old_names.intersection(weight.names or [weight.key])

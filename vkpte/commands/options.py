@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from serialization import InputError
-from serialization.atomic import check_target
+from vkpte.overwriting import check_kind
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
@@ -31,12 +31,19 @@ def size_option(text: str) -> typer.models.OptionInfo:
 
 def check_writable(targets: Iterable[Path | None], sources: Iterable[Path | str]) -> None:
     """Called before the work, so that its result is not lost, and replaces no other file in use."""
-    taken = {os.path.realpath(source) for source in sources}
+    taken = {os.path.realpath(file) for source in sources for file in _files_of(source)}
     for path in filter(None, targets):
-        check_target(path)
+        check_kind(path, None)
         if os.path.realpath(path) in taken:
             raise InputError(f"{path} is named twice; give each result a file of its own")
         taken.add(os.path.realpath(path))
+
+
+def _files_of(source: Path | str) -> list[Path | str]:
+    """A source is a file, NAME=FILE, or a checkpoint's folder, where a report may also lie."""
+    if os.path.isdir(source):
+        return [file for file in Path(source).glob("*") if file.suffix != ".html"]
+    return [source, str(source).partition("=")[2] or source]
 
 
 Pte = Annotated[Path, typer.Argument(help="The .pte file.")]

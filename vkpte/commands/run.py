@@ -44,6 +44,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a .pte file on inputs from .npy or .npz files."""
+    # The inputs are read first, so --output may replace one.
+    check_writable([output], [file, *(data or ())])
     check_writable([capture], [file, *(data or ()), *(inputs or ()), *filter(None, [output])])
     with runtime_shim.load(
         file, data=data or (), device=device, verify=verify, memory_budget=memory_budget

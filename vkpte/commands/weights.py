@@ -12,9 +12,10 @@ from serialization import InputError
 from serialization.model import Model
 from serialization.named_data import is_digest
 from serialization.ptd import is_ptd
-from vkpte import weight_files
+from vkpte import weight_files, weight_moves
 from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
-from vkpte.output import print_json, print_table, progress, say, size_text
+from vkpte.output import note, print_json, print_table, progress, say, size_text
+from vkpte.overwriting import is_among
 from vkpte.weight_files import Weight, open_weights
 
 app = typer.Typer(no_args_is_help=True, help="List, split out, embed, merge and diff weights.")
@@ -61,7 +62,10 @@ def split(
         if not is_ptd(path):
             raise InputError(f"--base {path} is not a .ptd; make one with `vkpte weights split`")
     with Model(file, data or ()) as model, progress("Splitting", in_bytes=True) as advance:
-        moved, paths = weight_files.split(model, output, destination, bases, shard_size, advance)
+        moved, paths = weight_moves.split(model, output, destination, bases, shard_size, advance)
+    for path in (*paths, *bases):
+        if not is_among(output.with_name(path.name), [path]):
+            note(f"{output} needs {path}; put that file beside it, or give it as --data")
     _report([output, *paths], moved, as_json)
 
 
@@ -69,7 +73,7 @@ def split(
 def embed(file: Pte, output: PteOutput, data: Data = None, as_json: Json = False) -> None:
     """Write one .pte that holds all of its weights."""
     with Model(file, data or ()) as model, progress("Embedding", in_bytes=True) as advance:
-        weights = weight_files.embed(model, output, advance)
+        weights = weight_moves.embed(model, output, advance)
     _report([output], weights, as_json)
 
 
@@ -84,7 +88,8 @@ def merge(
     _ptd_name(output)
     with contextlib.ExitStack() as stack, progress("Merging", in_bytes=True) as advance:
         opened = [stack.enter_context(open_weights(f, data or (), complete=True)) for f in files]
-        written = weight_files.write_weights(output, (w for ws in opened for w in ws), advance)
+        weights = [weight for each in opened for weight in each]
+        written = weight_moves.write_weights(output, weights, _sources(weights, data), advance)
     _report([output], written, as_json)
 
 
@@ -107,7 +112,8 @@ def diff(
         fresh = [weight for status, weight in rows if status in ("changed", "added")]
         if output:
             with progress("Writing", in_bytes=True) as advance:
-                weight_files.write_weights(_ptd_name(output), fresh, advance)
+                sources = _sources([*before, *after], data)
+                weight_moves.write_weights(_ptd_name(output), fresh, sources, advance)
     if as_json:
         print_json([{"status": status, **_record(weight)} for status, weight in rows])
         return
@@ -120,6 +126,10 @@ def diff(
         )
     )
     say(f"Only in {new}: {_total(fresh)}" + (f", written to {output}" if output else ""))
+
+
+def _sources(weights: Sequence[Weight], data: Sequence[Path] | None) -> set[Path]:
+    return {*(data or ()), *(Path(weight.blob.origin) for weight in weights if weight.blob)}
 
 
 def _ptd_name(path: Path) -> Path:
