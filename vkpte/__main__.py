@@ -2,15 +2,24 @@
 
 import sys
 
+from vkpte import process
+
 
 def main() -> None:
-    try:
-        from vkpte.cli import run_app
-    except ImportError as error:
-        if error.name != "serialization":
-            raise
-        sys.exit(f"error: {error}")
-    run_app()
+    signals = process.Signals()
+    process.prepare_streams()
+    with process.within_address_limit():
+        try:
+            from vkpte.cli import run_app
+        except ImportError as error:
+            if error.name != "serialization":
+                raise
+            sys.exit(f"error: {error}")
+        try:
+            with signals.unwinding():
+                run_app()
+        finally:
+            process.drop_unwritten_output()
 
 
 if __name__ == "__main__":

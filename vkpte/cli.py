@@ -22,7 +22,7 @@ from vkpte.commands import (
     verify,
     weights,
 )
-from vkpte.output import printable
+from vkpte.output import checked_stdout, printable
 
 _EXTRAS = {
     "executorch": "export",
@@ -70,7 +70,10 @@ def _options(
 
 def run_app(args: Sequence[str] | None = None) -> None:
     try:
-        app(args, prog_name="vkpte")
+        with checked_stdout():
+            app(args, prog_name="vkpte")
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        sys.exit(1)
     except VkpteError as error:
         message = str(error)
     except MemoryError:

@@ -4,13 +4,51 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
+
+from serialization import FileError
+
+
+class _CheckedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._reporting():
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._reporting():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise FileError(f"standard output: cannot write: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def checked_stdout() -> Iterator[None]:
+    """A result that cannot be written is an error, even if it was still in the buffer."""
+    with contextlib.redirect_stdout(stream := _CheckedStream(sys.stdout)):
+        try:
+            yield
+        except SystemExit:
+            stream.flush()
+            raise
 
 
 def printable(text: object) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from runtime_shim.device.adapters import Adapter, choose
 from runtime_shim.device.features import FeatureChain
+from runtime_shim.device.headroom import require_headroom, software_device_bytes
 from runtime_shim.device.instance import instance
 from runtime_shim.device.limits import Limits, forced
 from runtime_shim.device.memory import Memory, Pool
@@ -39,6 +40,8 @@ class Device:
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=sorted(features.extensions | required),
         )
+        if adapter.info.kind == "software":
+            require_headroom(f"opening {adapter.info.name}", software_device_bytes())
         with checked(f"opening {adapter.info.name}"):
             self.handle = vk.vkCreateDevice(adapter.handle, info, None)
         self.memory = Memory(self.handle, adapter, limits)

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+from runtime_shim.device.headroom import LIBRARY_BYTES, require_headroom
 from runtime_shim.device.native import INSTALL_HINT, checked, vk
 from serialization.errors import DeviceError
 
@@ -26,6 +27,8 @@ class Instance:
             try:
                 self.handle = self._create()
             except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
+                # The loader says the same of a driver that it had no room for.
+                require_headroom("loading a Vulkan driver", LIBRARY_BYTES)
                 raise DeviceError(f"no Vulkan driver was found: {INSTALL_HINT}") from None
             except vk.VkErrorLayerNotPresent:
                 raise DeviceError(

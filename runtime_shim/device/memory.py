@@ -5,6 +5,7 @@ from typing import Any
 
 from runtime_shim.device.adapters import Adapter, MemoryType
 from runtime_shim.device.features import LANES
+from runtime_shim.device.headroom import require_headroom
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
 from runtime_shim.free_list import FreeList
@@ -64,6 +65,7 @@ class Block:
         try:
             with checked(f"allocating {size:,} bytes"):
                 self._create(size, host)
+            require_headroom("the Vulkan driver")
         except BaseException:
             self.close()
             raise
@@ -103,6 +105,9 @@ class Block:
             self.address = address_of(device, vk.ffi.addressof(info))
         if kind.flags & _VISIBLE and (host or not limits.staging):
             self.mapped = memoryview(vk.vkMapMemory(device, self._memory, 0, size, 0))
+            # When its own mmap() fails, lavapipe reports success and hands on MAP_FAILED.
+            if int(vk.ffi.cast("intptr_t", vk.ffi.from_buffer(self.mapped))) in (0, -1):
+                raise vk.VkErrorOutOfHostMemory
             self.cached = bool(kind.flags & _CACHED)
             self._coherent = bool(kind.flags & _COHERENT) and not limits.noncoherent
 
@@ -226,6 +231,13 @@ class Pool:
         if block.free.unused and self._capacity is None:
             self._blocks.remove(block)
             block.close()
+
+    def empty(self) -> None:
+        """Take back every range, and keep the blocks."""
+        for block in self._blocks:
+            block.free = FreeList(block.free.size)
+        self._memory.count(-self.used_bytes)
+        self.used_bytes = 0
 
     def close(self) -> None:
         while self._blocks:

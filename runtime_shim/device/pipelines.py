@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from runtime_shim.device.headroom import require_headroom
 from runtime_shim.device.native import checked, vk
 from runtime_shim.shaders import spirv
 from runtime_shim.shaders.pruning import prune
@@ -62,6 +63,7 @@ class Pipelines:
 
     def get(self, kernel: Kernel) -> Pipeline:
         if kernel not in self._pipelines:
+            require_headroom(f"compiling the shader {kernel.shader}")
             start = time.perf_counter()
             with checked(f"compiling the shader {kernel.shader}"):
                 self._pipelines[kernel] = self._compile(kernel)

@@ -26,6 +26,10 @@ class Command:
     """Whether it must wait for the commands before it."""
 
 
+Stamp = tuple[Allocation, int]
+"""A word, and the number that a recording writes there when it runs."""
+
+
 class Recording:
     """A command buffer. It waits for all earlier submits, and its writes reach the host."""
 
@@ -47,9 +51,9 @@ class Recording:
     def submit(self) -> int:
         return self._queue.submit(self._submit)
 
-    def record(self, commands: Sequence[Command]) -> None:
+    def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
         """Replace what was recorded before, which must not be running."""
-        with self._recording():
+        with self._recording(stamp):
             sets = self._descriptor_sets(commands)
             for i, command in enumerate(commands):
                 if command.barrier and i:
@@ -72,12 +76,15 @@ class Recording:
             )
 
     @contextmanager
-    def _recording(self) -> Iterator[None]:
+    def _recording(self, stamp: Stamp | None = None) -> Iterator[None]:
         with checked("recording commands"):
             vk.vkResetCommandBuffer(self._buffer, 0)
             self._drop_descriptors()
             vk.vkBeginCommandBuffer(self._buffer, vk.VkCommandBufferBeginInfo())
             self._barrier()
+            if stamp:
+                word, number = stamp
+                vk.lib.vkCmdFillBuffer(self._buffer, word.block.buffer, word.offset, 4, number)
             yield
             self._barrier(to_host=True)
             vk.vkEndCommandBuffer(self._buffer)

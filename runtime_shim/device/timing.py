@@ -7,7 +7,7 @@ from typing import Any
 from runtime_shim.device.adapters import Adapter
 from runtime_shim.device.native import check_result, vk
 from runtime_shim.device.queue import Queue
-from runtime_shim.device.recording import Command, Recording
+from runtime_shim.device.recording import Command, Recording, Stamp
 
 
 class TimedRecording(Recording):
@@ -21,14 +21,14 @@ class TimedRecording(Recording):
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
         self._wrap: int = 1 << families[adapter.queue_family].timestampValidBits
 
-    def record(self, commands: Sequence[Command]) -> None:
+    def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
         self._drop_queries()
         self._count = len(commands) + 1
         info = vk.VkQueryPoolCreateInfo(
             queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._count
         )
         stage = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-        with self._recording():
+        with self._recording(stamp):
             self._queries = vk.vkCreateQueryPool(self._queue.device, info, None)
             sets = self._descriptor_sets(commands)
             vk.lib.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._count)

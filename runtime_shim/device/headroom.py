@@ -1,0 +1,33 @@
+"""Keeps some of the host's address space free, since drivers crash when theirs runs out.
+
+lavapipe and its LLVM use what `malloc` returns unchecked, and under `ulimit -v` it does fail.
+"""
+
+import mmap
+import os
+
+from serialization.errors import DeviceMemoryError
+
+RESERVE_BYTES = 64 << 20
+"""For what a driver allocates as it compiles and runs a shader."""
+
+LIBRARY_BYTES = 256 << 20
+"""What a driver's libraries take, with a compiler among them."""
+
+_STACK_BYTES = 8 << 20
+
+
+def require_headroom(doing: str, size: int = RESERVE_BYTES) -> None:
+    """Raise unless `size` more bytes can be mapped. No page is touched."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise DeviceMemoryError(
+            f"the host is out of memory: {doing} needs {size >> 20} MiB to spare; "
+            "raise `ulimit -v`, or set a memory budget"
+        ) from None
+
+
+def software_device_bytes() -> int:
+    """lavapipe starts two threads for each of up to 32 cores, and a few more."""
+    return RESERVE_BYTES + (2 * min(os.cpu_count() or 1, 32) + 4) * _STACK_BYTES

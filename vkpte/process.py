@@ -1,0 +1,119 @@
+"""Signals, standard streams and memory: what only the entry point may set for the process."""
+
+import atexit
+import contextlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+_M_ARENA_MAX = -8
+
+
+class _Stopped(BaseException):
+    """Like KeyboardInterrupt, it passes every `except Exception`."""
+
+
+class Signals:
+    """Ctrl-C, SIGTERM and SIGHUP end the process at once, but inside `unwinding()`."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        # One that the parent ignores, as nohup does, stays ignored.
+        self._numbers = [
+            number
+            for number in signal.Signals
+            if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
+            and signal.getsignal(number) != signal.SIG_IGN
+        ]
+        self._restore()
+        atexit.register(self._resend)  # The first to be registered is the last to run.
+
+    @contextlib.contextmanager
+    def unwinding(self) -> Iterator[None]:
+        """Here a signal is an exception, so `finally` blocks and context managers run."""
+        try:
+            for number in self._numbers:
+                is_ctrl_c = number == signal.SIGINT
+                signal.signal(number, signal.default_int_handler if is_ctrl_c else self._stop)
+            yield
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BaseException:
+            # A library may have turned `_Stopped` into an error of its own.
+            if self._received is None:
+                raise
+        finally:
+            self._restore()
+
+    def _stop(self, number: int, _frame: object) -> None:
+        self._received = number
+        # A closing terminal sends two, and the second must not cut the cleaning short.
+        error = sys.exception()
+        while error is not None and not isinstance(error, _Stopped):
+            error = error.__context__
+        if error is None:
+            raise _Stopped
+
+    def _restore(self) -> None:
+        for number in self._numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    def _resend(self) -> None:
+        """So that the parent sees what ended the process."""
+        if self._received is not None:
+            signal.raise_signal(self._received)
+
+
+@contextlib.contextmanager
+def within_address_limit() -> Iterator[None]:
+    """Under `ulimit -v`, use address space sparingly, and say in one line if it runs out."""
+    if (limit := _address_limit()) is None:
+        yield
+        return
+    try:
+        import ctypes
+
+        # Otherwise glibc reserves 64 MiB for each of a driver's threads.
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_ARENA_MAX, 1)
+        yield
+    except Exception as error:  # A library that fails to load, or a thread to start, may raise any.
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        sys.exit(f"error: {cause}; `ulimit -v` allows {limit >> 20} MiB, which may be too little")
+
+
+def _address_limit() -> int | None:
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def prepare_streams() -> None:
+    """Input is UTF-8 text, and no name is too foreign to print."""
+    # A closed descriptor's number would go to the next file that is opened, and with it whatever
+    # a driver prints. Standard output's stand-in is read-only, so that a lost result is an error.
+    for name, mode, flags in (
+        ("stdin", "r", os.O_RDONLY),
+        ("stdout", "w", os.O_RDONLY),
+        ("stderr", "w", os.O_WRONLY),
+    ):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritten_output() -> None:
+    """Python flushes once more as it exits, and would report again what has been reported."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
