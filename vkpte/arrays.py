@@ -13,6 +13,7 @@ from runtime_shim.inputs import arrange
 from serialization import FileError, FormatError, InputError, npy
 from serialization.atomic import atomic_write, check_target
 from serialization.dtypes import ScalarType
+from vkpte.file_kinds import mistaken_kind
 
 _MAX_MADE_UP = 1 << 28
 
@@ -22,9 +23,7 @@ def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.nd
     positional: list[np.ndarray] = []
     named: dict[str, np.ndarray] = {}
     for item in items:
-        name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
-        if not path:
-            name, path = "", item
+        name, path = split_item(item)
         arrays = _read(path)
         if name and len(arrays) != 1:
             raise InputError(f"{path} holds {len(arrays)} arrays, but {name!r} takes one")
@@ -38,6 +37,12 @@ def read_inputs(items: Sequence[str]) -> tuple[list[np.ndarray], dict[str, np.nd
             raise InputError(f"the input {twice.pop()!r} is given twice")
         named |= arrays
     return positional, named
+
+
+def split_item(item: str) -> tuple[str, str]:
+    """The name, which may be empty, and the path."""
+    name, _, path = ("", "", item) if os.path.exists(item) else item.partition("=")
+    return (name, path) if path else ("", item)
 
 
 def read_arguments(
@@ -64,14 +69,23 @@ def _read(path: str) -> dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                raise FormatError(f"{path}: not a .npy or .npz file")
+                raise _not_arrays(path)
             file.seek(0)
             content = np.load(file, allow_pickle=False)
-            return {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+            arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
     except OSError as error:
         raise FileError(f"{path}: cannot open: {error.strerror or error}") from None
     except npy.DAMAGE as error:
         raise FormatError(f"{path}: cannot read its arrays: {error}") from None
+    # numpy opens any zip file, and gives the members that are not arrays as bytes.
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise _not_arrays(path)
+    return arrays
+
+
+def _not_arrays(path: str) -> FormatError:
+    kind = mistaken_kind(path)
+    return FormatError(f"{path}: not a .npy or .npz file, as numpy saves{f': {kind}' * bool(kind)}")
 
 
 def check_destination(path: Path, count: int) -> None:

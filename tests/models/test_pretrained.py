@@ -1,9 +1,14 @@
 """Pretrained models from Hugging Face, unmodified."""
 
+import numpy as np
 import pytest
+import torch
+import transformers
+from PIL import Image
 
+import runtime_shim
 from tests.models.apart import check_model, padded_tokens
-from vkpte.sources import load_source
+from vkpte.sources import load_source, media
 
 slow = pytest.mark.slow
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,3 +57,41 @@ def test_half_precision(name, tmp_path):
     source = load_source(name)
     report = check_model(tmp_path, source.model, source.inputs, precision="fp16", tolerance=1e-2)
     assert report.weight_bytes <= 0.51 * sum(p.nbytes for p in source.model.parameters())
+
+
+@slow
+def test_a_rerankers_scores_equal_transformers(tmp_path, vkpte):
+    name, path = "cross-encoder/ms-marco-MiniLM-L6-v2", tmp_path / "m.pte"
+    report = vkpte("export", name, "-o", path, "--max-batch", 4, "--max-length", 64, "--json").json
+    assert report["check"]["gap"] < 1e-4
+    passages = [
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
+        "kilometers.",
+        "Berlin is well known for its museums.",
+    ]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        ["How many people live in Berlin?"] * 2, passages, padding=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    older = tokens["input_ids"], tokens["attention_mask"]
+    with torch.no_grad(), runtime_shim.load(path) as program:
+        (scores,), expected = program.run(**tokens), model(**tokens).logits
+        print(scores.ravel(), expected.ravel(), program.run(*older)[0].ravel())
+        np.testing.assert_allclose(scores, expected, atol=1e-4)
+        np.testing.assert_allclose(program.run(*older)[0], model(*older).logits, atol=1e-4)
+    assert scores[0, 0] == pytest.approx(8.61, abs=0.01)
+
+
+@slow
+def test_timms_resnet_keeps_its_classifier(tmp_path, vkpte):
+    timm = pytest.importorskip("timm")
+    name, path = "timm/resnet18.a1_in1k", tmp_path / "m.pte"
+    assert vkpte("export", name, "-o", path, "--json").json["check"]["gap"] < 1e-4
+    model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    pixels = transform(Image.fromarray(media.picture(1, 300, 400)))[None]
+    with torch.no_grad(), runtime_shim.load(path) as program:
+        (logits,), expected = program.run(pixels), model(pixels).numpy()
+    print(f"{logits.shape}, largest difference {np.abs(logits - expected).max():.1e}")
+    assert logits.shape == (1, 1000)
+    np.testing.assert_allclose(logits, expected, atol=1e-4)

@@ -89,7 +89,7 @@ def test_mistakes(name, options, kind, message, folders):
 
 
 def test_weights_that_a_checkpoint_lacks_are_named(folders, tmp_path, vkpte):
-    assert load_source(folders / "Dinov2").notes == ()
+    assert not any("lacks" in note for note in load_source(folders / "Dinov2").notes)
     for name in ("Dinov2", "Llama"):
         path = shutil.copytree(folders / name, tmp_path / name) / "model.safetensors"
         save_file({k: t for k, t in load_file(path).items() if "norm.weight" not in k}, path)

@@ -9,6 +9,7 @@ from serialization import InputError
 from vkpte.bench.llama_shapes import is_llama
 from vkpte.debugging.nesting import leaves
 from vkpte.sources import load_source
+from vulkan_backend.optional_inputs import is_optional
 
 # Name to checkpoint and tokens.
 PRETRAINED = {
@@ -30,7 +31,8 @@ def build(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
     source = load_source(checkpoint, length=length)
     if source.inputs is None:
         raise InputError(f"{name}: a benchmark needs an eager model, not a traced program")
-    return source.model, source.inputs
+    # Without the optional inputs, a file from another exporter takes the same call.
+    return source.model, {name: t for name, t in source.inputs.items() if not is_optional(t)}
 
 
 def _mlp(layers: int, width: int) -> tuple[Any, dict[str, torch.Tensor]]:

@@ -1,0 +1,154 @@
+"""`load_source()`: the model, its example inputs and their dynamic sizes."""
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim
+
+from serialization.byte_range import StrPath
+from serialization.errors import FileError, FormatError, InputError, first_line
+from vkpte.file_kinds import mistaken_kind
+from vkpte.sources.examples import Examples, make_examples
+from vkpte.sources.head import load_with_head
+from vkpte.sources.made_up import Tensors, is_sequence
+from vulkan_backend import optional
+from vulkan_backend.quiet import quiet
+
+# Tracing takes a dynamic size to be at least 2, so it fixes one whose bound is 2 as well.
+_LEAST_BOUND = 3
+
+
+@dataclass(frozen=True)
+class Source:
+    """Use as `export(source.model, source.inputs, path, dynamic_shapes=source.dynamic_shapes)`.
+
+    `inputs` are keyword arguments, and their names become the names of the file's inputs. The
+    last of them may be marked as optional. They are None for a .pt2, which is already traced.
+    """
+
+    model: Any
+    inputs: Tensors | None = None
+    dynamic_shapes: dict[str, dict[int, Any]] | None = None
+    notes: tuple[str, ...] = ()
+    """What a user should know of the checkpoint."""
+    samples: tuple[Tensors, ...] = ()
+    """Calls with which to check the file. The first has the sizes that were asked for."""
+    origin: str = "the example inputs"
+    """Where the samples come from, in words."""
+
+
+def load_source(
+    source: StrPath,
+    *,
+    inputs: Mapping[str, Any] | Sequence[Any] | None = None,
+    batch: int | None = None,
+    length: int | None = None,
+    max_batch: int | None = None,
+    max_length: int | None = None,
+) -> Source:
+    """Load a model for inference, in float32 and without a key-value cache.
+
+    Args:
+        inputs: example arrays, by name or in the order of `forward`. If absent, the checkpoint's
+            preprocessor makes them from a text, picture or sound.
+        batch, length: the sizes of those. `length` counts tokens, or audio samples.
+        max_batch, max_length: make that size dynamic, up to this bound.
+    """
+    sizes = {"batch": batch, "length": length, "max_batch": max_batch, "max_length": max_length}
+    given = [name for name, size in sizes.items() if size is not None]
+    for name, size in sizes.items():
+        least = 2 if name.startswith("max") else 1
+        if size is not None and size < least:
+            raise InputError(f"{name} is {size}; it must be at least {least}")
+    path = Path(source)
+    if path.suffix == ".pt2" and not path.is_dir():
+        if given or inputs is not None:
+            raise InputError(
+                f"{path} is already traced, so {(given or ['inputs'])[0]} cannot be set; "
+                "give it to torch.export.export"
+            )
+        return Source(_load_program(path))
+    if inputs is not None and (batch or length):
+        raise InputError("give example inputs, or batch and length, but not both")
+    if path.is_file():
+        raise InputError(f"{path}: give a .pt2 file, or a Hugging Face model's name or folder")
+
+    model, notes = load_with_head(os.fspath(source))
+    if inputs is None:
+        examples = make_examples(
+            os.fspath(source), model, batch or 1, length, max_batch, max_length
+        )
+    else:
+        examples = Examples([_name_inputs(model, inputs)], "the given inputs")
+    traced, shapes = _with_dynamic_sizes(examples.samples[0], max_batch, max_length)
+    for name, fill in examples.fills.items():
+        traced[name] = optional(traced[name], fill, like=next(iter(traced)))
+    notes += examples.notes
+    notes += [
+        f"{name} is 2, a bound that tracing cannot keep; the file takes up to {_LEAST_BOUND}"
+        for name in ("max_batch", "max_length")
+        if sizes[name] == 2
+    ]
+    return Source(model, traced, shapes, tuple(notes), tuple(examples.samples), examples.origin)
+
+
+def _load_program(path: Path) -> Any:
+    if not path.is_file():
+        raise FileError(f"{path}: no such file")
+    try:
+        with quiet():
+            return torch.export.load(path)
+    except Exception as error:
+        cause = mistaken_kind(path) or first_line(error)
+        raise FormatError(f"{path}: not a program from torch.export.save: {cause}") from error
+
+
+def _name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> Tensors:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) > len(names):
+            raise InputError(f"there are {len(inputs)} inputs, and the model takes {names}")
+        inputs = dict(zip(names, inputs, strict=False))
+    for name in inputs:
+        if name not in names:
+            raise InputError(f"the model has no input '{name}'; it takes {', '.join(names)}")
+    return {name: _tensor(name, np.asarray(inputs[name])) for name in names if name in inputs}
+
+
+def _tensor(name: str, array: np.ndarray) -> torch.Tensor:
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"the input '{name}' has dtype {array.dtype.name}; give numbers")
+    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def _with_dynamic_sizes(
+    sample: Tensors, max_batch: int | None, max_length: int | None
+) -> tuple[Tensors, dict[str, dict[int, Any]] | None]:
+    inputs = dict(sample)
+    if not (max_batch or max_length):
+        return inputs, None
+    shapes: dict[str, dict[int, Any]] = {name: {} for name in inputs}
+    for name, tensor in inputs.items():
+        for axis, bound in enumerate((max_batch, is_sequence(name, tensor) and max_length)):
+            if not bound or axis >= tensor.dim():
+                continue
+            if tensor.shape[axis] > bound:
+                raise InputError(
+                    f"axis {axis} of '{name}' is {tensor.shape[axis]}, past its bound of {bound}"
+                )
+            # Unlike a named Dim, this lets tracing relate the inputs' sizes by itself.
+            shapes[name][axis] = Dim.DYNAMIC(max=max(bound, _LEAST_BOUND))
+            if tensor.shape[axis] == 1:
+                # Tracing takes a size of 1 to be fixed.
+                tensor = inputs[name] = torch.cat([tensor, tensor], axis)
+    if max_length and not any(1 in axes for axes in shapes.values()):
+        raise InputError("max_length cannot be set, because no input of this model is a sequence")
+    return inputs, shapes
