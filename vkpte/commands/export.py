@@ -1,29 +1,44 @@
 """`vkpte export`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from serialization import ByteRange, InputError
-from serialization.atomic import check_target
+from serialization import ByteRange, ExportError, InputError
 from serialization.generation import TOKENIZER
-from vkpte.arrays import read_inputs
+from vkpte.arrays import read_inputs, split_item
+from vkpte.checking.verdict import Verdict
 from vkpte.commands.options import Inputs, Json, ShardSize
 from vkpte.output import note, print_json, progress, say
+from vkpte.overwriting import check_kind, check_weights_kept, is_among
+from vkpte.staging import Staging
+from vkpte.weight_files import open_weights
 
-Writer = Callable[..., Any]
+if TYPE_CHECKING:
+    from vkpte.checking.check import Check
+    from vkpte.checking.references import Reference
+    from vulkan_backend import ExportReport
+
+_FULL = "forward_full"
+
+
+class _Job(NamedTuple):
+    write: Callable[..., "ExportReport"]
+    reference: Callable[[], "Reference"]
 
 
 def export(
     source: Annotated[str, typer.Argument(help="A Hugging Face name or folder, or a .pt2 file.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     inputs: Inputs = None,
-    batch: Annotated[int | None, typer.Option(help="Batch size of made-up inputs.")] = None,
-    length: Annotated[int | None, typer.Option(help="Tokens or samples in made-up inputs.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Batch size of the sample.")] = None,
+    length: Annotated[int | None, typer.Option(help="Its length, in tokens or samples.")] = None,
     max_batch: Annotated[int | None, typer.Option(help="Allow any batch up to this.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Allow any length up to this.")] = None,
     precision: Annotated[str, typer.Option(help="fp32, or fp16 for half storage.")] = "fp32",
@@ -53,15 +68,23 @@ def export(
         bool, typer.Option(help="Store each call's module and source line, for `vkpte compare`.")
     ] = True,
     as_json: Json = False,
+    check: Annotated[
+        bool, typer.Option(help="Run the file against the model, and keep it only if they agree.")
+    ] = True,
 ) -> None:
-    """Export a model to a .pte file. Example inputs are made up unless --inputs gives them."""
+    """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
-    for path in filter(None, (output, weights)):
-        check_target(path)
     positional, named = read_inputs(inputs or [])
     if positional and named:
         raise InputError("give the example inputs all by position or all by name")
-    stored = dict(map(_read_object, objects or []))
+    if inputs and not (positional or named):
+        raise InputError(f"{inputs[0]} holds no arrays")
+    object_files = _object_files(objects or [])
+    sources = _sources(source, inputs or [], object_files.values())
+    _check_output(output, ".pte", sources)
+    if weights:
+        _check_output(weights, ".ptd", sources)
+    stored = {name: _read(path) for name, path in object_files.items()}
 
     shapes: dict[str, Any] = {
         "inputs": named or positional or None,
@@ -83,23 +106,61 @@ def export(
         "debug_info": debug_info,
     }
     with progress(f"Loading {source}"):
+        from vkpte.checking.check import Check
         from vulkan_backend.options import Options
 
-        Options(**options)
-        write = None if plain else _load_causal(source, max_context, stored)
-        write = write or _load_plain(source, shapes)
-    with progress(f"Exporting to {output}"):
-        report = write(output, weights=weights, shard_bytes=shard_size, objects=stored, **options)
+        chosen = Options(**options)
+        job = None if plain else _load_causal(source, max_context, stored)
+        job = job or _load_plain(source, shapes, chosen.is_stock)
+        pending = Check(job.reference(), chosen) if check else None
+
+    with Staging() as staging:
+        with progress(f"Exporting to {output}"):
+            report = job.write(
+                staging.place(output),
+                weights=weights and staging.place(weights),
+                shard_bytes=shard_size,
+                objects=stored,
+                **options,
+            )
+        del job  # The check frees the model before it loads the file.
+        for staged in report.data_files:
+            # The shards' names are known only now.
+            _check_output(staging.target(staged), ".ptd", sources)
+            with open_weights(staged) as content:
+                check_weights_kept(staging.target(staged), content, (), output)
+        verdict = Verdict(reason="--no-check was given")
+        if pending:
+            with progress(f"Checking {output}"):
+                verdict = _run_check(pending, report, output)
+        staging.install(report.path, report.data_files)
+
+    data_files = tuple(map(staging.target, report.data_files))
+    report = dataclasses.replace(report, path=output, data_files=data_files)
+    if verdict.reason:
+        verdict = Verdict(reason=staging.in_users_terms(verdict.reason))
     if as_json:
-        print_json(dataclasses.asdict(report))
+        print_json(dataclasses.asdict(report) | {"check": dataclasses.asdict(verdict)})
         return
-    for line in str(report).splitlines():
+    for line in (*str(report).splitlines(), f"  {verdict}"):
         say(line)
 
 
-def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> Writer | None:
+def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdict:
+    try:
+        return pending.run(report.path, list(report.data_files))
+    except ExportError as error:
+        raise ExportError(
+            f"{output} is not written, because it does not agree with the model: {error}; "
+            "--no-check writes it, and `vkpte compare` then finds the layer"
+        ) from error
+
+
+def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> _Job | None:
     """None if the source is no language model that can be given a cache."""
     from vkpte.causal import checkpoint, exporter
+    from vkpte.checking.references import for_causal
+    from vkpte.pretrained import loading, trial_load, unused_weights
 
     if (config := checkpoint.causal_config(source)) is None:
         if context is not None:
@@ -109,26 +170,71 @@ def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> 
             )
         return None
     context = exporter.choose_context(config, context)
+    with loading(source):
+        if unused := unused_weights(source, *trial_load(source)):
+            note(unused)
     model, tokenizer = checkpoint.load_model(source), checkpoint.load_tokenizer(source)
     if tokenizer is None and TOKENIZER not in stored:
         note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
-    return partial(exporter.export_causal, model, tokenizer, max_context=context)
+    return _Job(
+        partial(exporter.export_causal, model, tokenizer, max_context=context),
+        partial(for_causal, model, tokenizer, context),
+    )
 
 
-def _load_plain(source: str, shapes: dict[str, Any]) -> Writer:
+def _load_plain(source: str, shapes: dict[str, Any], is_stock: bool) -> _Job:
     import vulkan_backend
+    from vkpte.checking.references import for_module, for_program
     from vkpte.sources import load_source
+    from vulkan_backend.optional_inputs import is_optional
 
     loaded = load_source(source, **shapes)
     for line in loaded.notes:
         note(line)
-    return partial(
-        vulkan_backend.export, loaded.model, loaded.inputs, dynamic_shapes=loaded.dynamic_shapes
+    model, sizes = loaded.model, loaded.dynamic_shapes
+    if loaded.inputs is None:
+        return _Job(partial(vulkan_backend.export, model, None), partial(for_program, model))
+    methods = {"forward": loaded.inputs}
+    required = {name: each for name, each in loaded.inputs.items() if not is_optional(each)}
+    if is_stock and len(required) < len(loaded.inputs):
+        # A C++ caller passes a fixed number of inputs, so each number gets a method.
+        methods = {"forward": required, _FULL: loaded.inputs}
+        optional = " and ".join(name for name in loaded.inputs if name not in required)
+        note(f"C++ has no optional inputs, so to pass {optional}, call the method {_FULL}")
+    write = partial(
+        vulkan_backend.export,
+        dict.fromkeys(methods, model),
+        methods,
+        dynamic_shapes=sizes and {m: {n: sizes[n] for n in names} for m, names in methods.items()},
     )
+    return _Job(write, partial(for_module, loaded, methods))
 
 
-def _read_object(item: str) -> tuple[str, bytes]:
-    name, _, path = item.partition("=")
-    if not (name and path):
-        raise InputError(f"--object is {item!r}; give NAME=FILE")
-    return name, ByteRange.open(path).read()
+def _object_files(items: list[str]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for item in items:
+        name, _, path = item.partition("=")
+        if not (name and path):
+            raise InputError(f"--object is {item!r}; give NAME=FILE")
+        if name in files:
+            raise InputError(f"--object gives {name!r} twice")
+        files[name] = Path(path)
+    return files
+
+
+def _read(path: Path) -> bytes:
+    with contextlib.closing(ByteRange.open(path)) as file:
+        return file.read()
+
+
+def _sources(source: str, inputs: list[str], objects: Iterable[Path]) -> list[Path]:
+    """Every file that is read. An earlier export may lie in the checkpoint's folder."""
+    held = Path(source).glob("*") if os.path.isdir(source) else ()
+    files = [file for file in held if file.suffix not in (".pte", ".ptd")]
+    return [Path(source), *files, *(Path(split_item(item)[1]) for item in inputs), *objects]
+
+
+def _check_output(path: Path, kind: str, sources: list[Path]) -> None:
+    check_kind(path, kind)
+    if is_among(path, sources):
+        raise InputError(f"{path} is one of this export's inputs; choose another name")

@@ -1,0 +1,235 @@
+"""`vkpte export` runs its file against the model, and keeps no wrong one."""
+
+import dataclasses
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import runtime_shim
+import vulkan_backend
+from runtime_shim.device import adapters
+from runtime_shim.kernels.elementwise import compute_into
+from runtime_shim.operators import OPERATORS, canonical_name
+from serialization import DeviceError
+from tests.harness import Function
+from tests.models.architectures import DECODER
+from tests.models.checkpoints import bert, save, tokenizer
+from vkpte.causal import methods
+from vkpte.checking import check
+from vkpte.sources import load_source
+from vulkan_backend import quantisation
+
+pytestmark = pytest.mark.usefixtures("folder")
+SHARDED = ["--weights", "m.ptd", "--shard-size", "16KiB"]
+
+
+def files():
+    return {path: path.read_bytes() if path.is_file() else None for path in Path().rglob("*")}
+
+
+def scale_kernel(monkeypatch, operator, factor):
+    """A planted fault: the runtime's result for that operator is off by a factor."""
+    right = OPERATORS[name := canonical_name(operator)]
+
+    def function(planner, *args, **epilogue):
+        result = right.function(planner, *args, **epilogue)
+        compute_into(planner, "mul", result, result, factor)
+        return result
+
+    monkeypatch.setitem(OPERATORS, name, dataclasses.replace(right, function=function))
+
+
+def assert_refused(vkpte, cause, *arguments):
+    before = files()
+    result = vkpte("export", *arguments, "-o", "m.pte")
+    assert result.status == 1
+    assert "m.pte is not written" in result.err and cause in result.err
+    assert files() == before
+
+
+def traced(model, *inputs):
+    torch.export.save(torch.export.export(model, inputs), "traced.pt2")
+    return "traced.pt2"
+
+
+@pytest.mark.parametrize(
+    ("options", "operator", "factor", "most"),
+    [
+        ([], "aten.linear.default", 1.01, 1e-5),
+        (["--precision", "fp16"], "aten.linear.default", 1.2, 5e-3),
+        (["--quantize", "int8"], "aten._weight_int8pack_mm.default", 1.01, 0.02),
+        (["--quantize", "int4"], "et_vk.linear_q4gsw.default", 1.01, 0.2),
+    ],
+)
+def test_rounding_passes_and_a_fault_does_not(options, operator, factor, most, vkpte, monkeypatch):
+    found = vkpte("export", "base.pt2", "-o", "m.pte", "--json", *options, *SHARDED).json
+    verdict = found["check"]
+    assert verdict["checked"] and 0 <= verdict["gap"] < most
+    if "--quantize" in options:
+        assert verdict["gap_after_rounding"] < 1e-5 < verdict["gap"]
+    assert all(Path(name).is_file() for name in (found["path"], *found["data_files"]))
+    scale_kernel(monkeypatch, operator, factor)
+    assert_refused(vkpte, "the gap in forward's output 'logits'", "base.pt2", *options, *SHARDED)
+
+
+def test_a_wrong_quantiser_is_not_its_own_judge(vkpte, monkeypatch):
+    right = quantisation._scales
+    monkeypatch.setattr(quantisation, "_scales", lambda *args, **kw: right(*args, **kw) / 2)
+    assert_refused(vkpte, "more than rounding explains", "base.pt2", "--quantize", "int4")
+
+
+def test_a_matrix_that_export_computes_is_judged_by_its_precision(vkpte):
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 16))
+    source = traced(model, torch.randn(4, 32))
+    verdict = vkpte("export", source, "-o", "m.pte", "--quantize", "int8", "--json").json["check"]
+    assert verdict["gap_after_rounding"] is None
+    assert 1e-3 < verdict["gap"] < verdict["tolerance"]
+
+
+def test_a_lost_input_is_caught(vkpte, monkeypatch):
+    save("hf", bert(), tokenizer())
+    assert "a sample from its tokenizer" in vkpte("export", "hf", "-o", "m.pte").out
+
+    def forgetful(*args, **options):
+        source = load_source(*args, **options)
+        del source.inputs["token_type_ids"]
+        return source
+
+    monkeypatch.setattr("vkpte.sources.load_source", forgetful)
+    assert_refused(vkpte, "the gap in", "hf")
+
+
+def test_given_inputs_are_the_sample_and_the_model_is_freed_first(vkpte, monkeypatch):
+    save("hf", bert())
+    np.savez("ids.npz", input_ids=np.array([[5, 6, 7]]))
+    models, alive, load = [], [], runtime_shim.load
+
+    def watched(*args, **options):
+        source = load_source(*args, **options)
+        models.append(weakref.ref(source.model.classifier.weight))
+        return source
+
+    monkeypatch.setattr("vkpte.sources.load_source", watched)
+    monkeypatch.setattr(
+        runtime_shim, "load", lambda *a, **k: alive.append(models[0]()) or load(*a, **k)
+    )
+    verdict = vkpte("export", "hf", "-o", "m.pte", "-i", "ids.npz", "--json").json["check"]
+    assert (verdict["inputs"], verdict["checked"], alive) == ("the given inputs", True, [None])
+
+
+def test_a_language_model_is_checked_through_its_cache(vkpte, monkeypatch):
+    options = ["--quantize", "int4"]
+    config = transformers.LlamaConfig(**DECODER, initializer_range=0.2)
+    save("hf", transformers.LlamaForCausalLM(config).bfloat16(), tokenizer())
+    verdict = vkpte("export", "hf", "-o", "m.pte", "--json", *options).json["check"]
+    assert verdict["gap_after_rounding"] < 1e-4 < 0.01 < verdict["gap"]
+
+    def forgetful(module, query, key, value, *args, vkpte_step, **named):
+        vkpte_step[0][module.layer_idx].value.mul_(0)
+        return attend(module, query, key, value, *args, vkpte_step=vkpte_step, **named)
+
+    attend = methods._attend
+    monkeypatch.setattr(methods, "_attend", forgetful)
+    assert_refused(vkpte, "the decode step's logits", "hf", *options)
+
+
+def test_the_check_leaves_state_and_inputs_as_they_were(vkpte):
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+
+        def forward(self, x):
+            return self.total.add_(x.mul_(2)) * 1
+
+    assert (
+        "checked: a gap of 0" in vkpte("export", traced(Total(), torch.ones(3)), "-o", "m.pte").out
+    )
+    with runtime_shim.load("m.pte") as program:
+        assert program.run(np.zeros(3, np.float32))[0].tolist() == [1, 1, 1]
+
+
+def test_integers_and_a_program_without_examples(vkpte, monkeypatch):
+    sizes = ({0: torch.export.Dim("n", max=99)},)
+    function = Function(lambda x: (x.exp() * 10).long())
+    program = torch.export.export(function, (torch.ones(9),), dynamic_shapes=(sizes,))
+    program.example_inputs = None
+    torch.export.save(program, "bare.pt2")
+    assert "with made-up inputs" in vkpte("export", "bare.pt2", "-o", "m.pte").out
+    scale_kernel(monkeypatch, "aten.exp.default", 2.0)
+    assert_refused(vkpte, "elements of forward's output", "bare.pt2")
+
+
+def test_a_large_file_is_streamed(vkpte, monkeypatch):
+    budgets, load = [], runtime_shim.load
+    monkeypatch.setattr(check, "_BUDGET", 1)
+    monkeypatch.setattr(
+        runtime_shim, "load", lambda *a, **k: budgets.append(k["memory_budget"]) or load(*a, **k)
+    )
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    report = vkpte("export", traced(model, torch.ones(1, 256)), "-o", "m.pte", "--json").json
+    assert report["check"]["checked"] and budgets[0] < report["weight_bytes"]
+
+
+def test_what_is_not_checked_says_so(vkpte, monkeypatch):
+    noisy = traced(Function(lambda x: x + torch.rand(3)), torch.ones(3))
+    assert "not checked: the model draws random" in vkpte("export", noisy, "-o", "m.pte").out
+    scale_kernel(monkeypatch, "aten.linear.default", 2.0)
+    assert "not checked: --no-check" in vkpte("export", "base.pt2", "-o", "m.pte", "--no-check").out
+
+    def none():
+        raise DeviceError("no Vulkan device")
+
+    monkeypatch.setattr(adapters, "_adapters", none)
+    verdict = vkpte("export", "base.pt2", "-o", "new.pte", "--json").json["check"]
+    assert (verdict["checked"], verdict["reason"]) == (False, "no Vulkan device")
+    assert Path("new.pte").is_file()
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_a_failure_while_files_are_moved_keeps_the_old_ones(step, vkpte, monkeypatch):
+    model = torch.export.load("base.pt2")
+    vulkan_backend.export(model, None, "m.pte", weights="m.ptd", precision="fp16")
+    os.chmod("m.ptd", 0o600)
+    before, replace, moves = files(), os.replace, iter(range(99))
+
+    def failing(source, target):
+        if Path(target).parent == Path() and next(moves) == step:
+            raise OSError("planted")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+    result = vkpte("export", "base.pt2", "-o", "m.pte", "--weights", "m.ptd", "--no-check")
+    assert result.status == (step < 3)  # There are three moves.
+    assert files().keys() == before.keys()
+    assert (files() == before) == (step < 3)
+    assert Path("m.ptd").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["base.pt2", "-o", "base.pt2"],
+        ["base.pt2", "-o", "./base.npy", "--object", "a=base.npy"],
+        ["base.pt2", "-o", "base.pte", "--object", "a=base.pte"],
+        [".", "-o", "base.npy", "-i", "x=base.npy"],
+        [".", "-o", "in.npz"],
+    ],
+)
+def test_an_input_is_not_overwritten(arguments, vkpte):
+    before = files()
+    assert "is one of this export's inputs" in vkpte("export", *arguments).err
+    assert files() == before
+
+
+def test_another_programs_weights_are_not_overwritten(vkpte):
+    assert vkpte("weights", "split", "tuned.pte", "-o", "other.pte").status == 0
+    before = files()
+    result = vkpte("export", "base.pt2", "-o", "m.pte", "--weights", "other.ptd")
+    assert "other.pte needs" in result.err
+    assert files() == before

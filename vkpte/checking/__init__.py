@@ -1,0 +1,1 @@
+"""Checks a newly exported file against the model that it came from."""

@@ -1,0 +1,160 @@
+"""For each kind of source: the calls to make of its file, and how eager PyTorch answers them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree
+
+from serialization.generation import METHOD
+from vkpte.debugging import tolerances
+from vkpte.sources import Source, media
+from vulkan_backend import nodes
+from vulkan_backend.optional_inputs import is_optional
+
+_PROMPT = 24
+_COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    inputs: Mapping[str, Any] | list[Any]
+    label: str = ""
+    """What to call its outputs in a message, if not by their names."""
+    may_be_refused: bool = False
+    """Its sizes are ours to choose, and tracing may have ruled them out."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    origin: str
+    """Where the inputs come from, in words."""
+    calls: list[Call]
+    answers: Callable[[], list[Any]]
+    """Runs the model itself, and gives what it returns for each call."""
+    weights: Mapping[str, Any]
+    """By the names that the file knows them under."""
+    precision: str = "fp32"
+    """The coarsest that the model computes in."""
+    is_causal: bool = False
+    """Its file computes in float32 whatever the weights' type, and gives logits."""
+    breaks_ties: bool = False
+    """It sorts, and two right answers may then differ in their indices."""
+
+
+def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Reference:
+    """`methods` gives each method's example inputs."""
+    model, (first, *others) = source.model, source.samples
+    omissible = {name for name, example in (source.inputs or {}).items() if is_optional(example)}
+    calls = []
+    for method, examples in methods.items():
+        absent = omissible - examples.keys()
+        calls.append(Call(method, _without(first, absent)))
+        for sample in others:
+            is_resized = any(sample[name].shape != first[name].shape for name in sample)
+            calls.append(Call(method, _without(sample, absent), may_be_refused=is_resized))
+        if omissible - absent:
+            calls.append(Call(method, _without(first, omissible)))
+    return Reference(
+        source.origin, calls, lambda: [model(**call.inputs) for call in calls], _weights(model)
+    )
+
+
+def _without(sample: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in sample.items() if name not in names}
+
+
+def _weights(model: Any, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: t for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+
+def for_causal(model: Any, tokenizer: Any, context: int) -> Reference:
+    """A prompt and then one token through the cache, and both through `forward`."""
+    count, vocabulary = min(_PROMPT, context), model.config.vocab_size
+    tokens = tokenizer(media.passage(0, count))["input_ids"][:count] if tokenizer else []
+    origin, ids = "a sample from its tokenizer", torch.tensor([tokens])
+    if len(tokens) < 2 or max(tokens) >= vocabulary:
+        random = torch.Generator().manual_seed(0)
+        origin, ids = "made-up tokens", torch.randint(vocabulary, (1, count), generator=random)
+    positions = torch.arange(ids.shape[1])
+    calls = [
+        Call(METHOD, [ids[:, :-1], positions[:-1]], "the prefill's logits"),
+        Call(METHOD, [ids[:, -1:], positions[-1:]], "the decode step's logits"),
+        Call("forward", [ids, torch.ones_like(ids)], "forward's logits"),
+    ]
+
+    def answers() -> list[Any]:
+        logits = model(input_ids=ids, use_cache=False).logits
+        return [logits[:, -2], logits[:, -1], logits]
+
+    return Reference(origin, calls, answers, _weights(model, "model."), is_causal=True)
+
+
+def for_program(program: ExportedProgram) -> Reference:
+    origin, inputs = "its example inputs", program.example_inputs
+    if inputs is None:
+        origin, inputs = "made-up inputs", _made_up(program)
+    weights = {**program.state_dict, **program.constants}
+    signature = program.graph_signature
+    state = [weights[name] for name in (*signature.buffers, *signature.lifted_tensor_constants)]
+
+    def answers() -> list[Any]:
+        args, kwargs = _copy(inputs)
+        with _restoring(state):
+            return [_copy(program.module()(*args, **kwargs))]
+
+    calls = list(nodes.all_calls(program.graph_module))
+    dtypes = {getattr(leaf, "dtype", None) for leaf in nodes.leaves(nodes.example(calls))}
+    precisions = [name for dtype, name in _COARSE.items() if dtype in dtypes]
+    # Where activations are quantised, the least difference can move one by a whole step.
+    precisions += ["int8" for call in calls if ".quantize_" in str(call.target)]
+    return Reference(
+        origin,
+        [Call("forward", _pytree.tree_leaves(_copy(inputs)))],
+        answers,
+        weights,
+        tolerances.coarsest(precisions),
+        breaks_ties=any(tolerances.breaks_ties_freely(str(call.target)) for call in calls),
+    )
+
+
+def _copy(values: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+
+
+@contextlib.contextmanager
+def _restoring(state: list[torch.Tensor]) -> Iterator[None]:
+    """The file starts from the values that the buffers have at export."""
+    saved = _copy(state)
+    try:
+        yield
+    finally:
+        for tensor, original in zip(state, saved, strict=True):
+            if not torch.equal(tensor, original):
+                tensor.copy_(original)
+
+
+def _made_up(program: ExportedProgram) -> Any:
+    """At the traced sizes. Integers are 0, the one index that is always in range."""
+    random = torch.Generator().manual_seed(0)
+
+    def like(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return example
+        shape = [size if isinstance(size, int) else size.node.hint or 2 for size in example.shape]
+        values = torch.randn(shape, generator=random) * example.is_floating_point()
+        return values.to(example.dtype)
+
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    flat = [
+        like(nodes.example(node))
+        for node, spec in zip(placeholders, specs, strict=True)
+        if spec.kind == InputKind.USER_INPUT
+    ]
+    return _pytree.tree_unflatten(flat, program.call_spec.in_spec)

@@ -1,0 +1,112 @@
+"""Makes an unchanged model compute with its weights as a file holds them, a few rows at a time."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+
+from serialization.dtypes import ScalarType
+from vkpte.weight_files import Weight
+from vulkan_backend.quantisation import dequantised_matrix
+
+_CHUNK_ELEMENTS = 1 << 22
+# Which argument is the matrix. All but `linear` take it transposed.
+_MATRICES = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "__matmul__": 1}
+# Of a row's largest magnitude, how far rounding can move a weight: half a step, or for int4 the
+# whole step by which its positive side is short.
+_STEPS = {"int8": 1 / 254, "int4": 1 / 8}
+
+
+class Layers(TorchFunctionMode):
+    """Inside it, each linear layer and embedding reads its weights as the file does.
+
+    Args:
+        widen: a 16-bit model computes in float32, as a language model's file does.
+        rounding: gives the weights that the file holds as integers.
+    """
+
+    def __init__(self, widen: bool, rounding: "Rounding | None" = None) -> None:
+        super().__init__()
+        self._widen, self._rounding = widen, rounding
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        if name == "layer_norm" and self._widen:
+            args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+        # The function and the operator take an embedding and its indices in opposite orders.
+        at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
+        if at is None or at >= len(args) or args[at].dim() != 2:
+            return func(*args, **kwargs)
+        weight = args[at]
+        rounded = self._rounding.name_of(weight) if self._rounding else None
+        if not (rounded or (self._widen and weight.dtype != torch.float32)):
+            return func(*args, **kwargs)
+
+        def change(rows: torch.Tensor) -> torch.Tensor:
+            values = self._rounding.round(rows, rounded) if self._rounding and rounded else rows
+            return values.to(torch.float32 if self._widen else rows.dtype)
+
+        if name == "embedding":
+            rows = func(*args, **kwargs)
+            return change(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
+        if name != "linear":
+            matrix = change(weight.t()).t()
+            return func(*(arg.to(matrix.dtype) for arg in args[:at]), matrix, **kwargs)
+        step = max(1, _CHUNK_ELEMENTS // weight.shape[1])
+        result = torch.cat([func(args[0], change(rows)) for rows in weight.split(step)], -1)
+        bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        return result if bias is None else result + bias
+
+
+class Rounding:
+    """Knows which weights a file holds as integers, and the values that those stand for."""
+
+    def __init__(
+        self, weights: Mapping[str, Any], stored: Iterable[Weight], kind: str, group_size: int
+    ) -> None:
+        self._kind, self._group_size = kind, group_size
+        stored = list(stored)
+        self._codes = [weight.names for weight in stored if is_codes(weight)]
+        self._uses = Counter(name for weight in stored for name in weight.names)
+        self._quantised = {n: weights[n] for names in self._codes for n in names if n in weights}
+        self._seen: set[str] = set()
+        self.far_off: str | None = None
+        """A weight that moved by more than rounding can explain."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run rounded just what the file does.
+
+        It does not if export computed a matrix from several weights, or folded one use of a weight
+        before it rounded the others. The file then holds more of it than codes and scales.
+        """
+        codes = Counter(name for names in self._codes for name in names)
+        return all(self._seen.intersection(names) for names in self._codes) and all(
+            self._uses[name] <= 2 * codes[name] for name in self._seen
+        )
+
+    def name_of(self, weight: torch.Tensor) -> str | None:
+        """None unless this is a view of a weight that the file has quantised."""
+        names = [name for name, whole in self._quantised.items() if _is_part(weight, whole)]
+        self._seen.update(names)
+        return names[0] if names else None
+
+    def round(self, rows: torch.Tensor, name: str) -> torch.Tensor:
+        rounded = dequantised_matrix(rows.detach(), self._kind, self._group_size)
+        # The exporter's own code did this, so it is held to a bound that does not depend on it.
+        bound = 1.001 * _STEPS[self._kind] * rows.float().abs().amax(1, keepdim=True)
+        if not ((rounded - rows).abs() <= bound + torch.finfo(torch.float32).tiny).all():
+            self.far_off = self.far_off or name
+        return rounded
+
+
+def is_codes(weight: Weight) -> bool:
+    layout = weight.layout
+    return layout is not None and layout.scalar_type in (ScalarType.int8, ScalarType.uint8)
+
+
+def _is_part(view: torch.Tensor, whole: torch.Tensor) -> bool:
+    return bool(0 <= view.data_ptr() - whole.data_ptr() < whole.nbytes)
