@@ -23,7 +23,8 @@ _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 @dataclass(frozen=True)
 class Call:
     method: str
-    inputs: Mapping[str, Any] | list[Any]
+    inputs: Any
+    """A dict by name, or a list."""
     label: str = ""
     """What to call its outputs in a message, if not by their names."""
     may_be_refused: bool = False

@@ -201,12 +201,12 @@ def _load_plain(source: str, shapes: dict[str, Any], is_stock: bool) -> _Job:
         methods = {"forward": required, _FULL: loaded.inputs}
         optional = " and ".join(name for name in loaded.inputs if name not in required)
         note(f"C++ has no optional inputs, so to pass {optional}, call the method {_FULL}")
-    write = partial(
-        vulkan_backend.export,
-        dict.fromkeys(methods, model),
-        methods,
-        dynamic_shapes=sizes and {m: {n: sizes[n] for n in names} for m, names in methods.items()},
-    )
+    dynamic = {
+        method: {name: sizes[name] for name in names} if sizes else None
+        for method, names in methods.items()
+    }
+    modules = dict.fromkeys(methods, model)
+    write = partial(vulkan_backend.export, modules, methods, dynamic_shapes=dynamic)
     return _Job(write, partial(for_module, loaded, methods))
 
 
