@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
 
     reference = " ".join(word for name in TOPICS for word in topics[name].split())
-    text = args.text.read_text("utf-8") if args.text else reference
+    text = args.text.read_text("utf-8-sig") if args.text else reference
     model, tokenizer = checkpoint.load_model(args.model), checkpoint.load_tokenizer(args.model)
     ids = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
     if len(ids) < (count := args.windows * args.length):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +21,39 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
+    """A field without a description means what it does in transformers' `GenerationConfig`."""
+
     context: int
     """How many tokens the cache holds."""
     stop_tokens: list[int] = field(default_factory=list)
     temperature: float = 0.0
+    """0 is greedy."""
     top_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
     special_tokens: dict[str, str] = field(default_factory=dict)
     """The chat template's variables, such as `bos_token`."""
+    top_h: float | None = None
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    encoder_repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    sequence_bias: list[list[Any]] = field(default_factory=list)
+    """Pairs of a list of ids and a number."""
+    bad_words_ids: list[list[int]] = field(default_factory=list)
+    suppress_tokens: list[int] = field(default_factory=list)
+    begin_suppress_tokens: list[int] = field(default_factory=list)
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    forced_bos_token_id: list[int] = field(default_factory=list)
+    forced_eos_token_id: list[int] = field(default_factory=list)
+    exponential_decay_length_penalty: list[float] | None = None
+    remove_invalid_values: bool = False
+    stop_strings: list[str] = field(default_factory=list)
+    max_time: float | None = None
 
     def to_bytes(self) -> bytes:
         return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1).encode()
@@ -45,9 +71,17 @@ class Settings:
             raise UnsupportedError(f"{where} has version {version!r}; this vkpte reads {_VERSION}")
         known = {name: value for name, value in found.items() if name in _VALID}
         for name, value in known.items():
-            if not _VALID[name](value):
-                raise FormatError(f"{where} has an invalid {name}: {value!r}")
+            if not is_valid(name, value):
+                raise FormatError(f"{where} has an invalid {name}: {value!r:.80}")
         return cls(**known)
+
+
+def is_valid(name: str, value: Any) -> bool:
+    """Whether a field of `Settings` may hold this value, as JSON gives it."""
+    return _VALID[name](value)
+
+
+_Check = Callable[[Any], bool]
 
 
 def _is_count(value: Any) -> bool:
@@ -58,12 +92,60 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < 1e30
 
 
-_VALID = {
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 0
+
+
+def _is_share(value: Any) -> bool:
+    return _is_number(value) and value <= 1
+
+
+def _is_bias(value: Any) -> bool:
+    return type(value) in (int, float) and (_is_number(abs(value)) or value == -math.inf)
+
+
+def _is_word(value: Any) -> bool:
+    return _list_of(_is_count)(value) and len(value) > 0
+
+
+def _list_of(check: _Check) -> _Check:
+    return lambda v: isinstance(v, list) and all(map(check, v))
+
+
+def _pair_of(first: _Check, second: _Check) -> _Check:
+    return lambda v: isinstance(v, list) and len(v) == 2 and first(v[0]) and second(v[1])
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda v: v is None or check(v)
+
+
+_VALID: dict[str, _Check] = {
     "context": lambda v: _is_count(v) and v > 0,
-    "stop_tokens": lambda v: isinstance(v, list) and all(map(_is_count, v)),
+    "stop_tokens": _list_of(_is_count),
     "temperature": _is_number,
-    "top_p": lambda v: _is_number(v) and 0 < v <= 1,
+    "top_p": _is_share,
     "top_k": _is_count,
-    "repetition_penalty": lambda v: _is_number(v) and v > 0,
+    "repetition_penalty": _is_positive,
     "special_tokens": lambda v: isinstance(v, dict) and all(type(t) is str for t in v.values()),
+    "top_h": _optional(lambda v: _is_share(v) and v > 0),
+    "min_p": _is_share,
+    "typical_p": _is_positive,
+    "epsilon_cutoff": _is_number,
+    "eta_cutoff": _is_number,
+    "encoder_repetition_penalty": _is_positive,
+    "no_repeat_ngram_size": _is_count,
+    "encoder_no_repeat_ngram_size": _is_count,
+    "sequence_bias": _list_of(_pair_of(_is_word, _is_bias)),
+    "bad_words_ids": _list_of(_is_word),
+    "suppress_tokens": _list_of(_is_count),
+    "begin_suppress_tokens": _list_of(_is_count),
+    "min_length": _is_count,
+    "min_new_tokens": _optional(_is_count),
+    "forced_bos_token_id": _list_of(_is_count),
+    "forced_eos_token_id": _list_of(_is_count),
+    "exponential_decay_length_penalty": _optional(_pair_of(_is_number, _is_number)),
+    "remove_invalid_values": lambda v: type(v) is bool,
+    "stop_strings": _list_of(lambda v: type(v) is str and v != ""),
+    "max_time": _optional(_is_number),
 }

@@ -1,50 +1,119 @@
-"""Renders a model's chat template. It comes from the file, so it runs in Jinja's sandbox."""
+"""Renders a model's chat template. It comes from the file, so it runs apart and within limits."""
 
+import contextlib
 import json
+import os
+import subprocess
+import sys
+import time
+import weakref
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from serialization import FormatError, InputError, UnsupportedError
 
-from serialization import FormatError, InputError
+MAX_TEMPLATE_BYTES = 1 << 20
+MAX_TEMPLATE_SECONDS = 3.0
+MAX_TEMPLATE_MEMORY = 256 << 20
+MAX_PROMPT_CHARACTERS = 1 << 23
 
 
 class ChatTemplate:
-    """Offers the settings and helpers that templates written for transformers expect."""
+    """Its process starts with the first call, and serves until `close()`. One call at a time."""
 
     def __init__(self, source: bytes, variables: Mapping[str, str], origin: str) -> None:
         self._label = f"{origin}: the chat template"
-        self._variables = {
-            **variables,
-            "add_generation_prompt": True,
-            "raise_exception": self._refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-            "tools": None,
-            "documents": None,
-        }
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        if len(source) > MAX_TEMPLATE_BYTES:
+            raise self._fault(f"has {len(source):,} bytes, and the limit is {MAX_TEMPLATE_BYTES:,}")
+        try:
+            self._source = source.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise self._fault(f"cannot be read: {error}") from None
+        self._variables = dict(variables, add_generation_prompt=True, tools=None, documents=None)
+        self._worker: _Worker | None = None
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], limit: int = MAX_PROMPT_CHARACTERS
+    ) -> str:
+        """The prompt, of at most `limit` characters."""
+        try:
+            request = json.dumps([self._source, {**self._variables, "messages": messages}, limit])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"a message may hold only what JSON can: {error}") from None
+        started = time.monotonic()
+        match self._ask(request):
+            case ["text", text]:
+                return str(text)
+            case ["refused", reason]:
+                raise InputError(f"{self._label} refuses these messages: {reason}")
+            case ["long", _]:
+                raise InputError(
+                    f"{self._label} writes more than the {limit:,} characters that a prompt may "
+                    "have; shorten the messages, or try a raw prompt"
+                )
+            case ["memory", _]:
+                raise self._fault(f"needs more than its {MAX_TEMPLATE_MEMORY >> 20} MiB of memory")
+            case [outcome, reason]:
+                verb = "cannot be read" if outcome == "syntax" else "failed"
+                raise self._fault(f"{verb}: {reason}")
+        if time.monotonic() - started >= MAX_TEMPLATE_SECONDS:
+            raise self._fault(f"takes longer than its {MAX_TEMPLATE_SECONDS:g} seconds")
+        raise self._fault(f"failed: the process of {sys.executable} that renders it has ended")
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        self._worker = None
+
+    def _ask(self, request: str) -> list[str] | None:
+        """None if the process ended without an answer."""
+        answer = None
+        try:
+            if not (self._worker and self._worker.is_running()):
+                self._worker = _Worker()
+            answer = self._worker.ask(request)
+        except OSError as error:
+            raise UnsupportedError(
+                f"{self._label} needs a Python process, and {sys.executable!r} does not start: "
+                f"{error.strerror}; try a raw prompt"
+            ) from None
+        finally:
+            # After Ctrl-C too, or the next call would get this one's answer.
+            if answer is None:
+                self.close()
+        return answer
+
+    def _fault(self, problem: str) -> FormatError:
+        return FormatError(f"{self._label} {problem}; try a raw prompt")
+
+
+class _Worker:
+    def __init__(self) -> None:
+        script = Path(__file__).with_name("template_worker.py")
+        limits = map(str, (MAX_TEMPLATE_SECONDS, MAX_TEMPLATE_MEMORY))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", script, *limits],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # It finds Jinja wherever this process would.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
-        # Jinja's own filter escapes for HTML.
-        sandbox.filters["tojson"] = _to_json
-        try:
-            self._template = sandbox.from_string(source.decode())
-        except (TemplateSyntaxError, UnicodeDecodeError, RecursionError) as error:
-            raise FormatError(f"{self._label} cannot be read: {error}; try a raw prompt") from None
+        self.stop = weakref.finalize(self, _stop, self._process)
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        try:
-            return self._template.render(self._variables, messages=messages)
-        except InputError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise FormatError(f"{self._label} failed: {error}; try a raw prompt") from None
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise InputError(f"{self._label} refuses these messages: {reason}")
+    def ask(self, request: str) -> list[str] | None:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(request.encode() + b"\n")
+            self._process.stdin.flush()
+        line = self._process.stdout.readline()
+        return json.loads(line) if line.endswith(b"\n") else None
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from runtime_shim.generation.decoder import Decoder
-from runtime_shim.generation.sampling import Sampler
-from runtime_shim.generation.text import Codec, Messages, TextStream
+from runtime_shim.generation.sampling import Sampler, check_sampling
+from runtime_shim.generation.stream import TextStream, ends_a_stop_string
+from runtime_shim.generation.text import Codec, Messages
 from runtime_shim.program import load
 from serialization import InputError
 from serialization.model import Source
@@ -23,7 +24,8 @@ class Completion:
     tokens: list[int]
     """The new ids, with the stop token if one came."""
     stop: str
-    """Why it ended: "end" (a stop token), "max_tokens" or "context" (the cache is full)."""
+    """Why it ended: "end" (a stop token), "max_tokens" or "context" (the cache is full); or, if
+    the model's settings have them, "stop_string" or "max_time"."""
     prompt_tokens: int
     cached_tokens: int
     """How many of the prompt's tokens the cache already held."""
@@ -58,13 +60,18 @@ class Generator:
             self._decoder = Decoder(self.program, self._origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self._origin)
         except BaseException:
-            self.close()
+            self.program.close()
             raise
 
     @property
     def context(self) -> int:
         """How many tokens the cache holds."""
         return self._decoder.settings.context
+
+    @property
+    def max_prompt_characters(self) -> int:
+        """A longer prompt is refused before it is tokenised."""
+        return self._codec.max_characters
 
     def generate(
         self,
@@ -87,7 +94,7 @@ class Generator:
         """
         if not isinstance(max_tokens, Integral) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}; give a positive whole number")
-        sampler = Sampler(self._decoder.settings, temperature, top_p, seed)
+        check_sampling(temperature, top_p, seed)
         with self._lock:
             if isinstance(prompt, str) and (raw or not self._codec.has_template):
                 ids = before = self._codec.encode(prompt)
@@ -97,10 +104,12 @@ class Generator:
                 turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
                 ids, before = self._codec.encode_chat(turns), []
             self._check(ids)
+            sampler = Sampler(self._decoder.settings, temperature, top_p, seed, ids, max_tokens)
             stream = TextStream(self._codec.tokenizer, before)
             return self._continue(ids, max_tokens, sampler, stream, on_text)
 
     def close(self) -> None:
+        self._codec.close()
         self.program.close()
 
     def __enter__(self) -> "Generator":
@@ -131,7 +140,7 @@ class Generator:
         stream: TextStream,
         on_text: Callable[[str], object] | None,
     ) -> Completion:
-        decoder, pieces = self._decoder, []
+        decoder, settings, pieces = self._decoder, self._decoder.settings, []
 
         def emit(piece: str) -> None:
             pieces.append(piece)
@@ -145,14 +154,20 @@ class Generator:
         prefilled = time.perf_counter()
         while not stop:
             history.append(token := sampler.choose(logits, history))
-            if token in decoder.settings.stop_tokens:
+            if token in settings.stop_tokens:
                 stop = "end"
                 break
             emit(stream.push(token))
-            if len(history) - len(prompt) == max_tokens:
+            if ends_a_stop_string(self._codec.tokenizer, history, settings.stop_strings):
+                stop = "stop_string"
+            elif len(history) - len(prompt) == max_tokens:
                 stop = "max_tokens"
             elif len(history) > self.context:
                 stop = "context"
+            elif (
+                settings.max_time is not None and time.perf_counter() - started > settings.max_time
+            ):
+                stop = "max_time"
             else:
                 logits = decoder.feed([token])
         emit(stream.flush())

@@ -77,6 +77,9 @@ def test_a_stop_token_ends_the_text(generator, monkeypatch):
     [
         ("", {"raw": True}, "empty"),
         ("a" * 97, {"raw": True}, "the context is full: the prompt has 97 tokens"),
+        pytest.param("a" * 65537, {"raw": True}, "than the 65,536 characters", id="long text"),
+        pytest.param([user("a" * 999)] * 99, {}, "than the 65,536 characters", id="long chat"),
+        ([user("a") | {"when": object()}], {}, "only what JSON can"),
         ("\udcff", {}, "not valid Unicode"),
         ([{"role": "user"}], {}, "'content'"),
         ([user("a")], {"raw": True}, "must be a string"),
@@ -94,9 +97,23 @@ def test_wrong_arguments(generator, prompt, options, message):
 def test_the_command_needs_no_torch_and_takes_a_budget(chat):
     code = "import sys; sys.modules.update(torch=None, transformers=None, executorch=None)\n"
     code += "from vkpte.__main__ import main; main()"
-    options = ["--prompt", "Hi", "--max-tokens", "6", "--memory-budget", "128KiB", "--json"]
-    output = subprocess.check_output([sys.executable, "-c", code, "generate", chat, *options])
-    assert json.loads(output)["tokens"] == expected_reply([user("Hi")], 6)
+    options = ["--max-tokens", "6", "--memory-budget", "128KiB", "--json"]
+    command = [sys.executable, "-c", code, "generate", chat, *options]
+    # As a Windows editor saves it.
+    output = subprocess.check_output(command, input="Hé\r\n".encode("utf-8-sig"))
+    assert json.loads(output)["tokens"] == expected_reply([user("Hé")], 6)
+
+
+def test_an_endless_line_is_not_read_to_its_end(chat, vkpte, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(" " * 200_000))
+    assert "over 65,536 characters" in vkpte("generate", chat).err
+    assert sys.stdin.tell() < 66_000
+
+
+def test_top_p_without_sampling_is_named(chat, vkpte):
+    options = ["generate", chat, "-p", "a", "--max-tokens", 1, "--top-p", 0.5]
+    assert "--top-p has no effect" in vkpte(*options).err
+    assert "--top-p" not in vkpte(*options, "--temperature", 1).err
 
 
 def test_the_command_says_when_the_context_fills(chat, vkpte):

@@ -1,10 +1,20 @@
 """Loads a causal model and its tokenizer from a Hugging Face name or folder."""
 
+import json
 import os
 from typing import Any
 
 from serialization import FileError
-from vkpte.pretrained import loading, missing_weights
+from serialization.errors import first_line
+from vkpte.output import note
+from vkpte.pretrained import (
+    TOKENIZER_FILES,
+    damaged_file,
+    files_of,
+    loading,
+    local_file,
+    missing_weights,
+)
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "GPT2LMHeadModel")
 
@@ -20,9 +30,14 @@ def causal_config(source: str) -> Any:
 
 def load_model(source: str) -> Any:
     """In the checkpoint's own dtype."""
+    generation = _generation_config(source)
     with loading(source) as transformers:
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype="auto", trust_remote_code=False, output_loading_info=True
+            source,
+            dtype="auto",
+            generation_config=generation,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if problem := missing_weights(source, found):
         raise FileError(problem)
@@ -30,12 +45,29 @@ def load_model(source: str) -> Any:
 
 
 def load_tokenizer(source: str) -> Any:
-    """None if the checkpoint has none that the `tokenizers` library runs."""
+    """None if the checkpoint has none that the `tokenizers` library runs. Damage is an error."""
     try:
         with loading(source) as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except FileError:
+    except FileError as error:
+        if damaged_file(source, TOKENIZER_FILES):
+            raise
+        # It may need another library or the checkpoint's own code, and the model is still of use.
+        if files_of(source, TOKENIZER_FILES):
+            note(f"{source}: cannot load the tokenizer: {first_line(error.__cause__ or error)}")
         return None
     # Given no files, transformers makes a tokenizer that knows only its special tokens.
     is_empty = len(tokenizer) <= len(tokenizer.added_tokens_decoder)
     return tokenizer if hasattr(tokenizer, "backend_tokenizer") and not is_empty else None
+
+
+def _generation_config(source: str) -> Any:
+    """None if there is no such file. transformers would pass over one that it cannot parse."""
+    if (path := local_file(source, "generation_config.json")) is None:
+        return None
+    with loading(source) as transformers:
+        try:
+            return transformers.GenerationConfig(**json.loads(path.read_text("utf-8-sig")))
+        except (OSError, ValueError, TypeError) as error:
+            problem = first_line(error)
+    raise FileError(f"{path}: cannot read it: {problem}")

@@ -1,5 +1,6 @@
 """`export_causal()`: a transformers model to a file that `vkpte generate` runs."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,8 @@ def export_causal(
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
 
+    The report's notes name each field of its generation config that the file does not apply.
+
     Args:
         tokenizer: the model's transformers tokenizer, or None to store none.
         forward: also export the plain `forward(input_ids, attention_mask)`.
@@ -45,18 +48,19 @@ def export_causal(
     model = in_float32(model)
     ids = torch.zeros(1, 2, dtype=torch.int64)
     chunk = Dim.DYNAMIC(max=min(context, _CHUNK))
-    methods: dict[str, Any] = {METHOD: Decode(model, context)}
+    methods: dict[str, Any] = {METHOD: Decode(model, context).eval()}
     inputs = {METHOD: {"input_ids": ids, "positions": torch.arange(2)}}
     shapes = {METHOD: {"input_ids": {1: chunk}, "positions": {0: chunk}}}
     if forward:
         length = Dim.DYNAMIC(max=min(context, _FORWARD_LENGTH))
-        methods["forward"] = Forward(model)
+        methods["forward"] = Forward(model).eval()
         inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         shapes["forward"] = {name: {1: length} for name in inputs["forward"]}
-    stored = {**generation_objects(model, tokenizer, context), **(objects or {})}
-    return vulkan_backend.export(
+    stored, notes = generation_objects(model, tokenizer, context, objects or {})
+    report = vulkan_backend.export(
         methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options
     )
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
 def choose_context(config: Any, wanted: int | None) -> int:

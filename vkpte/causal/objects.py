@@ -1,33 +1,43 @@
 """The tokenizer, chat template and generation settings, as the objects of a .pte."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
-from serialization.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER, Settings
+from runtime_shim.generation.chat_template import ChatTemplate
+from serialization import VkpteError
+from serialization.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER
+from vkpte.causal.settings import read_settings
 
 
-def generation_objects(model: Any, tokenizer: Any, context: int) -> dict[str, bytes]:
-    objects = {SETTINGS: _settings(model, tokenizer, context).to_bytes()}
+def generation_objects(
+    model: Any, tokenizer: Any, context: int, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The objects, among which those `given` come first, and what the report should say of them."""
+    settings, notes = read_settings(model, tokenizer, context)
+    objects: dict[str, Any] = {SETTINGS: settings.to_bytes()}
+    if SETTINGS in given:
+        notes = []
     if tokenizer is not None:
         objects[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
         template = tokenizer.chat_template
-        if template := template.get("default") if isinstance(template, dict) else template:
+        if isinstance(template, dict):
+            if others := sorted(template.keys() - {"default"}):
+                notes.append(f"only a default chat template is stored, and not {', '.join(others)}")
+            template = template.get("default")
+        if template:
             objects[CHAT_TEMPLATE] = template.encode()
-    return objects
+    objects |= given
+    if isinstance(source := objects.get(CHAT_TEMPLATE), bytes):
+        notes += _try_template(source, settings.special_tokens)
+    return objects, notes
 
 
-def _settings(model: Any, tokenizer: Any, context: int) -> Settings:
-    config = model.generation_config
-    stop = config.eos_token_id
-    if stop is None and tokenizer is not None:
-        stop = tokenizer.eos_token_id
-    temperature = 1.0 if config.temperature is None else config.temperature
-    special = {} if tokenizer is None else tokenizer.special_tokens_map
-    return Settings(
-        context=context,
-        stop_tokens=[stop] if isinstance(stop, int) else list(stop or ()),
-        temperature=temperature if config.do_sample else 0.0,
-        top_p=config.top_p or 1.0,
-        top_k=config.top_k or 0,
-        repetition_penalty=config.repetition_penalty or 1.0,
-        special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
-    )
+def _try_template(source: bytes, variables: Mapping[str, str]) -> list[str]:
+    """The file still takes raw prompts, so a template that fails is no error."""
+    try:
+        with contextlib.closing(ChatTemplate(source, variables, "given a greeting")) as template:
+            template.render([{"role": "user", "content": "Hello"}])
+    except VkpteError as error:
+        return [str(error)]
+    return []

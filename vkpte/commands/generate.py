@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.generation import CHAT_TEMPLATE, METHOD
+from serialization.generation import CHAT_TEMPLATE, METHOD, SETTINGS, Settings
 from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
 from vkpte.output import note, printable, progress
 
@@ -51,6 +51,9 @@ def generate(
         is_chat = not raw and CHAT_TEMPLATE in generator.program.objects
         if system is not None and not is_chat:
             raise InputError("--system needs a model with a chat template, and no --raw")
+        settings = Settings.from_bytes(generator.program.objects[SETTINGS], str(file))
+        if top_p is not None and not (settings.temperature if temperature is None else temperature):
+            note("--top-p has no effect on greedy decoding; give a --temperature above 0")
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
             generator.program.prepack(METHOD, progress=advance)
         complete = partial(
@@ -64,7 +67,7 @@ def generate(
         opening = [] if system is None else [{"role": "system", "content": system}]
         session = _Session(complete, opening if is_chat else None, generator.context, as_json)
         if prompt is None:
-            session.converse()
+            session.converse(generator.max_prompt_characters)
         else:
             session.answer(prompt)
 
@@ -100,6 +103,8 @@ class _Session:
             return
         if result.stop == "max_tokens":
             note(f"stopped at {len(result.tokens)} tokens; --max-tokens allows more")
+        if result.stop == "max_time":
+            note("stopped at the max_time of the model's generation settings")
         reading, writing = (f"{rate:.1f} tokens/s" if rate else "-" for rate in rates.values())
         print(
             f"prompt: {result.prompt_tokens} tokens, {reading}; "
@@ -107,7 +112,7 @@ class _Session:
             file=sys.stderr,
         )
 
-    def converse(self) -> None:
+    def converse(self, longest: int) -> None:
         on_terminal = sys.stdin.isatty()
         if on_terminal:
             note("/reset starts again, Ctrl-C stops a reply, and Ctrl-D leaves")
@@ -115,9 +120,11 @@ class _Session:
             if on_terminal:
                 print("> ", end="", file=sys.stderr, flush=True)
             try:
-                line = sys.stdin.readline()
+                line = sys.stdin.readline(longest + len("\r\n"))
             except UnicodeDecodeError as error:
                 raise InputError(f"the input is not {error.encoding} text") from None
+            if len(line.rstrip("\r\n")) > longest:
+                raise InputError(f"a line of input has over {longest:,} characters; shorten it")
             if not line:
                 return
             if line.strip() == "/reset":
