@@ -99,9 +99,8 @@ def damage(source, target, text=None):
 def apart(vkpte):
     """m.pte, the fine-tune, with its weights in m.ptd; and shards.pte, the base, in shards."""
     assert not vkpte("weights", "split", "tuned.pte", "-o", "m.pte").status
-    assert not vkpte(
-        *["weights", "split", "base.pte", "-o", "shards.pte", "--shard-size", "33KiB"]
-    ).status
+    sharded = vkpte("weights", "split", "base.pte", "-o", "shards.pte", "--shard-size", "33KiB")
+    assert len(list(Path().glob("shards-*.ptd"))) == 2, sharded.err
     assert not vkpte("weights", "merge", "base.pte", "-o", "base.ptd").status
     os.mkdir("away")
     os.symlink("../m.ptd", "away/link.ptd")
