@@ -33,9 +33,9 @@ def check_writable(targets: Iterable[Path | None], sources: Iterable[Path | str]
     """Called before the work, so that its result is not lost, and replaces no other file in use."""
     taken = {os.path.realpath(file) for source in sources for file in _files_of(source)}
     for path in filter(None, targets):
-        check_kind(path, None)
         if os.path.realpath(path) in taken:
             raise InputError(f"{path} is named twice; give each result a file of its own")
+        check_kind(path, None)
         taken.add(os.path.realpath(path))
 
 
