@@ -179,6 +179,8 @@ def test_a_large_file_is_streamed(vkpte, monkeypatch):
 def test_what_is_not_checked_says_so(vkpte, monkeypatch):
     noisy = traced(Function(lambda x: x + torch.rand(3)), torch.ones(3))
     assert "not checked: the model draws random" in vkpte("export", noisy, "-o", "m.pte").out
+    blank = traced(Function(lambda x: x.log()), -torch.ones(3))
+    assert "no output is finite" in vkpte("export", blank, "-o", "m.pte").out
     scale_kernel(monkeypatch, "aten.linear.default", 2.0)
     assert "not checked: --no-check" in vkpte("export", "base.pt2", "-o", "m.pte", "--no-check").out
 

@@ -107,7 +107,7 @@ def test_inputs_that_the_model_cannot_do_without_are_required(tmp_path):
 
 
 def test_made_up_inputs_are_noted(tmp_path):
-    (note,) = load_source(save(tmp_path / "bare", bert())).notes
+    (note,) = load_source(save(tmp_path / "bare", build("DebertaV2")[0])).notes
     assert "no preprocessor gives 'input_ids' and 'attention_mask'" in note
     notes = load_source(save(tmp_path / "small", bert(vocab_size=9), tokenizer())).notes
     assert "the model has 9 tokens" in notes[0] and "made up" in notes[1]

@@ -1,8 +1,7 @@
-"""Runs a new file on its reference's calls, and judges the gap."""
+"""Runs a new file on its reference's calls, beside the model."""
 
 import contextlib
 import gc
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,16 @@ import runtime_shim
 from runtime_shim.inputs import as_array
 from serialization import DeviceError, ExportError, InputError, UnsupportedError, VkpteError
 from serialization.errors import first_line
+from vkpte.checking.gaps import Gaps
 from vkpte.checking.references import Call, Reference
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
-from vkpte.debugging.metrics import comparable, is_float, measure
 from vkpte.weight_files import Weight, open_weights
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.quiet import quiet
 
 _BUDGET = 512 * 2**20
-_FLIPS = 0.5
-"""The share of an integer output that may differ, where a tie or rounding can decide it."""
 
 Answers = list[list[Any]]
 """For each call, its flat outputs."""
@@ -33,15 +30,6 @@ Answers = list[list[Any]]
 
 class _Unchecked(Exception):
     """Completes the sentence "not checked: ..."."""
-
-
-@dataclass
-class _Output:
-    """One output over all the calls that give it, since a single number's error says little."""
-
-    got: list[np.ndarray]
-    expected: list[np.ndarray]
-    untouched: list[np.ndarray]
 
 
 class Check:
@@ -65,71 +53,46 @@ class Check:
         assert reference
         if self._skipped:
             return Verdict(reason=self._skipped)
-        options = self._options
-        precision = tolerances.coarsest(
-            [reference.precision, "fp16" if options.fast_math else options.precision]
-        )
-        calls, origin, is_causal = reference.calls, reference.origin, reference.is_causal
+        precision = "fp16" if self._options.fast_math else self._options.precision
+        calls, origin, gaps = reference.calls, reference.origin, Gaps(reference.is_causal)
+        with open_weights(path, data) as weights:
+            budget = _budget(weights)
+            rounded, unexplained = self._round_alike(reference, weights)
+        precision = tolerances.coarsest([precision, reference.precision, unexplained])
         is_exact = precision == "fp32" and not reference.breaks_ties
+        del reference
+        gc.collect()
         try:
-            with open_weights(path, data) as weights:
-                budget, rounded = _budget(weights), self._rounded(reference, weights)
-            if options.quantize and rounded is None:
-                precision, is_exact = tolerances.coarsest([precision, options.quantize]), False
-            del reference
-            gc.collect()
             with runtime_shim.load(path, data=data, memory_budget=budget) as program:
-                outputs = self._outputs(program, calls, rounded or self._untouched, is_causal)
                 device = program.device.name if program.device else "the CPU"
-            tolerance = tolerances.OUTPUTS[precision]
-            gap, whole = _judge(outputs, tolerance, tolerance if is_exact else _FLIPS)
-        except (_Unchecked, DeviceError, UnsupportedError) as reason:
+                for step in zip(calls, rounded or self._untouched, self._untouched, strict=True):
+                    _add_call(gaps, program, *step)
+        except (DeviceError, UnsupportedError) as reason:
             return Verdict(reason=str(reason))
-        if rounded is None or not any(map(is_codes, weights)):
-            return Verdict(True, None, device, origin, gap, tolerance)
-        return Verdict(True, None, device, origin, whole, tolerance, gap)
+        tolerance = tolerances.OUTPUTS[precision]
+        if (found := gaps.judge(tolerance, is_exact)) is None:
+            return Verdict(reason=f"with {origin}, no output is finite and clear of zero")
+        judged, whole = found
+        return Verdict(True, None, device, origin, whole, tolerance, judged if rounded else None)
 
-    def _rounded(self, reference: Reference, weights: list[Weight]) -> Answers | None:
-        """The model's answers with the file's quantised weights, if it can be run with those."""
-        if not (kind := self._options.quantize):
-            return None
+    def _round_alike(
+        self, reference: Reference, weights: list[Weight]
+    ) -> tuple[Answers | None, str]:
+        """The model's answers with the file's quantised weights, and the precision left over.
+
+        There are no answers if the model reads none of those weights as they are.
+        """
+        if not ((kind := self._options.quantize) and any(map(is_codes, weights))):
+            return None, "fp32"
         group_size = self._options.group_size or GROUP_SIZE
         rounding = Rounding(reference.weights, weights, kind, group_size)
         try:
             answers = _answers(reference, rounding)
         except _Unchecked:
-            return None
+            return None, kind
         if rounding.far_off:
             raise ExportError(f"{kind} moves '{rounding.far_off}' by more than rounding explains")
-        return answers if rounding.is_complete else None
-
-    def _outputs(
-        self, program: runtime_shim.Program, calls: list[Call], expected: Answers, is_causal: bool
-    ) -> dict[str, _Output]:
-        outputs: dict[str, _Output] = {}
-        for call, *answers in zip(calls, expected, self._untouched, strict=True):
-            if (results := _run(program, call)) is None:
-                continue
-            if len(results) != len(answers[0]):
-                raise ExportError(f"it has {len(results)} outputs, and the model {len(answers[0])}")
-            specs = program.signature(call.method).outputs
-            for spec, got, wanted, untouched in zip(specs, results, *answers, strict=True):
-                if wanted is None:
-                    continue
-                label = call.label or f"{call.method}'s output '{spec.name}'"
-                if not comparable(got, wanted):
-                    raise ExportError(
-                        f"{label} is {got.dtype.name}{list(got.shape)}, and the model's is "
-                        f"{wanted.dtype.name}{list(wanted.shape)}"
-                    )
-                output = outputs.setdefault(label, _Output([], [], []))
-                # Softmax ignores what a row's logits share, and GPT-2's would drown any error.
-                offset = untouched.mean(-1, keepdims=True) if is_causal else None
-                for side, array in zip(
-                    vars(output).values(), (got, wanted, untouched), strict=True
-                ):
-                    side.append(np.ravel(array if offset is None else array - offset))
-        return outputs
+        return answers if rounding.seen else None, "fp32" if rounding.is_complete else kind
 
 
 def _require_device() -> None:
@@ -176,46 +139,23 @@ def _budget(weights: list[Weight]) -> int | None:
     return budget if sum(weight.size for weight in weights) > budget else None
 
 
-def _run(program: runtime_shim.Program, call: Call) -> list[np.ndarray] | None:
-    inputs = call.inputs
+def _add_call(
+    gaps: Gaps, program: runtime_shim.Program, call: Call, expected: list[Any], untouched: list[Any]
+) -> None:
+    inputs, signature = call.inputs, program.signature(call.method)
     if not isinstance(inputs, list):
         # An input that the file lacks is not an error here. It shows in the answer, if it matters.
-        inputs = [inputs.get(spec.name) for spec in program.signature(call.method).inputs]
+        inputs = [inputs.get(spec.name) for spec in signature.inputs]
     try:
-        return program.run(*inputs, method=call.method)
+        results = program.run(*inputs, method=call.method)
     except (DeviceError, UnsupportedError):
         raise
     except VkpteError as error:
         if call.may_be_refused and isinstance(error, InputError):
-            return None
+            return
         raise ExportError(f"it does not run: {error}") from error
-
-
-def _judge(outputs: dict[str, _Output], tolerance: float, flips: float) -> tuple[float, float]:
-    """The largest gap to what was expected, and the largest to the untouched model."""
-    gap = whole = 0.0
-    compared = False
-    for label, output in outputs.items():
-        got, expected, untouched = map(np.concatenate, vars(output).values())
-        compared |= bool(np.isfinite(expected).any())
-        if not is_float(expected):
-            if (count := int((got != expected).sum())) > flips * got.size:
-                raise ExportError(f"{count} of the {got.size} elements of {label} differ")
-            share, total = (float(np.sum(got != side)) for side in (expected, untouched))
-            gap, whole = max(gap, share / max(got.size, 1)), max(whole, total / max(got.size, 1))
-            continue
-        error = measure(got, expected)
-        if error.stray:
-            raise ExportError(f"{error.stray} elements of {label} are NaN or infinite on one side")
-        if error.exceeds(tolerance, tolerances.OUTPUT_FLOOR):
-            raise ExportError(
-                f"the gap in {label} is {error.relative:.1e}, and {error.max_error:.3g} in one "
-                f"element, where {tolerance:g} is allowed"
-            )
-        # An output that is only noise around zero has no size to be measured against.
-        if error.peak > tolerances.OUTPUT_FLOOR or error.relative <= tolerance:
-            gap = max(gap, error.relative)
-            whole = max(whole, min(measure(got, untouched).relative, 1e300))
-    if not compared:
-        raise _Unchecked("the model gives no finite number for these inputs")
-    return gap, whole
+    if len(results) != len(expected):
+        raise ExportError(f"it has {len(results)} outputs, and the model has {len(expected)}")
+    for spec, *sides in zip(signature.outputs, results, expected, untouched, strict=True):
+        if sides[1] is not None:
+            gaps.add(call.label or f"{call.method}'s output '{spec.name}'", *sides)

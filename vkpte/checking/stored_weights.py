@@ -72,7 +72,7 @@ class Rounding:
         self._codes = [weight.names for weight in stored if is_codes(weight)]
         self._uses = Counter(name for weight in stored for name in weight.names)
         self._quantised = {n: weights[n] for names in self._codes for n in names if n in weights}
-        self._seen: set[str] = set()
+        self.seen: set[str] = set()
         self.far_off: str | None = None
         """A weight that moved by more than rounding can explain."""
 
@@ -84,14 +84,14 @@ class Rounding:
         before it rounded the others. The file then holds more of it than codes and scales.
         """
         codes = Counter(name for names in self._codes for name in names)
-        return all(self._seen.intersection(names) for names in self._codes) and all(
-            self._uses[name] <= 2 * codes[name] for name in self._seen
+        return all(self.seen.intersection(names) for names in self._codes) and all(
+            self._uses[name] <= 2 * codes[name] for name in self.seen
         )
 
     def name_of(self, weight: torch.Tensor) -> str | None:
         """None unless this is a view of a weight that the file has quantised."""
         names = [name for name, whole in self._quantised.items() if _is_part(weight, whole)]
-        self._seen.update(names)
+        self.seen.update(names)
         return names[0] if names else None
 
     def round(self, rows: torch.Tensor, name: str) -> torch.Tensor:

@@ -68,8 +68,9 @@ class Preprocessors:
             if files_of(self._source, files):
                 self._give_up(kind, error.__cause__ or error)
             return
-        # Given no files, transformers makes a tokenizer that knows only its special tokens.
-        if kind != _TOKENIZER or len(part) > len(part.added_tokens_decoder):
+        # Given no files, transformers makes a tokenizer that knows little but its special tokens.
+        is_empty = kind == _TOKENIZER and len(part) <= len(part.added_tokens_decoder)
+        if files_of(self._source, files) and not is_empty:
             self.parts[kind] = part
 
     def _give_up(self, kind: str, error: BaseException) -> None:
