@@ -9,18 +9,24 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.fusion import fuse
 from runtime_shim.graph import Graph, device_dtype, host_dtype
 from runtime_shim.plan import Plan, Progress, Value
+from runtime_shim.planner import BudgetError, Planner
 from runtime_shim.resources import Resources
 from runtime_shim.tracing import Given, Shapes, Trace, trace
 from runtime_shim.weights.packing import narrowed
-from serialization.errors import FormatError, InputError
+from runtime_shim.weights.residency import PIECES_IN_BUDGET
+from serialization.errors import FormatError, InputError, VkpteError
 from serialization.vk_graph import SymInt, VkTensor
 
 MAX_PLANS = 8
 
 
 class Delegate:
-    def __init__(self, graph: Graph, resources: Resources) -> None:
+    def __init__(
+        self, graph: Graph, resources: Resources, peers: Sequence["Delegate"] = ()
+    ) -> None:
+        """`peers` are all the delegates of its program."""
         self.graph = graph
+        self._peers = peers
         self._resources = resources
         self._schedule = fuse(graph)
         self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
@@ -42,7 +48,7 @@ class Delegate:
         shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
         device = self._resources.device
         with device.exclusive():
-            results = self._plan(shapes).run(given, self.graph.describe, keep_as)
+            results = self._plan(shapes).run(given, self.graph.describe_in_model, keep_as)
             device.pipelines.save()
         return [
             value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
@@ -66,9 +72,13 @@ class Delegate:
         """Of the plans that have been made."""
         return [plan.trace for plan in self._plans.values()]
 
-    def _largest_plan(self) -> Plan | None:
+    def _largest_shapes(self) -> Shapes | None:
         shapes = tuple(Given(value.dims) for value in self._inputs if isinstance(value, VkTensor))
-        return self._plan(shapes) if len(shapes) == len(self._inputs) and not self._sizes else None
+        return shapes if len(shapes) == len(self._inputs) and not self._sizes else None
+
+    def _largest_plan(self) -> Plan | None:
+        shapes = self._largest_shapes()
+        return None if shapes is None else self._plan(shapes)
 
     def _known(self, position: int, value: Value) -> Given | int:
         if not isinstance(value, np.ndarray | DeviceArray):
@@ -101,7 +111,11 @@ class Delegate:
         if shapes in self._plans:
             self._plans.move_to_end(shapes)
         else:
-            plan = self._new_plan(shapes)
+            try:
+                plan = self._new_plan(shapes)
+            except BudgetError as error:
+                budget = self._least_budget(shapes, error.piece_bytes)
+                raise InputError(f"{error}; give the program at least {budget:,} bytes") from None
             if len(self._plans) == MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
             self._plans[shapes] = plan
@@ -110,6 +124,25 @@ class Delegate:
     def _new_plan(self, shapes: Shapes) -> Plan:
         resources = self._resources
         return Plan(trace(self.graph, self._schedule, shapes, resources.planner()), resources)
+
+    def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
+        """Plans on past the first weight that does not fit, since a later one may need more."""
+        resources = self._resources
+        pending = [(self, shapes), *((peer, peer._largest_shapes()) for peer in self._peers)]
+        while pending:
+            delegate, given = pending.pop()
+            if given is None:
+                continue
+            try:
+                planner = Planner(resources.device.limits, piece_bytes, resources.tuned)
+                trace(delegate.graph, delegate._schedule, given, planner)
+            except BudgetError as error:
+                if error.piece_bytes > piece_bytes:
+                    piece_bytes = error.piece_bytes
+                    pending.append((delegate, given))
+            except VkpteError:
+                continue  # A larger budget is no cure, and the run that meets it will say so.
+        return piece_bytes * PIECES_IN_BUDGET
 
     def close(self) -> None:
         while self._plans:

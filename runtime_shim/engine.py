@@ -4,12 +4,13 @@ import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from runtime_shim.delegate import Delegate
 from runtime_shim.device import open_device
-from runtime_shim.graph import Graph
+from runtime_shim.graph import Graph, LayerOf
 from runtime_shim.resources import Resources
 from runtime_shim.state import State
 from runtime_shim.weights.blob import Blob
@@ -59,12 +60,15 @@ class Engine:
         self.delegates: list[Delegate] = []
         with self.device.exclusive():
             self._resources = Resources(self.device, memory_budget)
+        self.journal = self._resources.journal
         # The collector may run in the middle of other device work, so it only leaves a request.
         self._dropped = weakref.finalize(
             self, self.device.later, _release, self._resources, self.delegates
         )
 
-    def delegate(self, graph: VkGraph, inline: ByteRange, label: str) -> Delegate:
+    def delegate(
+        self, graph: VkGraph, inline: ByteRange, label: str, layer_of: LayerOf | None = None
+    ) -> Delegate:
         """Check a graph's operators and constants. No weight is read."""
 
         def blob_of(constant: VkBytes) -> Blob:
@@ -77,7 +81,8 @@ class Engine:
                 self._blobs[where] = Blob(data, key, names, self._verify, self._data_bytes)
             return self._blobs[where]
 
-        delegate = Delegate(Graph(graph, label, blob_of, self._named_states), self._resources)
+        ready = Graph(graph, label, blob_of, self._named_states, layer_of)
+        delegate = Delegate(ready, self._resources, self.delegates)
         self.delegates.append(delegate)
         return delegate
 
@@ -87,15 +92,13 @@ class Engine:
     def reset(self) -> None:
         for state in self._states():
             state.fresh = True
+        self.journal.clear()
 
     def read_state(self, name: str) -> np.ndarray | None:
         """A buffer's value in the device's type, or None if no delegate keeps it."""
         if (state := self._named_states.get(name)) is None:
             return None
-        array = np.empty(state.tensor.shape, state.encoding.numpy)
-        with self.device.exclusive():
-            self.device.transfer.read(state.acquire(self.device, self._resources.pool), 0, array)
-        return array
+        return state.read(self.device, self._resources.pool)
 
     def write_state(self, name: str, array: np.ndarray) -> None:
         state = self._named_states[name]
@@ -103,9 +106,9 @@ class Engine:
             values = narrowed(np.broadcast_to(array, state.tensor.shape), state.encoding.numpy)
         except (OverflowError, ValueError) as error:
             raise InputError(f"the buffer {name!r}: {error}") from None
-        with self.device.exclusive():
-            target = state.acquire(self.device, self._resources.pool)
-            self.device.transfer.write(target, 0, values)
+        device, pool = self.device, self._resources.pool
+        self.journal.add(partial(state.write, device, pool, state.read(device, pool)))
+        state.write(device, pool, values)
 
     def stats(self) -> EngineStats:
         resources, device = self._resources, self.device

@@ -31,6 +31,9 @@ _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
 }
 _BFLOAT16, _STATE = canonical_name(BFLOAT16_BITS), canonical_name(STATE)
 
+LayerOf = Callable[[int], str]
+"""Says where in the model a call came from, or nothing if the file does not tell."""
+
 
 def device_dtype(value: VkTensor) -> Encoding:
     return _TYPES[value.datatype][1]
@@ -57,7 +60,9 @@ class Graph:
         label: str,
         blob_of: Callable[[VkBytes], Blob],
         shared_states: dict[str, State],
+        layer_of: LayerOf | None = None,
     ) -> None:
+        self._layer_of = layer_of
         self.source = source
         self.label = label
         self.leaves = source.leaves
@@ -74,6 +79,7 @@ class Graph:
                 host, dtype, encoding = _TYPES[value.datatype]
                 packing = Plain(np.dtype(host), encoding, math.prod(value.dims))
                 self.known[index] = self._constant(blob, packing, dtype, value.dims)
+        self.checked_halves = source.checked_halves()
         self._read_chain(shared_states)
         self.readers = Counter(self.leaves(source.output_ids))
         """How many arguments and outputs name each value."""
@@ -82,6 +88,11 @@ class Graph:
 
     def describe(self, call: int) -> str:
         return f"{self.label}, call {call} ({self.source.chain[call].name})"
+
+    def describe_in_model(self, call: int) -> str:
+        """The same, with the call's layer. It reads the debug information, so it is for errors."""
+        layer = self._layer_of and self._layer_of(call)
+        return self.describe(call) + (f" in {layer}" if layer else "")
 
     def inputs_used_as_sizes(self) -> set[int]:
         """The positions of the inputs whose elements `select_as_symint` may read."""

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.size_conditions import SizeConditions
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType
 from serialization.errors import first_line
 from serialization.metadata import InputDefault, InputInfo, MethodInfo
 
 _UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
+_OVERLAP_WORK = 100_000  # Deciding exactly whether two strided arrays overlap can take very long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,9 +134,13 @@ def _filled(spec: ValueSpec, default: InputDefault, given: Mapping[str, Any]) ->
 class Binder:
     """Checks and converts one method's arguments."""
 
-    def __init__(self, method: pte.Method, signature: Signature, label: str) -> None:
+    def __init__(
+        self, method: pte.Method, signature: Signature, label: str, conditions: Sequence[str] = ()
+    ) -> None:
         self._label = label
-        self._specs = signature.inputs
+        self._specs = specs = signature.inputs
+        sizes = {(i, axis) for i, spec in enumerate(specs) for axis in range(len(spec.shape or ()))}
+        self._conditions = SizeConditions(conditions, [spec.name for spec in specs], sizes, label)
         self._dtypes = [
             None if spec.shape is None else ScalarType[spec.dtype].numpy() for spec in self._specs
         ]
@@ -163,7 +169,23 @@ class Binder:
             except _Mismatch as error:
                 raise InputError(f"{self._label}: input {spec.name!r} {error}") from None
             converted.append(value)
+        self._conditions.check(converted)
         return converted
+
+    def refuse_aliases(self, changed: Sequence[int], arguments: Sequence[Any]) -> None:
+        """In PyTorch, a write to an input shows in those that share its memory. Here it cannot."""
+        arrays = {
+            position: as_array(value)
+            for position, value in enumerate(arguments)
+            if self._specs[position].shape is not None and not isinstance(value, DeviceArray)
+        }
+        for position in arrays.keys() & changed:
+            for other, array in arrays.items():
+                if other != position and _overlap(arrays[position], array):
+                    raise InputError(
+                        f"{self._label} changes its input {self._specs[position].name!r}, which "
+                        f"shares memory with the input {self._specs[other].name!r}; pass a copy"
+                    )
 
     def _scalar(self, position: int, spec: ValueSpec, value: Any) -> Any:
         if getattr(value, "ndim", None) == 0:
@@ -179,6 +201,13 @@ class Binder:
 
 class _Mismatch(Exception):
     """Completes the sentence "input 'x' ..."."""
+
+
+def _overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _used_values(method: pte.Method) -> set[int]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from runtime_shim import cpu_numpy
 from runtime_shim.cpu_values import Frame, HostData, Layout
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.journal import Journal
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
@@ -68,6 +69,7 @@ class Interpreter:
         self._method = method
         self._engine = engine
         self._host = host
+        self._journal = engine.journal if engine else Journal()
         self._label = label
         self._handed_over = self._fresh_outputs()
         self._direct = self._direct_call()
@@ -80,7 +82,14 @@ class Interpreter:
         """The outputs, and the new values of the inputs that the method changes.
 
         With `keep`, the outputs of a method that is one delegate call stay on the device.
+        A run that raises leaves the buffers as they were.
         """
+        self._journal.roll_back()
+        results = self._run(inputs, keep)
+        self._journal.clear()
+        return results
+
+    def _run(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Any], list[np.ndarray]]:
         method = self._method
         if self._direct:
             delegate, sources, dtypes = self._direct
@@ -185,14 +194,14 @@ class Interpreter:
         return on_device
 
     def _commit_state(self, frame: Frame, on_device: set[str]) -> None:
-        """Only a run that succeeded changes the host's buffers."""
         # Copied, because a new value may be a view of the caller's input or of another buffer.
         updates = {
             key: np.array(frame.written[slot], order="C")
             for slot, (key, _) in self.layout.state.items()
             if slot in frame.written
         }
-        self._host.state.update(updates)
+        self._journal.add(partial(setattr, self._host, "state", self._host.state))
+        self._host.state = self._host.state | updates
         for name in on_device & updates.keys():
             assert self._engine is not None and isinstance(name, str)
             self._engine.write_state(name, updates[name])

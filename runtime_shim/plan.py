@@ -1,16 +1,20 @@
 """A delegate's work for one set of input shapes: recorded once, then replayed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from runtime_shim.arena import lay_out
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.journal import Undo
 from runtime_shim.resources import Resources
 from runtime_shim.segment import cut
-from runtime_shim.state import State
-from runtime_shim.tensor import Storage, Tensor
+from runtime_shim.state import Backup, State
+from runtime_shim.tensor import INT_MIN, Formula, Storage, Tensor
 from runtime_shim.tracing import Trace
 
 Value = np.ndarray | DeviceArray | int
@@ -27,6 +31,10 @@ class Plan:
         storages = (w.storage for dispatch in dispatches for w in dispatch.windows if w)
         self._states = list(dict.fromkeys(s for s in storages if isinstance(s, State)))
         self._can_fail = any(dispatch.can_fail for dispatch in dispatches)
+        if trace.backups:
+            ends = accumulate(len(segment.dispatches) for segment in self._segments)
+            for segment, end in zip(self._segments, ends, strict=True):
+                segment.stamp = end
 
     def compile(self) -> None:
         for dispatch in self.trace.dispatches:
@@ -64,8 +72,10 @@ class Plan:
                 transfer.write(self._find(value.storage), 0, given)
             elif isinstance(value, Tensor) and isinstance(given, DeviceArray):
                 transfer.copy(given._memory, self._find(value.storage))
-        if self._can_fail:
+        if self._can_fail or self.trace.backups:
             resources.status.clear()
+        if self.trace.backups:
+            resources.journal.add_from_arena(self._undos)
         self.replay()
         if self._can_fail:
             resources.status.check(describe_call)
@@ -80,7 +90,24 @@ class Plan:
         self._resources.submits += len(self._segments)
         self._resources.device.queue.wait()
 
+    def _undos(self) -> list[Undo]:
+        """For the writes to buffers that the last run made, however far it came."""
+        with self._resources.device.exclusive():
+            self._resources.device.queue.wait()
+            done = self._resources.status.dispatches_done()
+            return [self._undo(backup) for backup in self.trace.backups if backup.ready <= done]
+
+    def _undo(self, backup: Backup) -> Undo:
+        places, offsets = backup.places, backup.offsets
+        jumps = np.int32(0) if isinstance(offsets.storage, Formula) else self._span(offsets)[1]
+        steps = zip(np.indices(places.shape, sparse=True), places.strides, strict=True)
+        addresses = np.asarray(places.offset + sum(at * stride for at, stride in steps) + jumps)
+        real = np.broadcast_to(jumps != INT_MIN, places.shape)
+        old = addresses[real], self._read(backup.values)[real]
+        return partial(backup.state.restore, self._resources.device, self._resources.pool, *old)
+
     def _reserve(self) -> None:
+        self._resources.journal.collect()
         self._resources.arena.reserve(self._layout)
         for state in self._states:
             self._find(state)
@@ -95,6 +122,14 @@ class Plan:
         source = self._find(tensor.storage)
         self._resources.device.transfer.read(source, tensor.offset * array.itemsize, array)
         return array
+
+    def _span(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The memory that the tensor lies in, and the tensor as a view of that."""
+        low, high = tensor.span()
+        span = np.empty(high - low, tensor.storage.encoding.numpy)
+        self._resources.device.transfer.read(self._find(tensor.storage), low * span.itemsize, span)
+        strides = [stride * span.itemsize for stride in tensor.strides]
+        return span, as_strided(span[tensor.offset - low :], tensor.shape, strides)
 
     def _keep(self, tensor: Tensor, dtype: np.dtype) -> DeviceArray:
         device, held_as = self._resources.device, tensor.dtype.numpy

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.pipelines import Kernel
 from runtime_shim.shaders import manifest
+from runtime_shim.state import Backup, State
 from runtime_shim.tensor import (
+    F16,
     F32,
     INT_MAX,
     INT_MIN,
@@ -44,6 +46,14 @@ class Window(NamedTuple):
     written: bool
 
 
+class BudgetError(InputError):
+    """A part of a weight that cannot be split is larger than the memory budget allows."""
+
+    def __init__(self, message: str, piece_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.piece_bytes = piece_bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Dispatch:
     kernel: Kernel
@@ -67,6 +77,9 @@ class Planner:
         self.products: dict[Any, Any] = {}
         """One of each kind of matrix product that was planned, for tuning."""
         self.dispatches: list[Dispatch] = []
+        self.backups: list[Backup] = []
+        self.known_indices: dict[Hashable, Tensor] = {}
+        """Index arithmetic that is already planned, by its operation and operands."""
         self._piece_bytes = piece_bytes
         self.host_values: dict[Storage, Sequence[int]] = {}
         """The elements of the inputs that the plan depends on."""
@@ -79,6 +92,8 @@ class Planner:
         """Which of its results anything reads."""
         self.in_place = False
         """Whether it may overwrite its first argument."""
+        self.checks_halves = False
+        """Whether its float16 results stand for float32 ones, and so must not overflow."""
 
     @property
     def dtype(self) -> Encoding:
@@ -110,8 +125,12 @@ class Planner:
         size, limit = self._window(tensor, False).size + 64, self.limits.max_binding_bytes
         if size <= limit and isinstance(tensor.storage, Weight):
             label = tensor.storage.blob.label
-            return InputError(f"{label} needs a memory_budget of at least {size * 8:,} bytes")
+            return BudgetError(f"{label} needs a memory_budget of more than this", size)
         return UnsupportedError(f"it needs {size:,} bytes at once, and the device binds {limit:,}")
+
+    def note_backup(self, state: State, places: Tensor, offsets: Tensor, values: Tensor) -> None:
+        """`values` have just been planned to hold what `state` has at places + offsets."""
+        self.backups.append(Backup(state, places, offsets, values, len(self.dispatches)))
 
     def check_room(self, dispatches: int) -> None:
         if len(self.dispatches) + dispatches > MAX_DISPATCHES:
@@ -159,6 +178,10 @@ class Planner:
                 window, header[4 + 4 * slot] = self._bind(tensor, name in spec.outputs)
                 constants.append((slot, int(tensor.storage.encoding)))
             windows.append(window)
+        if self.checks_halves and any(
+            w and w.written and w.storage.encoding == F16 for w in windows
+        ):
+            can_fail = named["CHECKS_HALVES"] = True
         arguments = [named.pop(name, 0) for name in spec.arguments]
         for name, value in named.items():
             number = spec.cases[f"{name}_{value.upper()}"] if isinstance(value, str) else value
@@ -166,25 +189,22 @@ class Planner:
             constants.append((spec.constants[name], int(number)))
         layout = f"<{len(header)}i{''.join(spec.arguments.values())}{-len(arguments) % 4 * 4}x"
         parameters = struct.pack(layout, *header, *arguments) + b"".join(map(_packed_axis, axes))
-        routes = self._routes(windows, spec.status, can_fail)
+        routes = self._routes(windows, can_fail)
         kernel = _kernel(shader, routes, tuple(sorted(constants)))
         work = threads * 16 if work is None else work
         self.dispatches.append(
             Dispatch(kernel, tuple(windows), can_fail, parameters, grid, work, self.call)
         )
 
-    def _routes(
-        self, windows: Sequence[Window | None], has_status: bool, can_fail: bool
-    ) -> tuple[int, ...]:
+    def _routes(self, windows: Sequence[Window | None], can_fail: bool) -> tuple[int, ...]:
         """The binding of each operand, and then of the status word. Usually each has its own.
 
         On a device with too few, activations share one, which then covers the arena between them.
+        What goes unused shares the first.
         """
-        if (count := len(windows) + has_status) <= self.limits.max_bindings:
-            return tuple(range(1, count + 1))
-        homes = [_home(window) for window in windows] + [
-            "status" if can_fail else None
-        ] * has_status
+        if (count := len(windows) + can_fail) <= self.limits.max_bindings:
+            return (*range(1, len(windows) + 1), count if can_fail else 1)
+        homes = [*map(_home, windows), "status" if can_fail else None]
         distinct = list(dict.fromkeys(home for home in homes if home))
         if len(distinct) > self.limits.max_bindings:
             raise UnsupportedError(

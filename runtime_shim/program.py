@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.inputs import Binder, Signature, as_array, signature_of
 from runtime_shim.interpreter import Interpreter, check_operators
 from serialization import FormatError, InputError, UnsupportedError, pte
+from serialization.debug_info import layer_of
 from serialization.model import Model, Source, find_method
 
 if TYPE_CHECKING:
@@ -138,7 +140,10 @@ class Program:
         with self._open():
             binder, interpreter = self._find(method)
             arguments = binder.arrange(inputs, named)
-            outputs, changed = interpreter.run(binder.convert(arguments, by_capacity), keep)
+            converted = binder.convert(arguments, by_capacity)
+            if interpreter.layout.changed_inputs:
+                binder.refuse_aliases(interpreter.layout.changed_inputs, arguments)
+            outputs, changed = interpreter.run(converted, keep)
         for position, value in zip(interpreter.layout.changed_inputs, changed, strict=True):
             target = as_array(arguments[position])
             if target.flags.writeable and target.shape == value.shape:
@@ -167,9 +172,9 @@ class Program:
     def reset(self) -> None:
         """Restore every mutable buffer to its initial value."""
         with self._open():
-            self._host.state.clear()
             if self._engine:
                 self._engine.reset()
+            self._host.state.clear()
 
     def close(self) -> None:
         """Release the device memory and the files. Closing twice is harmless."""
@@ -208,7 +213,9 @@ class Program:
     def _add_method(self, method: pte.Method) -> None:
         label = f"{self._model.origin}: method {method.name!r}"
         delegates = [
-            self._delegate(item, f"{label}, delegate {index}")
+            self._delegate(
+                item, f"{label}, delegate {index}", partial(layer_of, self._model, method, index)
+            )
             for index, item in enumerate(method.delegates)
         ]
         for step in method.instructions:
@@ -222,17 +229,17 @@ class Program:
         signature = signature_of(method, self._model.metadata.methods.get(method.name))
         self._signatures[method.name] = signature
         self._methods[method.name] = (
-            Binder(method, signature, label),
+            Binder(method, signature, label, self._model.conditions(method)),
             Interpreter(method, delegates, self._engine, self._host, label),
         )
 
-    def _delegate(self, item: pte.Delegate, label: str) -> "Delegate":
+    def _delegate(self, item: pte.Delegate, label: str, layers: Callable[[int], str]) -> "Delegate":
         source = self._model.graphs.get(item.blob)
         if source is None or self._engine is None:
             raise UnsupportedError(
                 f"{label} is for the backend {item.backend!r}; only Vulkan delegates run here"
             )
-        return self._engine.delegate(source.graph, source.inline, label)
+        return self._engine.delegate(source.graph, source.inline, label, layers)
 
 
 class _Objects(Mapping[str, bytes]):

@@ -3,6 +3,7 @@
 from runtime_shim.arena import Arena
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Pool
+from runtime_shim.journal import Journal
 from runtime_shim.planner import Planner
 from runtime_shim.status import Status
 from runtime_shim.tuning_cache import read_choices
@@ -20,6 +21,7 @@ class Resources:
         self.arena = Arena(self.pool)
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.status = Status(self._host_pool)
+        self.journal = Journal()
         self.tuned = read_choices(device)
         self.recordings = 0
         self.submits = 0
@@ -28,6 +30,7 @@ class Resources:
         return Planner(self.device.limits, self.weights.piece_bytes, self.tuned)
 
     def close(self) -> None:
+        self.journal.clear()
         self.weights.close()
         self.pool.close()
         self._host_pool.close()

@@ -56,20 +56,25 @@ class Segment:
         self._make = make
         self.dispatches: list[Dispatch] = []
         self.pieces: list[Piece] = []
+        self.stamp: int | None = None
+        """What it writes to the status's progress word, if anything."""
         self._resources = resources
         self._recording: Recording | None = None
         self._parameters: Allocation | None = None
-        self._recorded_for: int | None = None  # A generation of the arena.
+        # A generation of the arena, and the places of the weights.
+        self._recorded_for: tuple[int, list[Allocation]] | None = None
 
     def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
         """Load the weights and return the recording. `find` locates every other storage."""
         weights, generation = self._resources.weights, self._resources.arena.generation
-        if self._recorded_for != generation or not weights.stays_put:
-            # Closed on eviction, since drivers keep much memory for each recording.
+        if not (weights.stays_put and self._recorded_for and self._recorded_for[0] == generation):
+            # Closed on eviction, since drivers keep much memory for each recording. Ctrl-C may cut
+            # an eviction short, so it is the comparison below that keeps a stale one from running.
             allocations = weights.acquire(self.pieces, on_move=self.close)
-            if self._recorded_for != generation:
+            if self._recorded_for != (generation, allocations):
+                self._recorded_for = None
                 self._record(find, dict(zip(self.pieces, allocations, strict=True)))
-                self._recorded_for = generation
+                self._recorded_for = generation, allocations
         assert self._recording is not None
         return self._recording
 
@@ -95,7 +100,7 @@ class Segment:
             routes = dispatch.kernel.routes
             bound = _bind(dispatch, locate, parameters, device.limits.max_binding_bytes)
             if dispatch.can_fail:
-                bound[routes[-1]] = resources.status.allocation, True
+                bound[routes[-1]] = resources.status.failure, True
             # Every binding needs a buffer. Those that go unused get the dispatch's own parameters.
             bindings = [bound[at][0] if at in bound else own for at in range(max(routes) + 1)]
             touched = list(bound.values())
@@ -103,15 +108,18 @@ class Segment:
             commands.append(Command(pipeline, bindings, dispatch.groups, hazards.add(touched)))
             block += parameters
         device.transfer.write(self._parameters, 0, memoryview(block))
-        self._recording.record(commands)
+        stamp = None if self.stamp is None else (resources.status.progress, self.stamp)
+        self._recording.record(commands, stamp)
         resources.recordings += 1
 
     def close(self) -> None:
-        if self._recording:
-            self._recording.close()
-        if self._parameters:
-            self._resources.pool.free(self._parameters)
+        # Forgotten first, so that an interrupt leaves nothing that is freed and still in use.
+        recording, parameters = self._recording, self._parameters
         self._recording = self._parameters = self._recorded_for = None
+        if recording:
+            recording.close()
+        if parameters:
+            self._resources.pool.free(parameters)
 
 
 def _bind(

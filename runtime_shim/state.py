@@ -1,5 +1,9 @@
 """Mutable buffers, which stay on the device between calls."""
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Allocation, Pool
 from runtime_shim.tensor import Encoding, Storage, Tensor, dense_strides
@@ -33,3 +37,33 @@ class State(Storage):
             self._initial.upload(device, self._allocation, 0, self.nbytes)
             self.fresh = False
         return self._allocation
+
+    def read(self, device: Device, pool: Pool) -> np.ndarray:
+        array = np.empty(self.tensor.shape, self.encoding.numpy)
+        with device.exclusive():
+            device.transfer.read(self.acquire(device, pool), 0, array)
+        return array
+
+    def write(self, device: Device, pool: Pool, values: np.ndarray) -> None:
+        with device.exclusive():
+            device.transfer.write(self.acquire(device, pool), 0, values)
+
+    def restore(
+        self, device: Device, pool: Pool, addresses: np.ndarray, values: np.ndarray
+    ) -> None:
+        whole = self.read(device, pool)
+        whole.reshape(-1)[addresses] = values
+        self.write(device, pool, whole)
+
+
+@dataclass(frozen=True)
+class Backup:
+    """The elements of a buffer that a plan is about to overwrite."""
+
+    state: State
+    places: Tensor
+    offsets: Tensor
+    """Added to `places`, they give the elements' addresses. INT_MIN stands for no element."""
+    values: Tensor
+    ready: int
+    """How many of the plan's dispatches must have run for it to be whole."""

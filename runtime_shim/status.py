@@ -1,4 +1,4 @@
-"""The words in which a kernel reports a bad index or an integer overflow."""
+"""The words in which the device reports a kernel's failure, and how far a run has come."""
 
 import struct
 from collections.abc import Callable
@@ -6,27 +6,38 @@ from collections.abc import Callable
 from runtime_shim.device.memory import Pool
 from serialization.errors import InputError
 
-_WORDS = struct.Struct("<4i")
-_CLEAR = bytes(_WORDS.size)
+_FAILURE = struct.Struct("<4i")
+_PROGRESS = struct.Struct("<i")
+_CLEAR = bytes(_FAILURE.size + _PROGRESS.size)
 _MESSAGES = {  # By the codes in common.glsl.
     1: "index {value} is out of range for an axis of size {limit}",
     2: "an int64 result does not fit the device's 32-bit integers",
     3: "integer division by zero",
+    4: "a result of {number:.3g} is past float16's 65,504; export again with example inputs like "
+    "these, or without precision='fp16'",
 }
 
 
 class Status:
     def __init__(self, host_pool: Pool) -> None:
-        self.allocation = host_pool.allocate(_WORDS.size)
+        self._words = host_pool.allocate(len(_CLEAR))
+        self.failure = self._words.part(0, _FAILURE.size)
+        self.progress = self._words.part(_FAILURE.size, _PROGRESS.size)
 
     def clear(self) -> None:
-        self.allocation.mapped[: _WORDS.size] = _CLEAR
-        self.allocation.flush()
+        self._words.mapped[: len(_CLEAR)] = _CLEAR
+        self._words.flush()
+
+    def dispatches_done(self) -> int:
+        """As stamped by the last segment that ran. After Ctrl-C only the device knows which."""
+        self._words.invalidate()
+        return int(_PROGRESS.unpack_from(self.progress.mapped)[0])
 
     def check(self, describe_call: Callable[[int], str]) -> None:
         """Raise the first failure of a run that has ended."""
-        self.allocation.invalidate()
-        code, call, value, limit = _WORDS.unpack_from(self.allocation.mapped)
+        self._words.invalidate()
+        code, call, value, limit = _FAILURE.unpack_from(self.failure.mapped)
         if code:
-            message = _MESSAGES[code].format(value=value, limit=limit)
+            (number,) = struct.unpack("<f", struct.pack("<i", value))
+            message = _MESSAGES[code].format(value=value, number=number, limit=limit)
             raise InputError(f"{describe_call(call)}: {message}")

@@ -15,7 +15,7 @@ from runtime_shim.kernels.sharing import share_pipelines
 from runtime_shim.kernels.variants import Problem
 from runtime_shim.operators import OPERATORS
 from runtime_shim.planner import Dispatch, Planner
-from runtime_shim.state import State
+from runtime_shim.state import Backup, State
 from runtime_shim.tensor import I64, Scratch, Shape, Storage, Tensor
 from serialization.errors import FormatError, InputError, VkpteError
 from serialization.vk_graph import BoolList, DoubleList, IntList, SymInt, ValueList, VkTensor
@@ -42,11 +42,13 @@ class Trace:
     """Tensors among them are contiguous activations."""
     dispatches: list[Dispatch]
     products: Mapping[Problem, Product]
+    backups: Sequence[Backup] = ()
 
     @property
     def storages(self) -> tuple[list[Storage], list[Storage]]:
-        """Of the inputs that are tensors, and of such outputs."""
-        return _storages(self.inputs), _storages(self.outputs)
+        """Of the inputs that are tensors, and of the tensors that outlive the dispatches."""
+        saved = [tensor for backup in self.backups for tensor in (backup.offsets, backup.values)]
+        return _storages(self.inputs), _storages([*self.outputs, *saved])
 
 
 def _storages(values: Sequence[Tensor | int]) -> list[Storage]:
@@ -74,12 +76,14 @@ def trace(
         outputs = [tracer.output(index) for index in graph.source.output_ids]
         tracer.write_states()
     except VkpteError as error:
-        raise type(error)(f"{where}: {error}") from None
+        error.args = (f"{where}: {error}",)
+        raise
     except ValueError as error:
         raise InputError(f"{where}: {error}") from None
     except _MALFORMED as error:
         raise FormatError(f"{where} has arguments that do not suit it: {error!r}") from error
-    return Trace(given, outputs, share_pipelines(planner.dispatches), planner.products)
+    dispatches = share_pipelines(planner.dispatches)
+    return Trace(given, outputs, dispatches, planner.products, planner.backups)
 
 
 class _Tracer:
@@ -110,6 +114,7 @@ class _Tracer:
         planner.dtypes = [device_dtype(v) if isinstance(v, VkTensor) else I64 for v in declared]
         planner.bounds = next((v.dims for v in declared if isinstance(v, VkTensor)), ())
         planner.wanted = [self._graph.readers[index] > 0 for index in outputs]
+        planner.checks_halves = not self._graph.checked_halves.isdisjoint(outputs)
         extra = {}
         if fused.absorbed:
             residual = None if fused.residual is None else self._read(fused.residual)
@@ -167,6 +172,7 @@ class _Tracer:
     def write_states(self) -> None:
         """All write-backs act at once, so a new value that views a buffer is copied out first."""
         planner = self._planner
+        planner.checks_halves = False  # Each new value already has its buffer's dtype.
         changed = {state: new for state, new in self._updates.items() if new != state.tensor}
         safe = {s: copy_of(planner, t) if t.storage in changed else t for s, t in changed.items()}
         for state, new in safe.items():

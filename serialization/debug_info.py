@@ -1,6 +1,6 @@
 """The named object that ties a file's delegate calls to the model that they came from.
 
-It is compressed JSON behind a magic number. Only the debugging tools read it.
+It is compressed JSON behind a magic number. Only the debugging tools and error messages read it.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from serialization import pte
-from serialization.errors import FormatError, UnsupportedError
+from serialization.errors import FormatError, UnsupportedError, VkpteError
 from serialization.json_records import from_json
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
@@ -143,6 +143,25 @@ def read_debug(model: Model, method: pte.Method) -> MethodDebug:
         found.delegates[position] = dataclasses.replace(delegate, values=values)
     found.operations = dict(sorted(found.operations.items()))
     return found
+
+
+def layer_of(model: Model, method: pte.Method, delegate: int, call: int) -> str:
+    """Such as "layer 'mlp.0' (model.py:12)"; empty if the file does not say."""
+    try:
+        debug = read_debug(model, method)
+    except VkpteError:
+        return ""  # The error that is being described matters more.
+    found = (
+        debug.operations[handle]
+        for position, info in debug.delegates.items()
+        if getattr(method.instructions[position], "delegate", None) == delegate
+        for handle in info.handles[call]
+        if handle in debug.operations
+    )
+    operation = next(found, Operation(0))
+    if operation.module and operation.source:
+        return f"layer {operation.module!r} ({operation.source})"
+    return f"layer {operation.module!r}" if operation.module else operation.source
 
 
 def _add(operations: dict[int, Operation], operation: Operation) -> int:

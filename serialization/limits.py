@@ -20,6 +20,9 @@ MAX_LIST_DEPTH = 4
 
 MAX_METADATA_BYTES = 64 * 2**20
 
+MAX_CONDITION_LENGTH = 16384
+"""Characters in one condition on a method's sizes."""
+
 MAX_INSTRUCTIONS_PER_RUN = 1_000_000
 """Stops a method whose jumps never end."""
 

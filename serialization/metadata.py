@@ -45,6 +45,8 @@ class InputInfo:
 class MethodInfo:
     inputs: list[InputInfo] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    """What tracing assumed of the inputs' sizes, in the notation of `conditions.py`."""
 
 
 @dataclass

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from serialization import pte
 from serialization.byte_range import ByteRange, StrPath
+from serialization.conditions import GRAPH_PREFIX
 from serialization.delegate_blob import BACKEND_ID, read_delegate
 from serialization.errors import (
     FormatError,
@@ -82,6 +83,15 @@ class Model:
             if isinstance(step, pte.DelegateCall)
             and (blob := method.delegates[step.delegate].blob) in self.graphs
         }
+
+    def conditions(self, method: pte.Method) -> list[str]:
+        """On the sizes of the method's inputs."""
+        if info := self.metadata.methods.get(method.name):
+            return info.conditions
+        blobs = dict.fromkeys(self.delegate_blobs(method).values())
+        texts = (v for blob in blobs for v in self.graphs[blob].graph.values if isinstance(v, str))
+        found = (text.removeprefix(GRAPH_PREFIX) for text in texts if text.startswith(GRAPH_PREFIX))
+        return list(dict.fromkeys(found))
 
     def missing(self) -> list[str]:
         return [key for key in self.needed if key not in self.data]

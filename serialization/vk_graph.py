@@ -10,6 +10,9 @@ NAMED_OFFSET = 2**64 - 1
 DEFAULT_TAG = 255
 """The storage or layout tag that leaves the choice to the runtime."""
 
+CHECKS_HALVES = "vkpte.checks_halves"
+"""As a value of a graph, it says that a half whose staging type is float32 must not overflow."""
+
 
 class VkDataType(IntEnum):
     BOOL = 0
@@ -112,3 +115,13 @@ class VkGraph:
         for index in ids:
             value = self.values[index]
             yield from value.items if isinstance(value, ValueList) else (index,)
+
+    def checked_halves(self) -> set[int]:
+        """The float16 values that stand for float32 ones, so that an overflow is an error."""
+        narrowed = {
+            index
+            for index, value in enumerate(self.values)
+            if isinstance(value, VkTensor)
+            and (value.datatype, value.staging_datatype) == (VkDataType.FLOAT16, VkDataType.FLOAT32)
+        }
+        return narrowed if narrowed and CHECKS_HALVES in self.values else set()

@@ -1,11 +1,13 @@
 """The ExecuTorch backend that compiles the partitions which `VulkanPartitioner` tags."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from torch.export import ExportedProgram
 
+from serialization.conditions import GRAPH_PREFIX
 from serialization.debug_info import DebugInfo
 from serialization.delegate_blob import BACKEND_ID
+from vulkan_backend.aliases import refuse_overlaps
 from vulkan_backend.compiler import compile_partition
 from vulkan_backend.executorch_api import (
     BackendDetails,
@@ -13,6 +15,8 @@ from vulkan_backend.executorch_api import (
     PreprocessResult,
     named_data,
 )
+from vulkan_backend.findings import Findings
+from vulkan_backend.half_ranges import share_states
 from vulkan_backend.options import Options
 from vulkan_backend.provenance import describe_method
 from vulkan_backend.reader import Partition
@@ -31,7 +35,7 @@ class VkpteBackend(BackendDetails):
     def preprocess(
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
-        return _compile(edge_program, compile_specs, state_names([read_signature(edge_program)]))
+        return _compile_all([(edge_program, compile_specs, None)])[0]
 
     @classmethod
     def preprocess_multimethod(
@@ -39,15 +43,13 @@ class VkpteBackend(BackendDetails):
         edge_programs: dict[str, list[ExportedProgram]],
         compile_specs: dict[str, list[list[CompileSpec]]],
     ) -> dict[str, list[PreprocessResult]]:
-        # A buffer that one method mutates is state in the methods that only read it, too.
-        names = state_names(read_signature(p) for each in edge_programs.values() for p in each)
-        return {
-            method: [
-                _compile(program, specs, names, method)
-                for program, specs in zip(programs, compile_specs[method], strict=True)
-            ]
+        jobs = [
+            (program, specs, method)
             for method, programs in edge_programs.items()
-        }
+            for program, specs in zip(programs, compile_specs[method], strict=True)
+        ]
+        results = iter(_compile_all(jobs))
+        return {method: [next(results) for _ in each] for method, each in edge_programs.items()}
 
 
 class BackendId(str):
@@ -70,11 +72,24 @@ class BackendId(str):
         return hash(VkpteBackend.__name__)
 
 
+def _compile_all(
+    jobs: Sequence[tuple[ExportedProgram, list[CompileSpec], str | None]],
+) -> list[PreprocessResult]:
+    """Together, since a buffer that one method mutates is state in those that only read it, too."""
+    refuse_overlaps((method or "forward", program) for program, _, method in jobs)
+    signatures = [read_signature(program) for program, _, _ in jobs]
+    findings = [Findings.from_specs(specs) for _, specs, _ in jobs]
+    names = state_names(signatures)
+    share_states(zip((each.float32 for each in findings), signatures, strict=True), names)
+    return [_compile(*job, found, names) for job, found in zip(jobs, findings, strict=True)]
+
+
 def _compile(
     program: ExportedProgram,
     specs: list[CompileSpec],
+    method: str | None,
+    findings: Findings,
     names: Mapping[Hashable, str],
-    method: str | None = None,
 ) -> PreprocessResult:
     signature, graph = read_signature(program), program.graph
     partition = Partition(
@@ -84,7 +99,10 @@ def _compile(
         updates=signature.updates,
     )
     options = Options.from_specs(specs)
-    compiled = compile_partition(partition, signature.weights, names, options)
+    remarks = [GRAPH_PREFIX + text for text in findings.conditions]
+    compiled = compile_partition(
+        partition, signature.weights, names, options, findings.float32, remarks
+    )
     objects = []
     if options.debug_info:
         described = describe_method(method, partition.calls, [compiled.provenance])

@@ -48,6 +48,7 @@ def build(graph: Graph) -> tuple[vk.VkGraph, list[Blob]]:
             vk.OperatorCall(position, call.name, tuple(map(builder.index, operands)))
         )
     built.output_ids = [builder.index(value) for value in graph.outputs]
+    built.values += graph.remarks
     return built, builder.blobs
 
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import io
+import os
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from serialization.errors import ExportError, InputError, first_line
 from vulkan_backend import nodes
+from vulkan_backend.ir import Origin
 
 _NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
 
@@ -60,7 +64,7 @@ def _require_cpu(weights: Iterable[tuple[str, Any]]) -> None:
             raise InputError(f"'{weight}' is on the {tensor.device} device; move it to the CPU")
 
 
-def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def as_arguments(name: str, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, torch.Tensor):
         inputs = (inputs,)
     if not isinstance(inputs, tuple | list | Mapping):
@@ -68,8 +72,11 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
             f"the example inputs of '{name}' are {type(inputs).__name__}; give a tuple of "
             "positional arguments or a dict of keyword arguments"
         )
-    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
-    args, kwargs = _distinct((args, kwargs))
+    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+
+
+def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    args, kwargs = _distinct(as_arguments(name, inputs))
     try:
         # On a failure, torch prints the graph so far.
         with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
@@ -81,7 +88,29 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
         if "__torch__.torch.classes" in cause or "fake class" in cause:
             held = ", ".join(_custom_objects(model))
             cause = f"it uses the custom-class object '{held}', {_NO_CUSTOM_CLASSES}"
-        raise ExportError(f"torch.export cannot trace '{name}': {cause}") from error
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause = (
+                "a branch or a size depends on a tensor's values; use torch.where or torch.cond, "
+                f"or bound the number with torch._check. {cause}"
+            )
+        place = _place_of(error, model)
+        raise ExportError(f"torch.export cannot trace '{name}'{place}: {cause}") from error
+
+
+def _place_of(error: BaseException, model: torch.nn.Module) -> str:
+    """The innermost layer that was running, and the last line outside torch."""
+    # Tracing may wrap a module in a proxy, which shares the module's dict of parameters.
+    paths = {id(module._parameters): path for path, module in model.named_modules()}
+    layer, source, inside = "", "", False
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, torch.nn.Module) and id(vars(owner).get("_parameters")) in paths:
+            layer, inside = paths[id(owner._parameters)], True
+        if inside and nodes.is_model_code(frame.f_code.co_filename):
+            source = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    if layer:
+        return f" in {Origin('', module=layer, source=source)}"
+    return f" at {source}" if source else ""
 
 
 def _custom_objects(model: torch.nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from vulkan_backend import nodes
+from vulkan_backend.aliases import under_one_name
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.retrace import core_rules, retrace
 from vulkan_backend.support import refusal
@@ -56,7 +57,7 @@ def decompose(program: ExportedProgram, refusal: Check = refusal) -> ExportedPro
     if all(_is_final(node, refusal) for node in nodes.all_calls(program.graph_module)):
         return program
     kept = kept_operators(program.graph_module, refusal)
-    program = retrace(program, kept, {})
+    program = retrace(under_one_name(program), kept, {})
     still_kept = kept_operators(program.graph_module, refusal)
     extra = _rescues(program.graph_module)
     if extra or not set(kept) <= set(still_kept):

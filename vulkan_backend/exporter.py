@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from serialization.atomic import check_target
 from serialization.byte_range import ByteRange, StrPath
@@ -19,12 +20,15 @@ from serialization.pte_reader import read_pte
 from serialization.segments import Entry
 from serialization.stock_verdict import stock_verdict
 from vulkan_backend import executorch_api
-from vulkan_backend.capture import capture
+from vulkan_backend.aliases import refuse_overlaps
+from vulkan_backend.capture import as_arguments, capture
 from vulkan_backend.decompose import decompose
+from vulkan_backend.half_ranges import Float32Values, find_float32_values, share_states
 from vulkan_backend.host_program import host_program
 from vulkan_backend.interface import describe
 from vulkan_backend.lowering import lower
 from vulkan_backend.named_data import NamedData
+from vulkan_backend.notes import half_notes, quantisation_notes, training_notes, unchecked_notes
 from vulkan_backend.optional_inputs import stock_notes
 from vulkan_backend.options import Options
 from vulkan_backend.provenance import describe_method
@@ -32,6 +36,8 @@ from vulkan_backend.quiet import quiet
 from vulkan_backend.report import ExportReport
 from vulkan_backend.selection import Selection
 from vulkan_backend.signature import read_signature, state_names, with_tied_names
+from vulkan_backend.size_branches import branches_that_matter, recorded_branches
+from vulkan_backend.size_conditions import size_conditions
 from vulkan_backend.stock.state import refuse_shared_buffers
 
 
@@ -81,16 +87,37 @@ def export(
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     with quiet(), torch.no_grad():
-        programs = capture(model, example_inputs, dynamic_shapes)
+        with recorded_branches() as branches:
+            traced = capture(model, example_inputs, dynamic_shapes)
+        models, given = {"forward": model}, {"forward": example_inputs}
+        if isinstance(model, Mapping):
+            models, given = dict(model), example_inputs or {}
         with _step("decompose the model"):
-            metadata.methods = {name: describe(program) for name, program in programs.items()}
-            programs = {name: decompose(program, refusal) for name, program in programs.items()}
+            metadata.methods = {name: describe(program) for name, program in traced.items()}
+            refuse_overlaps(traced.items())
+            programs = {name: decompose(program, refusal) for name, program in traced.items()}
+            refuse_overlaps(programs.items())  # Now with the writes inside nested graphs.
+        with _step("find the conditions on its sizes"):
+            # After decomposing, which makes assumptions of its own.
+            for name, info in metadata.methods.items():
+                taken = branches_that_matter(models[name], traced[name], info.inputs, branches)
+                info.conditions = size_conditions(traced[name], info.inputs, taken)
         with _step("lower the model"):
             signatures = {name: read_signature(program) for name, program in programs.items()}
             states = state_names(signatures.values())
             if options.is_stock:
                 refuse_shared_buffers(signatures, states)
-            lowered = {name: lower(name, p, states, options) for name, p in programs.items()}
+            float32 = {name: Float32Values() for name in programs}
+            for name, program in programs.items() if options.precision == "fp16" else ():
+                examples = traced[name].example_inputs
+                if isinstance(models[name], ExportedProgram) and given.get(name) is not None:
+                    examples = as_arguments(name, given[name])
+                float32[name] = find_float32_values(program, examples, models[name])
+            share_states(zip(float32.values(), signatures.values(), strict=True), states)
+            lowered = {
+                name: lower(name, program, states, options, float32[name])
+                for name, program in programs.items()
+            }
         partitions = [part for method in lowered.values() for part in method.partitions]
         for partition in partitions:
             for blob in partition.blobs:
@@ -116,6 +143,13 @@ def export(
             embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
         write_files(path, skeleton, embedded, data_files)
 
+    notes = [
+        *training_notes(models),
+        *quantisation_notes(partitions, options),
+        *half_notes(partitions, float32, options),
+    ]
+    if options.is_stock:
+        notes += [*stock_notes(metadata.methods), *unchecked_notes(metadata.methods)]
     return ExportReport(
         path=path,
         data_files=tuple(data_files),
@@ -125,7 +159,8 @@ def export(
         cpu_operators=tuple(metadata.cpu_operators),
         weight_bytes=sum(data.entries[key].size for key in data.names),
         stock=stock_verdict(skeleton.methods.values()),
-        notes=stock_notes(metadata.methods) if options.is_stock else (),
+        notes=tuple(notes),
+        target=target,
     )
 
 

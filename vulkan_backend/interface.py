@@ -1,24 +1,23 @@
 """The names and bounds of a method's flat inputs and outputs, for the file's metadata."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils._pytree import TreeSpec
 
 from serialization.errors import ExportError
 from serialization.metadata import InputInfo, MethodInfo
 from vulkan_backend import nodes, sizes
 from vulkan_backend.optional_inputs import defaults_of
+from vulkan_backend.signature import user_inputs
 
 
 def describe(program: ExportedProgram) -> MethodInfo:
-    specs = program.graph_signature.input_specs
-    placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = [n for n, s in zip(placeholders, specs, strict=True) if s.kind == InputKind.USER_INPUT]
-    names = _input_names(program)
+    inputs = user_inputs(program)
+    names = input_names(program)
     paths = _paths(program.call_spec.out_spec)
     outputs = [
         "_".join(path) if path and not path[0].isdigit() else f"output_{index}"
@@ -26,11 +25,14 @@ def describe(program: ExportedProgram) -> MethodInfo:
     ]
     traced = {name: nodes.example(n) for name, n in zip(names, inputs, strict=True)}
     defaults = defaults_of(program, traced)
-    described = [replace(_input(name, traced[name]), default=defaults.get(name)) for name in names]
+    described = [
+        replace(_input(name, example, program.range_constraints), default=defaults.get(name))
+        for name, example in traced.items()
+    ]
     return MethodInfo(described, _unique(outputs))
 
 
-def _input_names(program: ExportedProgram) -> list[str]:
+def input_names(program: ExportedProgram) -> list[str]:
     given = program.module_call_graph[0].signature.forward_arg_names or []
     names = []
     for kind, first, *rest in _paths(program.call_spec.in_spec):
@@ -61,7 +63,9 @@ def _paths(spec: TreeSpec) -> list[list[str]]:
     ]
 
 
-def _input(name: str, example: Any) -> InputInfo:
+def _input(name: str, example: Any, declared: Mapping[Any, Any]) -> InputInfo:
+    if isinstance(example, torch.SymInt):
+        raise ExportError(f"input '{name}' is a dynamic integer; pass it as a tensor")
     if not isinstance(example, torch.Tensor):
         return InputInfo(name)
     lows, highs = [], []
@@ -76,7 +80,10 @@ def _input(name: str, example: Any) -> InputInfo:
                 f"axis {axis} of input '{name}' was traced only for {guard}, and other sizes could "
                 "give wrong answers; declare it as a multiple, such as 4 * Dim('n', max=8)"
             )
-        # Tracing assumes at least 2, so as not to specialise, and records no less.
+        # Tracing assumes that each Dim is at least 2, so as not to specialise. That makes 8 of
+        # `4 * Dim(min=1)`, and a bound of 2 may stand for any lower one.
+        if not sizes.is_static(size) and size.node.expr in declared:
+            low = min(low, int(declared[size.node.expr].lower))
         lows.append(low if low > 2 or sizes.is_static(size) else 0)
         highs.append(high)
     return InputInfo(name, lows, highs)

@@ -35,7 +35,7 @@ class Tensor:
     dynamic: tuple[int, ...] = ()
     constant: Constant | None = None
     interface: torch.dtype | None = None
-    """The dtype that the caller sees, when the tensor is stored in a narrower one."""
+    """The dtype that the model has and a caller sees, when it is stored in a narrower one."""
     texture: bool = False
     """ExecuTorch's C++ runtime holds it as a channels-packed texture, and not as a buffer."""
 
@@ -102,6 +102,8 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """For vkpte's runtime. They are written as values that no call reads."""
 
     def results(self) -> list[Value]:
         """The values that outlive the graph."""

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from serialization.errors import ExportError
 from serialization.metadata import CpuOperator
 from vulkan_backend import executorch_api, nodes, rewrites
 from vulkan_backend.compiler import Compiled, compile_partition
 from vulkan_backend.constant import identity
+from vulkan_backend.half_ranges import Float32Values
 from vulkan_backend.options import Options
 from vulkan_backend.reader import Partition
 from vulkan_backend.selection import Selection
@@ -37,14 +38,18 @@ class Lowered:
 
 
 def lower(
-    method: str, program: ExportedProgram, state_names: Mapping[Hashable, str], options: Options
+    method: str,
+    program: ExportedProgram,
+    state_names: Mapping[Hashable, str],
+    options: Options,
+    float32: Float32Values,
 ) -> Lowered:
-    return _Lowering(method, state_names, options).lower(program)
+    return _Lowering(method, state_names, options, float32).lower(program)
 
 
 def prepared(program: ExportedProgram) -> GraphModule:
     """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
-    module = _copy(program.graph_module)
+    module = nodes.copy_module(program.graph_module)
     nodes.assign_debug_handles(module)
     for part in nodes.graph_modules(module):
         rewrites.simplify(part.graph)
@@ -52,8 +57,15 @@ def prepared(program: ExportedProgram) -> GraphModule:
 
 
 class _Lowering:
-    def __init__(self, method: str, state_names: Mapping[Hashable, str], options: Options) -> None:
+    def __init__(
+        self,
+        method: str,
+        state_names: Mapping[Hashable, str],
+        options: Options,
+        float32: Float32Values,
+    ) -> None:
         self.method, self.state_names, self.options = method, state_names, options
+        self.float32 = float32
         self.partitions: list[Compiled] = []
         self.cpu_operators: list[CpuOperator] = []
 
@@ -103,7 +115,9 @@ class _Lowering:
         states: Mapping[Node, Node | None],
     ) -> tuple[GraphModule, dict[Node, Node]]:
         def compile_(partition: Partition) -> bytes:
-            compiled = compile_partition(partition, weights, self.state_names, self.options)
+            compiled = compile_partition(
+                partition, weights, self.state_names, self.options, self.float32
+            )
             self.partitions.append(compiled)
             return compiled.payload
 
@@ -169,11 +183,3 @@ class _Lowering:
 def _last(body: GraphModule, operands: list[Any]) -> list[Node]:
     placeholders = [node for node in body.graph.nodes if node.op == "placeholder"]
     return placeholders[len(placeholders) - len(operands) :]
-
-
-def _copy(module: GraphModule) -> GraphModule:
-    """The same graph in new nodes. Unlike a deep copy, it shares the fake tensors."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    names = [node.target for node in graph.find_nodes(op="get_attr")]
-    return GraphModule({name: _copy(getattr(module, name)) for name in names}, graph)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from vulkan_backend.ir import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
 
 
 def overload(node: Node) -> Any:
@@ -85,10 +86,14 @@ def module_path(node: Node) -> str:
     return "" if path.startswith("_empty_nn_module_stack") else path
 
 
+def is_model_code(filename: str) -> bool:
+    # Generated code is numbered by how much the process has traced before.
+    return not filename.startswith((_TORCH, _OURS, "<eval_with_key>"))
+
+
 def origin(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    # Generated code is numbered by how much the process has traced before.
-    frames = [frame for frame in frames if not frame[0].startswith((_TORCH, "<eval_with_key>"))]
+    frames = [frame for frame in frames if is_model_code(frame[0])]
     source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
     return Origin(node.name, node.meta.get("debug_handle"), module_path(node), source)
 
@@ -119,6 +124,14 @@ def graph_modules(module: GraphModule) -> list[GraphModule]:
         if isinstance(attribute, GraphModule):
             found += graph_modules(attribute)
     return found
+
+
+def copy_module(module: GraphModule) -> GraphModule:
+    """The same graph in new nodes. Unlike a deep copy, it shares the fake tensors."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    names = [node.target for node in graph.find_nodes(op="get_attr")]
+    return GraphModule({name: copy_module(getattr(module, name)) for name in names}, graph)
 
 
 def all_calls(module: GraphModule) -> list[Node]:

@@ -17,9 +17,10 @@ from vulkan_backend.executorch_api import (
     PartitionResult,
     alignment_spec,
 )
+from vulkan_backend.findings import Findings
 from vulkan_backend.options import Options
 from vulkan_backend.selection import Selection
-from vulkan_backend.signature import Signature, read_signature
+from vulkan_backend.signature import Signature, read_signature, user_inputs
 from vulkan_backend.stages import assign_stages, is_gpu, is_size
 from vulkan_backend.stock.state import can_prepack
 
@@ -64,8 +65,12 @@ class VulkanPartitioner(Partitioner):
         )
         lists = operator_blocklist, operator_allowlist
         self._selection = read_selection(options, compile_options, *lists)
+        self._examples: dict[str, Any] = {}
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        if ep.example_inputs is not None and self._selection.options.precision == "fp16":
+            # ExecuTorch drops them before it calls `partition`.
+            self._examples[_input_types(ep)] = ep.example_inputs
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
         kept = kept_operators(ep.graph_module, self._selection.refusal)
         return [op for op in kept if not op.is_view], None
@@ -87,8 +92,16 @@ class VulkanPartitioner(Partitioner):
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)
-        spec = DelegationSpec(BackendId(), [*self._selection.options.to_specs(), alignment_spec()])
+        options = self._selection.options
+        examples = self._examples.get(_input_types(exported_program))
+        findings = Findings.of(exported_program, examples, options).to_specs()
+        spec = DelegationSpec(BackendId(), [*options.to_specs(), *findings, alignment_spec()])
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
+
+
+def _input_types(program: ExportedProgram) -> str:
+    """Tells one method from another, before and after ExecuTorch has transformed it."""
+    return str(nodes.example(user_inputs(program)))
 
 
 def _tag_calls(

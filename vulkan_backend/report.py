@@ -25,6 +25,7 @@ class ExportReport:
     """Whether ExecuTorch's C++ runtime can run the file, and which calls stop it."""
     notes: tuple[str, ...] = ()
     """What the user may not expect of the file, such as an option that changed nothing."""
+    target: str = "shim"
 
     def __str__(self) -> str:
         lines = [
@@ -38,8 +39,14 @@ class ExportReport:
             place = f"layer '{layer}' of {method}" if layer else method
             lines.append(f"  CPU: {operator}{f' x{count}' * (count > 1)} in {place}: {reason}")
         lines += [f"  note: {note}" for note in self.notes]
-        lines += [f"  {line}" for line in self.stock.lines(everything=False)]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {line}" for line in self._stock_lines())])
+
+    def _stock_lines(self) -> list[str]:
+        if self.target == "stock":
+            return self.stock.lines(everything=False)
+        if self.stock.runs and not self.stock.differences:
+            return ["for runtime_shim; ExecuTorch's C++ runtime runs it too"]
+        return ["for runtime_shim; for ExecuTorch's C++ runtime, export with target='stock'"]
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,9 +7,12 @@ which is four fifths of a small model's export. Nearly all are patched to do wha
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
+from unittest import mock
 
+import torch
 from torch.export import ExportedProgram
 from torch.export import exported_program as internals
+from torch.fx import GraphModule
 
 from vulkan_backend import nodes
 from vulkan_backend.decomposition_rules import RULES
@@ -39,10 +42,33 @@ def retrace(
     }
     plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
     decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
-    return decompose(
-        program,
-        cia_to_decomp=patched,
-        python_decomp_table=plain | dict(extra),
-        joint_loss_index=None,
-        decompose_custom_triton_ops=False,
-    )
+    with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", _drop_final_copies):
+        return decompose(
+            program,
+            cia_to_decomp=patched,
+            python_decomp_table=plain | dict(extra),
+            joint_loss_index=None,
+            decompose_custom_triton_ops=False,
+        )
+
+
+def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:
+    """Lets a buffer's new value be what was copied into it, where that is the same tensor.
+
+    torch's own pass does so even if the copy casts or broadcasts. It also lets one node be the new
+    value of two buffers, which its verifier then refuses.
+    """
+    results = module.graph.output_node()
+    with module._set_replace_hook(signature.get_replace_hook()):
+        for node in results.all_input_nodes:
+            updates = signature.buffers_to_mutate | signature.parameters_to_mutate
+            if node.name not in updates or node.target is not torch.ops.aten.copy.default:
+                continue
+            source = node.args[1]
+            before, after = nodes.example(source), nodes.example(node)
+            same = isinstance(before, torch.Tensor) and before.dtype == after.dtype
+            if same and str(before.shape) == str(after.shape) and source.name not in updates:
+                node.replace_all_uses_with(source)
+                module.graph.erase_node(node)
+    module.recompile()
+    return module, signature

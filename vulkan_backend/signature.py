@@ -55,6 +55,12 @@ def read_signature(program: ExportedProgram, graph: Graph | None = None) -> Sign
     return signature
 
 
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    specs = program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
 def state_names(signatures: Iterable[Signature]) -> dict[Hashable, str]:
     """One name for each buffer that any method mutates, by the identity of its tensor.
 

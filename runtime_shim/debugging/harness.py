@@ -22,7 +22,7 @@ PlanMaker = Callable[[Graph, Shapes, Resources], Plan]
 
 class _Delegate(Delegate):
     def __init__(self, original: Delegate, make_plan: PlanMaker) -> None:
-        super().__init__(original.graph, original._resources)
+        super().__init__(original.graph, original._resources, original._peers)
         self._make_plan = make_plan
 
     def _new_plan(self, shapes: Shapes) -> Plan:

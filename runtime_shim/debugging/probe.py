@@ -3,12 +3,12 @@
 The dispatches, their layouts and the reuse of memory are those of a normal run.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from runtime_shim.debugging.harness import harness
 from runtime_shim.fusion import Fused, fuse
@@ -72,6 +72,9 @@ class _SteppedPlan(Plan):
         fused: bool,
         stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Any],
     ) -> None:
+        # An overflow is for the visitor to see, and no reason to stop.
+        graph = copy.copy(graph)
+        graph.checked_halves = set()
         planner = resources.planner()
         steps = [_Step((), {}, 0, 0)]
 
@@ -115,14 +118,6 @@ class _SteppedPlan(Plan):
         storage = tensor.storage
         is_live = isinstance(storage, Scratch) and self._last_use.get(storage, -1) >= now
         return tensor.count > 0 and (is_live or isinstance(storage, State))
-
-    def _span(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The memory that the tensor lies in, and the tensor as a view of that."""
-        low, high = tensor.span()
-        span = np.empty(high - low, tensor.storage.encoding.numpy)
-        self._resources.device.transfer.read(self._find(tensor.storage), low * span.itemsize, span)
-        strides = [stride * span.itemsize for stride in tensor.strides]
-        return span, as_strided(span[tensor.offset - low :], tensor.shape, strides)
 
     def _fetch(self, tensor: Tensor) -> np.ndarray:
         dtype = np.int64 if tensor.dtype == Encoding.I64 else _NARROWER.get(tensor.dtype)

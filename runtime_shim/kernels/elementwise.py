@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.planner import Planner
+from runtime_shim.state import State
 from runtime_shim.tensor import (
     BOOL,
     F16,
@@ -57,6 +58,9 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
     inputs = [
         _as_tensor(operand, integer, result.dtype).expand(result.shape) for operand in operands
     ]
+    if isinstance(result.storage, State) and result.count:
+        old = copy_of(planner, result)
+        planner.note_backup(result.storage, result.addresses(), constant(0, I32), old)
     named = dict(zip(_NAMES, (result, *inputs), strict=False))
     for piece in split(planner, named, shared_cuts(list(named), result.rank)):
         axes, count = walk(list(piece.values()), result.rank), piece["result"].count

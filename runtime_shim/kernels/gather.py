@@ -3,26 +3,37 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runtime_shim.kernels.elementwise import compute
+from runtime_shim.kernels.elementwise import Operand, compute
 from runtime_shim.kernels.splitting import Cut, Operands, shared_cuts, split, walk
 from runtime_shim.planner import Planner
+from runtime_shim.state import State
 from runtime_shim.tensor import I32, I64, INT_MAX, Tensor, constant
 from serialization.errors import UnsupportedError
+
+_NO_OFFSET = constant(0, I32)
 
 
 def checked(planner: Planner, index: Tensor, size: int, from_end: bool = False) -> Tensor:
     """With `from_end`, a negative index counts from the end instead of being an error."""
     if index.dtype.is_float:
         raise ValueError("indices must be integers")
-    return compute(planner, "index", I32, index, size, int(from_end))
+    return _computed_once(planner, "index", index, size, int(from_end))
 
 
 def offsets_of(planner: Planner, indices: Sequence[Tensor], strides: Sequence[int]) -> Tensor:
     """The sum of checked indices times strides."""
-    total = constant(0, I32)
+    total = _NO_OFFSET
     for index, stride in zip(indices, strides, strict=True):
-        total = compute(planner, "index_step", I32, index, stride, total)
+        total = _computed_once(planner, "index_step", index, stride, total)
     return total
+
+
+def _computed_once(planner: Planner, op: str, index: Tensor, *others: Operand) -> Tensor:
+    """Every layer of a decoder writes its cache at the same positions."""
+    key = op, index, *others
+    if key not in planner.known_indices or isinstance(index.storage, State):
+        planner.known_indices[key] = compute(planner, op, I32, index, *others)
+    return planner.known_indices[key]
 
 
 def take(planner: Planner, result: Tensor, x: Tensor, places: Tensor, offsets: Tensor) -> Tensor:
@@ -36,6 +47,9 @@ def put(
 ) -> Tensor:
     """Fold `values` into x's storage at places + offsets. Only "last" can write float16."""
     values = values.expand(places.shape)
+    if isinstance(x.storage, State) and places.count:
+        old = take(planner, planner.empty(places.shape, x.dtype), x, places, offsets)
+        planner.note_backup(x.storage, places, offsets, old)
     fails = x.dtype == I64
     _addressed(planner, "put", "value", values, x, places, offsets, can_fail=fails, FOLD=how)
     return x

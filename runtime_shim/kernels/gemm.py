@@ -16,6 +16,7 @@ from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
 
 _NO_ACTIVATION = Activation("clamp")
+_BINDINGS = 7  # Six operands and the status word.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ def gemm(
         return epilogue.apply(planner, copy_into(planner, result, bias or 0))
     if not epilogue.suits(result):
         return epilogue.apply(planner, gemm(planner, result, a, b, bias, NO_EPILOGUE, form))
+    if planner.checks_halves and result.dtype == F16 and planner.limits.max_bindings < _BINDINGS:
+        # No binding is left for the status word, so a copy narrows and checks the result.
+        wide = gemm(planner, _float32_like(planner, result), a, b, bias, epilogue, form)
+        return copy_into(planner, result, wide)
     halves = a.dtype == result.dtype == F16
     if not in_memory_as_float32(a) or (a.strides[-1] != 1 and a.shape[-1] > 1):
         a = copy_of(planner, a, F32)

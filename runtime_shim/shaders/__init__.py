@@ -9,10 +9,8 @@ from importlib import resources
 @dataclass(frozen=True)
 class Shader:
     operands: list[str]
-    """By binding. Operand n's encoding is specialisation constant n."""
+    """By binding, and the status word follows them. Operand n's encoding is specialisation constant n."""
     outputs: list[str]
-    status: bool
-    """Whether the status buffer follows the operands."""
     arguments: dict[str, str]
     """Name to `struct` format, in order."""
     constants: dict[str, int]

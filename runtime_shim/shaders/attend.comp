@@ -17,6 +17,7 @@ INPUT(1, query)
 INPUT(2, key)
 INPUT(3, value)
 INPUT(4, position)
+STATUS(5)
 
 void main() {
     int i = THREAD_INDEX;

@@ -20,6 +20,7 @@ INPUT(1, query)
 INPUT(2, key)
 INPUT(3, value)
 INPUT(4, position)
+STATUS(5)
 
 #define LANE(x, n) subgroupBroadcast(x, n)
 #define ACROSS(f, x) f(f(f(LANE(x, 0), LANE(x, 1)), f(LANE(x, 2), LANE(x, 3))), \

@@ -9,6 +9,7 @@ layout(constant_id = 8) const int RANK = 1;
 
 OUTPUT(0, result)
 INPUT(1, partial)
+STATUS(2)
 
 void main() {
     int i = THREAD_INDEX;

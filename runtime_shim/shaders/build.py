@@ -34,7 +34,6 @@ def _describe(source: Path, spirv: bytes) -> Shader:
     return Shader(
         operands=[name for _, name in declared],
         outputs=[name for kind, name in declared if kind == "OUTPUT"],
-        status=re.search(r"^STATUS\(", text, re.MULTILINE) is not None,
         arguments={name: kind[0] for kind, name in re.findall(r"(int|float) (\w+);", arguments)},
         constants={name: int(number) for number, name in constants},
         cases={name: number for number, name in enumerate(cases)},

@@ -1,8 +1,9 @@
 // What every kernel shares: its parameters, its operands, and strided indexing.
 //
 // Before including this, a shader defines ARGUMENTS as its own int and float parameters. It then
-// declares operands with INPUT and OUTPUT. build.py lists arguments, operands and specialisation
-// constants in the manifest, so that Python passes all three by name.
+// declares operands with INPUT and OUTPUT, and STATUS with the next number. build.py lists
+// arguments, operands and specialisation constants in the manifest, so that Python passes all three
+// by name.
 
 #extension GL_EXT_control_flow_attributes : require
 
@@ -73,6 +74,29 @@ uint half_bits(float x) {
     return sign | packHalf2x16(vec2(size, 0.0));
 }
 
+// The first failure of a run is kept for the host. The codes match status.py.
+const uint BAD_INDEX = 1u, OVERFLOW = 2u, ZERO_DIVISION = 3u, HALF_OVERFLOW = 4u;
+void fail(uint code, int value, int limit);
+#define STATUS(n)                                                                                \
+    layout(binding = n + 1, std430) buffer status_buffer { uint status[4]; };                    \
+    void fail(uint code, int value, int limit) {                                                 \
+        if (atomicCompSwap(status[0], 0u, code) != 0u) return;                                   \
+        status[1] = uint(launch.w);                                                              \
+        status[2] = uint(value);                                                                 \
+        status[3] = uint(limit);                                                                 \
+    }
+
+// Set where a half stands for the model's float32, so that an overflow is ours and not the model's.
+layout(constant_id = 31) const bool CHECKS_HALVES = false;
+
+uint checked_half(float x) {
+    uint bits = half_bits(x);
+    if (CHECKS_HALVES) {
+        if ((bits & 0x7fffu) == 0x7c00u && !is_inf(x)) fail(HALF_OVERFLOW, floatBitsToInt(x), 0);
+    }
+    return bits;
+}
+
 // Narrow integers wrap, as in PyTorch.
 uint int_word(int encoding, int x) {
     if (encoding == BOOL) return uint(x != 0);
@@ -116,7 +140,7 @@ uint float_word(int encoding, float x) {
         i += name##_base();                                                                      \
         if (name##_encoding == F16) {                                                            \
             atomicAnd(name##_words[i >> 1], 0xffff0000u >> (16 * (i & 1)));                      \
-            atomicOr(name##_words[i >> 1], half_bits(x) << (16 * (i & 1)));                      \
+            atomicOr(name##_words[i >> 1], checked_half(x) << (16 * (i & 1)));                   \
         } else {                                                                                 \
             name##_words[i] = float_word(name##_encoding, x);                                    \
         }                                                                                        \
@@ -124,17 +148,6 @@ uint float_word(int encoding, float x) {
     void name##_store(int i, int x) {                                                            \
         if (holds_floats(name##_encoding)) name##_store(i, float(x));                            \
         else name##_words[name##_base() + i] = int_word(name##_encoding, x);                     \
-    }
-
-// The first failure of a run is kept for the host. The codes match status.py.
-const uint BAD_INDEX = 1u, OVERFLOW = 2u, ZERO_DIVISION = 3u;
-#define STATUS(n)                                                                                \
-    layout(binding = n + 1, std430) buffer status_buffer { uint status[4]; };                    \
-    void fail(uint code, int value, int limit) {                                                 \
-        if (atomicCompSwap(status[0], 0u, code) != 0u) return;                                   \
-        status[1] = uint(launch.w);                                                              \
-        status[2] = uint(value);                                                                 \
-        status[3] = uint(limit);                                                                 \
     }
 
 // A grid axis may be capped, so workgroups are numbered through all three.

@@ -35,6 +35,7 @@ INPUT(2, b)
 INPUT(3, bias)
 INPUT(4, residual)
 INPUT(5, scales)
+STATUS(6)
 
 const int PANEL = 16;
 const int ROW_AXES = BATCH_RANK, TAP_AXES = BATCH_RANK + ROW_RANK;

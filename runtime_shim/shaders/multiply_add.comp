@@ -9,6 +9,7 @@ layout(constant_id = 8) const int CHAINS = 8;
 layout(constant_id = 9) const int UNROLL = 8;
 
 OUTPUT(0, result)
+STATUS(1)
 
 void main() {
     int i = THREAD_INDEX;

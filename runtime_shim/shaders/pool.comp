@@ -12,6 +12,7 @@ layout(constant_id = 10) const bool ADAPTIVE = false;
 OUTPUT(0, result)
 INPUT(1, source)
 INPUT(2, position)
+STATUS(3)
 
 // floor(o * size / outputs), without overflowing.
 int scaled(int o, int up) { return o * (size / outputs) + (o * (size % outputs) + up) / outputs; }

@@ -17,6 +17,16 @@ const bool WIDE = window_encoding == I64;
 #include "integers.glsl"
 #include "combine.glsl"
 
+// Threads with the same index meet at one half. A plain store would mix their bits.
+void replace_half(int i, float x) {
+    uint shift = 16 * (i & 1), bits = checked_half(x) << shift;
+    uint seen = atomicOr(window_words[i >> 1], 0u), old;
+    do {
+        old = seen;
+        seen = atomicCompSwap(window_words[i >> 1], old, old & ~(0xffffu << shift) | bits);
+    } while (seen != old);
+}
+
 void main() {
     int i = THREAD_INDEX;
     if (i >= count) return;
@@ -24,7 +34,8 @@ void main() {
     int jump = offset_int(at.z), address = place_int(at.y) + jump;
     if (jump == INT_MIN || uint(address) >= uint(window_size)) return;
     if (FOLD == FOLD_LAST) {
-        if (holds_floats(window_encoding)) window_store(address, value_float(at.x));
+        if (window_encoding == F16) replace_half(address + window_base(), value_float(at.x));
+        else if (holds_floats(window_encoding)) window_store(address, value_float(at.x));
         else window_store(address, value_int(at.x));
         return;
     }

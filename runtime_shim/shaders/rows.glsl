@@ -13,6 +13,7 @@ OUTPUT(0, result)
 INPUT(1, source)
 INPUT(2, extra)  // a softmax's mask, or a norm's weight
 INPUT(3, bias)
+STATUS(4)
 #include "team.glsl"
 
 ivec4 at, strides;

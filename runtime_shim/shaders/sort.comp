@@ -8,6 +8,7 @@ layout(local_size_x = 64) in;
 
 OUTPUT(0, keys)
 OUTPUT(1, indices)
+STATUS(2)
 
 // An integer that orders as the key does, with NaN above everything.
 int rank_of(int i) {

@@ -11,6 +11,7 @@ OUTPUT(0, result)
 INPUT(1, place)
 INPUT(2, offset)
 INPUT(3, window)
+STATUS(4)
 
 void main() {
     int i = THREAD_INDEX;

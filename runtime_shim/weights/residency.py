@@ -11,6 +11,8 @@ from runtime_shim.weights.weight import Weight
 from serialization.errors import InputError
 
 _SEGMENT_BYTES = 16 << 20
+PIECES_IN_BUDGET = 8
+"""An eighth each for the running and the next segment leaves most of the pool to keep."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +100,7 @@ class StreamedWeights:
         self._tickets: dict[Piece, int] = {}
         self._watchers: dict[Piece, set[Callable[[], None]]] = {}
         self._running: Sequence[Piece] = ()
-        # An eighth each for the running and the next segment leaves most of the pool to keep.
-        self.piece_bytes = min(budget // 8, device.limits.max_allocation_bytes)
+        self.piece_bytes = min(budget // PIECES_IN_BUDGET, device.limits.max_allocation_bytes)
         self.segment_bytes = min(self.piece_bytes, _SEGMENT_BYTES)
 
     @property
@@ -115,9 +116,11 @@ class StreamedWeights:
             self._tickets[piece] = self._device.queue.submitted
         self._clock += 1
         if not self._load(pieces):
-            # What the segment already held is in the way, so start from an empty pool.
+            # What the segment already held is in the way, or Ctrl-C has lost track of a range, so
+            # start from an empty pool.
             for piece in list(self._entries):
                 self._evict(piece)
+            self._pool.empty()
             if not self._load(pieces):
                 raise InputError(f"memory_budget={self.capacity} is too small for one operator")
         self._running = pieces
@@ -132,6 +135,7 @@ class StreamedWeights:
                     if (victim := self._victim(piece, set(pieces))) is None:
                         return False
                     self._evict(victim)
+                self._last_use[piece] = self._clock  # Every entry has one, even after Ctrl-C.
                 self._entries[piece] = piece.load(self._device, self._pool, allocation)
             self._last_use[piece] = self._clock
         return True

@@ -12,6 +12,7 @@ from runtime_shim.operators import OPERATORS, canonical_name
 from serialization.model import Model
 from vkpte.debugging import compare
 from vulkan_backend import export
+from vulkan_backend.half_ranges import Float32Values
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[red]"
 
@@ -75,9 +76,11 @@ def assert_overflow_is_named(model, traced, inputs, path, name, folded=None):
             model(**inputs)
         return peaks[-1]
 
-    # Export keeps a layer in float32 if its weights themselves do not fit.
+    # Export keeps a layer in float32 if its weights do not fit, or the examples show the need.
+    unseen = mock.patch("vulkan_backend.exporter.find_float32_values", lambda *_: Float32Values())
     with changed(layer.weight, lambda weight: (weight * (2e5 / peak())).clamp(-6e4, 6e4)):
         assert peak() > 65504
-        export(traced, inputs, path, precision="fp16")
+        with unseen:
+            export(traced, inputs, path, precision="fp16")
         row = compare(traced, path, inputs).first_divergence
     assert (row.module, "65,504" in row.reason) == (name, True)

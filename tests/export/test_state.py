@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import runtime_shim
+from serialization import ExportError, InputError
 from tests.comparing import assert_within
 from tests.export.checks import Model, check, open_pte
 from vulkan_backend import export
@@ -33,6 +34,18 @@ def same_update(m, x):
     return y
 
 
+def stored_twice(m, x):
+    m.a.copy_(x)
+    m.b.copy_(x)
+    return m.a + m.b
+
+
+def cast_and_broadcast(m, x):
+    m.a.copy_(x[0] + m.b[1])
+    m.b.copy_(x > 0)
+    return m.a.sum(0) + m.b / 2
+
+
 def assigned(m, x):
     m.a = m.a * 0.5 + x
     return m.a + 1
@@ -55,6 +68,8 @@ UPDATES = {
     "delay line": delay,
     "swap": swap,
     "one value for two buffers": same_update,
+    "one value for two buffers, and another result": stored_twice,
+    "copies that cast and broadcast": cast_and_broadcast,
     "assignment": assigned,
     "part of a buffer": part,
     "never read": written_only,
@@ -139,3 +154,50 @@ def test_methods_share_a_buffer_under_different_paths(tmp_path):
 def test_methods_do_not_share_different_buffers_with_one_name(tmp_path):
     methods = {name: Model(lambda m, x: m.a.add_(x) * 1, a=torch.zeros(3)) for name in "pq"}
     run_methods(tmp_path, methods, "pqpq")
+
+
+@pytest.mark.parametrize("twin", [lambda t: t, lambda t: t.view(2, 3)])
+@pytest.mark.parametrize("written", ["a", "b"])
+def test_one_buffer_under_two_names(twin, written, tmp_path):
+    def body(m, x):
+        getattr(m, written)[0].add_(x[0])
+        return m.a * 2 + m.b
+
+    total = rn(2, 3)
+    check(tmp_path, Model(body, a=total, b=twin(total)), rn(2, 3), later=[(rn(2, 3),)])
+
+
+@pytest.mark.parametrize("view", [lambda t: t[0], lambda t: t.t(), lambda t: t.view(torch.int32)])
+def test_a_write_to_memory_that_another_buffer_views_is_refused(view, tmp_path):
+    total, x, path = rn(3, 3), rn(3), tmp_path / "model.pte"
+    with pytest.raises(ExportError, match=r"writes to 'a'.* shares memory with 'b'"):
+        export(Model(lambda m, x: m.a.add_(x) + m.b, a=total, b=view(total)), (x,), path)
+    methods = {
+        "push": Model(lambda m, x: m.a.add_(x) * 1, a=total),
+        "peek": Model(lambda m, x: m.a + x, a=view(total)),
+    }
+    with pytest.raises(ExportError, match=r"push writes to 'a'.* of peek"):
+        export(methods, dict.fromkeys(methods, (x,)), path)
+
+
+def test_views_that_share_no_element_are_separate_buffers(tmp_path):
+    total = rn(3, 2)
+    methods = {
+        "push": Model(lambda m, x: m.a.add_(x) * 1, a=total[:, 0]),
+        "peek": Model(lambda m, x: m.a + x, a=total[:, 1]),
+    }
+    run_methods(tmp_path, methods, ["push", "peek", "push"])
+
+
+def test_a_changed_input_may_not_share_memory_with_another(tmp_path):
+    model = Model(lambda m, x, y, z: x.add_(1) + y + z)
+    report = check(tmp_path, model, rn(3), rn(3), rn(3))
+    both = torch.zeros(6)
+    with runtime_shim.load(report.path) as program:
+        for other in both[:3], both[2:5].numpy():
+            with pytest.raises(
+                InputError, match=r"'inputs_0', which shares memory with .*'inputs_2'"
+            ):
+                program.run(both[:3], rn(3), other)
+        assert not both.any()
+        assert program.run(both[::2], both[1::2], both[1::2])[0].tolist() == [1, 1, 1]

@@ -1,6 +1,7 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
-from vulkan_backend.ir import Graph
+from vulkan_backend.half_ranges import Float32Values
+from vulkan_backend.ir import Graph, Tensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
@@ -15,9 +16,11 @@ from vulkan_backend.passes.quantise import quantise_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.torchao_weights import lower_torchao
+from vulkan_backend.quantisation import Quantised
 
 
-def run(graph: Graph, options: Options) -> None:
+def run(graph: Graph, options: Options, float32: Float32Values) -> list[tuple[Tensor, Quantised]]:
+    """Returns each weight that was quantised, and what it became."""
     rewrites = (
         remove_identities,
         lower_torchao,
@@ -35,10 +38,12 @@ def run(graph: Graph, options: Options) -> None:
         rewrite(graph)
         # Each rewrite counts users to see what is shared, so dead ones must not linger.
         remove_dead_code(graph)
+    quantised = {}
     if options.quantize:
-        quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
+        quantised = quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
     own_outputs(graph)
     if not options.is_stock:
         lower_bfloat16(graph)
     if options.precision == "fp16":
-        narrow_to_half(graph)
+        narrow_to_half(graph, float32)
+    return list(quantised.items())

@@ -1,23 +1,27 @@
-"""precision="fp16": store float32 values as half, except those that half cannot hold.
+"""precision="fp16": store float32 values as half, except those that half would spoil.
 
-A value is *wide* if it may pass 65504, or needs more than 11 bits: a square, a sum, a mask made
-of the lowest float, a position. It stays float32, and so does whatever is computed from it, up
-to the next call that brings the range back.
+A value is *wide* if it may leave half's range: a square, a sum, a mask made of the lowest float, a
+position. It stays float32, and so does whatever is computed from it, up to the next call that
+brings the range back.
+
+A value is *exact* if a reader would magnify its rounding: the argument of a logarithm or a sine, a
+divisor. It stays float32, and so does what it is computed from, back to the last product or norm.
+
+The example inputs show some values to be either. The rules here cover what other inputs could do.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from vulkan_backend.constant import chunks
-from vulkan_backend.ir import Call, Graph, Tensor, is_constant
+from serialization.vk_graph import CHECKS_HALVES
+from vulkan_backend.constant import SMALL_BYTES
+from vulkan_backend.half_ranges import HALF_MAX, HALF_TINY, KEPT_ELEMENTS, Float32Values, peak
+from vulkan_backend.ir import Call, Graph, Size, Tensor, is_constant
 from vulkan_backend.operators import family
-
-HALF_MAX = 65504.0
-
-# Narrowing an epsilon or a table of frequencies saves nothing and costs accuracy.
-_KEPT_ELEMENTS = 256
+from vulkan_backend.passes.identities import CASTS
 
 _WIDENS = {
     *("pow", "exp", "expm1", "sinh", "cosh", "reciprocal", "sum", "prod", "cumsum", "var"),
@@ -27,41 +31,95 @@ _BOUNDS = {"sigmoid", "tanh", "erf", "sin", "cos", "hardsigmoid", "rms_norm"}
 _BOUNDS |= {"scaled_dot_product_attention"}
 # The result is the first argument again, with a part replaced: the runtime may update in place.
 _UPDATES = {"index_put", "slice_scatter", "select_scatter", "scatter", "clone"}
+# Functions with a pole at zero, with a period, or with steps.
+_MAGNIFIES = {
+    *("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "atan2"),
+    *("sin", "cos", "tan", "fmod", "remainder"),
+    *("floor", "ceil", "round", "trunc", "sign", "eq", "ne", "lt", "le", "gt", "ge"),
+}
 
 
-def narrow_to_half(graph: Graph) -> None:
+def narrow_to_half(graph: Graph, seen: Float32Values) -> None:
+    for state in graph.states:
+        # Decided from what all methods share, so that they agree on its dtype.
+        initial = state.initial
+        narrows = initial.numel > KEPT_ELEMENTS and state.name not in seen.states
+        if state.value.dtype == torch.float32 and narrows and _fits(initial):
+            initial.dtype = torch.float16
+            _narrow(state.value)
+
+    exact = _exact_values(graph, seen)
     wide: set[Tensor] = set()
     for value in graph.users():
         if isinstance(value, Tensor) and is_constant(value) and value.dtype == torch.float32:
+            assert value.constant is not None
             if not _fits(value):
                 wide.add(value)
-            elif value.numel > _KEPT_ELEMENTS:
+            elif value in exact or not seen.weights.isdisjoint(value.constant.names):
+                continue
+            elif value.numel > KEPT_ELEMENTS:
                 value.dtype = torch.float16
-    for state in graph.states:
-        # Decided from the buffer alone, so that every method agrees on its dtype.
-        initial = state.initial
-        if state.value.dtype == torch.float32 and initial.numel > _KEPT_ELEMENTS and _fits(initial):
-            initial.dtype = state.value.dtype = torch.float16
 
-    outputs = set(graph.outputs)
     for call in graph.calls:
-        results = [v for v in call.outputs if isinstance(v, Tensor) and v.dtype == torch.float32]
+        results = _floats(call.outputs)
         if not results:
             continue
-        if _is_wide(call, wide):
+        # A result without a name is a step towards that of the call's origin.
+        names = {result.node or origin.node for result in results for origin in call.origins[-1:]}
+        if not seen.wide.isdisjoint(names) or _is_wide(call, wide):
             wide.update(results)
-        elif not _follows_input(call) or call.args["self"].dtype == torch.float16:
-            for result in results:
-                result.dtype = torch.float16
-                result.interface = torch.float32 if result in outputs else None
+            continue
+        for result in results:
+            if (
+                call.args["self"].dtype == torch.float16
+                if _follows_input(call)
+                else result not in exact
+            ):
+                _narrow(result)
+    graph.remarks.append(CHECKS_HALVES)
+
+
+def _narrow(tensor: Tensor) -> None:
+    tensor.dtype, tensor.interface = torch.float16, torch.float32
+
+
+def _floats(values: Iterable[Any]) -> list[Tensor]:
+    return [v for v in values if isinstance(v, Tensor) and v.dtype == torch.float32]
 
 
 def _base(call: Call) -> str:
-    return call.name.split(".")[1]
+    return call.name.partition(".")[2].partition(".")[0]
 
 
 def _follows_input(call: Call) -> bool:
     return family(call.name) == "View" or _base(call) in _UPDATES
+
+
+def _exact_values(graph: Graph, seen: Float32Values) -> set[Tensor]:
+    exact = {value for value in _floats(graph.users()) if value.node in seen.exact}
+    exact.update(_floats(s.update for s in graph.states if s.value.dtype == torch.float32))
+    for call in reversed(graph.calls):
+        operands = _floats(call.inputs())
+        if _magnifies(call):
+            exact.update(operands)
+        elif not exact.isdisjoint(call.outputs):
+            # A product or a norm averages its operands' errors out. The fused calls, which have no
+            # family, are all of that kind.
+            averages = (
+                family(call.name) in ("Matrix", "Normalisation", "") or "embedding" in call.name
+            )
+            small = [v for v in operands if is_constant(v) and v.nbytes <= SMALL_BYTES]
+            exact.update(small if averages else operands)
+    return exact
+
+
+def _magnifies(call: Call) -> bool:
+    base = _base(call)
+    if base == "div":
+        return isinstance(call.args["other"], Tensor) or bool(call.args.get("rounding_mode"))
+    if base == "pow":
+        return isinstance(exponent := call.args["exponent"], Tensor | Size) or exponent < 1
+    return base in _MAGNIFIES or (call.name in CASTS and not call.output.dtype.is_floating_point)
 
 
 def _is_wide(call: Call, wide: set[Tensor]) -> bool:
@@ -71,21 +129,21 @@ def _is_wide(call: Call, wide: set[Tensor]) -> bool:
     if base in _WIDENS or not wide.isdisjoint(inputs):
         return True
     if _follows_input(call) or family(call.name) == "Indexing":
-        return _too_large(call.args.get("value"))
+        return _out_of_range(call.args.get("value"))
     if base == "mul" and call.args["self"] is call.args["other"]:
         return True
     # An integer or a size that becomes a float may be any number.
     counts = any(isinstance(v, Tensor) and v.dtype in (torch.int32, torch.int64) for v in inputs)
-    return counts or any(map(_too_large, call.args.values()))
+    counts |= any(isinstance(call.args.get(name), Size) for name in ("other", "fill_value", "s"))
+    return counts or any(map(_out_of_range, call.args.values()))
 
 
-def _too_large(arg: Any) -> bool:
-    return isinstance(arg, int | float) and math.isfinite(arg) and abs(arg) > HALF_MAX
+def _out_of_range(arg: Any) -> bool:
+    if not isinstance(arg, int | float) or not math.isfinite(arg):
+        return False
+    return abs(arg) > HALF_MAX or 0 < abs(arg) < HALF_TINY
 
 
 def _fits(tensor: Tensor) -> bool:
     assert tensor.constant is not None
-    return not any(
-        bool((chunk.nan_to_num(0, 0, 0).abs() > HALF_MAX).any())
-        for chunk in chunks(tensor.constant.load())
-    )
+    return not _out_of_range(peak(tensor.constant.load()))

@@ -12,7 +12,7 @@ from vulkan_backend.quantisation import Quantised, quantise
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
 
 
-def quantise_weights(graph: Graph, kind: str, group_size: int) -> None:
+def quantise_weights(graph: Graph, kind: str, group_size: int) -> dict[Tensor, Quantised]:
     """A weight that anything else reads is left alone, since it would be stored twice."""
     chosen = {
         weight: quantise(weight, kind, group_size)
@@ -23,6 +23,7 @@ def quantise_weights(graph: Graph, kind: str, group_size: int) -> None:
         and only_layers_read(weight, users)
     }
     use_quantised(graph, chosen)
+    return chosen
 
 
 def only_layers_read(matrix: Tensor, users: Sequence[Call | None]) -> bool:

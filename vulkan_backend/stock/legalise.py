@@ -79,7 +79,7 @@ class _Legaliser:
         for call in graph.calls:
             for output, result in zip(call.outputs, self._rewrite(call), strict=True):
                 if isinstance(result, Tensor) and not (result.node or result.constant):
-                    result.node = output.node
+                    result.node, result.interface = output.node, output.interface
                 self.values[output] = result
         graph.calls = self.writer.calls
         graph.inputs = list(map(self._find, graph.inputs))

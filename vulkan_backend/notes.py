@@ -1,0 +1,100 @@
+"""What a user may not expect of an export, for its report."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from serialization.conditions import in_names
+from serialization.metadata import MethodInfo
+from vulkan_backend.compiler import Compiled
+from vulkan_backend.constant import SMALL_BYTES
+from vulkan_backend.half_ranges import Float32Values
+from vulkan_backend.ir import Tensor
+from vulkan_backend.options import GROUP_SIZE, Options
+from vulkan_backend.quantisation import GROUP_STEP
+
+_NAMED = 3
+_TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")
+
+
+def training_notes(models: Mapping[str, Any]) -> Iterator[str]:
+    for method, model in models.items():
+        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        training = [(path, type(each).__name__) for path, each in modules if each.training]
+        if training:
+            telling = (pair for pair in training if any(w in pair[1] for w in _TRAINS_DIFFERENTLY))
+            path, kind = next(telling, training[0])
+            subject = f"layer '{path}' ({kind})" if path else kind
+            yield f"{subject} of {method} is in training mode; if not meant, call model.eval()"
+
+
+def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iterator[str]:
+    if not options.quantize:
+        return
+    stored = [pair for part in partitions for pair in part.quantised]
+    if not stored:
+        yield (
+            f"quantize={options.quantize!r} changed nothing: it applies to the float weights of "
+            "linear layers and embeddings on the GPU, and this model has none"
+        )
+        return
+    wanted, changed = options.group_size or GROUP_SIZE, defaultdict(list)
+    for weight, form in stored if options.quantize == "int4" else ():
+        if not form.is_packed:
+            changed[f"int8, since int4 needs rows that are a multiple of {GROUP_STEP}"].append(
+                weight
+            )
+        elif form.group != min(wanted, weight.shape[1]):
+            changed[f"groups of {form.group}, since {wanted} does not divide a row"].append(weight)
+    for reason, weights in changed.items():
+        yield f"{_listed(weights)} fell back to {reason}"
+    if floats := [w for w in _large_weights(partitions) if w.dtype.is_floating_point]:
+        yield f"quantize applies to linear layers and embeddings, and left out {_listed(floats)}"
+
+
+def half_notes(
+    partitions: Sequence[Compiled], seen: Mapping[str, Float32Values], options: Options
+) -> Iterator[str]:
+    if options.precision != "fp16":
+        return
+    for method, found in seen.items():
+        if found.problem:
+            yield (
+                f"fp16 could not run {method} on example inputs ({found.problem}), so what stays "
+                "float32 follows from the operators alone"
+            )
+    if kept := [w for w in _large_weights(partitions) if w.dtype == torch.float32]:
+        yield f"fp16 keeps {_listed(kept)} in float32, as the model or its ranges need"
+
+
+def unchecked_notes(methods: Mapping[str, MethodInfo]) -> Iterator[str]:
+    """For the stock target, whose runtime reads no metadata of ours."""
+    for method, info in methods.items():
+        names = [item.name for item in info.inputs]
+        if texts := [in_names(text, names) for text in info.conditions]:
+            yield f"C++ callers of {method} must see to it that {' and '.join(texts)}"
+
+
+def _large_weights(partitions: Sequence[Compiled]) -> list[Tensor]:
+    """The model's own, so without the scales that quantisation has made of them."""
+    inputs = {
+        value: None
+        for part in partitions
+        for call in part.chain
+        for value in call.inputs()
+        if isinstance(value, Tensor) and value.constant and value.nbytes > SMALL_BYTES
+    }
+    quantised = {_name(weight) for part in partitions for weight, _ in part.quantised}
+    return [value for value in inputs if _name(value) not in {"", *quantised}]
+
+
+def _name(weight: Tensor) -> str:
+    return weight.constant.names[0] if weight.constant and weight.constant.names else ""
+
+
+def _listed(weights: Sequence[Tensor]) -> str:
+    names = list(dict.fromkeys(_name(weight) or weight.node for weight in weights))
+    text = ", ".join(f"'{name}'" for name in names[:_NAMED])
+    return text + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
