@@ -151,7 +151,8 @@ def _cause(source: str, error: Exception) -> str:
     if "ignore_mismatched_sizes" in str(error):
         return _mismatch(source) or said
     problem = damaged_file(source, (*_MODEL_FILES, *TOKENIZER_FILES, *MEDIA_FILES))
-    return f"{problem} ({said})" if problem else said
+    # The damaged file may not be the one that failed, so the library's words stay.
+    return problem if said in problem else f"{problem} ({said})" if problem else said
 
 
 def _mismatch(source: str) -> str:

@@ -118,3 +118,9 @@ def test_a_default_that_disagrees_with_the_program_leaves_the_input_required(siz
         info = model.metadata.methods["forward"]
         info.inputs[1].default = InputDefault(1.0, sizes)
         assert signature_of(model.program.methods["forward"], info).inputs[1].default is None
+
+
+@pytest.mark.slow
+def test_the_memory_benchmark_fills_it_too(path, tmp_path, vkpte):
+    np.save(tmp_path / "x.npy", np.ones((1, 3, 7), np.float32))
+    assert vkpte("bench", "memory", path, "-i", tmp_path / "x.npy").status == 0
