@@ -3,18 +3,37 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from serialization.metadata import InputInfo
+from vulkan_backend import nodes
+from vulkan_backend.decompose import decompose
 from vulkan_backend.executorch_api import CompileSpec
 from vulkan_backend.half_ranges import Float32Values, find_float32_values
 from vulkan_backend.interface import input_names
 from vulkan_backend.options import Options
+from vulkan_backend.quiet import quiet
 from vulkan_backend.size_conditions import size_conditions
 
 _KEY = "findings"
+
+
+def observe_by_source(program: ExportedProgram) -> Float32Values:
+    """By the names of the traced nodes, which still tell where ExecuTorch's own came from."""
+    with quiet(), torch.no_grad():
+        functional = decompose(program)
+    found, sources = find_float32_values(functional, program.example_inputs), _sources(functional)
+    wide, exact = (
+        {sources[n] for n in names & sources.keys()} for names in (found.wide, found.exact)
+    )
+    return Float32Values(wide, exact, found.weights)
+
+
+def _sources(program: ExportedProgram) -> dict[str, str]:
+    calls = nodes.all_calls(program.graph_module)
+    return {node.name: (nodes.first_source(node) or node).name for node in calls}
 
 
 @dataclass
@@ -23,10 +42,15 @@ class Findings:
     float32: Float32Values = field(default_factory=Float32Values)
 
     @classmethod
-    def of(cls, program: ExportedProgram, examples: Any, options: Options) -> "Findings":
+    def of(cls, program: ExportedProgram, observed: Float32Values, options: Options) -> "Findings":
+        """`observed` is from `observe_by_source`."""
         found = cls(size_conditions(program, list(map(InputInfo, input_names(program)))))
         if options.precision == "fp16":
-            found.float32 = find_float32_values(program, examples)
+            found.float32 = values = find_float32_values(program, None)
+            values.weights |= observed.weights
+            for name, source in _sources(program).items():
+                values.wide |= {name} if source in observed.wide else set()
+                values.exact |= {name} if source in observed.exact else set()
         return found
 
     def to_specs(self) -> list[CompileSpec]:

@@ -17,7 +17,8 @@ from vulkan_backend.executorch_api import (
     PartitionResult,
     alignment_spec,
 )
-from vulkan_backend.findings import Findings
+from vulkan_backend.findings import Findings, observe_by_source
+from vulkan_backend.half_ranges import Float32Values
 from vulkan_backend.options import Options
 from vulkan_backend.selection import Selection
 from vulkan_backend.signature import Signature, read_signature, user_inputs
@@ -65,12 +66,12 @@ class VulkanPartitioner(Partitioner):
         )
         lists = operator_blocklist, operator_allowlist
         self._selection = read_selection(options, compile_options, *lists)
-        self._examples: dict[str, Any] = {}
+        self._observed: dict[str, Float32Values] = {}
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         if ep.example_inputs is not None and self._selection.options.precision == "fp16":
-            # ExecuTorch drops them before it calls `partition`.
-            self._examples[_input_types(ep)] = ep.example_inputs
+            # By the time it calls `partition`, ExecuTorch has dropped the examples and the weights.
+            self._observed[_method_key(ep)] = observe_by_source(ep)
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
         kept = kept_operators(ep.graph_module, self._selection.refusal)
         return [op for op in kept if not op.is_view], None
@@ -93,15 +94,15 @@ class VulkanPartitioner(Partitioner):
             else:
                 _tag_constant(node)
         options = self._selection.options
-        examples = self._examples.get(_input_types(exported_program))
-        findings = Findings.of(exported_program, examples, options).to_specs()
+        observed = self._observed.get(_method_key(exported_program), Float32Values())
+        findings = Findings.of(exported_program, observed, options).to_specs()
         spec = DelegationSpec(BackendId(), [*options.to_specs(), *findings, alignment_spec()])
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
 
 
-def _input_types(program: ExportedProgram) -> str:
+def _method_key(program: ExportedProgram) -> str:
     """Tells one method from another, before and after ExecuTorch has transformed it."""
-    return str(nodes.example(user_inputs(program)))
+    return str((nodes.example(user_inputs(program)), program.graph_signature.parameters))
 
 
 def _tag_calls(

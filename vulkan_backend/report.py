@@ -45,7 +45,7 @@ class ExportReport:
         if self.target == "stock":
             return self.stock.lines(everything=False)
         if self.stock.runs and not self.stock.differences:
-            return ["for runtime_shim; ExecuTorch's C++ runtime runs it too"]
+            return ["for runtime_shim; ExecuTorch's C++ runtime can run it too"]
         return ["for runtime_shim; for ExecuTorch's C++ runtime, export with target='stock'"]
 
 

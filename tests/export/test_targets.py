@@ -40,7 +40,8 @@ def test_the_default_target_prefixes_the_forms_that_cpp_gets_wrong(tmp_path):
     expected = ["aten.mul.Tensor", "vkpte.aten.div.Tensor_mode", "vkpte.aten.erf.default"]
     assert names(report.path) == expected
     assert not report.stock.runs
-    assert "stops: vkpte.aten.div.Tensor_mode in forward: it always rounds down" in str(report)
+    line = "  stops: vkpte.aten.div.Tensor_mode in forward: it always rounds down"
+    assert line in report.stock.lines()
     assert [calls.operator for calls in report.stock.stops] == expected[1:]
 
 
