@@ -14,7 +14,7 @@ import torch
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
-from serialization.atomic import atomic_write
+from serialization.io.atomic import atomic_write
 from vkpte.bench.workers import measure_export
 
 

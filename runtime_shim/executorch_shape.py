@@ -13,9 +13,9 @@ import numpy as np
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
 from serialization import InputError, UnsupportedError
-from serialization.delegate_blob import BACKEND_ID
 from serialization.dtypes import ScalarType
 from serialization.model import Source
+from serialization.vk.delegate_blob import BACKEND_ID
 
 
 class Verification(enum.Enum):

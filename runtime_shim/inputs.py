@@ -13,7 +13,7 @@ from runtime_shim.size_conditions import SizeConditions
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType
 from serialization.errors import first_line
-from serialization.metadata import InputDefault, InputInfo, MethodInfo
+from serialization.extras.metadata import InputDefault, InputInfo, MethodInfo
 
 _UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
 _OVERLAP_WORK = 100_000  # Deciding exactly whether two strided arrays overlap can take very long.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from serialization import FormatError, InputError
-from serialization.conditions import Condition, Size, in_names, size_name
+from serialization.extras.conditions import Condition, Size, in_names, size_name
 
 
 class SizeConditions:

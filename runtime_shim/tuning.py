@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from runtime_shim.device.tuning_cache import add_choices
+from runtime_shim.execution.plan import Plan
+from runtime_shim.execution.resources import Resources
 from runtime_shim.kernels.elementwise import copy_of
 from runtime_shim.kernels.gemm import Product, multiply
 from runtime_shim.kernels.variants import BASELINE, Problem, Variant
-from runtime_shim.plan import Plan
+from runtime_shim.lowering.tracing import Trace
 from runtime_shim.program import Program
-from runtime_shim.resources import Resources
 from runtime_shim.tensor import F16, F32, Formula, Scratch, Tensor
-from runtime_shim.tracing import Trace
-from runtime_shim.tuning_cache import add_choices
 
 _RUNS = 3
 _WORK_PER_RUN = 1 << 26  # Small products are repeated up to this, so that submitting is no part.

@@ -1,6 +1,5 @@
 """ExecuTorch's file formats, without torch: .pte, .ptd and the Vulkan delegate's graph."""
 
-from serialization.byte_range import ByteRange
 from serialization.errors import (
     DeviceError,
     DeviceLostError,
@@ -14,6 +13,7 @@ from serialization.errors import (
     UnsupportedError,
     VkpteError,
 )
+from serialization.io.byte_range import ByteRange
 from serialization.named_data import NamedDataMap
 
 __all__ = [

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from serialization import pte
 from serialization.errors import FormatError, UnsupportedError, VkpteError
-from serialization.json_records import from_json
+from serialization.io.json_records import from_json
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
-from serialization.vk_graph import VkGraph
+from serialization.vk.graph import VkGraph
 
 DEBUG_KEY = "vkpte/debug"
 """Where `export()` puts it. A partitioner adds one for each partition, under its SHA256."""

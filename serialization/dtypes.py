@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from serialization.errors import UnsupportedError
-from serialization.flatbuffer import Reader
+from serialization.io.flatbuffer import Reader
 from serialization.limits import MAX_RANK, MAX_TENSOR_BYTES
-from serialization.vk_graph import VkDataType
+from serialization.vk.graph import VkDataType
 
 
 class ScalarType(IntEnum):

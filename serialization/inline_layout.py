@@ -3,15 +3,15 @@
 import dataclasses
 from typing import BinaryIO
 
-from serialization.byte_range import ByteRange
-from serialization.delegate_blob import write_delegate_head
 from serialization.errors import UnsupportedError
-from serialization.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY
+from serialization.io.byte_range import ByteRange
 from serialization.model import Graph, Model
 from serialization.pte import Tensor
-from serialization.pte_writer import rewrite_pte
+from serialization.pte.writer import rewrite_pte
 from serialization.segments import ALIGNMENT, Entry, align
-from serialization.vk_graph import VkBytes
+from serialization.vk.delegate_blob import write_delegate_head
+from serialization.vk.graph import VkBytes
 
 
 def write_inline(file: BinaryIO, model: Model) -> None:

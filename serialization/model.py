@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from serialization import pte
-from serialization.byte_range import ByteRange, StrPath
-from serialization.conditions import GRAPH_PREFIX
-from serialization.delegate_blob import BACKEND_ID, read_delegate
 from serialization.errors import (
     FormatError,
     InputError,
@@ -18,13 +15,16 @@ from serialization.errors import (
     MissingDataError,
     VkpteError,
 )
+from serialization.extras.conditions import GRAPH_PREFIX
+from serialization.extras.metadata import METADATA_KEY, Metadata
+from serialization.io.byte_range import ByteRange, StrPath
 from serialization.limits import MAX_METADATA_BYTES
-from serialization.metadata import METADATA_KEY, Metadata
 from serialization.named_data import NamedDataMap, promised_digest
-from serialization.ptd import PtdFile, read_ptd
-from serialization.pte_reader import read_pte
-from serialization.seal import Seal
-from serialization.vk_graph import VkGraph
+from serialization.pte.ptd import PtdFile, read_ptd
+from serialization.pte.reader import read_pte
+from serialization.pte.seal import Seal
+from serialization.vk.delegate_blob import BACKEND_ID, read_delegate
+from serialization.vk.graph import VkGraph
 
 Source = StrPath | bytes | bytearray | memoryview
 

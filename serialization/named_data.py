@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from serialization.byte_range import ByteRange
 from serialization.errors import MissingDataError
+from serialization.io.byte_range import ByteRange
 
 _DIGEST = re.compile("[0-9a-f]{64}")
 

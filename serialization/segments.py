@@ -7,10 +7,10 @@ from typing import BinaryIO
 
 from flatbuffers import Builder
 
-from serialization.byte_range import ByteRange
 from serialization.dtypes import TensorLayout
 from serialization.errors import FormatError
-from serialization.flatbuffer import Table, add_tables
+from serialization.io.byte_range import ByteRange
+from serialization.io.flatbuffer import Table, add_tables
 from serialization.limits import MAX_NAMED_DATA
 from serialization.rounding import round_up
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from runtime_shim import Program, ValueSpec
 from runtime_shim.inputs import arrange
-from serialization import FileError, FormatError, InputError, npy
-from serialization.atomic import atomic_write, check_target
+from serialization import FileError, FormatError, InputError
 from serialization.dtypes import ScalarType
+from serialization.io import npy
+from serialization.io.atomic import atomic_write, check_target
 from vkpte.file_kinds import mistaken_kind
 
 _MAX_MADE_UP = 1 << 28

@@ -3,7 +3,7 @@
 import contextlib
 import zipfile
 
-from serialization.byte_range import StrPath
+from serialization.io.byte_range import StrPath
 
 
 def mistaken_kind(path: StrPath) -> str:

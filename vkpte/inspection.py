@@ -7,13 +7,13 @@ from typing import Any
 
 from runtime_shim.debugging import Footprint
 from runtime_shim.debugging.calls import CallTable, delegate_graphs
+from runtime_shim.host.interpreter import torch_operators
 from runtime_shim.inputs import signature_of
-from runtime_shim.interpreter import torch_operators
 from serialization import pte
 from serialization.debug_info import debug_keys
 from serialization.model import Model
-from serialization.stock_verdict import StockVerdict
-from serialization.vk_graph import (
+from serialization.stock.verdict import StockVerdict
+from serialization.vk.graph import (
     BoolList,
     DoubleList,
     IntList,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from serialization import ByteRange, FormatError, InputError, VkpteError
-from serialization.atomic import check_target
+from serialization.io.atomic import check_target
 from serialization.model import Model
 from serialization.named_data import promised_digest
 from vkpte.weight_files import Weight, open_weights

@@ -9,11 +9,11 @@ from pathlib import Path
 from serialization import ByteRange, IntegrityError, MissingDataError, pte
 from serialization.debug_info import debug_keys
 from serialization.dtypes import VK_SCALAR_TYPES, TensorLayout
-from serialization.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import promised_digest
-from serialization.ptd import is_ptd, read_ptd
-from serialization.vk_graph import VkTensor
+from serialization.pte.ptd import is_ptd, read_ptd
+from serialization.vk.graph import VkTensor
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from serialization import InputError
-from serialization.atomic import atomic_write
 from serialization.debug_info import debug_keys
-from serialization.file_set import split_into_shards, write_files
-from serialization.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY
+from serialization.io.atomic import atomic_write
 from serialization.model import Model
 from serialization.named_data import promised_digest
-from serialization.ptd import write_ptd
-from serialization.pte_writer import rewrite_pte
+from serialization.pte.file_set import split_into_shards, write_files
+from serialization.pte.ptd import write_ptd
+from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
 from vkpte.overwriting import check_kind, check_weights_kept, replaces
 from vkpte.weight_files import Weight, open_weights, weights_of

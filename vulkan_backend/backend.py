@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch.export import ExportedProgram
 
-from serialization.conditions import GRAPH_PREFIX
 from serialization.debug_info import DebugInfo
-from serialization.delegate_blob import BACKEND_ID
+from serialization.extras.conditions import GRAPH_PREFIX
+from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend.aliases import refuse_overlaps
 from vulkan_backend.compiler import compile_partition
 from vulkan_backend.executorch_api import (

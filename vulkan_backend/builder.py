@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from serialization import vk_graph as vk
-from serialization.operator_names import STATE
-from serialization.stock_rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
+from serialization.stock.rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
+from serialization.vk import graph as vk
+from serialization.vk.operator_names import STATE
 from vulkan_backend.blob import Blob
 from vulkan_backend.ir import Call, Graph, Size, Tensor, copy_call
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from serialization.delegate_blob import write_delegate
+from serialization.vk.delegate_blob import write_delegate
 from vulkan_backend import builder, passes
 from vulkan_backend.blob import Blob
 from vulkan_backend.half_ranges import Float32Values

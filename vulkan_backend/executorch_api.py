@@ -13,8 +13,8 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
 from torch.utils._pytree import tree_map_only
 
-from serialization.delegate_blob import BACKEND_ID
 from serialization.segments import ALIGNMENT
+from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend import nodes
 from vulkan_backend.blob import Blob
 from vulkan_backend.quiet import quiet

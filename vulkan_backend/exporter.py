@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from serialization.atomic import check_target
-from serialization.byte_range import ByteRange, StrPath
 from serialization.debug_info import DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
-from serialization.file_set import split_into_shards, write_files
-from serialization.metadata import METADATA_KEY, CpuOperator, Metadata
-from serialization.pte_reader import read_pte
+from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata
+from serialization.io.atomic import check_target
+from serialization.io.byte_range import ByteRange, StrPath
+from serialization.pte.file_set import split_into_shards, write_files
+from serialization.pte.reader import read_pte
 from serialization.segments import Entry
-from serialization.stock_verdict import stock_verdict
+from serialization.stock.verdict import stock_verdict
 from vulkan_backend import executorch_api
 from vulkan_backend.aliases import refuse_overlaps
 from vulkan_backend.capture import as_arguments, capture

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.export import ExportedProgram
 
-from serialization.metadata import InputInfo
+from serialization.extras.metadata import InputInfo
 from vulkan_backend import nodes
 from vulkan_backend.decompose import decompose
 from vulkan_backend.executorch_api import CompileSpec

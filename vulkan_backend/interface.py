@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
 from serialization.errors import ExportError
-from serialization.metadata import InputInfo, MethodInfo
+from serialization.extras.metadata import InputInfo, MethodInfo
 from vulkan_backend import nodes, sizes
 from vulkan_backend.optional_inputs import defaults_of
 from vulkan_backend.signature import user_inputs

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from serialization.errors import ExportError
-from serialization.metadata import CpuOperator
+from serialization.extras.metadata import CpuOperator
 from vulkan_backend import executorch_api, nodes, rewrites
 from vulkan_backend.compiler import Compiled, compile_partition
 from vulkan_backend.constant import identity

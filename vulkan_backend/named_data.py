@@ -11,7 +11,7 @@ import torch
 
 from serialization.dtypes import ScalarType, TensorLayout
 from serialization.errors import InputError
-from serialization.metadata import ObjectInfo
+from serialization.extras.metadata import ObjectInfo
 from serialization.segments import Entry
 from vulkan_backend.blob import Blob
 from vulkan_backend.constant import Constant

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from serialization.conditions import in_names
-from serialization.metadata import MethodInfo
+from serialization.extras.conditions import in_names
+from serialization.extras.metadata import MethodInfo
 from vulkan_backend.compiler import Compiled
 from vulkan_backend.constant import SMALL_BYTES
 from vulkan_backend.half_ranges import Float32Values

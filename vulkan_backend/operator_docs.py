@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from serialization.operator_names import short_name
+from serialization.vk.operator_names import short_name
 from vulkan_backend.nodes import dtype_name
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.support import DTYPES, MAX_ELEMENTS, MAX_RANK

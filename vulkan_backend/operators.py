@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from serialization.operator_names import full_names
+from serialization.vk.operator_names import full_names
 
 Arguments = Mapping[str, Any]
 DEQUANTISE = "torchao.dequantize_affine.default"

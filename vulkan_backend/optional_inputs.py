@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from serialization.errors import ExportError, InputError
-from serialization.metadata import InputAxis, InputDefault, MethodInfo
+from serialization.extras.metadata import InputAxis, InputDefault, MethodInfo
 from vulkan_backend import sizes
 
 # The mark holds only plain values, so that a .pt2 file keeps it without pickling a class.

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from serialization.debug_info import DelegateInfo, MethodInfo, Operation, outline
-from serialization.vk_graph import VkGraph
+from serialization.vk.graph import VkGraph
 from vulkan_backend import nodes
 from vulkan_backend.constant import chunks
 from vulkan_backend.ir import Call, Tensor

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from serialization.metadata import CpuOperator
-from serialization.stock_verdict import StockVerdict
+from serialization.extras.metadata import CpuOperator
+from serialization.stock.verdict import StockVerdict
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.func import functional_call
 from torch.utils import _pytree
 
-from serialization.metadata import InputInfo
+from serialization.extras.metadata import InputInfo
 from vulkan_backend.size_conditions import InputSizes, is_library
 
 Branch = tuple[Any, Any]

@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from serialization.conditions import Condition, Size, in_names, size_name
 from serialization.errors import ExportError
-from serialization.metadata import InputInfo
+from serialization.extras.conditions import Condition, Size, in_names, size_name
+from serialization.extras.metadata import InputInfo
 from vulkan_backend import nodes
 from vulkan_backend.signature import user_inputs
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from serialization import pte
 from serialization.debug_info import MethodDebug, Operation, outline, read_debug
 from serialization.model import Model, find_method
-from serialization.operator_names import canonical_name
-from serialization.vk_graph import VkDataType, VkGraph, VkTensor
+from serialization.vk.graph import VkDataType, VkGraph, VkTensor
+from serialization.vk.operator_names import canonical_name
 
 CPU = -1
 """The `delegate` of an operator that runs outside the delegates."""

@@ -18,10 +18,11 @@ from runtime_shim.debugging.calls import CallTable
 from runtime_shim.debugging.live_run import LiveRun
 from runtime_shim.debugging.probe import Stop, Visitor
 from runtime_shim.program import Program
-from serialization import FileError, FormatError, UnsupportedError, npy
-from serialization.atomic import atomic_write
-from serialization.byte_range import StrPath
-from serialization.json_records import from_json
+from serialization import FileError, FormatError, UnsupportedError
+from serialization.io import npy
+from serialization.io.atomic import atomic_write
+from serialization.io.byte_range import StrPath
+from serialization.io.json_records import from_json
 
 _INDEX = "capture.json"
 _VERSION = 1

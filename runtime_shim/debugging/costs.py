@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.planner import Planner
-from runtime_shim.resources import Resources
+from runtime_shim.execution.resources import Resources
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Axis, Formula, Tensor
 
 _EXACT_WORK = ("gemm", "attend")

@@ -7,22 +7,22 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime_shim.arena import lay_out
 from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.device.limits import Limits
-from runtime_shim.fusion import fuse
-from runtime_shim.graph import Graph
-from runtime_shim.planner import Planner
-from runtime_shim.segment import piece_of
-from runtime_shim.state import State
+from runtime_shim.execution.segment import piece_of
+from runtime_shim.lowering.fusion import fuse
+from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.tracing import Given, Trace, trace
+from runtime_shim.planning.arena import lay_out
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Scratch
-from runtime_shim.tracing import Given, Trace, trace
 from runtime_shim.weights.blob import Blob
+from runtime_shim.weights.state import State
 from runtime_shim.weights.weight import Weight
 from serialization import VkpteError, pte
 from serialization.model import Model, find_method
 from serialization.rounding import round_up
-from serialization.vk_graph import VkBytes, VkTensor
+from serialization.vk.graph import VkBytes, VkTensor
 
 TYPICAL = Limits(
     max_binding_bytes=1 << 30,

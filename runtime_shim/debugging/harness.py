@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from runtime_shim.cpu_values import Frame
-from runtime_shim.delegate import Delegate
-from runtime_shim.graph import Graph
-from runtime_shim.interpreter import Interpreter
-from runtime_shim.plan import Plan
+from runtime_shim.execution.delegate import Delegate
+from runtime_shim.execution.plan import Plan
+from runtime_shim.execution.resources import Resources
+from runtime_shim.host.cpu_values import Frame
+from runtime_shim.host.interpreter import Interpreter
+from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.tracing import Shapes
 from runtime_shim.program import Program
-from runtime_shim.resources import Resources
-from runtime_shim.tracing import Shapes
 from serialization import pte
 
 PlanMaker = Callable[[Graph, Shapes, Resources], Plan]

@@ -8,9 +8,9 @@ import numpy as np
 from runtime_shim.debugging.calls import call_table
 from runtime_shim.debugging.harness import bind
 from runtime_shim.debugging.probe import Visitor, probe
-from runtime_shim.fusion import fuse
+from runtime_shim.lowering.fusion import fuse
 from runtime_shim.program import Program
-from serialization.generation import METHOD, SETTINGS, Settings
+from serialization.extras.generation import METHOD, SETTINGS, Settings
 
 
 class LiveRun:

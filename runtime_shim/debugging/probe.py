@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.debugging.harness import harness
-from runtime_shim.fusion import Fused, fuse
-from runtime_shim.graph import Graph
-from runtime_shim.plan import Plan
+from runtime_shim.execution.plan import Plan
+from runtime_shim.execution.resources import Resources
+from runtime_shim.execution.segment import cut
+from runtime_shim.lowering.fusion import Fused, fuse
+from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.tracing import Shapes, trace
 from runtime_shim.program import Program
-from runtime_shim.resources import Resources
-from runtime_shim.segment import cut
-from runtime_shim.state import State
 from runtime_shim.tensor import Encoding, Scratch, Tensor
-from runtime_shim.tracing import Shapes, trace
 from runtime_shim.weights.packing import narrowed
+from runtime_shim.weights.state import State
 
 _NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint8}
 

@@ -11,10 +11,10 @@ from runtime_shim.debugging.calls import CPU, CallTable, call_table
 from runtime_shim.debugging.costs import Cost
 from runtime_shim.debugging.harness import Harness, bind, harness
 from runtime_shim.debugging.timed_plan import Sample, TimedPlan
-from runtime_shim.graph import Graph
+from runtime_shim.execution.resources import Resources
+from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.tracing import Shapes
 from runtime_shim.program import Program
-from runtime_shim.resources import Resources
-from runtime_shim.tracing import Shapes
 from serialization import InputError
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from runtime_shim.debugging.costs import Cost, CostPlanner
 from runtime_shim.device.timing import TimedRecording
-from runtime_shim.fusion import Fused, fuse
-from runtime_shim.graph import Graph
-from runtime_shim.plan import Plan, Value
-from runtime_shim.resources import Resources
-from runtime_shim.segment import cut
-from runtime_shim.tracing import Shapes, trace
+from runtime_shim.execution.plan import Plan, Value
+from runtime_shim.execution.resources import Resources
+from runtime_shim.execution.segment import cut
+from runtime_shim.lowering.fusion import Fused, fuse
+from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.tracing import Shapes, trace
 
 
 class Sample(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 
 from runtime_shim.device.adapters import Adapter, MemoryType
 from runtime_shim.device.features import LANES
+from runtime_shim.device.free_list import FreeList
 from runtime_shim.device.headroom import require_headroom
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
-from runtime_shim.free_list import FreeList
 from serialization.errors import DeviceMemoryError
 from serialization.rounding import round_up
 

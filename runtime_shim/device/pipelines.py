@@ -15,8 +15,8 @@ from runtime_shim.device.headroom import require_headroom
 from runtime_shim.device.native import checked, vk
 from runtime_shim.shaders import spirv
 from runtime_shim.shaders.pruning import prune
-from serialization.atomic import atomic_write
 from serialization.errors import FileError
+from serialization.io.atomic import atomic_write
 
 _DIGEST_BYTES = 32
 

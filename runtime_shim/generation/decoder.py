@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime_shim.program import Program
 from serialization import FormatError, InputError
-from serialization.generation import METHOD, SETTINGS, Settings
+from serialization.extras.generation import METHOD, SETTINGS, Settings
 
 # Each length costs a plan, and a delegate keeps eight. Others are padded to the next of these.
 _LENGTHS = (1, 8, 16, 32, 48, 64, 96)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from serialization.generation import Settings
+from serialization.extras.generation import Settings
 
 
 class Penalties:

@@ -11,7 +11,7 @@ import numpy as np
 from runtime_shim.generation.penalties import Penalties
 from runtime_shim.generation.truncation import candidates
 from serialization import InputError, VkpteError
-from serialization.generation import Settings
+from serialization.extras.generation import Settings
 
 
 def check_sampling(temperature: Any, top_p: Any, seed: Any) -> None:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from runtime_shim.generation.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
 from serialization import FormatError, InputError
-from serialization.generation import CHAT_TEMPLATE, TOKENIZER, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, TOKENIZER, Settings
 
 Messages = Sequence[Mapping[str, str]]
 

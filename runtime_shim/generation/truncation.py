@@ -5,7 +5,7 @@ Each rule takes the probabilities of the tokens that are left, and says which of
 
 import numpy as np
 
-from serialization.generation import Settings
+from serialization.extras.generation import Settings
 
 _TOP_H_TOKENS = 100
 # Relative to the best token. Above this, a probability has a logarithm in float32.

@@ -5,7 +5,7 @@ from typing import Any
 from runtime_shim.kernels.elementwise import copy_of
 from runtime_shim.kernels.matrix import in_memory_as_float32
 from runtime_shim.kernels.splitting import Operands, shared_cuts, split
-from runtime_shim.planner import MAX_WORK, Planner
+from runtime_shim.planning.planner import MAX_WORK, Planner
 from runtime_shim.tensor import F32, Tensor, merged_axes
 
 _GPU_THREADS = 4096

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
-from runtime_shim.planner import Planner
-from runtime_shim.state import State
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import (
     BOOL,
     F16,
@@ -20,6 +19,7 @@ from runtime_shim.tensor import (
     broadcast_shape,
     constant,
 )
+from runtime_shim.weights.state import State
 
 Operand = Tensor | float
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

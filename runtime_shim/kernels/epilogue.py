@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from runtime_shim.kernels.elementwise import compute
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor
 
 

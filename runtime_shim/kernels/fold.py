@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from runtime_shim.kernels.elementwise import compute_into, copy_into, copy_of
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.kernels.variants import team_shader
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, I64, Encoding, Tensor, constant
 
 _CHUNK = 256

@@ -5,9 +5,9 @@ from typing import Any
 
 from runtime_shim.kernels.elementwise import Operand, compute
 from runtime_shim.kernels.splitting import Cut, Operands, shared_cuts, split, walk
-from runtime_shim.planner import Planner
-from runtime_shim.state import State
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import I32, I64, INT_MAX, Tensor, constant
+from runtime_shim.weights.state import State
 from serialization.errors import UnsupportedError
 
 _NO_OFFSET = constant(0, I32)

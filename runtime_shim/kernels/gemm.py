@@ -9,7 +9,7 @@ from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
 from runtime_shim.kernels.matrix import Matrix, in_memory_as_float32
 from runtime_shim.kernels.splitting import Cut, Operands, split
 from runtime_shim.kernels.variants import Problem, Variant
-from runtime_shim.planner import MAX_WORK, Planner, as_float32
+from runtime_shim.planning.planner import MAX_WORK, Planner, as_float32
 from runtime_shim.tensor import F16, F32, Axis, Tensor, merged_axes
 from runtime_shim.weights.packing import PANEL
 from serialization.errors import UnsupportedError

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from runtime_shim.kernels.elementwise import copy_into
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Formula, Tensor, dense_strides
 from runtime_shim.weights.packing import PANEL, Panels, Plain
 from runtime_shim.weights.weight import Weight

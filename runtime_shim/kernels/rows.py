@@ -7,7 +7,7 @@ from runtime_shim.kernels.elementwise import compute, copy_into
 from runtime_shim.kernels.fold import reduce
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.kernels.variants import team_shader
-from runtime_shim.planner import Planner, as_float32
+from runtime_shim.planning.planner import Planner, as_float32
 from runtime_shim.tensor import BOOL, F32, Tensor
 
 _GPU_TEAM = 32

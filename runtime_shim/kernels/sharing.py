@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from runtime_shim.device.pipelines import Kernel
-from runtime_shim.planner import Dispatch
+from runtime_shim.planning.planner import Dispatch
 from runtime_shim.shaders import manifest
 
 

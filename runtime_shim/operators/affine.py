@@ -8,7 +8,7 @@ import numpy as np
 from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
 from runtime_shim.kernels.fold import reduce
 from runtime_shim.operators.registry import operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, INTEGER_RANGES, Encoding, Tensor
 from serialization.errors import UnsupportedError
 

@@ -6,7 +6,7 @@ from runtime_shim.kernels.matrix import Matrix, repacked
 from runtime_shim.kernels.rows import rows
 from runtime_shim.kernels.splitting import Cut, shared_cuts, split
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import (
     ADDRESSES,
     BOOL,

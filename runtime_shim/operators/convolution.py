@@ -16,7 +16,7 @@ from runtime_shim.kernels.matrix import (
     stored_weight,
 )
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
 from serialization.errors import UnsupportedError

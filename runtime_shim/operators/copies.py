@@ -6,7 +6,7 @@ from runtime_shim.kernels.elementwise import compute, copy_into, copy_of, pad_in
 from runtime_shim.kernels.gather import index_along
 from runtime_shim.operators.registry import aten
 from runtime_shim.operators.views import select, slice_
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import I32, Tensor, iota
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import compute
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import I32, I64, Tensor, constant, iota
 
 

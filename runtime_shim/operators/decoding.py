@@ -4,7 +4,7 @@ from runtime_shim.kernels.attend import attend
 from runtime_shim.kernels.elementwise import compute, compute_into, copy_of, reshape
 from runtime_shim.operators.attention import attention
 from runtime_shim.operators.registry import operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, Tensor, iota
 
 _MAX_DEPTH = 256  # A thread holds a whole head in registers.

@@ -7,7 +7,7 @@ from runtime_shim.kernels.fold import running_sum
 from runtime_shim.kernels.gather import checked, offsets_of, put, take
 from runtime_shim.kernels.matrix import matrix_of, stored_weight
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MIN, Encoding, Tensor, constant
 from runtime_shim.weights.packing import PANEL
 

@@ -7,7 +7,7 @@ from runtime_shim.kernels.elementwise import Operand, compute, copy_of, reshape
 from runtime_shim.kernels.gather import checked, index_along, offsets_of, put, take
 from runtime_shim.operators.copies import writable
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import (
     BOOL,
     F16,

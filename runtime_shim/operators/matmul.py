@@ -8,7 +8,7 @@ from runtime_shim.kernels.fold import reduce
 from runtime_shim.kernels.gemm import Form, gemm
 from runtime_shim.kernels.matrix import matrix_of
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
 
 _INTEGER_BLOCK = 1 << 22

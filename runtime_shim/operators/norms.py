@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from runtime_shim.kernels.elementwise import compute, reshape
 from runtime_shim.kernels.rows import inverse_deviation, moments, rows
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor, constant
 
 Results = list[Tensor | None]

@@ -12,7 +12,7 @@ from runtime_shim.kernels.elementwise import (
     scalar_of,
 )
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F16, F32, I64, INT_MAX, INT_MIN, Tensor, constant
 
 # Operators whose arguments are their formula's operands, in order, under the same name.

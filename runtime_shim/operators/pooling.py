@@ -10,7 +10,7 @@ from runtime_shim.kernels.gather import offsets_of, take
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.operators.convolution import Sizes, per_axis
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, I32, Encoding, Tensor, positions
 from serialization.errors import UnsupportedError
 

@@ -13,7 +13,7 @@ from runtime_shim.kernels.matrix import (
 )
 from runtime_shim.operators.embedding import panel_rows, table_rows
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
 from serialization.errors import UnsupportedError

@@ -8,7 +8,7 @@ from runtime_shim.kernels.fold import reduce, running_sum
 from runtime_shim.kernels.rows import moments
 from runtime_shim.kernels.splitting import shared_cuts, split
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MAX, Tensor, constant, positions
 
 Dims = int | Sequence[int] | None

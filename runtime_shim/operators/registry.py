@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from serialization.operator_names import canonical_name
+from serialization.vk.operator_names import canonical_name
 
 __all__ = ["OPERATORS", "Operator", "aten", "canonical_name", "operator"]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from runtime_shim.kernels.elementwise import Operand, compute, copy_of
 from runtime_shim.kernels.gather import index_along, offsets_of, take
 from runtime_shim.operators.registry import aten
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MIN, Tensor, constant, iota
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

@@ -4,7 +4,7 @@ import operator as python
 from collections.abc import Callable
 
 from runtime_shim.operators.registry import operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor
 from serialization.errors import UnsupportedError
 

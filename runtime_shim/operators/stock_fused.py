@@ -9,7 +9,7 @@ from runtime_shim.operators.convolution import Sizes, convolution
 from runtime_shim.operators.copies import cat
 from runtime_shim.operators.decoding import cached_attention, rotary, rotated
 from runtime_shim.operators.registry import operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor, iota
 from serialization.errors import UnsupportedError
 

@@ -15,7 +15,7 @@ from runtime_shim.operators.copies import pixel_shuffle
 from runtime_shim.operators.embedding import panel_rows, table_rows
 from runtime_shim.operators.quantised import linear, linear_per_channel, packed_codes
 from runtime_shim.operators.registry import operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor
 
 

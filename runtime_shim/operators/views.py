@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from runtime_shim.kernels.elementwise import copy_of, reshape
 from runtime_shim.operators.registry import aten, operator
-from runtime_shim.planner import Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor
 
 

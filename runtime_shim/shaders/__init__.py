@@ -9,7 +9,7 @@ from importlib import resources
 @dataclass(frozen=True)
 class Shader:
     operands: list[str]
-    """By binding, and the status word follows them. Operand n's encoding is specialisation constant n."""
+    """By binding. The status word follows them."""
     outputs: list[str]
     arguments: dict[str, str]
     """Name to `struct` format, in order."""

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from runtime_shim.shaders import Shader
-from serialization.atomic import atomic_write
+from serialization.io.atomic import atomic_write
 
 FOLDER = Path(__file__).parent
 

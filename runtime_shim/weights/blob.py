@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from serialization.byte_range import ByteRange
 from serialization.errors import FileError, IntegrityError
+from serialization.io.byte_range import ByteRange
 from serialization.named_data import is_digest
 
 _OVERLAP_BYTES = 2 << 20

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import runtime_shim
-from serialization.ptd import Entry, write_ptd
+from serialization.pte.ptd import Entry, write_ptd
 from vkpte.weight_files import open_weights
 
 pytestmark = pytest.mark.usefixtures("folder")

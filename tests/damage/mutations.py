@@ -8,13 +8,13 @@ from functools import cached_property
 from unittest import mock
 
 from runtime_shim.operators import OPERATORS
-from serialization.delegate_blob import write_delegate
-from serialization.flatbuffer import Reader
-from serialization.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY
+from serialization.io.flatbuffer import Reader
 from serialization.model import Model
-from serialization.pte_writer import rewrite_pte
+from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
-from serialization.vk_graph import DoubleList, IntList, SymInt, ValueList, VkDataType, VkTensor
+from serialization.vk.delegate_blob import write_delegate
+from serialization.vk.graph import DoubleList, IntList, SymInt, ValueList, VkDataType, VkTensor
 
 _SMALL = [0, 1, 2, 3, 4, 7, -1, -2, -9]
 _LARGE = [255, 65536, 2**31 - 1, 2**31, -(2**31), 2**32 - 1, 2**40, 2**63 - 1, -(2**63)]

@@ -12,13 +12,13 @@ from torch import nn
 
 import vulkan_backend
 from serialization import limits, pte
-from serialization.delegate_blob import write_delegate
-from serialization.flatbuffer import Reader
+from serialization.io.flatbuffer import Reader
 from serialization.model import Model
-from serialization.pte_reader import open_program
-from serialization.pte_writer import rewrite_pte
+from serialization.pte.reader import open_program
+from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
-from serialization.vk_graph import OperatorCall, ValueList, VkDataType, VkTensor
+from serialization.vk.delegate_blob import write_delegate
+from serialization.vk.graph import OperatorCall, ValueList, VkDataType, VkTensor
 from tests.harness import Function
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's resource limits")

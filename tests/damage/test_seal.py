@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 import runtime_shim
-from serialization import IntegrityError, VkpteError, pte, seal
+from serialization import IntegrityError, VkpteError, pte
 from serialization.model import Model
-from serialization.pte_writer import rewrite_pte
+from serialization.pte import seal
+from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
 from tests.comparing import assert_matches
 from tests.compatibility.samples import RELEASES, load_calls

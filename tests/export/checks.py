@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import runtime_shim
-from serialization.byte_range import ByteRange
-from serialization.delegate_blob import read_delegate
-from serialization.metadata import METADATA_KEY, Metadata
-from serialization.pte_reader import read_pte
+from serialization.extras.metadata import METADATA_KEY, Metadata
+from serialization.io.byte_range import ByteRange
+from serialization.pte.reader import read_pte
+from serialization.vk.delegate_blob import read_delegate
 from tests.comparing import assert_within
 from vulkan_backend import export
 

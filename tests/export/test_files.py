@@ -15,10 +15,10 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
-from serialization.byte_range import ByteRange
 from serialization.errors import ExportError, FileError, InputError, IntegrityError
-from serialization.metadata import InputInfo
-from serialization.ptd import read_ptd
+from serialization.extras.metadata import InputInfo
+from serialization.io.byte_range import ByteRange
+from serialization.pte.ptd import read_ptd
 from tests.export.checks import Model, assert_runs_like, check, metadata, weight_blobs
 from vulkan_backend import export, exporter
 

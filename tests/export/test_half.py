@@ -7,7 +7,7 @@ from torch import nn
 
 import runtime_shim
 from serialization import InputError
-from serialization.vk_graph import VkDataType, VkTensor
+from serialization.vk.graph import VkDataType, VkTensor
 from tests.comparing import assert_within
 from tests.export.checks import Model, check, graphs
 from tests.harness import load

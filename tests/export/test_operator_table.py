@@ -7,7 +7,7 @@ import torchao.quantization  # noqa: F401 - registers its operators.
 from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 
 from runtime_shim.operators import OPERATORS as IMPLEMENTED
-from serialization.stock_operators import GPU_OPERATORS
+from serialization.stock.operators import GPU_OPERATORS
 from vulkan_backend import operator_docs
 from vulkan_backend.operators import OPERATORS
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
-from serialization.byte_range import ByteRange
 from serialization.errors import InputError, IntegrityError
-from serialization.ptd import read_ptd
+from serialization.io.byte_range import ByteRange
+from serialization.pte.ptd import read_ptd
 from tests.comparing import assert_within
 from tests.export.checks import Model, assert_runs_like, graphs, open_pte, weight, weight_blobs
 from vulkan_backend import VulkanPartitioner, export

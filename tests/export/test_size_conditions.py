@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import runtime_shim
 from serialization import ExportError, InputError
-from serialization.conditions import Condition
+from serialization.extras.conditions import Condition
 from tests.comparing import assert_within
 from tests.export.checks import Model, metadata
 from tests.models import architectures

@@ -10,8 +10,8 @@ from executorch.exir.dialects._ops import ops as edge_ops
 from torch import nn
 
 from serialization import ExportError, InputError, UnsupportedError
-from serialization.stock_rules import TEXTURE
-from serialization.vk_graph import VkDataType, VkTensor
+from serialization.stock.rules import TEXTURE
+from serialization.vk.graph import VkDataType, VkTensor
 from tests.export.checks import Model, graphs, open_pte
 from vulkan_backend import VulkanPartitioner, export
 

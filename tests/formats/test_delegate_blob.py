@@ -4,8 +4,8 @@ import math
 import pytest
 
 from serialization import ByteRange, FormatError
-from serialization.delegate_blob import read_delegate, write_delegate
-from serialization.vk_graph import (
+from serialization.vk.delegate_blob import read_delegate, write_delegate
+from serialization.vk.graph import (
     NAMED_OFFSET,
     BoolList,
     DoubleList,

@@ -16,12 +16,12 @@ from serialization import (
     NamedDataMap,
     UnsupportedError,
 )
-from serialization.atomic import AtomicGroup, atomic_write
 from serialization.dtypes import ScalarType, TensorLayout
-from serialization.flatbuffer import Reader, add_numbers, add_tables
-from serialization.metadata import InputInfo, Metadata, MethodInfo, ObjectInfo
-from serialization.ptd import Entry, read_ptd, shard, write_ptd
-from serialization.pte_reader import read_pte
+from serialization.extras.metadata import InputInfo, Metadata, MethodInfo, ObjectInfo
+from serialization.io.atomic import AtomicGroup, atomic_write
+from serialization.io.flatbuffer import Reader, add_numbers, add_tables
+from serialization.pte.ptd import Entry, read_ptd, shard, write_ptd
+from serialization.pte.reader import read_pte
 
 
 @pytest.mark.parametrize("positional_reads", [True, False])

@@ -13,9 +13,9 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from serialization import ByteRange, FormatError, VkpteError
 from serialization.inline_layout import write_inline
 from serialization.model import Model
-from serialization.ptd import Entry, write_ptd
-from serialization.pte_reader import read_pte
-from serialization.pte_writer import rewrite_pte
+from serialization.pte.ptd import Entry, write_ptd
+from serialization.pte.reader import read_pte
+from serialization.pte.writer import rewrite_pte
 
 
 class Mixed(torch.nn.Module):

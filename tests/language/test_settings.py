@@ -10,7 +10,7 @@ import transformers
 from runtime_shim.generation import Generator
 from runtime_shim.generation.sampling import Sampler
 from serialization import FileError, InputError
-from serialization.generation import CHAT_TEMPLATE, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, Settings
 from tests.language import tiny
 from vkpte.causal import checkpoint, export_causal
 from vkpte.causal.objects import generation_objects

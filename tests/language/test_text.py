@@ -14,7 +14,7 @@ from runtime_shim.generation.sampling import Sampler
 from runtime_shim.generation.stream import TextStream, ends_a_stop_string
 from runtime_shim.generation.text import Codec
 from serialization import FormatError, InputError, UnsupportedError, VkpteError
-from serialization.generation import CHAT_TEMPLATE, TOKENIZER, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, TOKENIZER, Settings
 from tests.language import tiny
 
 CORE = tiny.tokenizer().backend_tokenizer

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
-from serialization.stock_verdict import stock_verdict
+from serialization.stock.verdict import stock_verdict
 from tests.comparing import assert_matches
 from tests.export.checks import Model, open_pte
 from tests.harness import Function

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from executorch.exir import to_edge
 from torch import nn
 
-from serialization.stock_verdict import stock_verdict
+from serialization.stock.verdict import stock_verdict
 from tests.comparing import assert_matches
 from tests.export.checks import Model, open_pte
 from tests.oracle.runtime import Failed, Refused

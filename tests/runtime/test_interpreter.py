@@ -227,7 +227,7 @@ except serialization.UnsupportedError as error: print(error)
     "name", ["aten::from_file.out", "aten::save.default", "aten::_print.default"]
 )
 def test_only_tensor_operators_can_be_named(name):
-    from runtime_shim.cpu_torch import TorchKernel
+    from runtime_shim.host.cpu_torch import TorchKernel
 
     with pytest.raises(UnsupportedError, match="not a tensor operator"):
         TorchKernel(name)

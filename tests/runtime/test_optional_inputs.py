@@ -8,7 +8,7 @@ from torch.export import Dim
 import runtime_shim
 from runtime_shim.inputs import signature_of
 from serialization import ExportError, InputError
-from serialization.metadata import InputAxis, InputDefault
+from serialization.extras.metadata import InputAxis, InputDefault
 from serialization.model import Model
 from vulkan_backend import export, optional
 

@@ -6,11 +6,11 @@ from contextlib import closing
 import numpy as np
 
 from runtime_shim.device import open_device
-from runtime_shim.plan import Plan
-from runtime_shim.planner import Planner
-from runtime_shim.resources import Resources
+from runtime_shim.execution.plan import Plan
+from runtime_shim.execution.resources import Resources
+from runtime_shim.lowering.tracing import Trace
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32
-from runtime_shim.tracing import Trace
 from serialization import DeviceError
 
 _CHAINS, _UNROLL, _ROUNDS = 12, 32, 64

@@ -16,7 +16,7 @@ import torch
 from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
-from serialization.generation import METHOD
+from serialization.extras.generation import METHOD
 from vkpte.bench.dequantised import dequantised
 from vkpte.bench.hot_kernels import hot_kernels
 from vkpte.bench.models import PRETRAINED

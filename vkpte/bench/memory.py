@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 
 from serialization import VkpteError
-from serialization.atomic import atomic_write
-from serialization.generation import METHOD
+from serialization.extras.generation import METHOD
 from serialization.inline_layout import write_inline
+from serialization.io.atomic import atomic_write
 from serialization.model import Model
 from vkpte.bench import llama_shapes, rss
 from vkpte.bench.workers import in_fresh_process

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from serialization.atomic import atomic_write
+from serialization.io.atomic import atomic_write
 
 _MIB = 2**20
 _STYLES: dict[str, dict[str, Any]] = {

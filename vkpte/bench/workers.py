@@ -18,7 +18,7 @@ import runtime_shim
 from runtime_shim.generation.decoder import Decoder
 from runtime_shim.inputs import arrange
 from serialization import VkpteError
-from serialization.generation import METHOD, SETTINGS
+from serialization.extras.generation import METHOD, SETTINGS
 from vkpte.arrays import made_up, read_inputs, write_arrays
 from vkpte.bench import llama_shapes, rss
 
@@ -82,7 +82,9 @@ def _export_llama(model: str, path: str) -> dict[str, Any]:
 def _run(
     path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
 ) -> dict[str, Any]:
-    importlib.import_module("runtime_shim.engine")  # So that load() is not charged for it.
+    importlib.import_module(
+        "runtime_shim.execution.engine"
+    )  # So that load() is not charged for it.
 
     given = read_inputs(inputs)
     stages: list[dict[str, Any]] = []

@@ -9,8 +9,8 @@ from torch.export import Dim
 
 import vulkan_backend
 from serialization import InputError
-from serialization.byte_range import StrPath
-from serialization.generation import METHOD
+from serialization.extras.generation import METHOD
+from serialization.io.byte_range import StrPath
 from vkpte.causal.checkpoint import ARCHITECTURES
 from vkpte.causal.methods import Decode, Forward
 from vkpte.causal.objects import generation_objects

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime_shim.generation.chat_template import ChatTemplate
 from serialization import VkpteError
-from serialization.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER
+from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER
 from vkpte.causal.settings import read_settings
 
 

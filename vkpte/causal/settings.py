@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from serialization.generation import Settings, is_valid
+from serialization.extras.generation import Settings, is_valid
 
 # These have the same name and meaning in `Settings`.
 _APPLIED = {

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree
 
-from serialization.generation import METHOD
+from serialization.extras.generation import METHOD
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
 from vulkan_backend import nodes

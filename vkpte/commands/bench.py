@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from serialization import InputError, VkpteError
-from serialization.atomic import check_target
+from serialization.io.atomic import check_target
 from vkpte.bench import tables
 from vkpte.commands.options import Data, Device, Inputs, Json, Method, size_option
 from vkpte.output import note, print_json, progress, say

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from serialization import ByteRange, ExportError, InputError
-from serialization.generation import TOKENIZER
+from serialization.extras.generation import TOKENIZER
 from vkpte.arrays import read_inputs, split_item
 from vkpte.checking.verdict import Verdict
 from vkpte.commands.options import Inputs, Json, ShardSize

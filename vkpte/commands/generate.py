@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.generation import CHAT_TEMPLATE, METHOD, SETTINGS, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, METHOD, SETTINGS, Settings
 from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
 from vkpte.output import note, printable, progress
 

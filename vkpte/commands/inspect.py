@@ -9,8 +9,8 @@ from runtime_shim.debugging import predict_memory
 from runtime_shim.debugging.calls import call_table
 from serialization import InputError
 from serialization.model import Model
-from serialization.ptd import is_ptd
-from serialization.stock_verdict import stock_verdict
+from serialization.pte.ptd import is_ptd
+from serialization.stock.verdict import stock_verdict
 from vkpte.commands.options import Data, Html, Json, PteOrPtd, check_writable
 from vkpte.commands.weights import list_weights
 from vkpte.inspection import summarise

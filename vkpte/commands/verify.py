@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from serialization import ByteRange, IntegrityError
 from serialization.debug_info import DEBUG_KEY
-from serialization.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import promised_digest
-from serialization.ptd import is_ptd, read_ptd
+from serialization.pte.ptd import is_ptd, read_ptd
 from vkpte.commands.options import Data, Json, PteOrPtd
 from vkpte.output import print_json, print_table, progress, say, size_text
 

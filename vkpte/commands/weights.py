@@ -11,7 +11,7 @@ import typer
 from serialization import InputError
 from serialization.model import Model
 from serialization.named_data import is_digest
-from serialization.ptd import is_ptd
+from serialization.pte.ptd import is_ptd
 from vkpte import weight_files, weight_moves
 from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
 from vkpte.output import note, print_json, print_table, progress, say, size_text

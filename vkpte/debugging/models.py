@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from serialization import InputError
-from serialization.generation import METHOD
+from serialization.extras.generation import METHOD
 from vkpte.debugging.eager import EagerReference, as_tensor
 from vkpte.debugging.nesting import is_nested
 from vkpte.debugging.reference import Subject

@@ -12,9 +12,9 @@ import jinja2
 
 from runtime_shim.debugging import Footprint, Profile
 from runtime_shim.debugging.calls import CallTable
-from serialization.atomic import atomic_write
-from serialization.byte_range import StrPath
-from serialization.operator_names import short_name
+from serialization.io.atomic import atomic_write
+from serialization.io.byte_range import StrPath
+from serialization.vk.operator_names import short_name
 from vkpte.debugging.results import Comparison
 from vkpte.output import printable
 from vkpte.reports import drawing, tables

@@ -5,8 +5,8 @@ from typing import Any
 
 from runtime_shim.debugging import CallTime, DispatchTime, Profile
 from runtime_shim.debugging.calls import CPU
-from serialization.atomic import atomic_write
-from serialization.byte_range import StrPath
+from serialization.io.atomic import atomic_write
+from serialization.io.byte_range import StrPath
 
 _HOST, _DEVICE = 1, 2
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from runtime_shim.debugging import CallTime, Footprint, Profile
 from runtime_shim.debugging.calls import CPU, Call, CallTable, HostCall
 from runtime_shim.debugging.footprint import Moment
-from serialization.operator_names import BFLOAT16_BITS, PREPACK, STATE
+from serialization.vk.operator_names import BFLOAT16_BITS, PREPACK, STATE
 from vkpte.debugging.results import Comparison, Row
 
 _DECLARATIONS = (STATE, BFLOAT16_BITS, PREPACK)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from serialization.operator_names import short_name
+from serialization.vk.operator_names import short_name
 from vkpte.debugging.alignment import lineage
 from vkpte.output import size_text
 from vkpte.reports.steps import Step

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-from serialization.byte_range import StrPath
 from serialization.errors import FileError, FormatError, InputError, first_line
+from serialization.io.byte_range import StrPath
 from vkpte.file_kinds import mistaken_kind
 from vkpte.sources.examples import Examples, make_examples
 from vkpte.sources.head import load_with_head

@@ -2,7 +2,7 @@
 
 import torch
 
-from serialization.operator_names import BFLOAT16_BITS
+from serialization.vk.operator_names import BFLOAT16_BITS
 from vulkan_backend.ir import Call, Graph, Tensor, is_constant
 from vulkan_backend.passes.identities import CASTS
 

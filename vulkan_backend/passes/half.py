@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from serialization.vk_graph import CHECKS_HALVES
+from serialization.vk.graph import CHECKS_HALVES
 from vulkan_backend.constant import SMALL_BYTES
 from vulkan_backend.half_ranges import HALF_MAX, HALF_TINY, KEPT_ELEMENTS, Float32Values, peak
 from vulkan_backend.ir import Call, Graph, Size, Tensor, is_constant

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from serialization.stock_rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
+from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir import Call, Graph, Tensor, derived, is_constant
 from vulkan_backend.quantisation import Quantised, quantise
 

@@ -1,7 +1,7 @@
 """The stock target's steps, from a graph that the shared passes have finished with."""
 
-from serialization.stock_calls import GUARDED
-from serialization.vk_graph import VkGraph
+from serialization.stock.calls import GUARDED
+from serialization.vk.graph import VkGraph
 from vulkan_backend import builder
 from vulkan_backend.blob import Blob
 from vulkan_backend.ir import Graph

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from serialization.dtypes import VK_SCALAR_TYPES
-from serialization.operator_names import PREPACK
-from serialization.vk_graph import VkGraph, VkTensor
+from serialization.vk.graph import VkGraph, VkTensor
+from serialization.vk.operator_names import PREPACK
 
 
 @dataclass

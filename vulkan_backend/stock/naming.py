@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from serialization.operator_names import PREFIX
-from serialization.stock_calls import judge, operands
-from serialization.vk_graph import VkGraph
+from serialization.stock.calls import judge, operands
+from serialization.vk.graph import VkGraph
+from serialization.vk.operator_names import PREFIX
 from vulkan_backend import nodes, sizes
 from vulkan_backend.ir import Call, Tensor
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from serialization.stock_kernels import KERNELS
+from serialization.stock.kernels import KERNELS
 from vulkan_backend.ir import Tensor
 from vulkan_backend.nodes import dtype_name
 from vulkan_backend.options import Options

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from serialization.stock_calls import judge
-from serialization.stock_kernels import KERNELS
-from serialization.vk_graph import SymInt
+from serialization.stock.calls import judge
+from serialization.stock.kernels import KERNELS
+from serialization.vk.graph import SymInt
 from vulkan_backend.builder import describe
 from vulkan_backend.constant import Constant
 from vulkan_backend.ir import Call, Origin, Size, Tensor, derived

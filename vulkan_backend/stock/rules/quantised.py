@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from serialization.stock_rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
+from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir import Tensor, derived, is_constant
 from vulkan_backend.quantisation import expand, nibbles
 from vulkan_backend.stock.arithmetic import F32, add, mul, sub, working

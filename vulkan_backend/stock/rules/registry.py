@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from serialization.operator_names import full_names
+from serialization.vk.operator_names import full_names
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

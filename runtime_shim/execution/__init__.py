@@ -1,0 +1,1 @@
+"""Records plans on a device, and replays them."""

@@ -1,0 +1,149 @@
+"""One delegate of a program: its graph, and a bounded cache of plans by input shapes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.plan import Plan, Progress, Value
+from runtime_shim.execution.resources import Resources
+from runtime_shim.lowering.fusion import fuse
+from runtime_shim.lowering.graph import Graph, device_dtype, host_dtype
+from runtime_shim.lowering.tracing import Given, Shapes, Trace, trace
+from runtime_shim.planning.planner import BudgetError, Planner
+from runtime_shim.weights.packing import narrowed
+from runtime_shim.weights.residency import PIECES_IN_BUDGET
+from serialization.errors import FormatError, InputError, VkpteError
+from serialization.vk.graph import SymInt, VkTensor
+
+MAX_PLANS = 8
+
+
+class Delegate:
+    def __init__(
+        self, graph: Graph, resources: Resources, peers: Sequence["Delegate"] = ()
+    ) -> None:
+        """`peers` are all the delegates of its program."""
+        self.graph = graph
+        self._peers = peers
+        self._resources = resources
+        self._schedule = fuse(graph)
+        self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
+        self._sizes = graph.inputs_used_as_sizes()
+        values = graph.source.values
+        self._inputs = [values[index] for index in graph.source.input_ids]
+        outputs = [values[index] for index in graph.source.output_ids]
+        self._output_dtypes = [host_dtype(v) if isinstance(v, VkTensor) else None for v in outputs]
+
+    @property
+    def input_count(self) -> int:
+        return len(self._inputs)
+
+    def run(
+        self, inputs: Sequence[Value], keep_as: Sequence[np.dtype] | None = None
+    ) -> list[Value]:
+        """With `keep_as`, the outputs are DeviceArrays of those dtypes."""
+        given = [self._converted(position, value) for position, value in enumerate(inputs)]
+        shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
+        device = self._resources.device
+        with device.exclusive():
+            results = self._plan(shapes).run(given, self.graph.describe_in_model, keep_as)
+            device.pipelines.save()
+        return [
+            value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
+            for value, dtype in zip(results, self._output_dtypes, strict=True)
+        ]
+
+    def prepare(self) -> None:
+        """Plan and compile for the largest shapes, unless they depend on an integer input."""
+        with self._resources.device.exclusive():
+            if plan := self._largest_plan():
+                plan.compile()
+                self._resources.device.pipelines.save()
+
+    def prepack(self, progress: Progress | None = None) -> None:
+        with self._resources.device.exclusive():
+            if plan := self._largest_plan():
+                plan.prepack(progress)
+                self._resources.device.pipelines.save()
+
+    def traces(self) -> list[Trace]:
+        """Of the plans that have been made."""
+        return [plan.trace for plan in self._plans.values()]
+
+    def _largest_shapes(self) -> Shapes | None:
+        shapes = tuple(Given(value.dims) for value in self._inputs if isinstance(value, VkTensor))
+        return shapes if len(shapes) == len(self._inputs) and not self._sizes else None
+
+    def _largest_plan(self) -> Plan | None:
+        shapes = self._largest_shapes()
+        return None if shapes is None else self._plan(shapes)
+
+    def _known(self, position: int, value: Value) -> Given | int:
+        if not isinstance(value, np.ndarray | DeviceArray):
+            return value
+        return Given(
+            value.shape, tuple(np.ravel(value).tolist()) if position in self._sizes else None
+        )
+
+    def _converted(self, position: int, given: Value) -> Value:
+        value = self._inputs[position]
+        try:
+            if isinstance(value, VkTensor):
+                held_as, device = device_dtype(value).numpy, self._resources.device
+                if isinstance(given, DeviceArray) and (given._device, given._held_as) == (
+                    device,
+                    held_as,
+                ):
+                    return given
+                return narrowed(np.asarray(given), held_as)
+            number: int = np.asarray(given).item()
+            return int(number) if isinstance(value, SymInt) else number
+        except OverflowError as error:
+            raise InputError(f"{self.graph.label}, input {position}: {error}") from None
+        except (TypeError, ValueError):
+            raise FormatError(
+                f"{self.graph.label}: input {position} is of the wrong kind"
+            ) from None
+
+    def _plan(self, shapes: Shapes) -> Plan:
+        if shapes in self._plans:
+            self._plans.move_to_end(shapes)
+        else:
+            try:
+                plan = self._new_plan(shapes)
+            except BudgetError as error:
+                budget = self._least_budget(shapes, error.piece_bytes)
+                raise InputError(f"{error}; give the program at least {budget:,} bytes") from None
+            if len(self._plans) == MAX_PLANS:
+                self._plans.popitem(last=False)[1].close()
+            self._plans[shapes] = plan
+        return self._plans[shapes]
+
+    def _new_plan(self, shapes: Shapes) -> Plan:
+        resources = self._resources
+        return Plan(trace(self.graph, self._schedule, shapes, resources.planner()), resources)
+
+    def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
+        """Plans on past the first weight that does not fit, since a later one may need more."""
+        resources = self._resources
+        pending = [(self, shapes), *((peer, peer._largest_shapes()) for peer in self._peers)]
+        while pending:
+            delegate, given = pending.pop()
+            if given is None:
+                continue
+            try:
+                planner = Planner(resources.device.limits, piece_bytes, resources.tuned)
+                trace(delegate.graph, delegate._schedule, given, planner)
+            except BudgetError as error:
+                if error.piece_bytes > piece_bytes:
+                    piece_bytes = error.piece_bytes
+                    pending.append((delegate, given))
+            except VkpteError:
+                continue  # A larger budget is no cure, and the run that meets it will say so.
+        return piece_bytes * PIECES_IN_BUDGET
+
+    def close(self) -> None:
+        while self._plans:
+            self._plans.popitem()[1].close()

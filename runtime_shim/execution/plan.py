@@ -1,0 +1,145 @@
+"""A delegate's work for one set of input shapes: recorded once, then replayed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from runtime_shim.device.memory import Allocation
+from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.journal import Undo
+from runtime_shim.execution.resources import Resources
+from runtime_shim.execution.segment import cut
+from runtime_shim.lowering.tracing import Trace
+from runtime_shim.planning.arena import lay_out
+from runtime_shim.tensor import INT_MIN, Formula, Storage, Tensor
+from runtime_shim.weights.state import Backup, State
+
+Value = np.ndarray | DeviceArray | int
+Progress = Callable[[int, int], None]
+
+
+class Plan:
+    def __init__(self, trace: Trace, resources: Resources) -> None:
+        self.trace = trace
+        self._resources = resources
+        dispatches = trace.dispatches
+        self._layout = lay_out(dispatches, *trace.storages, resources.device.limits)
+        self._segments = cut(dispatches, resources)
+        storages = (w.storage for dispatch in dispatches for w in dispatch.windows if w)
+        self._states = list(dict.fromkeys(s for s in storages if isinstance(s, State)))
+        self._can_fail = any(dispatch.can_fail for dispatch in dispatches)
+        if trace.backups:
+            ends = accumulate(len(segment.dispatches) for segment in self._segments)
+            for segment, end in zip(self._segments, ends, strict=True):
+                segment.stamp = end
+
+    def compile(self) -> None:
+        for dispatch in self.trace.dispatches:
+            self._resources.device.pipelines.get(dispatch.kernel)
+
+    def prepack(self, progress: Progress | None) -> None:
+        """Load the weights; under a budget, those that fit."""
+        resources = self._resources
+        self._reserve()
+        total = sum(piece.size for piece in {p for s in self._segments for p in s.pieces})
+        seen, done = set(), 0
+        for segment in self._segments:
+            new = [piece for piece in segment.pieces if piece not in seen]
+            done += sum(piece.size for piece in set(new))
+            seen.update(new)
+            if done > resources.weights.capacity:
+                break
+            segment.bind(self._find)
+            if progress:
+                progress(done, min(total, resources.weights.capacity))
+
+    def run(
+        self,
+        inputs: Sequence[Value],
+        describe_call: Callable[[int], str],
+        keep_as: Sequence[np.dtype] | None = None,
+    ) -> list[Value]:
+        """Arrays come and go in the device's own types. With `keep_as`, the outputs stay on the
+        device, and have those dtypes when they leave it."""
+        resources = self._resources
+        transfer = resources.device.transfer
+        self._reserve()
+        for value, given in zip(self.trace.inputs, inputs, strict=True):
+            if isinstance(value, Tensor) and isinstance(given, np.ndarray):
+                transfer.write(self._find(value.storage), 0, given)
+            elif isinstance(value, Tensor) and isinstance(given, DeviceArray):
+                transfer.copy(given._memory, self._find(value.storage))
+        if self._can_fail or self.trace.backups:
+            resources.status.clear()
+        if self.trace.backups:
+            resources.journal.add_from_arena(self._undos)
+        self.replay()
+        if self._can_fail:
+            resources.status.check(describe_call)
+        outputs = enumerate(self.trace.outputs)
+        if keep_as is not None:
+            return [self._keep(v, keep_as[i]) if isinstance(v, Tensor) else v for i, v in outputs]
+        return [self._read(v) if isinstance(v, Tensor) else v for _, v in outputs]
+
+    def replay(self) -> None:
+        for segment in self._segments:
+            segment.bind(self._find).submit()
+        self._resources.submits += len(self._segments)
+        self._resources.device.queue.wait()
+
+    def _undos(self) -> list[Undo]:
+        """For the writes to buffers that the last run made, however far it came."""
+        with self._resources.device.exclusive():
+            self._resources.device.queue.wait()
+            done = self._resources.status.dispatches_done()
+            return [self._undo(backup) for backup in self.trace.backups if backup.ready <= done]
+
+    def _undo(self, backup: Backup) -> Undo:
+        places, offsets = backup.places, backup.offsets
+        jumps = np.int32(0) if isinstance(offsets.storage, Formula) else self._span(offsets)[1]
+        steps = zip(np.indices(places.shape, sparse=True), places.strides, strict=True)
+        addresses = np.asarray(places.offset + sum(at * stride for at, stride in steps) + jumps)
+        real = np.broadcast_to(jumps != INT_MIN, places.shape)
+        old = addresses[real], self._read(backup.values)[real]
+        return partial(backup.state.restore, self._resources.device, self._resources.pool, *old)
+
+    def _reserve(self) -> None:
+        self._resources.journal.collect()
+        self._resources.arena.reserve(self._layout)
+        for state in self._states:
+            self._find(state)
+
+    def _find(self, storage: Storage) -> Allocation:
+        if isinstance(storage, State):
+            return storage.acquire(self._resources.device, self._resources.pool)
+        return self._resources.arena.find(self._layout, storage)
+
+    def _read(self, tensor: Tensor) -> np.ndarray:
+        array = np.empty(tensor.shape, tensor.dtype.numpy)
+        source = self._find(tensor.storage)
+        self._resources.device.transfer.read(source, tensor.offset * array.itemsize, array)
+        return array
+
+    def _span(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The memory that the tensor lies in, and the tensor as a view of that."""
+        low, high = tensor.span()
+        span = np.empty(high - low, tensor.storage.encoding.numpy)
+        self._resources.device.transfer.read(self._find(tensor.storage), low * span.itemsize, span)
+        strides = [stride * span.itemsize for stride in tensor.strides]
+        return span, as_strided(span[tensor.offset - low :], tensor.shape, strides)
+
+    def _keep(self, tensor: Tensor, dtype: np.dtype) -> DeviceArray:
+        device, held_as = self._resources.device, tensor.dtype.numpy
+        array = DeviceArray(device, tensor.shape, dtype, held_as)
+        source = self._find(tensor.storage).part(
+            tensor.offset * held_as.itemsize, array._memory.size
+        )
+        device.transfer.copy(source, array._memory)
+        return array
+
+    def close(self) -> None:
+        for segment in self._segments:
+            segment.close()

@@ -1,0 +1,164 @@
+"""A run of dispatches that is recorded as one command buffer, with the weights that it needs."""
+
+import struct
+from collections.abc import Callable, Sequence
+
+from runtime_shim.device.memory import Allocation
+from runtime_shim.device.recording import Command, Recording
+from runtime_shim.execution.resources import Resources
+from runtime_shim.planning.planner import MAX_WORK, OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
+from runtime_shim.tensor import Storage
+from runtime_shim.weights.residency import Piece
+from runtime_shim.weights.weight import Weight
+from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
+
+_MAX_DISPATCHES = 512
+
+
+def piece_of(window: Window, piece_bytes: int) -> Piece:
+    weight = window.storage
+    assert isinstance(weight, Weight)
+    if weight.nbytes <= piece_bytes:
+        return Piece(weight.identity, 0, weight.nbytes, weight)
+    return Piece(weight.identity, window.start, window.size, weight)
+
+
+def cut(
+    dispatches: Sequence[Dispatch], resources: Resources, make: Callable[..., Recording] = Recording
+) -> list["Segment"]:
+    """Bound each segment's work, for watchdogs, and its weights, so loading overlaps running."""
+    weights = resources.weights
+    segments: list[Segment] = []
+    work = held = 0
+    for dispatch in dispatches:
+        windows = [w for w in dispatch.windows if w and isinstance(w.storage, Weight)]
+        pieces = dict.fromkeys(piece_of(window, weights.piece_bytes) for window in windows)
+        size = sum(round_up(piece.size, resources.device.limits.alignment) for piece in pieces)
+        if (
+            not segments
+            or work + dispatch.work > MAX_WORK
+            or (size and held and held + size > weights.segment_bytes)
+            or len(segments[-1].dispatches) == _MAX_DISPATCHES
+        ):
+            segments.append(Segment(resources, make))
+            work = held = 0
+        segments[-1].dispatches.append(dispatch)
+        segments[-1].pieces += pieces
+        work, held = work + dispatch.work, held + size
+    return segments
+
+
+class Segment:
+    """It is recorded again only when the arena or one of its weights has moved."""
+
+    def __init__(self, resources: Resources, make: Callable[..., Recording]) -> None:
+        self._make = make
+        self.dispatches: list[Dispatch] = []
+        self.pieces: list[Piece] = []
+        self.stamp: int | None = None
+        """What it writes to the status's progress word, if anything."""
+        self._resources = resources
+        self._recording: Recording | None = None
+        self._parameters: Allocation | None = None
+        # A generation of the arena, and the places of the weights.
+        self._recorded_for: tuple[int, list[Allocation]] | None = None
+
+    def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
+        """Load the weights and return the recording. `find` locates every other storage."""
+        weights, generation = self._resources.weights, self._resources.arena.generation
+        if not (weights.stays_put and self._recorded_for and self._recorded_for[0] == generation):
+            # Closed on eviction, since drivers keep much memory for each recording. Ctrl-C may cut
+            # an eviction short, so it is the comparison below that keeps a stale one from running.
+            allocations = weights.acquire(self.pieces, on_move=self.close)
+            if self._recorded_for != (generation, allocations):
+                self._recorded_for = None
+                self._record(find, dict(zip(self.pieces, allocations, strict=True)))
+                self._recorded_for = generation, allocations
+        assert self._recording is not None
+        return self._recording
+
+    def _record(
+        self, find: Callable[[Storage], Allocation], weights: dict[Piece, Allocation]
+    ) -> None:
+        resources = self._resources
+        device = resources.device
+
+        def locate(window: Window) -> Allocation:
+            if not isinstance(window.storage, Weight):
+                return find(window.storage).part(window.start, window.size)
+            piece = piece_of(window, resources.weights.piece_bytes)
+            return weights[piece].part(window.start - piece.start, window.size)
+
+        sizes = [round_up(len(d.parameters), device.limits.alignment) for d in self.dispatches]
+        self._parameters = self._parameters or resources.pool.allocate(sum(sizes))
+        self._recording = self._recording or self._make(device.queue)
+        block, commands, hazards = bytearray(), [], _Hazards()
+        for dispatch, size in zip(self.dispatches, sizes, strict=True):
+            own = self._parameters.part(len(block), size)
+            parameters = bytearray(dispatch.parameters.ljust(size, b"\0"))
+            routes = dispatch.kernel.routes
+            bound = _bind(dispatch, locate, parameters, device.limits.max_binding_bytes)
+            if dispatch.can_fail:
+                bound[routes[-1]] = resources.status.failure, True
+            # Every binding needs a buffer. Those that go unused get the dispatch's own parameters.
+            bindings = [bound[at][0] if at in bound else own for at in range(max(routes) + 1)]
+            touched = list(bound.values())
+            pipeline = device.pipelines.get(dispatch.kernel)
+            commands.append(Command(pipeline, bindings, dispatch.groups, hazards.add(touched)))
+            block += parameters
+        device.transfer.write(self._parameters, 0, memoryview(block))
+        stamp = None if self.stamp is None else (resources.status.progress, self.stamp)
+        self._recording.record(commands, stamp)
+        resources.recordings += 1
+
+    def close(self) -> None:
+        # Forgotten first, so that an interrupt leaves nothing that is freed and still in use.
+        recording, parameters = self._recording, self._parameters
+        self._recording = self._parameters = self._recorded_for = None
+        if recording:
+            recording.close()
+        if parameters:
+            self._resources.pool.free(parameters)
+
+
+def _bind(
+    dispatch: Dispatch, locate: Callable[[Window], Allocation], parameters: bytearray, limit: int
+) -> dict[int, tuple[Allocation, bool]]:
+    """By binding, its range and whether it is written. `parameters` learn where operands lie."""
+    routes = dispatch.kernel.routes
+    places = {slot: (locate(w), w) for slot, w in enumerate(dispatch.windows) if w}
+    bound: dict[int, tuple[Allocation, bool]] = {}
+    for slot, (place, window) in places.items():
+        other, written = bound.get(routes[slot], (place, False))
+        start = min(place.offset, other.offset)
+        size = max(place.offset + place.size, other.offset + other.size) - start
+        if other.block is not place.block or size > limit:
+            raise UnsupportedError(
+                f"this device has so few bindings that activations must lie within {limit:,} "
+                "bytes of each other; use a smaller batch or shorter inputs"
+            )
+        bound[routes[slot]] = Allocation(place.block, start, size), written or window.written
+    for slot, (place, window) in places.items():
+        start, at = bound[routes[slot]][0].offset, OPERANDS_AT + slot * OPERAND_BYTES
+        (base,) = struct.unpack_from("<i", parameters, at)
+        base += (place.offset - start) * 8 // window.storage.encoding.bits
+        struct.pack_into("<iQ", parameters, at, base, place.block.address + start)
+    return bound
+
+
+class _Hazards:
+    """The memory touched since the last barrier."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Allocation, bool]] = []
+
+    def add(self, touched: list[tuple[Allocation, bool]]) -> bool:
+        """Whether a dispatch that touches these ranges must wait for the ones before it."""
+        must_wait = len(self._pending) > 32 or any(
+            (writes or wrote) and new.overlaps(old)
+            for new, writes in touched
+            for old, wrote in self._pending
+        )
+        self._pending = touched if must_wait else self._pending + touched
+        return must_wait

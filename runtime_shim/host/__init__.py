@@ -1,0 +1,1 @@
+"""The interpreter of a .pte's instructions, and the operators that run on the CPU."""

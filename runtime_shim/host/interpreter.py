@@ -1,0 +1,237 @@
+"""Runs one method of a .pte: its delegates on the device, and whatever else on the CPU."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.journal import Journal
+from runtime_shim.host import cpu_numpy
+from runtime_shim.host.cpu_values import Frame, HostData, Layout
+from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
+from serialization.errors import first_line
+from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
+
+if TYPE_CHECKING:
+    from runtime_shim.execution.delegate import Delegate
+    from runtime_shim.execution.engine import Engine
+
+_TORCH_NAMESPACES = ("aten::", "quantized_decomposed::", "torchao::", "llama::")
+
+
+def torch_operators(method: pte.Method) -> list[str]:
+    """The method's CPU operators that need torch."""
+    return [
+        name
+        for name in method.operators
+        if name not in cpu_numpy.KERNELS and name != cpu_numpy.APPEND_ROW
+    ]
+
+
+def check_operators(methods: Sequence[pte.Method], origin: str) -> None:
+    """Refuse, without importing torch, a program whose CPU operators cannot run here."""
+    names = sorted({name for method in methods for name in torch_operators(method)})
+    if foreign := [name for name in names if not name.startswith(_TORCH_NAMESPACES)]:
+        raise UnsupportedError(
+            f"{origin}: it calls {', '.join(map(repr, foreign))} on the CPU, where only "
+            "PyTorch's own tensor operators may run; decompose it before export"
+        )
+    if names and importlib.util.find_spec("torch") is None:
+        raise UnsupportedError(
+            f"{origin}: it runs {', '.join(map(repr, names))} on the CPU, which needs torch; "
+            "install torch, or export without these operators"
+        )
+
+
+@cache
+def _torch_kernel(name: str) -> Callable[..., None]:
+    from runtime_shim.host.cpu_torch import TorchKernel
+
+    return TorchKernel(name)
+
+
+class Interpreter:
+    """Not thread-safe: the program holds a lock around every call."""
+
+    def __init__(
+        self,
+        method: pte.Method,
+        delegates: "Sequence[Delegate]",
+        engine: "Engine | None",
+        host: HostData,
+        label: str,
+    ) -> None:
+        self.delegates = delegates
+        self.layout = Layout(method)
+        self._method = method
+        self._engine = engine
+        self._host = host
+        self._journal = engine.journal if engine else Journal()
+        self._label = label
+        self._handed_over = self._fresh_outputs()
+        self._direct = self._direct_call()
+
+    def prepare(self) -> None:
+        for name in torch_operators(self._method):
+            _torch_kernel(name)
+
+    def run(self, inputs: Sequence[Any], keep: bool = False) -> tuple[list[Any], list[np.ndarray]]:
+        """The outputs, and the new values of the inputs that the method changes.
+
+        With `keep`, the outputs of a method that is one delegate call stay on the device.
+        A run that raises leaves the buffers as they were.
+        """
+        self._journal.roll_back()
+        results = self._run(inputs, keep)
+        self._journal.clear()
+        return results
+
+    def _run(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Any], list[np.ndarray]]:
+        method = self._method
+        if self._direct:
+            delegate, sources, dtypes = self._direct
+            results = delegate.run([inputs[at] for at in sources], dtypes if keep else None)
+            pairs = zip(results, dtypes, strict=True)
+            return [r if isinstance(r, DeviceArray) else np.asarray(r, t) for r, t in pairs], []
+        frame = Frame(self.layout, self._host)
+        on_device = self._fetch_state()
+        for index, value in zip(method.inputs, inputs, strict=True):
+            frame.write(index, value)
+        self._execute(frame)
+        try:
+            outputs = [
+                np.array(frame.read(index), copy=None if fresh else True, order="C")
+                for index, fresh in zip(method.outputs, self._handed_over, strict=True)
+            ]
+            changed = [np.array(frame.read(method.inputs[at])) for at in self.layout.changed_inputs]
+        except (ValueError, MemoryError, FormatError) as error:
+            raise FormatError(f"{self._label}: cannot read its outputs: {error}") from None
+        self._commit_state(frame, on_device)
+        return outputs, changed
+
+    def _execute(self, frame: Frame) -> None:
+        steps, position = self._method.instructions, 0
+        for _ in range(MAX_INSTRUCTIONS_PER_RUN):
+            if position == len(steps):
+                return
+            step = steps[position]
+            position += 1
+            if isinstance(step, pte.DelegateCall):
+                self._call_delegate(step, frame)
+                continue
+            try:
+                match step:
+                    case pte.KernelCall():
+                        self._call_kernel(self._method.operators[step.operator], step.args, frame)
+                    case pte.Move():
+                        frame.write(step.target, frame.read(step.source))
+                    case pte.JumpFalse() if not np.all(frame.read(step.condition)):
+                        position = step.destination
+                    case pte.Free():
+                        frame.written.pop(self.layout.slots[step.value], None)
+            except VkpteError as error:
+                raise type(error)(f"{self._label}: {error}") from None
+            except Exception as error:
+                # Kernels reject bad data, such as an index out of range, with errors of any type.
+                raise self._failure(step, error) from error
+        raise UnsupportedError(
+            f"{self._label}: stopped at the limit of {MAX_INSTRUCTIONS_PER_RUN} instructions"
+        )
+
+    def _call_delegate(self, step: pte.DelegateCall, frame: Frame) -> None:
+        delegate = self.delegates[step.delegate]
+        try:
+            inputs = [frame.read(index) for index in step.args[: delegate.input_count]]
+        except (ValueError, MemoryError, FormatError) as error:
+            raise FormatError(f"{self._label}: cannot read a delegate's input: {error}") from None
+        results = delegate.run(inputs)
+        try:
+            for index, result in zip(step.args[delegate.input_count :], results, strict=True):
+                frame.write(index, result)
+        except (ValueError, TypeError) as error:
+            raise FormatError(f"{self._label}: cannot store a delegate's output: {error}") from None
+
+    def _call_kernel(self, name: str, args: tuple[int, ...], frame: Frame) -> None:
+        if name in cpu_numpy.KERNELS:
+            count, kernel = cpu_numpy.KERNELS[name]
+            with np.errstate(all="ignore"):
+                result = kernel(*map(frame.read, args[:count]))
+                if name == "aten::copy_.default":
+                    frame.write(args[0], result)
+                frame.write(args[-1], result)
+        elif name == cpu_numpy.APPEND_ROW:
+            target, row, index = args
+            stack = self._method.values[target]
+            if not isinstance(stack, pte.Tensor):
+                raise FormatError("a loop's result is not a tensor; the file is damaged")
+            so_far = frame.written.get(self.layout.slots[target])
+            rows = stack.layout.sizes[0]
+            frame.write(
+                target, cpu_numpy.append_row(so_far, frame.read(row), frame.read(index), rows)
+            )
+        else:
+            _torch_kernel(name)(args, frame.read, frame.empty, frame.write)
+
+    def _failure(self, step: pte.Instruction, error: Exception) -> VkpteError:
+        reason = first_line(error)
+        if isinstance(step, pte.KernelCall):
+            name = self._method.operators[step.operator]
+            return InputError(f"{self._label}: {name} failed on the CPU: {reason}")
+        return FormatError(f"{self._label}: {step} failed: {reason}")
+
+    def _fetch_state(self) -> set[str]:
+        """Copy in the buffers that another method keeps on the device, and name them."""
+        on_device = set()
+        for key, tensor in self.layout.state.values():
+            if self._engine is None or not isinstance(key, str):
+                continue
+            if (array := self._engine.read_state(key)) is not None:
+                self._host.state[key] = array.astype(tensor.layout.scalar_type.numpy(), copy=False)
+                on_device.add(key)
+        return on_device
+
+    def _commit_state(self, frame: Frame, on_device: set[str]) -> None:
+        # Copied, because a new value may be a view of the caller's input or of another buffer.
+        updates = {
+            key: np.array(frame.written[slot], order="C")
+            for slot, (key, _) in self.layout.state.items()
+            if slot in frame.written
+        }
+        self._journal.add(partial(setattr, self._host, "state", self._host.state))
+        self._host.state = self._host.state | updates
+        for name in on_device & updates.keys():
+            assert self._engine is not None and isinstance(name, str)
+            self._engine.write_state(name, updates[name])
+
+    def _direct_call(self) -> "tuple[Delegate, list[int], list[np.dtype]] | None":
+        """If one delegate turns the inputs into the outputs: it, which inputs, and what dtypes."""
+        method = self._method
+        if len(method.instructions) != 1 or not isinstance(
+            step := method.instructions[0], pte.DelegateCall
+        ):
+            return None
+        delegate = self.delegates[step.delegate]
+        sources, results = step.args[: delegate.input_count], step.args[delegate.input_count :]
+        if results != method.outputs or not set(sources) <= set(method.inputs):
+            return None
+        if self.layout.state or not self.layout.dtypes.keys() >= set(results):
+            return None
+        dtypes = [self.layout.dtypes[index] for index in results]
+        return delegate, [method.inputs.index(index) for index in sources], dtypes
+
+    def _fresh_outputs(self) -> list[bool]:
+        """Which outputs come straight from a delegate, and so need no copy to be the caller's."""
+        fresh: set[int] = set()
+        for step in self._method.instructions:
+            if not isinstance(step, pte.DelegateCall):
+                return [False] * len(self._method.outputs)
+            results = step.args[self.delegates[step.delegate].input_count :]
+            fresh.update(self.layout.slots[index] for index in results)
+        flags = []
+        for index in self._method.outputs:
+            flags.append(self.layout.slots[index] in fresh)
+            fresh.discard(self.layout.slots[index])
+        return flags

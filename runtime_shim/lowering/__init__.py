@@ -1,0 +1,1 @@
+"""From a delegate's graph and real shapes to fused launches."""

@@ -1,0 +1,86 @@
+"""Activation memory: places chosen by lifetime, in one arena that a program's plans share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runtime_shim.device.free_list import FreeList
+from runtime_shim.device.limits import Limits
+from runtime_shim.device.memory import Allocation, Pool
+from runtime_shim.planning.planner import Dispatch
+from runtime_shim.tensor import Scratch, Storage
+from serialization.errors import DeviceMemoryError
+from serialization.rounding import round_up
+
+
+@dataclass(frozen=True)
+class Layout:
+    places: dict[Storage, tuple[int, int]]
+    """Each activation's chunk, and its offset there."""
+    chunk_bytes: list[int]
+    """There is more than one chunk only past the device's largest allocation."""
+
+
+def lay_out(
+    dispatches: Sequence[Dispatch],
+    inputs: Sequence[Storage],
+    outputs: Sequence[Storage],
+    limits: Limits,
+) -> Layout:
+    """Give activations places. Two share memory only if no dispatch lies in both lifetimes."""
+    uses = [inputs, *([w.storage for w in d.windows if w] for d in dispatches), outputs]
+    last_use = {storage: step for step, storages in enumerate(uses) for storage in storages}
+    chunks: list[FreeList] = []
+    layout = Layout({}, [])
+    for step, storages in enumerate(uses):
+        sizes = {
+            storage: round_up(max(storage.nbytes, 1), limits.alignment)
+            for storage in storages
+            if isinstance(storage, Scratch)
+        }
+        for storage, size in sizes.items():
+            index = 0
+            while storage not in layout.places:
+                if index == len(chunks):
+                    chunks.append(FreeList(max(limits.max_allocation_bytes, size)))
+                    layout.chunk_bytes.append(0)
+                if (offset := chunks[index].take(size)) is not None:
+                    layout.places[storage] = index, offset
+                    layout.chunk_bytes[index] = max(layout.chunk_bytes[index], offset + size)
+                index += 1
+        for storage, size in sizes.items():
+            if last_use[storage] == step:
+                index, offset = layout.places[storage]
+                chunks[index].give(offset, size)
+    return layout
+
+
+class Arena:
+    """As large as the largest plan so far. Plans run one at a time, so all can use it."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._chunks: dict[int, Allocation] = {}
+        self.generation = 0
+        """Changes when a chunk moves, which makes every recording stale."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.size for chunk in self._chunks.values())
+
+    def reserve(self, layout: Layout) -> None:
+        # A driver that shares the host's memory may promise more than exists, and then be killed.
+        if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._pool.heap_bytes:
+            raise DeviceMemoryError(
+                f"the activations need {sum(layout.chunk_bytes):,} bytes, and the device has "
+                f"{self._pool.heap_bytes:,}; use a smaller batch or shorter inputs"
+            )
+        for index, size in enumerate(layout.chunk_bytes):
+            if index in self._chunks and self._chunks[index].size < size:
+                self.generation += 1
+                self._pool.free(self._chunks.pop(index))
+            if index not in self._chunks:
+                self._chunks[index] = self._pool.allocate(size)
+
+    def find(self, layout: Layout, storage: Storage) -> Allocation:
+        index, offset = layout.places[storage]
+        return self._chunks[index].part(offset, storage.nbytes)

@@ -1,0 +1,1 @@
+"""What vkpte stores in a .pte beyond ExecuTorch's schema."""

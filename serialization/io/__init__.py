@@ -1,0 +1,1 @@
+"""Byte ranges, atomic files, and the encodings that every format builds on."""

@@ -1,0 +1,91 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from serialization.errors import FileError
+from serialization.io.byte_range import StrPath
+
+
+class AtomicGroup:
+    """Files that replace their targets only once all are written, in the order of writing.
+
+    Each keeps the mode of the file that it replaces. A symbolic link is replaced and not followed,
+    since what it points to may be shared, as in Hugging Face's cache.
+    """
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Path, Path]] = []
+
+    @contextlib.contextmanager
+    def write(self, path: StrPath) -> Iterator[BinaryIO]:
+        target = Path(path)
+        if target.exists() and not target.is_file():
+            raise FileError(f"{target}: cannot write: it exists and is not a regular file")
+        temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
+        # Listed before it exists, so that an interrupt cannot come between the two.
+        self._pending.append((temporary, target))
+        with _reporting(target), open(temporary, "xb", opener=partial(_open_like, target)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def __enter__(self) -> "AtomicGroup":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                for temporary, target in self._pending:
+                    with _reporting(target):
+                        os.replace(temporary, target)
+        finally:
+            for temporary, _target in self._pending:
+                with contextlib.suppress(OSError):
+                    temporary.unlink()
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` when the block ends without an error."""
+    with AtomicGroup() as group, group.write(path) as file:
+        yield file
+
+
+def check_target(path: Path) -> None:
+    """For the start of long work, whose result would otherwise be lost to a wrong path."""
+    if path.is_dir():
+        raise FileError(f"{path}: cannot write: it is a folder")
+    if not path.parent.is_dir():
+        raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
+
+
+def _open_like(old: Path, path: str, flags: int) -> int:
+    """Create `path` with the mode of `old`, and with its owner as far as that is permitted."""
+    if not old.exists():
+        return os.open(path, flags, 0o666)
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    descriptor = os.open(path, flags, mode)
+    if os.name == "posix":
+        # Anyone may choose among their own groups, but only root may give a file away.
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.fchown(descriptor, *owner)
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            os.fchmod(descriptor, mode)
+    return descriptor
+
+
+@contextlib.contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{path}: cannot write: {error.strerror or error}") from None

@@ -1,0 +1,1 @@
+"""What ExecuTorch's C++ runtime runs, and where it is wrong."""

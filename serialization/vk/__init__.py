@@ -1,0 +1,1 @@
+"""The Vulkan delegate's blob, and the graph inside it."""
