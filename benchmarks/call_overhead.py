@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,18 +22,23 @@ def main() -> None:
     program.run(x)
 
     # The same command buffer, through the driver's C functions alone.
-    ((plan,),) = [delegate._plans.values() for delegate in program._engine.delegates]
-    queue, info = program._engine.device.queue, plan._segments[0]._recording._submit
-    fences = queue._idle_fences[0]
+    with program.internals() as internals:
+        queue = internals.engine.device.queue
+    with mock.patch.object(queue, "submit", wraps=queue.submit) as submit:
+        program.run(x)
+    (info,) = submit.call_args.args
+    handle = vk.vkGetDeviceQueue(queue.device, internals.engine.device.adapter.queue_family, 0)
+    fences = vk.ffi.new("VkFence[]", [vk.vkCreateFence(queue.device, vk.VkFenceCreateInfo(), None)])
 
     def bare() -> None:
         vk.lib.vkResetFences(queue.device, 1, fences)
-        vk.lib.vkQueueSubmit(queue._handle, 1, info, fences[0])
+        vk.lib.vkQueueSubmit(handle, 1, info, fences[0])
         vk.lib.vkWaitForFences(queue.device, 1, fences, 1, 10**9)
 
     calls = (lambda: program.run(x), bare)
     turns = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(25)]
     whole, driver = (statistics.median(times) for times in zip(*turns, strict=True))
+    vk.vkDestroyFence(queue.device, fences[0], None)
     print(
         f"run(): {whole:.0f} µs; the driver alone: {driver:.0f} µs; ours: {whole - driver:.0f} µs"
     )

@@ -78,7 +78,8 @@ class Method:
     def execute(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs are torch tensors if torch is loaded and no input is a numpy array."""
         name = self.metadata.name()
-        outputs = self._program._run(tuple(inputs), {}, name, by_capacity=True)
+        with self._program.internals() as internals:
+            outputs = internals.run(name, tuple(inputs), {}, by_capacity=True)
         torch = sys.modules.get("torch")
         if any(isinstance(value, np.ndarray) for value in inputs):
             torch = None

@@ -13,7 +13,8 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.interpreter import Interpreter, check_operators
-from runtime_shim.inputs import Binder, Signature, as_array, signature_of
+from runtime_shim.inputs import Binder, Signature, signature_of
+from runtime_shim.internals import Internals
 from serialization import FormatError, InputError, UnsupportedError, pte
 from serialization.debug_info import layer_of
 from serialization.model import Model, Source, find_method
@@ -64,9 +65,8 @@ class Program:
         self._model = model
         self._lock = threading.RLock()
         self._closed = False
-        self._engine: Engine | None = None
+        self._internals = Internals(model)
         self._host = HostData(model, verify)
-        self._methods: dict[str, tuple[Binder, Interpreter]] = {}
         self._signatures: dict[str, Signature] = {}
         self._objects = _Objects(model, verify)
         try:
@@ -76,7 +76,7 @@ class Program:
                 # Imported here so that a program without delegates needs no Vulkan loader.
                 from runtime_shim.execution import engine
 
-                self._engine = engine.Engine(
+                self._internals.engine = engine.Engine(
                     model.data,
                     device=device,
                     verify=verify,
@@ -109,7 +109,7 @@ class Program:
         """A snapshot of memory use and of the work done so far."""
         from runtime_shim.execution.engine import EngineStats
 
-        with self._open():
+        with self.internals():
             return self._engine.stats() if self._engine else EngineStats()
 
     def signature(self, method: str = "forward") -> Signature:
@@ -118,7 +118,8 @@ class Program:
 
     def run(self, /, *inputs: Any, method: str = "forward", **named: Any) -> list[np.ndarray]:
         """Run a method on flat inputs, given by position or by name. The outputs are yours."""
-        return self._run(inputs, named, method)
+        with self.internals() as internals:
+            return internals.run(method, inputs, named)
 
     def run_on_device(
         self, /, *inputs: Any, method: str = "forward", **named: Any
@@ -127,32 +128,12 @@ class Program:
 
         A method with work on the CPU has its outputs there, and returns them as numpy arrays.
         """
-        return self._run(inputs, named, method, keep=True)
-
-    def _run(
-        self,
-        inputs: tuple[Any, ...],
-        named: dict[str, Any],
-        method: str,
-        by_capacity: bool = False,
-        keep: bool = False,
-    ) -> list[Any]:
-        with self._open():
-            binder, interpreter = self._find(method)
-            arguments = binder.arrange(inputs, named)
-            converted = binder.convert(arguments, by_capacity)
-            if interpreter.layout.changed_inputs:
-                binder.refuse_aliases(interpreter.layout.changed_inputs, arguments)
-            outputs, changed = interpreter.run(converted, keep)
-        for position, value in zip(interpreter.layout.changed_inputs, changed, strict=True):
-            target = as_array(arguments[position])
-            if target.flags.writeable and target.shape == value.shape:
-                np.copyto(target, value, casting="unsafe")
-        return outputs
+        with self.internals() as internals:
+            return internals.run(method, inputs, named, on_device=True)
 
     def prepare(self, method: str | None = None) -> None:
         """Plan and compile one method, or all, for the largest shapes. No weight is read."""
-        with self._open():
+        with self.internals():
             for interpreter in self._select(method):
                 interpreter.prepare()
                 for delegate in interpreter.delegates:
@@ -163,7 +144,7 @@ class Program:
 
         `progress(done_bytes, total_bytes)` is called as each delegate's weights arrive.
         """
-        with self._open():
+        with self.internals():
             for interpreter in self._select(method):
                 interpreter.prepare()
                 for delegate in interpreter.delegates:
@@ -171,10 +152,21 @@ class Program:
 
     def reset(self) -> None:
         """Restore every mutable buffer to its initial value."""
-        with self._open():
+        with self.internals():
             if self._engine:
                 self._engine.reset()
             self._host.state.clear()
+
+    @contextlib.contextmanager
+    def internals(self) -> Iterator[Internals]:
+        """The hook for debuggers and other tools. Other threads wait until the block ends.
+
+        What it gives is not a stable interface, and may change between releases.
+        """
+        with self._lock:
+            if self._closed:
+                raise InputError(f"{self._model.origin}: the program is closed; load it again")
+            yield self._internals
 
     def close(self) -> None:
         """Release the device memory and the files. Closing twice is harmless."""
@@ -182,7 +174,7 @@ class Program:
             if self._closed:
                 return
             self._closed = True
-            self._methods.clear()
+            self._internals.methods.clear()
             self._host.release()
             with self._model:
                 if self._engine:
@@ -197,18 +189,13 @@ class Program:
     def __repr__(self) -> str:
         return f"<Program {self._model.origin!r} with methods {list(self._signatures)}>"
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:
-                raise InputError(f"{self._model.origin}: the program is closed; load it again")
-            yield
-
-    def _find(self, method: str) -> tuple[Binder, Interpreter]:
-        return self._methods[find_method(self._model, method).name]
+    @property
+    def _engine(self) -> "Engine | None":
+        return self._internals.engine
 
     def _select(self, method: str | None) -> list[Interpreter]:
-        return [self._find(name)[1] for name in (self._methods if method is None else [method])]
+        names = self._signatures if method is None else [method]
+        return [self._internals.interpreter(name) for name in names]
 
     def _add_method(self, method: pte.Method) -> None:
         label = f"{self._model.origin}: method {method.name!r}"
@@ -228,7 +215,7 @@ class Program:
                     )
         signature = signature_of(method, self._model.metadata.methods.get(method.name))
         self._signatures[method.name] = signature
-        self._methods[method.name] = (
+        self._internals.methods[method.name] = (
             Binder(method, signature, label, self._model.conditions(method)),
             Interpreter(method, delegates, self._engine, self._host, label),
         )

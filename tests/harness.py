@@ -63,3 +63,8 @@ def flip_a_bit(path, name):
         (byte,) = file.read(1)
         file.seek(offset)
         file.write(bytes([byte ^ 4]))
+
+
+def engine_of(program):
+    with program.internals() as internals:
+        return internals.engine

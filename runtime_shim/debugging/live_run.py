@@ -21,14 +21,15 @@ class LiveRun:
     ) -> None:
         flat = bind(program, method, inputs)
         self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
-        self.table = call_table(program._model, method)
-        self.origin = program._model.origin
+        with program.internals() as internals:
+            self.table = call_table(internals.model, method)
+            self.origin = internals.model.origin
+            delegates = internals.interpreter(method).delegates
         info, signature = program.device, program.methods[method]
         self.device = f"{info.name}, {info.driver}" if info else "CPU"
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = [spec.name for spec in signature.outputs]
         self._program = program
-        delegates = program._find(method)[1].delegates
         self.fuses = any(fused.absorbed for item in delegates for fused in fuse(item.graph))
         self.context = None
         """How many tokens a language model's cache holds."""

@@ -121,12 +121,13 @@ def profile(
     """
     if type(runs) is not int or runs < 1:
         raise InputError(f"runs is {runs!r}; give a whole number of at least 1")
-    flat, engine = bind(program, method, inputs), program._engine
+    flat = bind(program, method, inputs)
+    with program.internals() as internals:
+        engine, table = internals.engine, call_table(internals.model, method)
     clock = "gpu" if engine and engine.device.adapter.timestamp_ns else "host"
     result = Profile(method, engine.device_info.name if engine else "CPU", clock, runs)
     recorder = _Recorder(result)
     with harness(program, method, recorder.plan) as runner:
-        table = call_table(program._model, method)
         first, _ = recorder.run(runner, flat)
         setup = result.plan_seconds + result.compile_seconds + result.prepack_seconds
         timed = [recorder.run(runner, flat) for _ in range(runs)]

@@ -1,7 +1,7 @@
 """One delegate of a program: its graph, and a bounded cache of plans by input shapes."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,14 +19,21 @@ from serialization.vk.graph import SymInt, VkTensor
 
 MAX_PLANS = 8
 
+PlanMaker = Callable[[Graph, Shapes, Resources], Plan]
+
 
 class Delegate:
     def __init__(
-        self, graph: Graph, resources: Resources, peers: Sequence["Delegate"] = ()
+        self,
+        graph: Graph,
+        resources: Resources,
+        peers: Sequence["Delegate"] = (),
+        make_plan: PlanMaker | None = None,
     ) -> None:
         """`peers` are all the delegates of its program."""
         self.graph = graph
         self._peers = peers
+        self._make_plan = make_plan
         self._resources = resources
         self._schedule = fuse(graph)
         self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
@@ -67,6 +74,10 @@ class Delegate:
             if plan := self._largest_plan():
                 plan.prepack(progress)
                 self._resources.device.pipelines.save()
+
+    def with_plans(self, make_plan: PlanMaker) -> "Delegate":
+        """A copy that shares the weights, arena and state, and runs the plans of `make_plan`."""
+        return Delegate(self.graph, self._resources, self._peers, make_plan)
 
     def traces(self) -> list[Trace]:
         """Of the plans that have been made."""
@@ -112,7 +123,10 @@ class Delegate:
             self._plans.move_to_end(shapes)
         else:
             try:
-                plan = self._new_plan(shapes)
+                if self._make_plan:
+                    plan = self._make_plan(self.graph, shapes, self._resources)
+                else:
+                    plan = self._new_plan(shapes)
             except BudgetError as error:
                 budget = self._least_budget(shapes, error.piece_bytes)
                 raise InputError(f"{error}; give the program at least {budget:,} bytes") from None

@@ -3,9 +3,9 @@
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Pool
 from runtime_shim.device.tuning_cache import read_choices
+from runtime_shim.execution.arena import Arena
 from runtime_shim.execution.journal import Journal
 from runtime_shim.execution.status import Status
-from runtime_shim.planning.arena import Arena
 from runtime_shim.planning.planner import Planner
 from runtime_shim.weights.residency import Residency, SharedWeights, StreamedWeights
 

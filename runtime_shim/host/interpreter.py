@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,13 @@ from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 
 if TYPE_CHECKING:
-    from runtime_shim.execution.delegate import Delegate
+    from runtime_shim.execution.delegate import Delegate, PlanMaker
     from runtime_shim.execution.engine import Engine
 
 _TORCH_NAMESPACES = ("aten::", "quantized_decomposed::", "torchao::", "llama::")
+
+Watcher = Callable[[int], AbstractContextManager[object]]
+"""Takes an instruction's position, and returns a context that the instruction then runs in."""
 
 
 def torch_operators(method: pte.Method) -> list[str]:
@@ -63,19 +67,26 @@ class Interpreter:
         engine: "Engine | None",
         host: HostData,
         label: str,
+        watch: Watcher | None = None,
     ) -> None:
         self.delegates = delegates
         self.layout = Layout(method)
-        self._method = method
+        self.method = method
         self._engine = engine
         self._host = host
         self._journal = engine.journal if engine else Journal()
         self._label = label
         self._handed_over = self._fresh_outputs()
-        self._direct = self._direct_call()
+        self._watch: Watcher = watch or nullcontext
+        self._direct = None if watch else self._direct_call()
+
+    def instrumented(self, make_plan: "PlanMaker", watch: Watcher) -> "Interpreter":
+        """A copy for a tool, which shares the program's state. The tool closes its delegates."""
+        delegates = [delegate.with_plans(make_plan) for delegate in self.delegates]
+        return Interpreter(self.method, delegates, self._engine, self._host, self._label, watch)
 
     def prepare(self) -> None:
-        for name in torch_operators(self._method):
+        for name in torch_operators(self.method):
             _torch_kernel(name)
 
     def run(self, inputs: Sequence[Any], keep: bool = False) -> tuple[list[Any], list[np.ndarray]]:
@@ -90,7 +101,7 @@ class Interpreter:
         return results
 
     def _run(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Any], list[np.ndarray]]:
-        method = self._method
+        method = self.method
         if self._direct:
             delegate, sources, dtypes = self._direct
             results = delegate.run([inputs[at] for at in sources], dtypes if keep else None)
@@ -113,33 +124,38 @@ class Interpreter:
         return outputs, changed
 
     def _execute(self, frame: Frame) -> None:
-        steps, position = self._method.instructions, 0
+        position = 0
         for _ in range(MAX_INSTRUCTIONS_PER_RUN):
-            if position == len(steps):
+            if position == len(self.method.instructions):
                 return
-            step = steps[position]
-            position += 1
-            if isinstance(step, pte.DelegateCall):
-                self._call_delegate(step, frame)
-                continue
-            try:
-                match step:
-                    case pte.KernelCall():
-                        self._call_kernel(self._method.operators[step.operator], step.args, frame)
-                    case pte.Move():
-                        frame.write(step.target, frame.read(step.source))
-                    case pte.JumpFalse() if not np.all(frame.read(step.condition)):
-                        position = step.destination
-                    case pte.Free():
-                        frame.written.pop(self.layout.slots[step.value], None)
-            except VkpteError as error:
-                raise type(error)(f"{self._label}: {error}") from None
-            except Exception as error:
-                # Kernels reject bad data, such as an index out of range, with errors of any type.
-                raise self._failure(step, error) from error
+            with self._watch(position):
+                position = self._step(position, frame)
         raise UnsupportedError(
             f"{self._label}: stopped at the limit of {MAX_INSTRUCTIONS_PER_RUN} instructions"
         )
+
+    def _step(self, position: int, frame: Frame) -> int:
+        """Run one instruction, and return the position of the next."""
+        step = self.method.instructions[position]
+        if isinstance(step, pte.DelegateCall):
+            self._call_delegate(step, frame)
+            return position + 1
+        try:
+            match step:
+                case pte.KernelCall():
+                    self._call_kernel(self.method.operators[step.operator], step.args, frame)
+                case pte.Move():
+                    frame.write(step.target, frame.read(step.source))
+                case pte.JumpFalse() if not np.all(frame.read(step.condition)):
+                    return step.destination
+                case pte.Free():
+                    frame.written.pop(self.layout.slots[step.value], None)
+        except VkpteError as error:
+            raise type(error)(f"{self._label}: {error}") from None
+        except Exception as error:
+            # Kernels reject bad data, such as an index out of range, with errors of any type.
+            raise self._failure(step, error) from error
+        return position + 1
 
     def _call_delegate(self, step: pte.DelegateCall, frame: Frame) -> None:
         delegate = self.delegates[step.delegate]
@@ -164,7 +180,7 @@ class Interpreter:
                 frame.write(args[-1], result)
         elif name == cpu_numpy.APPEND_ROW:
             target, row, index = args
-            stack = self._method.values[target]
+            stack = self.method.values[target]
             if not isinstance(stack, pte.Tensor):
                 raise FormatError("a loop's result is not a tensor; the file is damaged")
             so_far = frame.written.get(self.layout.slots[target])
@@ -178,7 +194,7 @@ class Interpreter:
     def _failure(self, step: pte.Instruction, error: Exception) -> VkpteError:
         reason = first_line(error)
         if isinstance(step, pte.KernelCall):
-            name = self._method.operators[step.operator]
+            name = self.method.operators[step.operator]
             return InputError(f"{self._label}: {name} failed on the CPU: {reason}")
         return FormatError(f"{self._label}: {step} failed: {reason}")
 
@@ -208,7 +224,7 @@ class Interpreter:
 
     def _direct_call(self) -> "tuple[Delegate, list[int], list[np.dtype]] | None":
         """If one delegate turns the inputs into the outputs: it, which inputs, and what dtypes."""
-        method = self._method
+        method = self.method
         if len(method.instructions) != 1 or not isinstance(
             step := method.instructions[0], pte.DelegateCall
         ):
@@ -225,13 +241,13 @@ class Interpreter:
     def _fresh_outputs(self) -> list[bool]:
         """Which outputs come straight from a delegate, and so need no copy to be the caller's."""
         fresh: set[int] = set()
-        for step in self._method.instructions:
+        for step in self.method.instructions:
             if not isinstance(step, pte.DelegateCall):
-                return [False] * len(self._method.outputs)
+                return [False] * len(self.method.outputs)
             results = step.args[self.delegates[step.delegate].input_count :]
             fresh.update(self.layout.slots[index] for index in results)
         flags = []
-        for index in self._method.outputs:
+        for index in self.method.outputs:
             flags.append(self.layout.slots[index] in fresh)
             fresh.discard(self.layout.slots[index])
         return flags

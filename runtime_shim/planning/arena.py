@@ -1,14 +1,12 @@
-"""Activation memory: places chosen by lifetime, in one arena that a program's plans share."""
+"""Chooses each activation's place in the arena by its lifetime."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime_shim.device.free_list import FreeList
 from runtime_shim.device.limits import Limits
-from runtime_shim.device.memory import Allocation, Pool
 from runtime_shim.planning.planner import Dispatch
 from runtime_shim.tensor import Scratch, Storage
-from serialization.errors import DeviceMemoryError
 from serialization.rounding import round_up
 
 
@@ -52,35 +50,3 @@ def lay_out(
                 index, offset = layout.places[storage]
                 chunks[index].give(offset, size)
     return layout
-
-
-class Arena:
-    """As large as the largest plan so far. Plans run one at a time, so all can use it."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._chunks: dict[int, Allocation] = {}
-        self.generation = 0
-        """Changes when a chunk moves, which makes every recording stale."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(chunk.size for chunk in self._chunks.values())
-
-    def reserve(self, layout: Layout) -> None:
-        # A driver that shares the host's memory may promise more than exists, and then be killed.
-        if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._pool.heap_bytes:
-            raise DeviceMemoryError(
-                f"the activations need {sum(layout.chunk_bytes):,} bytes, and the device has "
-                f"{self._pool.heap_bytes:,}; use a smaller batch or shorter inputs"
-            )
-        for index, size in enumerate(layout.chunk_bytes):
-            if index in self._chunks and self._chunks[index].size < size:
-                self.generation += 1
-                self._pool.free(self._chunks.pop(index))
-            if index not in self._chunks:
-                self._chunks[index] = self._pool.allocate(size)
-
-    def find(self, layout: Layout, storage: Storage) -> Allocation:
-        index, offset = layout.places[storage]
-        return self._chunks[index].part(offset, storage.nbytes)

@@ -11,7 +11,7 @@ import runtime_shim
 from runtime_shim.debugging import profile
 from serialization import InputError
 from tests.export.checks import Model
-from tests.harness import DEVICES, load
+from tests.harness import DEVICES, engine_of, load
 from vulkan_backend import export
 
 ROWS, DEPTH, WIDTH = 24, 64, 32
@@ -49,7 +49,7 @@ def test_each_call_has_its_time_arithmetic_and_bytes(path, force):
 
 def test_a_queue_without_timestamps_is_timed_by_the_host(path, monkeypatch):
     with runtime_shim.load(path, memory_budget=1 << 20) as program:
-        device = program._engine.device
+        device = engine_of(program).device
         monkeypatch.setattr(device, "adapter", dataclasses.replace(device.adapter, timestamp_ns=0))
         result = profile(program, {"input": X}, runs=1)
         with pytest.raises(InputError, match="runs is 0"):

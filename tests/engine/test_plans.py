@@ -7,7 +7,7 @@ import vulkan_backend
 from runtime_shim.execution.delegate import MAX_PLANS
 from serialization import InputError
 from tests.comparing import assert_matches
-from tests.harness import Function, load
+from tests.harness import Function, engine_of, load
 
 
 def block(x, w):
@@ -44,7 +44,7 @@ def test_products_with_and_without_an_activation_share_a_pipeline(tmp_path):
     vulkan_backend.export(model, (x,), tmp_path / "m.pte")
     with load(tmp_path / "m.pte") as program:
         assert_matches(program.run(x), model(x))
-        ((trace,),) = [delegate.traces() for delegate in program._engine.delegates]
+        ((trace,),) = [delegate.traces() for delegate in engine_of(program).delegates]
     first, second = trace.dispatches
     assert first.kernel == second.kernel
 

@@ -10,7 +10,7 @@ from runtime_shim import tuning
 from runtime_shim.device.tuning_cache import add_choices, choices_path
 from runtime_shim.kernels import variants
 from tests.comparing import assert_matches
-from tests.harness import load
+from tests.harness import engine_of, load
 
 MODEL, X = nn.Sequential(nn.Linear(24, 20)).requires_grad_(False), torch.randn(9, 24)
 PROBLEM = "1x9x20x24 f32"
@@ -25,7 +25,7 @@ def path(tmp_path, monkeypatch):
 
 def shaders_of(program):
     assert_matches(program.run(X), MODEL(X))
-    (trace,) = program._engine.delegates[0].traces()
+    (trace,) = engine_of(program).delegates[0].traces()
     return {dispatch.kernel.shader for dispatch in trace.dispatches}
 
 
@@ -34,7 +34,7 @@ def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, vkp
     assert (result["problem"], result["wrong"]) == (PROBLEM, [])
     assert {"registers", "shared"} <= result["seconds"].keys()
     with load(path) as program:
-        device = program._engine.device
+        device = engine_of(program).device
         assert json.loads(choices_path(device).read_text()) == {PROBLEM: result["winner"]}
     add_choices(device, {PROBLEM: "shared"})
     with load(path) as program:

@@ -35,10 +35,11 @@ class Tuned:
 
 def tune(program: Program, progress: Callable[[int, int], None] | None = None) -> list[Tuned]:
     """Tune for the shapes that the program has run or prepared. Later loads use the winners."""
-    engine = program._engine
-    if engine is None:
-        return []
-    traces = [trace for delegate in engine.delegates for trace in delegate.traces()]
+    with program.internals() as internals:
+        engine = internals.engine
+        if engine is None:
+            return []
+        traces = [trace for delegate in engine.delegates for trace in delegate.traces()]
     products = {problem: product for t in traces for problem, product in t.products.items()}
     results = []
     for problem, product in products.items():

@@ -1,0 +1,68 @@
+"""The hook through which tools reach the inside of a loaded program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runtime_shim.host.interpreter import Interpreter
+from runtime_shim.inputs import Binder, as_array
+from serialization.model import Model, find_method
+
+if TYPE_CHECKING:
+    from runtime_shim.execution.engine import Engine
+
+
+@dataclass
+class Internals:
+    """The parts of a loaded program. `Program.internals()` lends them while it holds the lock.
+
+    The debuggers, the tuner and the `executorch.runtime` look-alike use this and nothing private.
+    To run a method on plans of its own, a tool calls `interpreter(method).instrumented(...)`.
+    """
+
+    model: Model
+    engine: "Engine | None" = None
+    """None if the program has no Vulkan delegate."""
+    methods: dict[str, tuple[Binder, Interpreter]] = field(default_factory=dict)
+
+    def interpreter(self, method: str) -> Interpreter:
+        return self._find(method)[1]
+
+    def bind(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """The method's flat inputs, checked and converted to its own dtypes."""
+        binder, _ = self._find(method)
+        return binder.convert(binder.arrange(inputs, named))
+
+    def run(
+        self,
+        method: str,
+        inputs: Sequence[Any],
+        named: Mapping[str, Any],
+        *,
+        by_capacity: bool = False,
+        on_device: bool = False,
+    ) -> list[Any]:
+        """Check the inputs, run the method, and write back the inputs that it changes.
+
+        Args:
+            by_capacity: accept a dynamic input of any shape that has no more elements than its
+                largest one, as ExecuTorch does.
+            on_device: return the outputs as `DeviceArray`s where that is possible.
+        """
+        binder, interpreter = self._find(method)
+        arguments = binder.arrange(inputs, named)
+        converted = binder.convert(arguments, by_capacity)
+        changed_inputs = interpreter.layout.changed_inputs
+        if changed_inputs:
+            binder.refuse_aliases(changed_inputs, arguments)
+        outputs, changed = interpreter.run(converted, on_device)
+        for position, value in zip(changed_inputs, changed, strict=True):
+            target = as_array(arguments[position])
+            if target.flags.writeable and target.shape == value.shape:
+                np.copyto(target, value, casting="unsafe")
+        return outputs
+
+    def _find(self, method: str) -> tuple[Binder, Interpreter]:
+        return self.methods[find_method(self.model, method).name]
