@@ -10,7 +10,6 @@ import numpy as np
 from serialization.errors import UnsupportedError
 from serialization.io.flatbuffer import Reader
 from serialization.limits import MAX_RANK, MAX_TENSOR_BYTES
-from serialization.vk.graph import VkDataType
 
 
 class ScalarType(IntEnum):
@@ -59,10 +58,6 @@ class ScalarType(IntEnum):
 _ITEMSIZES = {
     kind: next((bits // 8 for bits in (128, 64, 32, 16) if kind.name.endswith(str(bits))), 1)
     for kind in ScalarType
-}
-
-VK_SCALAR_TYPES: dict[VkDataType, ScalarType] = {
-    kind: ScalarType[kind.name.lower()] for kind in VkDataType if kind != VkDataType.UNSET
 }
 
 

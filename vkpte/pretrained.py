@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from serialization.errors import FileError, first_line
-from vkpte.file_kinds import mistaken_kind
-from vulkan_backend.quiet import quiet
+from vkpte.files.file_kinds import mistaken_kind
+from vulkan_backend.compat.quiet import quiet
 
 TOKENIZER_FILES = (
     "tokenizer*.json",

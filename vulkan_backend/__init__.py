@@ -2,7 +2,7 @@
 
 import vulkan_backend.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from vulkan_backend.exporter import export
-from vulkan_backend.optional_inputs import optional
+from vulkan_backend.frontend.optional_inputs import optional
 from vulkan_backend.partitioner import VulkanPartitioner
 from vulkan_backend.report import ExportReport
 

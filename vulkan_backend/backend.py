@@ -7,20 +7,20 @@ from torch.export import ExportedProgram
 from serialization.debug_info import DebugInfo
 from serialization.extras.conditions import GRAPH_PREFIX
 from serialization.vk.delegate_blob import BACKEND_ID
-from vulkan_backend.aliases import refuse_overlaps
-from vulkan_backend.compiler import compile_partition
-from vulkan_backend.executorch_api import (
+from vulkan_backend.compat.executorch_api import (
     BackendDetails,
     CompileSpec,
     PreprocessResult,
     named_data,
 )
-from vulkan_backend.findings import Findings
-from vulkan_backend.half_ranges import share_states
+from vulkan_backend.emit.provenance import describe_method
+from vulkan_backend.frontend.aliases import refuse_overlaps
+from vulkan_backend.frontend.half_ranges import share_states
+from vulkan_backend.fx.reader import Partition
+from vulkan_backend.fx.signature import read_signature, state_names
 from vulkan_backend.options import Options
-from vulkan_backend.provenance import describe_method
-from vulkan_backend.reader import Partition
-from vulkan_backend.signature import read_signature, state_names
+from vulkan_backend.partition.compiler import compile_partition
+from vulkan_backend.partition.findings import Findings
 
 
 class VkpteBackend(BackendDetails):

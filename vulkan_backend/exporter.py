@@ -19,25 +19,25 @@ from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.reader import read_pte
 from serialization.segments import Entry
 from serialization.stock.verdict import stock_verdict
-from vulkan_backend import executorch_api
-from vulkan_backend.aliases import refuse_overlaps
-from vulkan_backend.capture import as_arguments, capture
-from vulkan_backend.decompose import decompose
-from vulkan_backend.half_ranges import Float32Values, find_float32_values, share_states
-from vulkan_backend.host_program import host_program
-from vulkan_backend.interface import describe
-from vulkan_backend.lowering import lower
-from vulkan_backend.named_data import NamedData
+from vulkan_backend.compat import executorch_api
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.emit.host_program import host_program
+from vulkan_backend.emit.named_data import NamedData
+from vulkan_backend.emit.provenance import describe_method
+from vulkan_backend.frontend.aliases import refuse_overlaps
+from vulkan_backend.frontend.capture import as_arguments, capture
+from vulkan_backend.frontend.decompose import decompose
+from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
+from vulkan_backend.frontend.interface import describe
+from vulkan_backend.frontend.optional_inputs import stock_notes
+from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
+from vulkan_backend.frontend.size_conditions import size_conditions
+from vulkan_backend.fx.signature import read_signature, state_names, with_tied_names
 from vulkan_backend.notes import half_notes, quantisation_notes, training_notes, unchecked_notes
-from vulkan_backend.optional_inputs import stock_notes
 from vulkan_backend.options import Options
-from vulkan_backend.provenance import describe_method
-from vulkan_backend.quiet import quiet
+from vulkan_backend.partition.lowering import lower
+from vulkan_backend.partition.selection import Selection
 from vulkan_backend.report import ExportReport
-from vulkan_backend.selection import Selection
-from vulkan_backend.signature import read_signature, state_names, with_tied_names
-from vulkan_backend.size_branches import branches_that_matter, recorded_branches
-from vulkan_backend.size_conditions import size_conditions
 from vulkan_backend.stock.state import refuse_shared_buffers
 
 

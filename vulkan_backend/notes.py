@@ -8,12 +8,12 @@ import torch
 
 from serialization.extras.conditions import in_names
 from serialization.extras.metadata import MethodInfo
-from vulkan_backend.compiler import Compiled
-from vulkan_backend.constant import SMALL_BYTES
-from vulkan_backend.half_ranges import Float32Values
-from vulkan_backend.ir import Tensor
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.ir.constant import SMALL_BYTES
+from vulkan_backend.ir.graph import Tensor
 from vulkan_backend.options import GROUP_SIZE, Options
-from vulkan_backend.quantisation import GROUP_STEP
+from vulkan_backend.partition.compiler import Compiled
+from vulkan_backend.quantise.blocks import GROUP_STEP
 
 _NAMED = 3
 _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")

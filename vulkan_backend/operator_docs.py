@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from serialization.vk.operator_names import short_name
-from vulkan_backend.nodes import dtype_name
+from vulkan_backend.fx.nodes import dtype_name
+from vulkan_backend.fx.support import DTYPES, MAX_ELEMENTS, MAX_RANK
 from vulkan_backend.operators import OPERATORS
-from vulkan_backend.support import DTYPES, MAX_ELEMENTS, MAX_RANK
 
 _PAGE = """\
 # Operators

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 
 from serialization.errors import InputError
-from vulkan_backend.executorch_api import CompileSpec
-from vulkan_backend.quantisation import GROUP_STEP
+from vulkan_backend.compat.executorch_api import CompileSpec
+from vulkan_backend.quantise.blocks import GROUP_STEP
 
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")

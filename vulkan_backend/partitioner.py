@@ -7,22 +7,22 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from serialization.errors import InputError
-from vulkan_backend import nodes
 from vulkan_backend.backend import BackendId
-from vulkan_backend.compile_options import read_selection
-from vulkan_backend.decompose import kept_operators
-from vulkan_backend.executorch_api import (
+from vulkan_backend.compat.executorch_api import (
     DelegationSpec,
     Partitioner,
     PartitionResult,
     alignment_spec,
 )
-from vulkan_backend.findings import Findings, observe_by_source
-from vulkan_backend.half_ranges import Float32Values
+from vulkan_backend.frontend.decompose import kept_operators
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import Signature, read_signature, user_inputs
 from vulkan_backend.options import Options
-from vulkan_backend.selection import Selection
-from vulkan_backend.signature import Signature, read_signature, user_inputs
-from vulkan_backend.stages import assign_stages, is_gpu, is_size
+from vulkan_backend.partition.compile_options import read_selection
+from vulkan_backend.partition.findings import Findings, observe_by_source
+from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.stages import assign_stages, is_gpu, is_size
 from vulkan_backend.stock.state import can_prepack
 
 _TAG = "delegation_tag"

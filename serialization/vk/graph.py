@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from serialization.dtypes import ScalarType
+
 NAMED_OFFSET = 2**64 - 1
 """The offset of a constant whose bytes are in the named data map."""
 
@@ -24,6 +26,11 @@ class VkDataType(IntEnum):
     FLOAT64 = 6
     INT64 = 7
     UNSET = 127
+
+
+VK_SCALAR_TYPES: dict[VkDataType, ScalarType] = {
+    kind: ScalarType[kind.name.lower()] for kind in VkDataType if kind != VkDataType.UNSET
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,13 @@
 
 import math
 
-from serialization.dtypes import VK_SCALAR_TYPES, check_shape
+from serialization.dtypes import check_shape
 from serialization.io.byte_range import ByteRange
 from serialization.io.flatbuffer import Reader, Table
 from serialization.limits import MAX_CALLS, MAX_LIST_DEPTH, MAX_VALUES
 from serialization.vk.graph import (
     DEFAULT_TAG,
+    VK_SCALAR_TYPES,
     BoolList,
     DoubleList,
     IntList,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import runtime_shim
-from vkpte.bench import bandwidth
+from vkpte.bench.roofline import bandwidth
 
 
 @pytest.fixture(autouse=True)

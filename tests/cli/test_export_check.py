@@ -22,7 +22,7 @@ from tests.models.checkpoints import bert, save, tokenizer
 from vkpte.causal import methods
 from vkpte.checking import check
 from vkpte.sources import load_source
-from vulkan_backend import quantisation
+from vulkan_backend.quantise import blocks
 
 pytestmark = pytest.mark.usefixtures("folder")
 SHARDED = ["--weights", "m.ptd", "--shard-size", "16KiB"]
@@ -78,8 +78,8 @@ def test_rounding_passes_and_a_fault_does_not(options, operator, factor, most, v
 
 
 def test_a_wrong_quantiser_is_not_its_own_judge(vkpte, monkeypatch):
-    right = quantisation._scales
-    monkeypatch.setattr(quantisation, "_scales", lambda *args, **kw: right(*args, **kw) / 2)
+    right = blocks._scales
+    monkeypatch.setattr(blocks, "_scales", lambda *args, **kw: right(*args, **kw) / 2)
     assert_refused(vkpte, "more than rounding explains", "base.pt2", "--quantize", "int4")
 
 

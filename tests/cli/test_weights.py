@@ -6,7 +6,7 @@ import pytest
 
 import runtime_shim
 from serialization.pte.ptd import Entry, write_ptd
-from vkpte.weight_files import open_weights
+from vkpte.files.weight_files import open_weights
 
 pytestmark = pytest.mark.usefixtures("folder")
 BACKBONE_BYTES = 64 * 128 * 4

@@ -12,7 +12,7 @@ from runtime_shim.operators import OPERATORS, canonical_name
 from serialization.model import Model
 from vkpte.debugging import compare
 from vulkan_backend import export
-from vulkan_backend.half_ranges import Float32Values
+from vulkan_backend.frontend.half_ranges import Float32Values
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[red]"
 

@@ -20,7 +20,7 @@ from vkpte.debugging import compare
 from vkpte.debugging.evaluation import Evaluation
 from vkpte.debugging.metrics import measure
 from vulkan_backend import VulkanPartitioner, export
-from vulkan_backend.decompose import decompose
+from vulkan_backend.frontend.decompose import decompose
 
 rn = torch.randn
 

@@ -21,7 +21,7 @@ from tests.language import tiny
 from vkpte.bench.models import build
 from vkpte.debugging import compare
 from vulkan_backend import export
-from vulkan_backend.decompose import decompose
+from vulkan_backend.frontend.decompose import decompose
 
 
 def small_resnet():

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from vkpte.bench import bandwidth
 from vkpte.bench.llama_shapes import build
+from vkpte.bench.roofline import bandwidth
 
 
 @pytest.mark.parametrize(("name", "count"), [("llama-1b", 1235814400), ("llama-3b", 3212749824)])

@@ -18,8 +18,9 @@ from runtime_shim.execution.engine import Engine
 from serialization import ByteRange, NamedDataMap
 from tests.comparing import as_numpy, assert_matches
 from tests.operators.cases import floats, ints
-from vulkan_backend import builder, ir
-from vulkan_backend.constant import Constant
+from vulkan_backend.emit import builder
+from vulkan_backend.ir import graph as ir
+from vulkan_backend.ir.constant import Constant
 
 I8, U8 = torch.int8, torch.uint8
 CASES = []

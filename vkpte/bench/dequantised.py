@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vulkan_backend.options import GROUP_SIZE
-from vulkan_backend.quantisation import dequantised_matrix
+from vulkan_backend.quantise.blocks import dequantised_matrix
 
 
 def dequantised(model: Any, kind: str, group_size: int = GROUP_SIZE) -> Any:

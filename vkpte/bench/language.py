@@ -18,9 +18,9 @@ from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
 from serialization.extras.generation import METHOD
 from vkpte.bench.dequantised import dequantised
-from vkpte.bench.hot_kernels import hot_kernels
 from vkpte.bench.models import PRETRAINED
-from vkpte.bench.runner_process import RunnerProcess
+from vkpte.bench.roofline.hot_kernels import hot_kernels
+from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
 from vkpte.causal import checkpoint, export_causal
 from vkpte.causal.widening import in_float32

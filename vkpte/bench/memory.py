@@ -16,8 +16,8 @@ from serialization.io.atomic import atomic_write
 from serialization.model import Model
 from vkpte.bench import llama_shapes, rss
 from vkpte.bench.workers import in_fresh_process
+from vkpte.files.weight_files import weights_of
 from vkpte.output import size_text
-from vkpte.weight_files import weights_of
 
 MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "mlp-160x2048")
 _TRIVIAL = "mlp-1x8"

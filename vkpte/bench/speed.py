@@ -17,10 +17,11 @@ import torch
 import runtime_shim
 import vulkan_backend
 from serialization import VkpteError
-from vkpte.bench import models, ncnn_conversion
-from vkpte.bench.hot_kernels import Ceilings, hot_kernels
-from vkpte.bench.runner_process import RunnerProcess
-from vkpte.bench.runners import STOCK_LIBRARY
+from vkpte.bench import models
+from vkpte.bench.roofline.hot_kernels import Ceilings, hot_kernels
+from vkpte.bench.runtimes import ncnn_conversion
+from vkpte.bench.runtimes.runner_process import RunnerProcess
+from vkpte.bench.runtimes.runners import STOCK_LIBRARY
 
 MODELS = ("mlp", "resnet-50", "minilm", "vit", "distilgpt2")
 TOLERANCE = 1e-3

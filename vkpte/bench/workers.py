@@ -19,8 +19,8 @@ from runtime_shim.generation.decoder import Decoder
 from runtime_shim.inputs import arrange
 from serialization import VkpteError
 from serialization.extras.generation import METHOD, SETTINGS
-from vkpte.arrays import made_up, read_inputs, write_arrays
 from vkpte.bench import llama_shapes, rss
+from vkpte.files.arrays import made_up, read_inputs, write_arrays
 
 _SAMPLE_S = 0.004
 _PROMPT_TOKENS, _STEPS = 16, 4

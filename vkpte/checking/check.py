@@ -18,9 +18,9 @@ from vkpte.checking.references import Call, Reference
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
-from vkpte.weight_files import Weight, open_weights
+from vkpte.files.weight_files import Weight, open_weights
+from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.options import GROUP_SIZE, Options
-from vulkan_backend.quiet import quiet
 
 _BUDGET = 512 * 2**20
 

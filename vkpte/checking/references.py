@@ -13,8 +13,8 @@ from torch.utils import _pytree
 from serialization.extras.generation import METHOD
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
-from vulkan_backend import nodes
-from vulkan_backend.optional_inputs import is_optional
+from vulkan_backend.frontend.optional_inputs import is_optional
+from vulkan_backend.fx import nodes
 
 _PROMPT = 24
 _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}

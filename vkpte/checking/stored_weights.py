@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from serialization.dtypes import ScalarType
-from vkpte.weight_files import Weight
-from vulkan_backend.quantisation import dequantised_matrix
+from vkpte.files.weight_files import Weight
+from vulkan_backend.quantise.blocks import dequantised_matrix
 
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.

@@ -47,10 +47,11 @@ def speed(
     as_json: Json = False,
 ) -> None:
     """Time models on Vulkan beside eager PyTorch and other runtimes, and check their answers."""
-    from vkpte.bench import language, ncnn_conversion
+    from vkpte.bench import language
     from vkpte.bench import speed as harness
-    from vkpte.bench.hot_kernels import Ceilings
     from vkpte.bench.machine import describe_machine
+    from vkpte.bench.roofline.hot_kernels import Ceilings
+    from vkpte.bench.runtimes import ncnn_conversion
 
     machine = describe_machine(device)
     if not (models or language_models):

@@ -13,7 +13,6 @@ from runtime_shim.inputs import arrange, signature_of
 from serialization import InputError
 from serialization.model import Model, find_method
 from vkpte import debugging
-from vkpte.arrays import read_inputs
 from vkpte.commands.options import (
     Data,
     Device,
@@ -26,6 +25,7 @@ from vkpte.commands.options import (
 )
 from vkpte.debugging import Comparison, Error, Row
 from vkpte.debugging.comparing import flat_inputs
+from vkpte.files.arrays import read_inputs
 from vkpte.output import note, print_json, print_table, progress, say
 from vkpte.reports import Page, Section, write_page
 from vkpte.reports.sentences import memory_lines, output_lines, time_lines, verdict_line

@@ -12,13 +12,13 @@ import typer
 
 from serialization import ByteRange, ExportError, InputError
 from serialization.extras.generation import TOKENIZER
-from vkpte.arrays import read_inputs, split_item
 from vkpte.checking.verdict import Verdict
 from vkpte.commands.options import Inputs, Json, ShardSize
+from vkpte.files.arrays import read_inputs, split_item
+from vkpte.files.overwriting import check_kind, check_weights_kept, is_among
+from vkpte.files.staging import Staging
+from vkpte.files.weight_files import open_weights
 from vkpte.output import note, print_json, progress, say
-from vkpte.overwriting import check_kind, check_weights_kept, is_among
-from vkpte.staging import Staging
-from vkpte.weight_files import open_weights
 
 if TYPE_CHECKING:
     from vkpte.checking.check import Check
@@ -186,7 +186,7 @@ def _load_plain(source: str, shapes: dict[str, Any], is_stock: bool) -> _Job:
     import vulkan_backend
     from vkpte.checking.references import for_module, for_program
     from vkpte.sources import load_source
-    from vulkan_backend.optional_inputs import is_optional
+    from vulkan_backend.frontend.optional_inputs import is_optional
 
     loaded = load_source(source, **shapes)
     for line in loaded.notes:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from serialization import InputError
-from vkpte.overwriting import check_kind
+from vkpte.files.overwriting import check_kind
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 

@@ -10,7 +10,6 @@ import runtime_shim
 from runtime_shim import debugging
 from runtime_shim.debugging.calls import CPU, call_table
 from serialization.model import Model
-from vkpte.arrays import made_up, read_arguments
 from vkpte.commands.options import (
     Data,
     Device,
@@ -22,6 +21,7 @@ from vkpte.commands.options import (
     Pte,
     check_writable,
 )
+from vkpte.files.arrays import made_up, read_arguments
 from vkpte.output import note, print_json, print_table, progress, say, size_text
 from vkpte.reports import Page, Section, write_page, write_trace
 from vkpte.reports.perfetto import rates

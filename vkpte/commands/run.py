@@ -10,7 +10,6 @@ import typer
 
 import runtime_shim
 from runtime_shim import debugging
-from vkpte.arrays import check_destination, read_arguments, write_arrays
 from vkpte.commands.options import (
     Data,
     Device,
@@ -22,6 +21,7 @@ from vkpte.commands.options import (
     Verify,
     check_writable,
 )
+from vkpte.files.arrays import check_destination, read_arguments, write_arrays
 from vkpte.output import note, print_json, print_table, progress, say, size_text
 
 _PREVIEW = 5

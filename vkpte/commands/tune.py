@@ -4,8 +4,8 @@ import dataclasses
 
 import runtime_shim
 from runtime_shim import tuning
-from vkpte.arrays import read_arguments
 from vkpte.commands.options import Data, Device, Inputs, Json, Method, Pte
+from vkpte.files.arrays import read_arguments
 from vkpte.output import note, print_json, print_table, progress, say
 
 

@@ -12,11 +12,11 @@ from serialization import InputError
 from serialization.model import Model
 from serialization.named_data import is_digest
 from serialization.pte.ptd import is_ptd
-from vkpte import weight_files, weight_moves
 from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
+from vkpte.files import weight_files, weight_moves
+from vkpte.files.overwriting import is_among
+from vkpte.files.weight_files import Weight, open_weights
 from vkpte.output import note, print_json, print_table, progress, say, size_text
-from vkpte.overwriting import is_among
-from vkpte.weight_files import Weight, open_weights
 
 app = typer.Typer(no_args_is_help=True, help="List, split out, embed, merge and diff weights.")
 

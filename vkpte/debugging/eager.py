@@ -20,14 +20,15 @@ from serialization.debug_info import Operation
 from vkpte.debugging.alignment import align, piece_of, without_prefix, wrapper_prefix
 from vkpte.debugging.evaluation import Evaluation, Rewrite
 from vkpte.debugging.reference import Pass, Subject
-from vulkan_backend import nodes, provenance
-from vulkan_backend.decompose import decompose
-from vulkan_backend.interface import describe
-from vulkan_backend.lowering import prepared
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.emit import provenance
+from vulkan_backend.frontend.decompose import decompose
+from vulkan_backend.frontend.interface import describe
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import read_signature
 from vulkan_backend.options import GROUP_SIZE
-from vulkan_backend.quantisation import dequantised_matrix
-from vulkan_backend.quiet import quiet
-from vulkan_backend.signature import read_signature
+from vulkan_backend.partition.lowering import prepared
+from vulkan_backend.quantise.blocks import dequantised_matrix
 
 aten = torch.ops.aten
 

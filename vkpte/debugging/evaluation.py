@@ -10,8 +10,8 @@ from torch.fx.node import map_arg
 
 from serialization import InputError
 from serialization.errors import first_line
-from vulkan_backend import nodes
-from vulkan_backend.threads import one_thread
+from vulkan_backend.fx import nodes
+from vulkan_backend.quantise.threads import one_thread
 
 Rewrite = Callable[[list[Any]], None]
 """Changes a call's positional arguments before it runs."""

@@ -15,8 +15,8 @@ from vkpte.debugging.eager import EagerReference, as_tensor
 from vkpte.debugging.nesting import is_nested
 from vkpte.debugging.reference import Subject
 from vkpte.sources import load_source
-from vulkan_backend.capture import capture
-from vulkan_backend.quiet import quiet
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.frontend.capture import capture
 
 
 def eager_reference(model: Any, subject: Subject, structure: Any = None) -> EagerReference:

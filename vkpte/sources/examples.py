@@ -9,7 +9,7 @@ from torch.utils import _pytree
 from serialization.errors import InputError
 from vkpte.sources.made_up import Tensors, is_sequence, made_up_inputs
 from vkpte.sources.preprocessors import Preprocessors
-from vulkan_backend.quiet import quiet
+from vulkan_backend.compat.quiet import quiet
 
 _SAME = 1e-4
 """Of an output's largest value, how far two ways to compute it may round apart."""

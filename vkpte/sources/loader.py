@@ -13,12 +13,12 @@ from torch.export import Dim
 
 from serialization.errors import FileError, FormatError, InputError, first_line
 from serialization.io.byte_range import StrPath
-from vkpte.file_kinds import mistaken_kind
+from vkpte.files.file_kinds import mistaken_kind
 from vkpte.sources.examples import Examples, make_examples
 from vkpte.sources.head import load_with_head
 from vkpte.sources.made_up import Tensors, is_sequence
 from vulkan_backend import optional
-from vulkan_backend.quiet import quiet
+from vulkan_backend.compat.quiet import quiet
 
 # Tracing takes a dynamic size to be at least 2, so it fixes one whose bound is 2 as well.
 _LEAST_BOUND = 3

@@ -1,7 +1,7 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
-from vulkan_backend.half_ranges import Float32Values
-from vulkan_backend.ir import Graph, Tensor
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.ir.graph import Graph, Tensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
@@ -12,11 +12,11 @@ from vulkan_backend.passes.half import narrow_to_half
 from vulkan_backend.passes.identities import own_outputs, remove_identities
 from vulkan_backend.passes.linear import matmul_to_linear
 from vulkan_backend.passes.narrow_weights import read_narrow_weights
-from vulkan_backend.passes.quantise import quantise_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
-from vulkan_backend.passes.torchao_weights import lower_torchao
-from vulkan_backend.quantisation import Quantised
+from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.quantise.layers import quantise_weights
+from vulkan_backend.quantise.torchao_weights import lower_torchao
 
 
 def run(graph: Graph, options: Options, float32: Float32Values) -> list[tuple[Tensor, Quantised]]:

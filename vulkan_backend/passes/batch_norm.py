@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.constant import SMALL_BYTES, Constant
-from vulkan_backend.ir import Call, Graph, Tensor, derived, is_constant
+from vulkan_backend.ir.constant import SMALL_BYTES, Constant
+from vulkan_backend.ir.graph import Call, Graph, Tensor, derived, is_constant
 
 _NORM = "aten._native_batch_norm_legit_no_training.default"
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")

@@ -3,7 +3,7 @@
 import torch
 
 from serialization.vk.operator_names import BFLOAT16_BITS
-from vulkan_backend.ir import Call, Graph, Tensor, is_constant
+from vulkan_backend.ir.graph import Call, Graph, Tensor, is_constant
 from vulkan_backend.passes.identities import CASTS
 
 

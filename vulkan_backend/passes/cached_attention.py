@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir import Call, Graph, Tensor
+from vulkan_backend.ir.graph import Call, Graph, Tensor
 
 
 def fuse_cached_attention(graph: Graph) -> None:

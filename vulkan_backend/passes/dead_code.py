@@ -1,6 +1,6 @@
 """Drop the calls that no result depends on. Unused inputs stay: the caller still passes them."""
 
-from vulkan_backend.ir import Graph
+from vulkan_backend.ir.graph import Graph
 
 
 def remove_dead_code(graph: Graph) -> None:

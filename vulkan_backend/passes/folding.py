@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from serialization.errors import ExportError, first_line
-from vulkan_backend.constant import SMALL_BYTES, Constant
-from vulkan_backend.ir import Call, Graph, Tensor, Value, is_constant, map_values
+from vulkan_backend.ir.constant import SMALL_BYTES, Constant
+from vulkan_backend.ir.graph import Call, Graph, Tensor, Value, is_constant, map_values
 
 # A large result is a recipe that holds all of its steps at once while it is computed.
 _MAX_DEPTH = 8

@@ -17,9 +17,15 @@ from typing import Any
 import torch
 
 from serialization.vk.graph import CHECKS_HALVES
-from vulkan_backend.constant import SMALL_BYTES
-from vulkan_backend.half_ranges import HALF_MAX, HALF_TINY, KEPT_ELEMENTS, Float32Values, peak
-from vulkan_backend.ir import Call, Graph, Size, Tensor, is_constant
+from vulkan_backend.frontend.half_ranges import (
+    HALF_MAX,
+    HALF_TINY,
+    KEPT_ELEMENTS,
+    Float32Values,
+    peak,
+)
+from vulkan_backend.ir.constant import SMALL_BYTES
+from vulkan_backend.ir.graph import Call, Graph, Size, Tensor, is_constant
 from vulkan_backend.operators import family
 from vulkan_backend.passes.identities import CASTS
 

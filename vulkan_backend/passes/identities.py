@@ -1,6 +1,6 @@
 """Remove the calls that change nothing, and put back the few that the boundary needs."""
 
-from vulkan_backend.ir import Call, Graph, Tensor, copy_call
+from vulkan_backend.ir.graph import Call, Graph, Tensor, copy_call
 
 CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _COPIES = (

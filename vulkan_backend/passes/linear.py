@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from vulkan_backend.constant import SMALL_BYTES
-from vulkan_backend.ir import Call, Graph, Tensor, Value, derived, is_constant
+from vulkan_backend.ir.constant import SMALL_BYTES
+from vulkan_backend.ir.graph import Call, Graph, Tensor, Value, derived, is_constant
 
 
 def matmul_to_linear(graph: Graph) -> None:

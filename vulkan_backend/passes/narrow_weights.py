@@ -2,7 +2,7 @@
 
 import torch
 
-from vulkan_backend.ir import Graph, is_constant
+from vulkan_backend.ir.graph import Graph, is_constant
 from vulkan_backend.passes.identities import CASTS
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vulkan_backend.ir import Call, Graph, Tensor, is_constant
+from vulkan_backend.ir.graph import Call, Graph, Tensor, is_constant
 
 _MUL = "aten.mul.Tensor"
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vulkan_backend.ir import Call, Graph, Tensor
+from vulkan_backend.ir.graph import Call, Graph, Tensor
 
 _MUL = "aten.mul.Tensor"
 

@@ -2,9 +2,9 @@
 
 from serialization.stock.calls import GUARDED
 from serialization.vk.graph import VkGraph
-from vulkan_backend import builder
-from vulkan_backend.blob import Blob
-from vulkan_backend.ir import Graph
+from vulkan_backend.emit import builder
+from vulkan_backend.emit.blob import Blob
+from vulkan_backend.ir.graph import Graph
 from vulkan_backend.options import Options
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.stock.fusion import fuse_clamps

@@ -2,7 +2,7 @@
 
 import math
 
-from vulkan_backend.ir import Graph
+from vulkan_backend.ir.graph import Graph
 
 
 def fuse_clamps(graph: Graph) -> None:

@@ -4,14 +4,23 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from serialization.errors import ExportError
-from vulkan_backend.ir import Call, Graph, Size, Tensor, Value, copy_call, is_constant, map_values
+from vulkan_backend.ir.graph import (
+    Call,
+    Graph,
+    Size,
+    Tensor,
+    Value,
+    copy_call,
+    is_constant,
+    map_values,
+)
 from vulkan_backend.options import Options
 from vulkan_backend.passes.folding import computable, fold
 from vulkan_backend.stock.narrow_integers import COMPARISONS, wrapped
 from vulkan_backend.stock.rules import RULES
-from vulkan_backend.stock.shapes import cast
 from vulkan_backend.stock.storage import HELD, stored, unholdable
-from vulkan_backend.stock.writer import Refused, Writer
+from vulkan_backend.stock.writing.shapes import cast
+from vulkan_backend.stock.writing.writer import Refused, Writer
 
 
 def rewrite(

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from serialization.dtypes import VK_SCALAR_TYPES
-from serialization.vk.graph import VkGraph, VkTensor
+from serialization.vk.graph import VK_SCALAR_TYPES, VkGraph, VkTensor
 from serialization.vk.operator_names import PREPACK
 
 

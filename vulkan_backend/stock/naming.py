@@ -9,8 +9,8 @@ from torch.fx import Node
 from serialization.stock.calls import judge, operands
 from serialization.vk.graph import VkGraph
 from serialization.vk.operator_names import PREFIX
-from vulkan_backend import nodes, sizes
-from vulkan_backend.ir import Call, Tensor
+from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.ir.graph import Call, Tensor
 
 
 def prefix_own_forms(built: VkGraph, chain: Sequence[Call], sources: Iterable[Node]) -> None:

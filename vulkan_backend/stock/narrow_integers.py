@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend import nodes
-from vulkan_backend.editing import insert_call
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.editing import insert_call
 from vulkan_backend.operators import family
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ import torch
 from serialization.errors import ExportError
 from serialization.stock.kernels import KERNELS
 from serialization.vk.operator_names import PREPACK
-from vulkan_backend.ir import Call, Graph, Tensor, copy_call
+from vulkan_backend.ir.graph import Call, Graph, Tensor, copy_call
 from vulkan_backend.options import Options
 from vulkan_backend.stock.storage import needs_texture, oversize, takes_raw
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Mapping
 from torch.fx import Node
 
 from serialization.errors import ExportError
-from vulkan_backend import nodes
-from vulkan_backend.constant import identity
-from vulkan_backend.signature import Signature
-from vulkan_backend.stages import Stages
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import Signature
+from vulkan_backend.ir.constant import identity
+from vulkan_backend.partition.stages import Stages
 
 
 def refuse_shared_buffers(

@@ -5,8 +5,8 @@ import math
 import torch
 
 from serialization.stock.kernels import KERNELS
-from vulkan_backend.ir import Tensor
-from vulkan_backend.nodes import dtype_name
+from vulkan_backend.fx.nodes import dtype_name
+from vulkan_backend.ir.graph import Tensor
 from vulkan_backend.options import Options
 
 BUFFER_BYTES = 1 << 27

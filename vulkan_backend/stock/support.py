@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend import nodes, sizes
-from vulkan_backend.constant import Constant
-from vulkan_backend.ir import Call, Tensor
+from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.fx.reader import declare, evaluator
+from vulkan_backend.ir.constant import Constant
+from vulkan_backend.ir.graph import Call, Tensor
 from vulkan_backend.operators import DEQUANTISE, family
 from vulkan_backend.options import Options
-from vulkan_backend.reader import declare, evaluator
 from vulkan_backend.stock.legalise import narrowed, rewrite
 from vulkan_backend.stock.naming import can_resize
 from vulkan_backend.stock.storage import unholdable
-from vulkan_backend.stock.writer import Refused, Writer
+from vulkan_backend.stock.writing.writer import Refused, Writer
 
 
 def refusal(node: Node, options: Options, constants: Collection[Node] = ()) -> str | None:

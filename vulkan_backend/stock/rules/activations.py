@@ -3,11 +3,19 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir import Size, Tensor
-from vulkan_backend.stock.arithmetic import I32, add, compare, keeping_nan, mul, unary, where
+from vulkan_backend.ir.graph import Size, Tensor
 from vulkan_backend.stock.rules.pointwise import bounded, operand
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.writer import Writer
+from vulkan_backend.stock.writing.arithmetic import (
+    I32,
+    add,
+    compare,
+    keeping_nan,
+    mul,
+    unary,
+    where,
+)
+from vulkan_backend.stock.writing.writer import Writer
 
 # logit(normal_cdf(x)) / x in powers of x squared, highest first. GELU comes within 1e-7.
 _LOGIT = (

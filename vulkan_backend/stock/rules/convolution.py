@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir import Size, Tensor, is_constant
-from vulkan_backend.stock.arithmetic import add, working
+from vulkan_backend.ir.graph import Size, Tensor, is_constant
 from vulkan_backend.stock.rules.products import linear, matmul
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing.arithmetic import add, working
+from vulkan_backend.stock.writing.shapes import (
     along,
     cast,
     fixed,
@@ -24,7 +24,7 @@ from vulkan_backend.stock.shapes import (
     take,
     unfold,
 )
-from vulkan_backend.stock.writer import Dim, Refused, Writer
+from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
 # Its kernels keep a weight in a 2D texture, whose sides phones limit to this.
 _WEIGHT_EXTENT = 16384

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir import Tensor, is_constant
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock import rows
-from vulkan_backend.stock.arithmetic import BOOL, F32, I32, compare, where
+from vulkan_backend.ir.graph import Tensor, is_constant
 from vulkan_backend.stock.rules.reductions import widened
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing import rows
+from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare, where
+from vulkan_backend.stock.writing.shapes import (
     along,
     arange,
     cast,
@@ -24,7 +24,7 @@ from vulkan_backend.stock.shapes import (
     with_an_axis,
     with_rank,
 )
-from vulkan_backend.stock.writer import Dim, Refused, Writer
+from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
 _MAX_PAIRS = 1 << 22
 

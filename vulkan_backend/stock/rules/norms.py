@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from vulkan_backend.ir import Tensor, is_constant
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock.arithmetic import F32, add, mul, sub, unary
-from vulkan_backend.stock.rows import as_rows, below_peak, fits_rows, mean, softmax, total
+from vulkan_backend.ir.graph import Tensor, is_constant
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import along, cast, rank, reshape, swap, with_an_axis
-from vulkan_backend.stock.writer import Dim, Writer
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, unary
+from vulkan_backend.stock.writing.rows import as_rows, below_peak, fits_rows, mean, softmax, total
+from vulkan_backend.stock.writing.shapes import along, cast, rank, reshape, swap, with_an_axis
+from vulkan_backend.stock.writing.writer import Dim, Writer
 
 
 def _along_last(w: Writer, x: Tensor, axis: int) -> Tensor:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir import Size, Tensor
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock.arithmetic import BOOL, F32, I32, compare, unary, where, working
+from vulkan_backend.ir.graph import Size, Tensor
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import as_tensor, cast, rank
-from vulkan_backend.stock.writer import Refused, Writer
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare, unary, where, working
+from vulkan_backend.stock.writing.shapes import as_tensor, cast, rank
+from vulkan_backend.stock.writing.writer import Refused, Writer
 
 _NATIVE = "cos exp hardshrink hardswish leaky_relu log10 rsqrt sigmoid sin sqrt tan"
 _WRONG_POWERS = "its powers are wrong for integers, and for a base that is not positive"

@@ -8,13 +8,23 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from vulkan_backend.ir import Size, Tensor
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock.arithmetic import F32, I32, compare, where, working
-from vulkan_backend.stock.rows import place_of
+from vulkan_backend.ir.graph import Size, Tensor
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import along, arange, cast, fixed, gather, pad, rank, reshape, take
-from vulkan_backend.stock.writer import Dim, Refused, Writer
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing.arithmetic import F32, I32, compare, where, working
+from vulkan_backend.stock.writing.rows import place_of
+from vulkan_backend.stock.writing.shapes import (
+    along,
+    arange,
+    cast,
+    fixed,
+    gather,
+    pad,
+    rank,
+    reshape,
+    take,
+)
+from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
 Windows = list[Sequence[int]]
 """For each output along one axis, the positions that it reads. Padding lies outside the axis."""

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir import Size, Tensor, is_constant
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock.arithmetic import BOOL, F32, add, compare, mul, where, working
-from vulkan_backend.stock.rows import any_of, softmax
+from vulkan_backend.ir.graph import Size, Tensor, is_constant
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing.arithmetic import BOOL, F32, add, compare, mul, where, working
+from vulkan_backend.stock.writing.rows import any_of, softmax
+from vulkan_backend.stock.writing.shapes import (
     arange,
     as_tensor,
     cast,
@@ -18,7 +18,7 @@ from vulkan_backend.stock.shapes import (
     reshape,
     swap,
 )
-from vulkan_backend.stock.writer import Dim, Writer, bound
+from vulkan_backend.stock.writing.writer import Dim, Writer, bound
 
 
 def as_matrix(w: Writer, x: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 from torch.nn import functional
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
-from vulkan_backend.ir import Tensor, derived, is_constant
-from vulkan_backend.quantisation import expand, nibbles
-from vulkan_backend.stock.arithmetic import F32, add, mul, sub, working
+from vulkan_backend.ir.graph import Tensor, derived, is_constant
+from vulkan_backend.quantise.blocks import expand, nibbles
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, working
+from vulkan_backend.stock.writing.shapes import (
     cast,
     cat,
     pad,
@@ -22,7 +22,7 @@ from vulkan_backend.stock.shapes import (
     take,
     with_rank,
 )
-from vulkan_backend.stock.writer import Writer, bound
+from vulkan_backend.stock.writing.writer import Writer, bound
 
 # So many fit a texture on every device. In a buffer, its int8 weights lose their signs.
 _INT8_COLUMNS = 16384

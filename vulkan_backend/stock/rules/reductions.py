@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vulkan_backend.ir import Size, Tensor
-from vulkan_backend.stock import arithmetic as ar
-from vulkan_backend.stock import rows
-from vulkan_backend.stock.arithmetic import BOOL, F32, I32, compare
+from vulkan_backend.ir.graph import Size, Tensor
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing import arithmetic as ar
+from vulkan_backend.stock.writing import rows
+from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare
+from vulkan_backend.stock.writing.shapes import (
     arange,
     as_tensor,
     cast,
@@ -19,7 +19,7 @@ from vulkan_backend.stock.shapes import (
     swap,
     with_an_axis,
 )
-from vulkan_backend.stock.writer import Refused, Writer
+from vulkan_backend.stock.writing.writer import Refused, Writer
 
 _MAX_SORTED = 1024
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from vulkan_backend.ir import Tensor
+from vulkan_backend.ir.graph import Tensor
 from vulkan_backend.stock.rules.registry import RULES
-from vulkan_backend.stock.writer import Dim, Writer
+from vulkan_backend.stock.writing.writer import Dim, Writer
 
 
 def _size(w: Writer, x: Tensor, axis: int) -> Dim:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir import Size, Tensor
-from vulkan_backend.stock import shapes
-from vulkan_backend.stock.arithmetic import F32, add, mul
+from vulkan_backend.ir.graph import Size, Tensor
 from vulkan_backend.stock.rules.registry import rule
-from vulkan_backend.stock.shapes import (
+from vulkan_backend.stock.writing import shapes
+from vulkan_backend.stock.writing.arithmetic import F32, add, mul
+from vulkan_backend.stock.writing.shapes import (
     as_tensor,
     cast,
     expand,
@@ -23,7 +23,7 @@ from vulkan_backend.stock.shapes import (
     swap,
     take,
 )
-from vulkan_backend.stock.writer import Dim, Refused, Writer, bound
+from vulkan_backend.stock.writing.writer import Dim, Refused, Writer, bound
 
 
 @rule("alias_copy clone _to_copy dim_order_ops._clone_dim_order dim_order_ops._to_dim_order_copy")

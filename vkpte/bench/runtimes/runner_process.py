@@ -1,0 +1,72 @@
+"""A runtime in a process of its own, since a peer may abort, and start-up needs a fresh one."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serialization import VkpteError
+from vkpte.bench.runtimes.runners import RUNNERS
+
+
+class RunnerProcess:
+    """Times are taken inside the process, so passing arrays to it is no part of them."""
+
+    def __init__(self, runtime: str, **options: Any) -> None:
+        self._runtime = runtime
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self.started = time.perf_counter()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, runtime],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        self.load_seconds, self.note = self._call("load", options)
+
+    def run(
+        self, inputs: Sequence[np.ndarray], method: str = "forward"
+    ) -> tuple[float, list[np.ndarray]]:
+        return self._call("run", {"method": method, "inputs": inputs})
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(OSError), self._log:
+            self._process.communicate()
+
+    def _call(self, action: str, arguments: dict[str, Any]) -> tuple[float, Any]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(pickle.dumps((action, arguments)))
+            self._process.stdin.flush()
+            seconds, result = pickle.load(self._process.stdout)
+        except (OSError, EOFError):
+            status = self._process.wait()
+            self._log.seek(0)
+            lines = self._log.read().strip().splitlines() or [f"it ended with {status}"]
+            self.close()
+            raise VkpteError(f"{self._runtime} cannot {action} the model: {lines[-1]}") from None
+        return seconds, result
+
+
+def _serve(runtime: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Peers print their logs.
+    runner = RUNNERS[runtime]()
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        action, arguments = pickle.load(sys.stdin.buffer)
+        started = time.perf_counter()
+        result = getattr(runner, action)(**arguments)
+        replies.write(pickle.dumps((time.perf_counter() - started, result)))
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

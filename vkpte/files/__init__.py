@@ -1,0 +1,1 @@
+"""The files that commands read and write: arrays, weights, and safe replacement of outputs."""

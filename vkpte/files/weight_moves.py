@@ -1,0 +1,120 @@
+"""Moves weights between .pte and .ptd files. Each blob is checked against its key on the way."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from serialization import InputError
+from serialization.debug_info import debug_keys
+from serialization.extras.metadata import METADATA_KEY
+from serialization.io.atomic import atomic_write
+from serialization.model import Model
+from serialization.named_data import promised_digest
+from serialization.pte.file_set import split_into_shards, write_files
+from serialization.pte.ptd import write_ptd
+from serialization.pte.writer import rewrite_pte
+from serialization.segments import Entry
+from vkpte.files.overwriting import check_kind, check_weights_kept, replaces
+from vkpte.files.weight_files import Weight, open_weights, weights_of
+
+Progress = Callable[[int, int], None]
+
+
+def write_weights(
+    path: Path, weights: Iterable[Weight], sources: Iterable[Path], progress: Progress
+) -> list[Weight]:
+    """Write a .ptd that holds each key once, and return what it holds."""
+    unique: dict[str, Weight] = {}
+    for weight in weights:
+        first = unique.setdefault(weight.key, weight)
+        if first is not weight and first.digest != weight.digest:
+            assert first.blob and weight.blob
+            raise InputError(
+                f"{first.blob.origin} and {weight.blob.origin} hold different data under the key "
+                f"{weight.key!r}, so they cannot share a file"
+            )
+    content = list(unique.values())
+    check_weights_kept(path, content, sources)
+    with atomic_write(path) as file:
+        write_ptd(file, _entries(content, progress))
+    return content
+
+
+def embed(model: Model, output: Path, progress: Progress) -> list[Weight]:
+    weights = _weights_to_rewrite(model, output)
+    with atomic_write(output) as file:
+        rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
+    return weights
+
+
+def split(
+    model: Model,
+    output: Path,
+    weights_path: Path,
+    bases: Sequence[Path],
+    shard_bytes: int | None,
+    progress: Progress,
+) -> tuple[list[Weight], list[Path]]:
+    """Move the weights that no base holds into .ptd files. Returns both."""
+    weights = {weight.key: weight for weight in _weights_to_rewrite(model, output)}
+    held: set[str] = set()
+    for base in bases:
+        with open_weights(base) as theirs:
+            held |= {w.key for w in theirs if w.key in weights and _serves(w, weights[w.key])}
+    moved = [weight for key, weight in weights.items() if key not in held]
+    shards = split_into_shards(weights_path, _entries(moved, progress), shard_bytes)
+    paths = list(shards)
+    everything = [os.path.realpath(path) for path in (output, *paths, *dict.fromkeys(bases))]
+    if len(set(everything)) < len(everything):
+        raise InputError(f"{output}, {weights_path} and each base must be different files")
+    sources = [Path(item.file.origin) for item in model.data_files]
+    in_place = replaces(output, Path(model.origin))
+    for path, entries in shards.items():
+        content = [weights[entry.key] for entry in entries]
+        check_weights_kept(path, content, sources, output, weights if in_place else ())
+    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards)
+    return moved, paths
+
+
+def _weights_to_rewrite(model: Model, output: Path) -> list[Weight]:
+    check_kind(output, ".pte")
+    model.require_data()
+    model.check_constants()  # Or the new seal would vouch for old damage.
+    return weights_of(model)
+
+
+def _serves(theirs: Weight, ours: Weight) -> bool:
+    """Whether a base's blob, which is checked here, has the bytes that our key stands for."""
+    return theirs.digest == (promised_digest(ours.key) or ours.digest)
+
+
+def _top_level(model: Model, data_files: Sequence[Path]) -> list[Entry]:
+    metadata = dataclasses.replace(model.metadata, data_files=[path.name for path in data_files])
+    names = {info.key: [name] for name, info in metadata.objects.items()}
+    others = [
+        Weight(key, names.get(key, []), None, model.data[key].size, model.data[key])
+        for key in (*names, *debug_keys(model))
+    ]
+    return [*_entries(others, lambda *_: None), Entry.of(METADATA_KEY, metadata.to_bytes())]
+
+
+def _entries(weights: Sequence[Weight], progress: Progress) -> list[Entry]:
+    total, done = sum(weight.size for weight in weights), 0
+
+    def entry(weight: Weight) -> Entry:
+        def write(file: BinaryIO) -> None:
+            nonlocal done
+            assert weight.blob
+            digest = hashlib.sha256()
+            for chunk in weight.blob.chunks():
+                digest.update(chunk)
+                done += file.write(chunk)
+                progress(done, total)
+            weight.check(digest.hexdigest())
+
+        return Entry(weight.key, weight.size, write, weight.layout)
+
+    return [entry(weight) for weight in weights]

@@ -1,0 +1,208 @@
+"""Everything that we use of ExecuTorch, and the only file that touches its private modules."""
+
+import hashlib
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
+from torch.fx.traceback import NodeSource
+from torch.utils._pytree import tree_map_only
+
+from serialization.segments import ALIGNMENT
+from serialization.vk.delegate_blob import BACKEND_ID
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.emit.blob import Blob
+from vulkan_backend.fx import nodes
+
+with quiet():
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
+    from executorch.exir._serialize._cord import FileBackedData
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+    from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+    from executorch.exir.delegate import executorch_call_delegate
+    from executorch.exir.dialects._ops import ops
+    from executorch.exir.lowered_backend_module import LoweredBackendModule
+    from executorch.exir.passes import MemoryPlanningPass
+    from executorch.exir.program._program import _generate_edge_program
+    from executorch.exir.tensor import (
+        TensorSpec,
+        contiguous_stride_from_shape,
+        dim_order_from_stride,
+    )
+    from executorch.exir.tracer import _default_decomposition_table
+    from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+__all__ = [
+    "BackendDetails",
+    "CompileSpec",
+    "DelegationSpec",
+    "PartitionResult",
+    "Partitioner",
+    "PreprocessResult",
+    "executorch_call_delegate",
+]
+
+HOST_VERIFIER = EXIREdgeDialectVerifier(
+    EdgeCompileConfig(_check_ir_validity=False), class_only=True
+)
+"""Accepts delegate calls, and operators outside Core ATen."""
+
+
+_KEEP_LAYOUT = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+
+
+class _BlobData(FileBackedData):
+    """The store takes only bytes or files. This is a "file" that is the model's own memory."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._finalizer = blob, None
+
+    def __deepcopy__(self, memo: object) -> "_BlobData":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self.to_bytes(),)
+
+    def __len__(self) -> int:
+        return self._blob.size
+
+    def prefix(self, size: int) -> bytes:
+        return (self._blob.head if size <= len(self._blob.head) else self.to_bytes())[:size]
+
+    def sha256(self) -> bytes:
+        return bytes.fromhex(self._blob.key)
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        self._blob.write(buffer)
+        return buffer.getvalue()
+
+    def write_to_file(self, outfile: IO[bytes]) -> None:
+        self._blob.write(outfile)
+
+
+def named_data(blobs: Iterable[Blob], objects: Iterable[bytes] = ()) -> Any:
+    """The blobs in the form that `preprocess` returns them, without a copy."""
+    store = NamedDataStore()
+    for blob in blobs:
+        store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.constant.tag)
+    for content in objects:
+        store.add_named_data(hashlib.sha256(content).hexdigest(), content, ALIGNMENT)
+    return store.get_named_data_store_output()
+
+
+def alignment_spec() -> CompileSpec:
+    """An empty compile spec that makes the .pte's flatbuffer end on a 16-byte boundary.
+
+    ExecuTorch aligns each blob relative to the first segment, which with `segment_alignment=1`
+    starts where the flatbuffer ends. A flatbuffer is padded to its most strictly aligned vector,
+    and the builder gives a numpy vector its dtype's alignment.
+    """
+    return CompileSpec("align", np.empty(0, np.longdouble))
+
+
+def core_decompositions() -> Any:
+    """The decompositions that ExecuTorch applies on the way to the edge dialect."""
+    return _default_decomposition_table()
+
+
+class _Results:
+    """Stands for a delegate's program. ExecuTorch's passes run that only to learn its shapes."""
+
+    def __init__(self, examples: list[Any]) -> None:
+        self.examples = examples
+        self.graph = torch.fx.Graph()
+        self.graph.output((None,) * len(examples))
+
+    def module(self) -> Any:
+        def fresh(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+        return lambda *_: tree_map_only(torch.Tensor, fresh, self.examples)
+
+
+def lowered_module(payload: bytes, examples: list[Any]) -> torch.nn.Module:
+    """The target of a delegate call whose results look like `examples`."""
+    return LoweredBackendModule(_Results(examples), BACKEND_ID, payload, [])
+
+
+def can_emit(op: Any) -> bool:
+    """Whether a .pte can call this operator: its kernel calls are all to out variants."""
+    namespace, name = op._schema.name.split("::")
+    packet = getattr(getattr(ops.edge, namespace), f"{name}_copy" if op.is_view else name)
+    try:
+        getattr(packet, op._overloadname).to_out_variant()
+    except (RuntimeError, AssertionError):
+        return False
+    return True
+
+
+def to_edge(program: ExportedProgram) -> ExportedProgram:
+    """Bring an already decomposed program's CPU operators into the edge dialect."""
+    for module in nodes.graph_modules(program.graph_module):
+        for node in module.graph.nodes:
+            node.meta.setdefault("from_node", [NodeSource(node)])
+            if node.target in _KEEP_LAYOUT and _is_permuted(nodes.example(node).stride()):
+                node.update_kwarg("memory_format", torch.contiguous_format)
+    return _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+
+
+def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
+    """The .pte of programs whose delegates are already in place, without named data."""
+    edge = EdgeProgramManager(
+        dict(programs), compile_config=EdgeCompileConfig(_check_ir_validity=False)
+    )
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=_MemoryPlanning(), emit_mutable_buffer_names=True
+    )
+    with _delegates_have_effects():
+        return bytes(edge.to_executorch(config).buffer)
+
+
+class _MemoryPlanning(MemoryPlanningPass):
+    def run(self, graph_module: Any, graph_signature: Any = None) -> Any:
+        _declare_in_rows(graph_module)
+        try:
+            return super().run(graph_module, graph_signature)
+        except AssertionError as error:
+            # A method that returns no tensor fails a check made after planning.
+            if str(error) != "graph_output_allocated not set":
+                raise
+            return PassResult(graph_module, True)
+
+
+def _declare_in_rows(module: Any) -> None:
+    """A C++ kernel refuses a permuted result, or writes it in rows all the same."""
+    for node in nodes.all_calls(module):
+        for spec in nodes.leaves(node.meta.get("spec")):
+            if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):
+                spec.stride = contiguous_stride_from_shape(spec.shape)
+                spec.dim_order = tuple(range(len(spec.shape)))
+
+
+def _is_permuted(strides: Any) -> bool:
+    """Whether a layout is neither contiguous nor channels-last, the two that ExecuTorch knows.
+
+    Tracing gives such layouts to `nonzero` and the FFTs, and to all that follows from them.
+    """
+    order = dim_order_from_stride(strides)
+    return order not in (tuple(range(len(order))), (0, 2, 3, 1), (0, 2, 3, 4, 1))
+
+
+@contextmanager
+def _delegates_have_effects() -> Iterator[None]:
+    """A delegate that only updates its state has no users, and must not be removed as dead."""
+    effects = torch.fx.node._side_effectful_functions
+    added = {executorch_call_delegate} - effects
+    effects |= added
+    try:
+        yield
+    finally:
+        effects -= added

@@ -1,0 +1,74 @@
+"""`run_decompositions`, without its fixed cost.
+
+The public method patches and restores the kernels of about 900 composite operators on each call,
+which is four fifths of a small model's export. Nearly all are patched to do what they do anyway.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.export import ExportedProgram
+from torch.export import exported_program as internals
+from torch.fx import GraphModule
+
+from vulkan_backend.compat.executorch_api import core_decompositions
+from vulkan_backend.frontend.decomposition_rules import RULES
+from vulkan_backend.fx import nodes
+
+
+@cache
+def core_rules() -> dict[Any, Any]:
+    return dict(core_decompositions().items()) | RULES
+
+
+@cache
+def _composite_rules() -> dict[Any, Any]:
+    return internals._split_decomp_table_to_cia_and_python_decomp(dict(core_rules()))[0]
+
+
+def retrace(
+    program: ExportedProgram, kept: Collection[Any], extra: Mapping[Any, Any]
+) -> ExportedProgram:
+    """Functionalise, and apply the core rules and `extra` to all but the `kept` operators."""
+    core, composite = core_rules(), _composite_rules()
+    called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
+    patched = {
+        op: internals._special_op_to_preserve_cia if op in kept else rule
+        for op, rule in composite.items()
+        if op in called or op in kept or op in RULES or op not in core
+    }
+    plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
+    decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
+    with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", _drop_final_copies):
+        return decompose(
+            program,
+            cia_to_decomp=patched,
+            python_decomp_table=plain | dict(extra),
+            joint_loss_index=None,
+            decompose_custom_triton_ops=False,
+        )
+
+
+def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:
+    """Lets a buffer's new value be what was copied into it, where that is the same tensor.
+
+    torch's own pass does so even if the copy casts or broadcasts. It also lets one node be the new
+    value of two buffers, which its verifier then refuses.
+    """
+    results = module.graph.output_node()
+    with module._set_replace_hook(signature.get_replace_hook()):
+        for node in results.all_input_nodes:
+            updates = signature.buffers_to_mutate | signature.parameters_to_mutate
+            if node.name not in updates or node.target is not torch.ops.aten.copy.default:
+                continue
+            source = node.args[1]
+            before, after = nodes.example(source), nodes.example(node)
+            same = isinstance(before, torch.Tensor) and before.dtype == after.dtype
+            if same and str(before.shape) == str(after.shape) and source.name not in updates:
+                node.replace_all_uses_with(source)
+                module.graph.erase_node(node)
+    module.recompile()
+    return module, signature

@@ -1,0 +1,88 @@
+"""Wrap a lowered method's host graph as the ExportedProgram that ExecuTorch emits."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as gs
+from torch.fx import Node
+from torch.utils._pytree import tree_structure
+
+from vulkan_backend.compat import executorch_api
+from vulkan_backend.emit.named_data import NamedData
+from vulkan_backend.emit.storable import refuse_unstorable
+from vulkan_backend.fx import nodes
+from vulkan_backend.partition.lowering import Lowered
+
+_EXTERNAL = "vkpte"
+
+
+def host_program(original: ExportedProgram, lowered: Lowered, data: NamedData) -> ExportedProgram:
+    """Flat inputs, flat outputs, and only the weights that CPU operators read."""
+    module, signature = lowered.module, lowered.signature
+    input_specs, state_dict, inputs = [], {}, {}
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    for node, spec in zip(placeholders, original.graph_signature.input_specs, strict=True):
+        node.target = node.name
+        if isinstance(example := nodes.example(node), torch.Tensor):
+            with example.fake_mode:
+                node.meta["val"] = torch.empty(example.shape, dtype=example.dtype)
+        if spec.kind == gs.InputKind.USER_INPUT:
+            inputs[spec.arg.name] = node.name
+            constant = isinstance(spec.arg, gs.ConstantArgument)
+            arg = gs.ConstantArgument(node.name, spec.arg.value) if constant else _argument(node)
+            input_specs.append(gs.InputSpec(spec.kind, arg, None))
+        elif node.users or node in signature.updates:
+            weight = signature.weights[node]
+            name = weight.name
+            if weight.mutable:
+                node.meta["et_init_buffer"] = True
+            elif key := data.add_cpu_tensor(weight):
+                name, node.meta["constant_tag"] = key, _EXTERNAL
+            state_dict[name] = weight.tensor.detach().contiguous()
+            input_specs.append(gs.InputSpec(gs.InputKind.BUFFER, _argument(node), name, True))
+        else:
+            module.graph.erase_node(node)
+
+    output_specs = [
+        gs.OutputSpec(
+            gs.OutputKind.BUFFER_MUTATION, _argument(update), signature.weights[node].name
+        )
+        for node, update in signature.updates.items()
+    ]
+    kinds = (gs.OutputKind.USER_INPUT_MUTATION, gs.OutputKind.USER_OUTPUT)
+    specs = [spec for spec in original.graph_signature.output_specs if spec.kind in kinds]
+    for spec, result in zip(specs, signature.outputs, strict=True):
+        output_specs.append(gs.OutputSpec(spec.kind, _argument(result), inputs.get(spec.target)))
+
+    refuse_unstorable(module)
+    module.recompile()
+    returned = sum(spec.kind == gs.OutputKind.USER_OUTPUT for spec in specs)
+    flat = tree_structure(((0,) * len(inputs), {})), tree_structure((0,) * returned)
+    program = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=gs.ExportGraphSignature(input_specs, output_specs),
+        state_dict=state_dict,
+        range_constraints=original.range_constraints,
+        module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *flat))],
+        verifiers=[executorch_api.HOST_VERIFIER],
+    )
+    if lowered.cpu_operators:
+        program = executorch_api.to_edge(program)
+    for spec in program.graph_signature.output_specs:
+        # ExecuTorch writes both kinds back, but returns a mutated input as one more output.
+        if spec.kind == gs.OutputKind.USER_INPUT_MUTATION:
+            spec.kind = gs.OutputKind.BUFFER_MUTATION
+    return program
+
+
+def _argument(result: Any) -> Any:
+    if not isinstance(result, Node):
+        return gs.ConstantArgument("", result)
+    kinds = {
+        torch.SymInt: gs.SymIntArgument,
+        torch.SymFloat: gs.SymFloatArgument,
+        torch.SymBool: gs.SymBoolArgument,
+    }
+    return kinds.get(type(nodes.example(result)), gs.TensorArgument)(result.name)

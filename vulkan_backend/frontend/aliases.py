@@ -1,0 +1,116 @@
+"""Buffers that share memory with other tensors while the model writes to them.
+
+One tensor under several names is honoured. A write to part of another tensor is refused.
+"""
+
+import copy
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from serialization.errors import ExportError
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import Signature, Weight, read_signature
+from vulkan_backend.ir.constant import identity
+
+
+def refuse_overlaps(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
+    written: list[tuple[str, Weight]] = []
+    used: list[tuple[str, Weight]] = []
+    for method, program in methods:
+        signature = read_signature(program)
+        changed = set(_written(program, signature))
+        for node, weight in signature.weights.items():
+            written += [(method, weight)] * (node in changed)
+            used += [(method, weight)] * (node in changed or bool(node.users))
+    for (writer, buffer), (reader, other) in itertools.product(written, used):
+        if _partly_shared(buffer.tensor, other.tensor):
+            raise ExportError(
+                f"{writer} writes to '{buffer.name}' {list(buffer.tensor.shape)}, which shares "
+                f"memory with '{other.name}' {list(other.tensor.shape)} of {reader}; register the "
+                "whole tensor in both places, and take the view inside forward"
+            )
+
+
+def under_one_name(program: ExportedProgram) -> ExportedProgram:
+    """torch cannot functionalise a write to a tensor that has two names, so one gets every use."""
+    signature = read_signature(program)
+    keepers: dict[Hashable, Node] = {}
+    for node in _written(program, signature):
+        keepers.setdefault(identity(signature.weights[node].tensor), node)
+    twins = {
+        node: keeper
+        for node, weight in signature.weights.items()
+        if (keeper := keepers.get(identity(weight.tensor), node)) is not node
+        and weight.tensor.numel()
+    }
+    if not twins or signature.updates:
+        return program
+    module = nodes.copy_module(program.graph_module)
+    copies = dict(zip(program.graph.nodes, module.graph.nodes, strict=True))
+    state_dict, constants = dict(program.state_dict), dict(program.constants)
+    for twin, keeper in twins.items():
+        copies[twin].replace_all_uses_with(copies[keeper])
+        weight = signature.weights[twin]
+        # Nothing reads it now, but it must no longer look like the other.
+        unread = torch.empty_like(weight.tensor)
+        if isinstance(weight.tensor, torch.nn.Parameter):
+            unread = torch.nn.Parameter(unread, requires_grad=False)
+        (state_dict if weight.name in state_dict else constants)[weight.name] = unread
+    module.recompile()
+    roles = copy.deepcopy(program.graph_signature)
+    for spec in roles.output_specs:
+        spec.arg.name = next(
+            (k.name for t, k in twins.items() if t.name == spec.arg.name), spec.arg.name
+        )
+    return program._update(module, roles, state_dict=state_dict, constants=constants)
+
+
+def _written(program: ExportedProgram, signature: Signature) -> Iterator[Node]:
+    """The placeholders of the weights that change, whether the program is functional or not."""
+    yield from signature.updates
+    for node in program.graph.nodes:
+        if not (op := nodes.overload(node)) or not op._schema.is_mutable:
+            continue
+        for parameter, arg in zip(
+            op._schema.arguments, nodes.arguments(node).values(), strict=True
+        ):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                bases = (_base(each) for each in nodes.leaves(arg) if isinstance(each, Node))
+                yield from (base for base in bases if base in signature.weights)
+
+
+def _base(node: Node) -> Node:
+    while nodes.is_getitem(node) or (
+        (op := nodes.overload(node)) and any(result.alias_info for result in op._schema.returns)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _partly_shared(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if type(first.data) is not torch.Tensor or type(second.data) is not torch.Tensor:
+        return False
+    if first.layout != torch.strided or second.layout != torch.strided:
+        return False
+    (start, end), (other_start, other_end) = _extent(first), _extent(second)
+    if max(start, other_start) >= min(end, other_end) or identity(first) == identity(second):
+        return False
+    return bool(np.shares_memory(_elements(first), _elements(second)))
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _elements(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's memory with its strides, whatever its dtype."""
+    raw = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    size = tensor.element_size()
+    strides = [stride * size for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, f"V{size}", raw, tensor.storage_offset() * size, strides)

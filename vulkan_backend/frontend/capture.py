@@ -1,0 +1,149 @@
+"""From what the user gave `export()` to one ExportedProgram for each method."""
+
+import contextlib
+import io
+import os
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from serialization.errors import ExportError, InputError, first_line
+from vulkan_backend.fx import nodes
+from vulkan_backend.ir.graph import Origin
+
+_NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
+
+
+def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+    if not isinstance(model, Mapping):
+        return {"forward": _capture_method("forward", model, example_inputs, dynamic_shapes)}
+    if not model or not all(isinstance(name, str) and name for name in model):
+        raise InputError("model must map one or more method names to modules or exported programs")
+    inputs = _by_method("example_inputs", example_inputs, model)
+    shapes = _by_method("dynamic_shapes", dynamic_shapes, model)
+    return {
+        name: _capture_method(name, method, inputs.get(name), shapes.get(name))
+        for name, method in model.items()
+    }
+
+
+def _by_method(what: str, given: Any, methods: Mapping[str, Any]) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not given.keys() <= methods.keys():
+        raise InputError(f"{what} must be a dict keyed by the method names {list(methods)}")
+    return given
+
+
+def _capture_method(name: str, model: Any, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError(
+                f"method '{name}' is already exported; give dynamic_shapes to torch.export.export"
+            )
+        _require_cpu((*model.state_dict.items(), *model.constants.items()))
+        program = model
+    elif isinstance(model, torch.nn.Module):
+        _require_cpu((*model.named_parameters(), *model.named_buffers()))
+        program = _trace(name, model, inputs, dynamic_shapes)
+    else:
+        raise InputError(
+            f"method '{name}' is a {type(model).__name__}; give an nn.Module or an ExportedProgram"
+        )
+    _refuse_custom_classes(program)
+    return program
+
+
+def _require_cpu(weights: Iterable[tuple[str, Any]]) -> None:
+    for weight, tensor in weights:
+        if isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu":
+            raise InputError(f"'{weight}' is on the {tensor.device} device; move it to the CPU")
+
+
+def as_arguments(name: str, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    if not isinstance(inputs, tuple | list | Mapping):
+        raise InputError(
+            f"the example inputs of '{name}' are {type(inputs).__name__}; give a tuple of "
+            "positional arguments or a dict of keyword arguments"
+        )
+    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+
+
+def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    args, kwargs = _distinct(as_arguments(name, inputs))
+    try:
+        # On a failure, torch prints the graph so far.
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        cause = first_line(error)
+        if "Cache'>" in cause:
+            cause += " Set model.config.use_cache = False."
+        if "__torch__.torch.classes" in cause or "fake class" in cause:
+            held = ", ".join(_custom_objects(model))
+            cause = f"it uses the custom-class object '{held}', {_NO_CUSTOM_CLASSES}"
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause = (
+                "a branch or a size depends on a tensor's values; use torch.where or torch.cond, "
+                f"or bound the number with torch._check. {cause}"
+            )
+        place = _place_of(error, model)
+        raise ExportError(f"torch.export cannot trace '{name}'{place}: {cause}") from error
+
+
+def _place_of(error: BaseException, model: torch.nn.Module) -> str:
+    """The innermost layer that was running, and the last line outside torch."""
+    # Tracing may wrap a module in a proxy, which shares the module's dict of parameters.
+    paths = {id(module._parameters): path for path, module in model.named_modules()}
+    layer, source, inside = "", "", False
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, torch.nn.Module) and id(vars(owner).get("_parameters")) in paths:
+            layer, inside = paths[id(owner._parameters)], True
+        if inside and nodes.is_model_code(frame.f_code.co_filename):
+            source = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    if layer:
+        return f" in {Origin('', module=layer, source=source)}"
+    return f" at {source}" if source else ""
+
+
+def _custom_objects(model: torch.nn.Module) -> list[str]:
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.ScriptObject)
+    ]
+
+
+def _distinct(inputs: Any) -> Any:
+    """Tracing takes one tensor given twice to mean that the two inputs are always the same.
+
+    Given a view and its base, it makes the base's sizes dynamic.
+    """
+    seen: set[int] = set()
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        base = id(tensor if tensor._base is None else tensor._base)
+        repeated = base in seen
+        seen.add(base)
+        return tensor.clone() if repeated else tensor
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, own, inputs)
+
+
+def _refuse_custom_classes(program: ExportedProgram) -> None:
+    objects = program.graph_signature.inputs_to_lifted_custom_objs
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in objects and node.users:
+            user = next(iter(node.users))
+            raise ExportError(
+                f"node '{user.name}' in {nodes.origin(user)} calls the custom-class object "
+                f"'{objects[node.name]}', {_NO_CUSTOM_CLASSES}"
+            )

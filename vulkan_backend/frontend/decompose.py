@@ -1,0 +1,101 @@
+"""Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from vulkan_backend.compat.retrace import core_rules, retrace
+from vulkan_backend.frontend.aliases import under_one_name
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.support import refusal
+from vulkan_backend.operators import OPERATORS
+
+aten = torch.ops.aten
+
+Check = Callable[[Node], str | None]
+
+# Table operators that Core ATen would take apart into slower or less exact pieces.
+_KEPT = (
+    aten.linear.default,
+    aten.scaled_dot_product_attention.default,
+    aten.silu.default,
+    aten.hardswish.default,
+    aten.hardsigmoid.default,
+    aten.hardshrink.default,
+    aten.softplus.default,
+    aten.max_pool2d.default,
+    aten.pixel_shuffle.default,
+    aten.pixel_unshuffle.default,
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad1d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+    aten.grid_sampler_2d.default,
+    aten.masked_fill.Scalar,
+    aten.unfold.default,
+)
+
+
+def kept_operators(module: GraphModule, refusal: Check = refusal) -> list[Any]:
+    """An operator is kept only if every call to it here is one that the GPU takes."""
+    calls = [node for node in nodes.all_calls(module) if nodes.overload(node) in _KEPT]
+    refused = {nodes.overload(node) for node in calls if refusal(node)}
+    return [op for op in _KEPT if op not in refused]
+
+
+def decompose(program: ExportedProgram, refusal: Check = refusal) -> ExportedProgram:
+    """A functional program with the same weights. It may be `program` itself."""
+    if all(_is_final(node, refusal) for node in nodes.all_calls(program.graph_module)):
+        return program
+    kept = kept_operators(program.graph_module, refusal)
+    program = retrace(under_one_name(program), kept, {})
+    still_kept = kept_operators(program.graph_module, refusal)
+    extra = _rescues(program.graph_module)
+    if extra or not set(kept) <= set(still_kept):
+        program = retrace(program, still_kept, extra)
+    return program
+
+
+def _is_final(node: Node, refusal: Check) -> bool:
+    """Whether tracing again, which is most of a small export's time, would change nothing."""
+    if nodes.is_getitem(node):
+        return True
+    op = nodes.overload(node)
+    return not refusal(node) and (op in _KEPT or op not in core_rules())
+
+
+def _rescues(module: GraphModule) -> dict[Any, Any]:
+    """Decompositions outside Core ATen's set that move a call from the CPU to the GPU."""
+    rules, found = torch._decomp.decomposition_table, {}
+    for node in nodes.all_calls(module):
+        op = nodes.overload(node)
+        if op in rules and op not in found and nodes.operator_name(node) not in OPERATORS:
+            found[op] = _lands_on_gpu(node, rules[op])
+    return {op: rules[op] for op, helps in found.items() if helps}
+
+
+def _lands_on_gpu(node: Node, rule: Any) -> bool:
+    flat, spec = tree_flatten(tree_map_only(Node, nodes.example, (node.args, node.kwargs)))
+    slots = [index for index, arg in enumerate(flat) if isinstance(arg, torch.Tensor)]
+
+    def apply(*tensors: torch.Tensor) -> Any:
+        given = dict(zip(slots, tensors, strict=True))
+        args, kwargs = tree_unflatten([given.get(i, arg) for i, arg in enumerate(flat)], spec)
+        return rule(*args, **kwargs)
+
+    table = {op: core for op, core in core_rules().items() if op not in _KEPT}
+    try:
+        trace = make_fx(apply, table, tracing_mode="fake")
+        calls = nodes.all_calls(trace(*(flat[index] for index in slots)))
+    except Exception:  # A rule that cannot handle these arguments just leaves the call as it is.
+        return False
+    return bool(calls) and all(nodes.is_getitem(call) or not refusal(call) for call in calls)

@@ -1,0 +1,105 @@
+"""The few changes to an FX graph that come before partitioning. They work on our own copy."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from vulkan_backend.frontend.float_sizes import float_size_to_tensor
+from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.support import refusal, value_refusal
+
+aten = torch.ops.aten
+
+_CHECKS = (
+    aten._assert_scalar.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
+
+
+def simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is aten.as_strided.default:
+            _read_from_storage_order(node)
+        elif node.target in (aten.select.int, aten.select_copy.int):
+            _select_by_tensor(node)
+        elif node.target is operator.pow and node.args[1] == 2:
+            node.target, node.args = operator.mul, (node.args[0], node.args[0])
+        else:
+            float_size_to_tensor(node)
+    # The graph is functional, so a call that nothing reads has no effect, random or not.
+    kept = _needed_checks(graph)
+    graph.eliminate_dead_code(lambda node: node.op != "call_function" or node in kept)
+
+
+def _needed_checks(graph: Graph) -> set[Node]:
+    """Those that bound a number which the host takes from data, such as `torch._check(n < 9)`.
+
+    ExecuTorch traces the host's program again, and cannot slice by such a number without them.
+    """
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+
+    def is_about_live(node: Node) -> bool:
+        is_arithmetic = nodes.overload(node) in (None, aten.sym_size.int)
+        return node in live or (is_arithmetic and all(map(is_about_live, node.all_input_nodes)))
+
+    return {
+        node
+        for node in graph.nodes
+        if node.target in _CHECKS
+        and isinstance(subject := node.args[0], Node)
+        and sizes.depends_on_data(nodes.example(subject))
+        and is_about_live(subject)
+    }
+
+
+def copy_for_host(weight: Node, readers: Collection[Node]) -> None:
+    """Let `readers` see a weight through a copy that the GPU makes, so the GPU alone owns it."""
+    if readers and not value_refusal(nodes.example(weight)):
+        copy = clone(weight)
+        for reader in readers:
+            reader.replace_input_with(weight, copy)
+
+
+def host_readers(node: Node) -> list[Node]:
+    return [user for user in node.users if user.op == "output" or refusal(user)]
+
+
+def clone(placeholder: Node) -> Node:
+    first_call = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
+    return insert_call(first_call, aten.clone.default, placeholder)
+
+
+def _read_from_storage_order(node: Node) -> None:
+    """`as_strided` addresses its input's storage, but every tensor here will be row-major."""
+    source: Any = node.args[0]
+    if not refusal(node):
+        return
+    base = source
+    while nodes.is_getitem(base) or getattr(nodes.overload(base), "is_view", False):
+        base = base.args[0]
+    order = list(nodes.example(base).dim_order())
+    flat = insert_call(node, aten.permute.default, base, order)
+    offset = nodes.arguments(node)["storage_offset"]
+    if offset is None:
+        offset = nodes.example(source).storage_offset()
+    node.args, node.kwargs = (flat, *node.args[1:3], offset), {}
+
+
+def _select_by_tensor(node: Node) -> None:
+    """`x[i]`, for a tensor of one integer, is traced as a trip to the host for `i.item()`."""
+    x, dim, position = nodes.arguments(node).values()
+    if getattr(position, "target", None) not in _ITEMS:
+        return
+    index = insert_call(node, aten.view.default, position.args[0], [])
+    index = insert_call(node, aten._to_copy.default, index, dtype=torch.int64)
+    before = [None] * (dim % nodes.example(x).dim())
+    node.replace_all_uses_with(insert_call(node, aten.index.Tensor, x, [*before, index]))

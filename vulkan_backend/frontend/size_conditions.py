@@ -1,0 +1,167 @@
+"""What tracing assumed of the inputs' sizes, as conditions that the runtime can check.
+
+torch records a guard for every question about a size. Many concern only its own memory layouts, and
+sizes that break those run rightly here, so they are left out.
+"""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from serialization.errors import ExportError
+from serialization.extras.conditions import Condition, Size, in_names, size_name
+from serialization.extras.metadata import InputInfo
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import user_inputs
+
+_LAYOUT_CODE = re.compile(r"_prims_common|_reshape_view_helper|_collapse_view_helper")
+# A library asks whether an extent is 0 or 1 only in order to take a shortcut.
+_ABOUT_ONE = re.compile(r"((?! or | and |%|[^/]/[^/]).)* (!= \(?(0|1|-1)\)?|>= 2|> 1)")
+_TORCH_FUNCTION = re.compile(r"torch\._?sym_(\w+)")
+
+
+def is_library(filename: str) -> bool:
+    return not nodes.is_model_code(filename) or "transformers" in PurePath(filename).parts
+
+
+class InputSizes:
+    """The symbols of a traced program, each in terms of the axis that it can be read from."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.axes: dict[Size, Any] = {}
+        self.shape_env: Any = None
+        for position, value in enumerate(map(nodes.example, user_inputs(program))):
+            for axis, size in enumerate(getattr(value, "shape", ())):
+                if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+                    self.axes[position, axis] = size.node.expr
+                    self.shape_env = size.node.shape_env
+        self._texts: dict[Any, str] = {}
+        self.relations: list[str] = []
+        """What makes the axes agree: equal sizes for a shared Dim, a multiple for `4 * Dim`."""
+        by_simplicity = sorted(self.axes.items(), key=lambda item: not item[1].is_Symbol)
+        others = [(size, expr) for size, expr in by_simplicity if not self._define(size, expr)]
+        self.relations += [f"{size_name(*size)} == {self.text(expr)}" for size, expr in others]
+
+    def _define(self, size: Size, expr: Any) -> bool:
+        """If the axis is `scale * symbol + shift` for a new symbol, it gives that symbol."""
+        shift, term = expr.as_coeff_Add()
+        scale, symbol = term.as_coeff_Mul()
+        if not symbol.is_Symbol or symbol in self._texts:
+            return False
+        text = size_name(*size)
+        if shift:
+            text = f"({text} {'-' if shift > 0 else '+'} {abs(shift)})"
+        if scale != 1:
+            self.relations.append(f"{text} % {scale} == 0")
+            text = f"({text} // {scale})"
+        self._texts[symbol] = text
+        return True
+
+    def covers(self, expr: Any) -> bool:
+        """Whether it is about the inputs' sizes alone, and not about strides or data."""
+        return bool(expr.free_symbols) and expr.free_symbols <= self._texts.keys()
+
+    def text(self, expr: Any) -> str:
+        return str(_Printer(self._texts).doprint(expr))
+
+    def always_holds(self, expr: Any, inputs: Sequence[InputInfo], least: int = 0) -> bool:
+        """Within the bounds that the runtime checks anyway, and for sizes of at least `least`."""
+        ranges = {symbol: ValueRanges(least, 2**63) for symbol in expr.free_symbols}
+        for (position, axis), symbol in self.axes.items():
+            lows, highs = inputs[position].min_shape, inputs[position].max_shape
+            if symbol in ranges and lows and highs:
+                ranges[symbol] = ValueRanges(min(max(lows[axis], least), highs[axis]), highs[axis])
+        try:
+            return bound_sympy(expr, ranges).lower is sympy.true
+        except Exception:  # The analysis lacks some functions. The condition is then just kept.
+            return False
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, texts: dict[Any, str]) -> None:
+        super().__init__()
+        self._texts = texts
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return self._texts.get(symbol, symbol.name + "?")
+
+
+def size_conditions(
+    program: ExportedProgram, inputs: Sequence[InputInfo], branches: Iterable[Any] = ()
+) -> list[str]:
+    """`branches` are further conditions, in the program's symbols, that must be among them."""
+    sizes = InputSizes(program)
+    if not sizes.axes:
+        return []
+    found = [(expr, False) for expr in (*branches, *_assertions(program))]
+    for guard in sizes.shape_env.guards:
+        place = guard.sloc.framework_loc
+        filename = getattr(place, "filename", str(place))
+        if not _LAYOUT_CODE.search(f"{filename} {getattr(place, 'name', '')}"):
+            found.append((guard.expr, is_library(filename)))
+    texts = list(sizes.relations)
+    for expr, from_library in found:
+        expr = sizes.shape_env.replace(expr)
+        if sizes.covers(expr) and not sizes.always_holds(expr, inputs):
+            text = sizes.text(expr)
+            texts += [] if from_library and _ABOUT_ONE.fullmatch(text) else [text]
+    if not sizes.shape_env.var_to_sources:
+        texts += [text for text in _saved_guards(program, inputs) if not _ABOUT_ONE.fullmatch(text)]
+    return list(dict.fromkeys(_checked(text, inputs) for text in texts))
+
+
+def _assertions(program: ExportedProgram) -> Iterator[Any]:
+    """Conditions that torch left in the graph, where lowering drops them."""
+    check = torch.ops.aten._assert_scalar.default
+    for node in nodes.all_calls(program.graph_module):
+        if nodes.overload(node) is check and isinstance(
+            value := nodes.example(node.args[0]), torch.SymBool
+        ):
+            yield value.node.expr
+
+
+def _saved_guards(program: ExportedProgram, inputs: Sequence[InputInfo]) -> Iterator[str]:
+    """A .pt2 file keeps its guards only as text, such as `L['x'].size()[0] > 3`."""
+    positions = {item.name: position for position, item in enumerate(inputs)}
+
+    def path(node: ast.expr) -> list[str]:
+        match node:
+            case ast.Subscript(value=value, slice=ast.Constant(value=key)):
+                return [*path(value), str(key)]
+            case ast.Attribute(value=value, attr=key):
+                return [*path(value), key]
+        return []
+
+    class Rename(ast.NodeTransformer):
+        def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+            match node.value, node.slice:
+                case ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int() as axis):
+                    if (name := "_".join(path(tensor))) in positions:
+                        return ast.Name(size_name(positions[name], axis))
+            return node
+
+    for code in program._guards_code:
+        if not re.search(r"\.(stride|storage_offset)\(", code):
+            yield ast.unparse(Rename().visit(ast.parse(code, mode="eval")))
+
+
+def _checked(text: str, inputs: Sequence[InputInfo]) -> str:
+    text = _TORCH_FUNCTION.sub(
+        lambda m: m[1] if m[1] in ("float", "max", "min") else f"math.{m[1]}", text
+    )
+    try:
+        return Condition(text).text
+    except ValueError as error:
+        assumed = in_names(text[:200], [item.name for item in inputs])
+        raise ExportError(
+            f"tracing assumed {assumed}, which the runtime cannot check ({error}); make these "
+            "sizes static, or simplify the branch that depends on them"
+        ) from None

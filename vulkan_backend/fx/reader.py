@@ -1,0 +1,124 @@
+"""Read one partition's FX nodes into the IR. The FX graph is never changed."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from serialization.errors import ExportError
+from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.fx.signature import Weight
+from vulkan_backend.fx.support import refusal
+from vulkan_backend.ir.constant import Constant, identity
+from vulkan_backend.ir.graph import Call, Graph, Size, State, Tensor
+
+
+@dataclass
+class Partition:
+    """`calls` are in graph order. Whatever else they read is a weight or one of `inputs`."""
+
+    calls: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    updates: Mapping[Node, Node] = field(default_factory=dict)
+
+
+def read_graph(
+    partition: Partition, weights: Mapping[Node, Weight], state_names: Mapping[Hashable, str]
+) -> Graph:
+    return _Reader(weights, state_names).read(partition)
+
+
+class _Reader:
+    def __init__(self, weights: Mapping[Node, Weight], state_names: Mapping[Hashable, str]) -> None:
+        self.weights, self.state_names = weights, state_names
+        self.graph = Graph()
+        self.values: dict[Node, Any] = {}
+        self.constants: dict[Hashable, Tensor] = {}
+        self.states: dict[Hashable, State] = {}
+
+    def read(self, partition: Partition) -> Graph:
+        for node in partition.inputs:
+            self.values[node] = declare(nodes.example(node), node.name)
+            self.graph.inputs.append(self.values[node])
+        for node in partition.calls:
+            if nodes.is_getitem(node):
+                self.values[node] = self._value(node.args[0])[node.args[1]]
+                self.values[node].node = node.name
+            else:
+                self._call(node)
+        self.graph.outputs = [self._value(node) for node in partition.outputs]
+        for buffer, update in partition.updates.items():
+            self._state(self.weights[buffer]).update = self._value(update)
+        self.graph.states = list(self.states.values())
+        return self.graph
+
+    def _call(self, node: Node) -> None:
+        name, origin = nodes.operator_name(node), nodes.origin(node)
+        if reason := refusal(node):
+            raise ExportError(f"cannot delegate {name} in {origin}: {reason}")
+        args = {key: self._value(arg) for key, arg in nodes.arguments(node).items()}
+        result = self.values[node] = declare(nodes.example(node), node.name)
+        many = isinstance(result, list)
+        outputs = result if many else [result]
+        evaluate = evaluator(name, nodes.overload(node))
+        self.graph.calls.append(Call(name, args, outputs, (origin,), many, evaluate))
+
+    def _value(self, arg: Any) -> Any:
+        if isinstance(arg, list):
+            return [self._value(item) for item in arg]
+        if not isinstance(arg, Node):
+            return arg
+        if arg not in self.values:
+            weight = self.weights[arg]
+            mutable = identity(weight.tensor) in self.state_names
+            self.values[arg] = self._state(weight).value if mutable else self._constant(weight)
+        return self.values[arg]
+
+    def _constant(self, weight: Weight) -> Tensor:
+        """Tied weights become one value, so that passes see all of its users."""
+        tensor = self.constants.setdefault(identity(weight.tensor), _weight_tensor(weight))
+        assert tensor.constant is not None
+        if weight.name not in tensor.constant.names:
+            tensor.constant.names += (weight.name,)
+        return tensor
+
+    def _state(self, weight: Weight) -> State:
+        key = identity(weight.tensor)
+        if key not in self.states:
+            initial = _weight_tensor(weight)
+            self.states[key] = State(self.state_names[key], initial, initial.like())
+        return self.states[key]
+
+
+def _weight_tensor(weight: Weight) -> Tensor:
+    constant = Constant.of(weight.tensor, (weight.name,), weight.tag)
+    return Tensor(weight.tensor.dtype, tuple(weight.tensor.shape), constant=constant)
+
+
+def declare(example: Any, node: str) -> Any:
+    if isinstance(example, list | tuple):
+        return [declare(item, "") for item in example]
+    if not isinstance(example, torch.Tensor):
+        return Size(node, sizes.at_largest(example))
+    shape = tuple(sizes.bounds(size)[1] or 0 for size in example.shape)
+    dynamic = tuple(axis for axis, size in enumerate(example.shape) if not sizes.is_static(size))
+    return Tensor(example.dtype, shape, node, dynamic)
+
+
+def evaluator(name: str, op: Any) -> Callable[..., Any] | None:
+    """How to fold a call. A folded input may have other strides than it had when traced."""
+    if op is None or "empty" in name or name == "sym_size.int":
+        return None
+
+    def evaluate(args: Mapping[str, Any]) -> Any:
+        if name == "aten.view_copy.default":
+            return args["self"].reshape(args["size"])
+        if name == "aten.as_strided_copy.default":
+            args = {**args, "self": args["self"].clone(memory_format=torch.contiguous_format)}
+        named = {p.name: args[p.name] for p in op._schema.arguments if p.kwarg_only}
+        return op(*(value for key, value in args.items() if key not in named), **named)
+
+    return evaluate

@@ -1,0 +1,92 @@
+"""The roles of an exported program's placeholders and outputs, by node."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+
+from vulkan_backend.ir.constant import identity
+
+_WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter, a buffer or a lifted tensor."""
+
+    name: str
+    tensor: torch.Tensor
+    tag: str | None = None
+    mutable: bool = False
+
+
+@dataclass
+class Signature:
+    weights: dict[Node, Weight] = field(default_factory=dict)
+    updates: dict[Node, Node] = field(default_factory=dict)
+    """The placeholder of each mutated buffer, and its new value."""
+    outputs: list[Node] = field(default_factory=list)
+    """The outputs that are not buffer updates."""
+
+
+def read_signature(program: ExportedProgram, graph: Graph | None = None) -> Signature:
+    """The roles of the nodes of the program's own graph, or of `graph`, a copy of it."""
+    graph = program.graph if graph is None else graph
+    signature, by_name = Signature(), {}
+    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    state_dict, constants = program.state_dict, program.constants
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if spec.kind in _WEIGHT_KINDS:
+            name = str(spec.target)
+            tag = (node.meta.get("custom") or {}).get("delegate_constant_tag")
+            tensor = state_dict[name] if name in state_dict else constants[name]
+            signature.weights[node] = Weight(name, tensor, tag)
+            by_name[name] = node
+    results = graph.output_node().args[0]
+    for output, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if output.kind in _MUTATIONS:
+            signature.updates[by_name[str(output.target)]] = result
+        else:
+            signature.outputs.append(result)
+    return signature
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    specs = program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def state_names(signatures: Iterable[Signature]) -> dict[Hashable, str]:
+    """One name for each buffer that any method mutates, by the identity of its tensor.
+
+    The runtime shares state by name. Methods may reach one buffer by different paths, or
+    different buffers by the same path, so the path alone will not do.
+    """
+    names: dict[Hashable, str] = {}
+    for signature in signatures:
+        for node in signature.updates:
+            weight = signature.weights[node]
+            name = weight.name
+            if name in names.values():
+                name = f"{name}#{len(names)}"
+            names.setdefault(identity(weight.tensor), name)
+    return names
+
+
+def with_tied_names(
+    names: Mapping[str, list[str]], signatures: Iterable[Signature]
+) -> dict[str, list[str]]:
+    """Tracing reads a tied weight by only one of its names. This adds the others."""
+    tied: dict[Hashable, list[str]] = {}
+    for weight in (w for s in signatures for w in s.weights.values() if w.tensor.numel()):
+        tied.setdefault(identity(weight.tensor), []).append(weight.name)
+    others = {name: group for group in tied.values() for name in group}
+    return {
+        key: list(dict.fromkeys([*own, *(each for name in own for each in others.get(name, ()))]))
+        for key, own in names.items()
+    }

@@ -1,0 +1,1 @@
+"""Decide which calls go to the GPU, cut a method into partitions, and compile each."""

@@ -1,0 +1,62 @@
+"""One partition's way from FX nodes to a delegate blob: read, run the passes, build."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from serialization.vk.delegate_blob import write_delegate
+from vulkan_backend import passes
+from vulkan_backend.emit import builder
+from vulkan_backend.emit.blob import Blob
+from vulkan_backend.emit.provenance import Provenance, trace_partition
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx.reader import Partition, read_graph
+from vulkan_backend.fx.signature import Weight
+from vulkan_backend.ir.graph import Call, Tensor
+from vulkan_backend.options import Options
+from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.stock.building import build_for_stock
+from vulkan_backend.stock.naming import prefix_own_forms
+
+
+@dataclass
+class Compiled:
+    payload: bytes
+    blobs: list[Blob]
+    chain: list[Call]
+    """The calls in the payload; a call's position here is its `node_id` there."""
+    provenance: Provenance
+    quantised: list[tuple[Tensor, Quantised]]
+    """Each weight that `quantize` changed, and what it became."""
+
+    def debug_handles(self) -> dict[int, tuple[int, ...]]:
+        found = enumerate(self.provenance.handles)
+        return {position: tuple(sorted(handles)) for position, handles in found if handles}
+
+
+def compile_partition(
+    partition: Partition,
+    weights: Mapping[Node, Weight],
+    state_names: Mapping[Hashable, str],
+    options: Options,
+    float32: Float32Values,
+    remarks: Sequence[str] = (),
+) -> Compiled:
+    graph = read_graph(partition, weights, state_names)
+    graph.remarks += remarks
+    # Nothing is known of what the host or another partition does with a result.
+    inside = set(partition.calls)
+    handed_on = {
+        node.name
+        for node in partition.outputs
+        if any(user.op != "output" and user not in inside for user in node.users)
+    }
+    quantised = passes.run(graph, options, replace(float32, exact=float32.exact | handed_on))
+    built, blobs = build_for_stock(graph, options) if options.is_stock else builder.build(graph)
+    chain = builder.chain(graph)
+    if not options.is_stock:
+        prefix_own_forms(built, chain, partition.calls)
+    payload = write_delegate(built)
+    provenance = trace_partition(partition, weights, chain, built, payload)
+    return Compiled(payload, blobs, chain, provenance, quantised)

@@ -1,0 +1,187 @@
+"""Lower one method: compile its partitions, and leave a small program for the host."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from serialization.errors import ExportError
+from serialization.extras.metadata import CpuOperator
+from vulkan_backend.compat import executorch_api
+from vulkan_backend.frontend import rewrites
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx import nodes
+from vulkan_backend.fx.reader import Partition
+from vulkan_backend.fx.signature import Signature, Weight, read_signature
+from vulkan_backend.fx.support import value_refusal
+from vulkan_backend.ir.constant import identity
+from vulkan_backend.options import Options
+from vulkan_backend.partition.compiler import Compiled, compile_partition
+from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.splice import Splicer
+from vulkan_backend.partition.stages import assign_stages
+from vulkan_backend.stock.narrow_integers import wrap_operands
+from vulkan_backend.stock.state import stays_in_one_partition
+
+
+@dataclass
+class Lowered:
+    """`module` returns the updates of `signature.updates`, then the method's own outputs."""
+
+    module: GraphModule
+    signature: Signature
+    partitions: list[Compiled] = field(default_factory=list)
+    cpu_operators: list[CpuOperator] = field(default_factory=list)
+    calls: list[Node] = field(default_factory=list)
+    """Every call of the method before it was cut, each with its debug handle."""
+
+
+def lower(
+    method: str,
+    program: ExportedProgram,
+    state_names: Mapping[Hashable, str],
+    options: Options,
+    float32: Float32Values,
+) -> Lowered:
+    return _Lowering(method, state_names, options, float32).lower(program)
+
+
+def prepared(program: ExportedProgram) -> GraphModule:
+    """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
+    module = nodes.copy_module(program.graph_module)
+    nodes.assign_debug_handles(module)
+    for part in nodes.graph_modules(module):
+        rewrites.simplify(part.graph)
+    return module
+
+
+class _Lowering:
+    def __init__(
+        self,
+        method: str,
+        state_names: Mapping[Hashable, str],
+        options: Options,
+        float32: Float32Values,
+    ) -> None:
+        self.method, self.state_names, self.options = method, state_names, options
+        self.float32 = float32
+        self.partitions: list[Compiled] = []
+        self.cpu_operators: list[CpuOperator] = []
+
+    def lower(self, program: ExportedProgram) -> Lowered:
+        module = prepared(program)
+        for part in nodes.graph_modules(module) if self.options.is_stock else ():
+            wrap_operands(part.graph)
+        signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
+
+        weights = signature.weights
+        mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
+        constants = {node: weights[node] for node in weights if node not in mutable}
+        on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
+        if on_gpu and self.options.is_stock:
+            stages = assign_stages(module.graph, constants, Selection(self.options))
+            updates = signature.updates
+            on_gpu = [n for n in on_gpu if stays_in_one_partition(n, updates.get(n), stages)]
+        states = {node: signature.updates.pop(node, None) for node in on_gpu}
+        output = module.graph.output_node()
+        output.args = ((*signature.updates.values(), *signature.outputs),)
+        for node in constants:
+            rewrites.copy_for_host(node, [output] if output in node.users else [])
+        for node, update in states.items():
+            if update in mutable:
+                # Read it before any write-back: the two buffers may be in different partitions.
+                states[node] = rewrites.clone(update)
+        for node in on_gpu:
+            rewrites.copy_for_host(node, rewrites.host_readers(node))
+
+        host, copies = self._splice(module, weights, constants, states)
+        results = list(host.graph.output_node().args[0])
+        host_signature = Signature(
+            {copies[node]: weight for node, weight in weights.items()},
+            {copies[node]: results.pop(0) for node in signature.updates},
+            results,
+        )
+        for node in mutable:
+            name = self.state_names[identity(weights[node].tensor)]
+            host_signature.weights[copies[node]] = replace(weights[node], name=name, mutable=True)
+        return Lowered(host, host_signature, self.partitions, self.cpu_operators, calls)
+
+    def _splice(
+        self,
+        module: GraphModule,
+        weights: Mapping[Node, Weight],
+        constants: Mapping[Node, Weight],
+        states: Mapping[Node, Node | None],
+    ) -> tuple[GraphModule, dict[Node, Node]]:
+        def compile_(partition: Partition) -> bytes:
+            compiled = compile_partition(
+                partition, weights, self.state_names, self.options, self.float32
+            )
+            self.partitions.append(compiled)
+            return compiled.payload
+
+        bodies: dict[str, GraphModule] = {}
+        for node in module.graph.nodes:
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                bodies |= self._lower_bodies(module, node, constants)
+        splicer = Splicer(module.graph, constants, states, Selection(self.options))
+        for node, reason in splicer.stages.refusals.items():
+            self._note_cpu_call(node, reason)
+        return splicer.splice(bodies, compile_), splicer.copies
+
+    def _lower_bodies(
+        self, module: GraphModule, node: Node, constants: Mapping[Node, Weight]
+    ) -> dict[str, GraphModule]:
+        """Lower a branch or a loop. Its last argument lists its bodies' last placeholders."""
+        if node.target.name() not in ("cond", "map_impl", "scan"):
+            raise ExportError(
+                f"{node.target.name()} in {nodes.origin(node)} cannot be written to a .pte; "
+                "its control flow is cond, map and scan"
+            )
+        operands = list(node.args[-1])
+        bodies, slots = {}, []
+        for source in node.all_input_nodes:
+            if source.op == "get_attr":
+                body = getattr(module, source.target)
+                inner = {
+                    placeholder: constants[operand]
+                    for placeholder, operand in zip(_last(body, operands), operands, strict=True)
+                    if operand in constants
+                }
+                bodies[source.target], _ = self._splice(body, inner, inner, {})
+                slots.append(_last(bodies[source.target], operands))
+        # The delegates inside now hold their own weights, so the host need not pass them.
+        kept = []
+        for operand, *placeholders in zip(operands, *slots, strict=True):
+            if operand in constants and not any(each.users for each in placeholders):
+                for each in placeholders:
+                    each.graph.erase_node(each)
+            else:
+                kept.append(operand)
+        node.args = (*node.args[:-1], type(node.args[-1])(kept))
+        for body in bodies.values():
+            body.recompile()
+        return bodies
+
+    def _note_cpu_call(self, node: Node, reason: str) -> None:
+        op, origin = nodes.overload(node), nodes.origin(node)
+        if op is None:
+            return  # Control flow and size arithmetic need no kernel.
+        name = nodes.operator_name(node)
+        gives_tensors = any(isinstance(v, torch.Tensor) for v in nodes.leaves(nodes.example(node)))
+        if not gives_tensors:
+            return
+        if not executorch_api.can_emit(op):
+            raise ExportError(
+                f"{name} in {origin} cannot run on the GPU ({reason}), and a .pte cannot call it "
+                "on the CPU, since it has no out= variant"
+            )
+        self.cpu_operators.append(CpuOperator(name, reason, self.method, origin.module))
+
+
+def _last(body: GraphModule, operands: list[Any]) -> list[Node]:
+    placeholders = [node for node in body.graph.nodes if node.op == "placeholder"]
+    return placeholders[len(placeholders) - len(operands) :]
