@@ -26,7 +26,10 @@ def main() -> None:
         queue = internals.engine.device.queue
     with mock.patch.object(queue, "submit", wraps=queue.submit) as submit:
         program.run(x)
-    (info,) = submit.call_args.args
+    buffers = vk.ffi.new("VkCommandBuffer[]", submit.call_args.args[0])
+    info = vk.ffi.new("VkSubmitInfo*")
+    info.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
+    info.commandBufferCount, info.pCommandBuffers = len(buffers), buffers
     handle = vk.vkGetDeviceQueue(queue.device, internals.engine.device.adapter.queue_family, 0)
     fences = vk.ffi.new("VkFence[]", [vk.vkCreateFence(queue.device, vk.VkFenceCreateInfo(), None)])
 

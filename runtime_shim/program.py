@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.watchdog import submit_bound_ms
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.interpreter import Interpreter, check_operators
 from runtime_shim.inputs import Binder, Signature, signature_of
@@ -35,6 +36,7 @@ def load(
     device: int | str | None = None,
     verify: bool = True,
     memory_budget: int | None = None,
+    max_submit_ms: int | None = None,
 ) -> "Program":
     """Open a .pte, from a path or from bytes. No weight is read until an operator needs it.
 
@@ -43,6 +45,8 @@ def load(
         device: an index or part of a name, as `vkpte devices` lists them. Default: the best.
         verify: check the file against its digest, and each weight against its key as it is read.
         memory_budget: the most bytes of weights that may be resident; the rest are streamed.
+        max_submit_ms: the longest estimated time of one submit to the device. Lower it if the
+            driver resets the device. Default: `VKPTE_MAX_SUBMIT_MS`, or else 400.
     """
     is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
     files: list[Any] = list(data) if is_many else [data]  # type: ignore[arg-type]
@@ -53,14 +57,20 @@ def load(
         if not isinstance(memory_budget, int | np.integer) or memory_budget <= 0:
             raise InputError(f"memory_budget must be a positive integer, not {memory_budget!r}")
         memory_budget = int(memory_budget)
-    return Program(Model(source, files, verify), device, verify, memory_budget)
+    max_submit_ms = submit_bound_ms(max_submit_ms)
+    return Program(Model(source, files, verify), device, verify, memory_budget, max_submit_ms)
 
 
 class Program:
     """A loaded .pte; get one from `load()`. Threads may share it, and their calls take turns."""
 
     def __init__(
-        self, model: Model, device: int | str | None, verify: bool, memory_budget: int | None
+        self,
+        model: Model,
+        device: int | str | None,
+        verify: bool,
+        memory_budget: int | None,
+        max_submit_ms: int | None = None,
     ) -> None:
         self._model = model
         self._lock = threading.RLock()
@@ -82,6 +92,7 @@ class Program:
                     verify=verify,
                     memory_budget=memory_budget,
                     weight_names=model.metadata.weights,
+                    max_submit_ms=max_submit_ms,
                 )
             for method in model.program.methods.values():
                 self._add_method(method)

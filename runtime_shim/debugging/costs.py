@@ -32,7 +32,7 @@ class CostPlanner(Planner):
     """Keeps a cost beside each dispatch."""
 
     def __init__(self, resources: Resources) -> None:
-        super().__init__(resources.device.limits, resources.weights.piece_bytes, resources.tuned)
+        super().__init__(resources.limits, resources.weights.piece_bytes, resources.tuned)
         self.costs: list[Cost] = []
 
     def dispatch(

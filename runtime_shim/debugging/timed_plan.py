@@ -72,7 +72,7 @@ class TimedPlan(Plan):
             recording = segment.bind(self._find)
             queue.wait()
             started = time.perf_counter()
-            recording.submit()
+            self._resources.submit([recording])
             queue.wait()
             timed = isinstance(recording, TimedRecording) and recording.seconds()
             self._seconds += timed or [time.perf_counter() - started]

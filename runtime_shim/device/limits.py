@@ -29,6 +29,8 @@ class Limits:
     """Steps of a shader's loops. Mesa 22 silently leaves loops after 65,535 steps in all."""
     max_bindings: int = 8
     """Storage buffers in one dispatch. Vulkan promises four, and no shader has more than eight."""
+    max_work: int = 1 << 33
+    """Arithmetic operations in one dispatch. A larger product or attention is split."""
     variant: str = ""
     """The matrix-product kernel to use wherever it can be."""
     staging: bool = False

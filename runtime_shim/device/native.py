@@ -30,7 +30,8 @@ def checked(doing: str) -> Iterator[None]:
         ) from None
     except vk.VkErrorDeviceLost:
         raise DeviceLostError(
-            f"the Vulkan device was lost while {doing}; load the program again"
+            f"the Vulkan device was lost while {doing}; load the program again, and if it recurs, "
+            "lower max_submit_ms or VKPTE_MAX_SUBMIT_MS"
         ) from None
     except (vk.VkError, vk.VkException) as error:
         raise DeviceError(f"Vulkan reported {type(error).__name__} while {doing}") from None

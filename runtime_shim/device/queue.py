@@ -1,6 +1,7 @@
 """The device's one queue: submitting recordings in order, and waiting for them."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from runtime_shim.device.native import check_result, checked, vk
@@ -20,6 +21,8 @@ class Queue:
         )
         with checked("creating a command pool"):
             self.command_pool = vk.vkCreateCommandPool(device, info, None)
+        self._submit_info = vk.ffi.new("VkSubmitInfo*")
+        self._submit_info.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
         self._idle_fences: list[Any] = []
         self._pending: deque[tuple[int, Any]] = deque()
         self.recordings: set[Any] = set()
@@ -31,8 +34,11 @@ class Queue:
         if self.lost:
             raise DeviceLostError("the Vulkan device was lost earlier; load the program again")
 
-    def submit(self, info: Any) -> int:
+    def submit(self, command_buffers: Sequence[Any]) -> int:
+        """Run the command buffers in order, with one vkQueueSubmit, and return its ticket."""
         self.check_alive()
+        info, array = self._submit_info, vk.ffi.new("VkCommandBuffer[]", command_buffers)
+        info.commandBufferCount, info.pCommandBuffers = len(array), array
         if not self._idle_fences:
             with checked("creating a fence"):
                 fence = vk.vkCreateFence(self.device, vk.VkFenceCreateInfo(), None)

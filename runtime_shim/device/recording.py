@@ -40,16 +40,13 @@ class Recording:
         with checked("allocating a command buffer"):
             self._buffers = vk.vkAllocateCommandBuffers(queue.device, info)
         queue.recordings.add(self)
-        self._buffer = self._buffers[0]
-        self._submit = vk.ffi.new("VkSubmitInfo*")
-        self._submit.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
-        self._submit.commandBufferCount, self._submit.pCommandBuffers = 1, self._buffers
+        self.handle = self._buffers[0]
         self._fence = vk.ffi.new("VkMemoryBarrier*")
         self._fence.sType = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
         self._fence.srcAccessMask = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 
     def submit(self) -> int:
-        return self._queue.submit(self._submit)
+        return self._queue.submit([self.handle])
 
     def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
         """Replace what was recorded before, which must not be running."""
@@ -62,32 +59,30 @@ class Recording:
 
     def _dispatch(self, command: Command, descriptors: Any) -> None:
         point, pipeline = vk.VK_PIPELINE_BIND_POINT_COMPUTE, command.pipeline
-        vk.lib.vkCmdBindPipeline(self._buffer, point, pipeline.handle)
+        vk.lib.vkCmdBindPipeline(self.handle, point, pipeline.handle)
         vk.lib.vkCmdBindDescriptorSets(
-            self._buffer, point, pipeline.layout, 0, 1, descriptors, 0, vk.ffi.NULL
+            self.handle, point, pipeline.layout, 0, 1, descriptors, 0, vk.ffi.NULL
         )
-        vk.lib.vkCmdDispatch(self._buffer, *command.groups)
+        vk.lib.vkCmdDispatch(self.handle, *command.groups)
 
     def record_copy(self, source: Allocation, target: Allocation) -> None:
         region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
         with self._recording():
-            vk.lib.vkCmdCopyBuffer(
-                self._buffer, source.block.buffer, target.block.buffer, 1, region
-            )
+            vk.lib.vkCmdCopyBuffer(self.handle, source.block.buffer, target.block.buffer, 1, region)
 
     @contextmanager
     def _recording(self, stamp: Stamp | None = None) -> Iterator[None]:
         with checked("recording commands"):
-            vk.vkResetCommandBuffer(self._buffer, 0)
+            vk.vkResetCommandBuffer(self.handle, 0)
             self._drop_descriptors()
-            vk.vkBeginCommandBuffer(self._buffer, vk.VkCommandBufferBeginInfo())
+            vk.vkBeginCommandBuffer(self.handle, vk.VkCommandBufferBeginInfo())
             self._barrier()
             if stamp:
                 word, number = stamp
-                vk.lib.vkCmdFillBuffer(self._buffer, word.block.buffer, word.offset, 4, number)
+                vk.lib.vkCmdFillBuffer(self.handle, word.block.buffer, word.offset, 4, number)
             yield
             self._barrier(to_host=True)
-            vk.vkEndCommandBuffer(self._buffer)
+            vk.vkEndCommandBuffer(self.handle)
 
     def _barrier(self, to_host: bool = False) -> None:
         stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -99,7 +94,7 @@ class Recording:
             waiting, access = stages, reads | self._fence.srcAccessMask
         self._fence.dstAccessMask, null = access, vk.ffi.NULL
         vk.lib.vkCmdPipelineBarrier(
-            self._buffer, stages, waiting, 0, 1, self._fence, 0, null, 0, null
+            self.handle, stages, waiting, 0, 1, self._fence, 0, null, 0, null
         )
 
     def _descriptor_sets(self, commands: Sequence[Command]) -> Any:

@@ -31,11 +31,11 @@ class TimedRecording(Recording):
         with self._recording(stamp):
             self._queries = vk.vkCreateQueryPool(self._queue.device, info, None)
             sets = self._descriptor_sets(commands)
-            vk.lib.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._count)
-            vk.lib.vkCmdWriteTimestamp(self._buffer, stage, self._queries, 0)
+            vk.lib.vkCmdResetQueryPool(self.handle, self._queries, 0, self._count)
+            vk.lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, 0)
             for i, command in enumerate(commands):
                 self._dispatch(command, sets + i)
-                vk.lib.vkCmdWriteTimestamp(self._buffer, stage, self._queries, i + 1)
+                vk.lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, i + 1)
                 self._barrier()
 
     def seconds(self) -> list[float]:

@@ -148,7 +148,7 @@ class Delegate:
             if given is None:
                 continue
             try:
-                planner = Planner(resources.device.limits, piece_bytes, resources.tuned)
+                planner = Planner(resources.limits, piece_bytes, resources.tuned)
                 trace(delegate.graph, delegate._schedule, given, planner)
             except BudgetError as error:
                 if error.piece_bytes > piece_bytes:

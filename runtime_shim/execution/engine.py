@@ -32,6 +32,7 @@ class EngineStats:
     state_bytes: int = 0
     recordings: int = 0
     submits: int = 0
+    """Calls of vkQueueSubmit that ran plans. Those that only copied data are not counted."""
     device_bytes: int = 0
     peak_device_bytes: int = 0
     allocations: int = 0
@@ -48,18 +49,20 @@ class Engine:
         verify: bool,
         memory_budget: int | None,
         weight_names: Mapping[str, Sequence[str]],
+        max_submit_ms: int | None = None,
     ) -> None:
         self._data = data
         self._data_bytes = sum(blob.size for blob in data.values())
         self._verify = verify
         self._weight_names = weight_names
+        self.max_submit_ms = max_submit_ms
         self.device = open_device(device)
         self.device_info = self.device.info
         self._blobs: dict[object, Blob] = {}
         self._named_states: dict[str, State] = {}
         self.delegates: list[Delegate] = []
         with self.device.exclusive():
-            self._resources = Resources(self.device, memory_budget)
+            self._resources = Resources(self.device, memory_budget, max_submit_ms)
         self.journal = self._resources.journal
         # The collector may run in the middle of other device work, so it only leaves a request.
         self._dropped = weakref.finalize(

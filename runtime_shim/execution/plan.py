@@ -11,7 +11,7 @@ from runtime_shim.device.memory import Allocation
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.journal import Undo
 from runtime_shim.execution.resources import Resources
-from runtime_shim.execution.segment import cut
+from runtime_shim.execution.segment import cut, run_segments
 from runtime_shim.lowering.tracing import Trace
 from runtime_shim.planning.arena import lay_out
 from runtime_shim.tensor import INT_MIN, Formula, Storage, Tensor
@@ -85,10 +85,7 @@ class Plan:
         return [self._read(v) if isinstance(v, Tensor) else v for _, v in outputs]
 
     def replay(self) -> None:
-        for segment in self._segments:
-            segment.bind(self._find).submit()
-        self._resources.submits += len(self._segments)
-        self._resources.device.queue.wait()
+        run_segments(self._segments, self._find, self._resources)
 
     def _undos(self) -> list[Undo]:
         """For the writes to buffers that the last run made, however far it came."""

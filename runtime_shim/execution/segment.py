@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device.recording import Command, Recording
 from runtime_shim.execution.resources import Resources
-from runtime_shim.planning.planner import MAX_WORK, OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
+from runtime_shim.planning.planner import OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.residency import Piece
 from runtime_shim.weights.weight import Weight
@@ -27,26 +27,56 @@ def piece_of(window: Window, piece_bytes: int) -> Piece:
 def cut(
     dispatches: Sequence[Dispatch], resources: Resources, make: Callable[..., Recording] = Recording
 ) -> list["Segment"]:
-    """Bound each segment's work, for watchdogs, and its weights, so loading overlaps running."""
+    """Divide the dispatches into segments.
+
+    Each is short enough for one submit, and has few enough weights that the next segment's can be
+    loaded while it runs.
+    """
     weights = resources.weights
     segments: list[Segment] = []
-    work = held = 0
+    held = 0
     for dispatch in dispatches:
         windows = [w for w in dispatch.windows if w and isinstance(w.storage, Weight)]
         pieces = dict.fromkeys(piece_of(window, weights.piece_bytes) for window in windows)
         size = sum(round_up(piece.size, resources.device.limits.alignment) for piece in pieces)
+        seconds = resources.speed.seconds(dispatch)
         if (
             not segments
-            or work + dispatch.work > MAX_WORK
+            or segments[-1].seconds + seconds > resources.max_submit_seconds
             or (size and held and held + size > weights.segment_bytes)
             or len(segments[-1].dispatches) == _MAX_DISPATCHES
         ):
             segments.append(Segment(resources, make))
-            work = held = 0
+            held = 0
         segments[-1].dispatches.append(dispatch)
         segments[-1].pieces += pieces
-        work, held = work + dispatch.work, held + size
+        segments[-1].seconds += seconds
+        held += size
     return segments
+
+
+def run_segments(
+    segments: Sequence["Segment"], find: Callable[[Storage], Allocation], resources: Resources
+) -> None:
+    """Run the segments in as few submits as the bound on a submit's time allows, and wait."""
+    queue = resources.device.queue
+    batch: list[Recording] = []
+    seconds, last_ticket = 0.0, 0
+    for segment in segments:
+        if batch and not segment.is_resident():
+            # The device computes what it has been given while this segment's weights load.
+            resources.submit(batch)
+            batch, seconds = [], 0.0
+        elif batch and seconds + segment.seconds > resources.max_submit_seconds:
+            # Ctrl-C has to wait for all submitted work, so at most two full submits are queued.
+            ticket = resources.submit(batch)
+            queue.wait(last_ticket)
+            batch, seconds, last_ticket = [], 0.0, ticket
+        batch.append(segment.bind(find))
+        seconds += segment.seconds
+    if batch:
+        resources.submit(batch)
+    queue.wait()
 
 
 class Segment:
@@ -56,6 +86,8 @@ class Segment:
         self._make = make
         self.dispatches: list[Dispatch] = []
         self.pieces: list[Piece] = []
+        self.seconds = 0.0
+        """The estimated time of its dispatches."""
         self.stamp: int | None = None
         """What it writes to the status's progress word, if anything."""
         self._resources = resources
@@ -63,6 +95,13 @@ class Segment:
         self._parameters: Allocation | None = None
         # A generation of the arena, and the places of the weights.
         self._recorded_for: tuple[int, list[Allocation]] | None = None
+
+    def is_resident(self) -> bool:
+        """Whether `bind` will neither load nor evict a weight."""
+        weights = self._resources.weights
+        if self._recorded_for and weights.stays_put:
+            return True
+        return weights.keeps(self.pieces)
 
     def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
         """Load the weights and return the recording. `find` locates every other storage."""

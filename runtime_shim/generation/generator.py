@@ -50,9 +50,15 @@ class Generator:
         device: int | str | None = None,
         verify: bool = True,
         memory_budget: int | None = None,
+        max_submit_ms: int | None = None,
     ) -> None:
         self.program = load(
-            source, data=data, device=device, verify=verify, memory_budget=memory_budget
+            source,
+            data=data,
+            device=device,
+            verify=verify,
+            memory_budget=memory_budget,
+            max_submit_ms=max_submit_ms,
         )
         self._origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.Lock()

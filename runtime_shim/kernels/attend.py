@@ -5,7 +5,7 @@ from typing import Any
 from runtime_shim.kernels.elementwise import copy_of
 from runtime_shim.kernels.matrix import in_memory_as_float32
 from runtime_shim.kernels.splitting import Operands, shared_cuts, split
-from runtime_shim.planning.planner import MAX_WORK, Planner
+from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor, merged_axes
 
 _GPU_THREADS = 4096
@@ -40,7 +40,8 @@ def attend(
         spread = 64 if planner.limits.gpu and position.count < _GPU_THREADS // 8 else 8
         parts = max(spread, -(-keys * 2 * depth // planner.limits.max_loop))
     floats = min(_MAX_PARTIALS, planner.limits.max_binding_bytes // 16)
-    most = MAX_WORK // (4 * keys) if lanes else min(MAX_WORK // (4 * keys), floats // parts)
+    most = planner.limits.max_work // (4 * keys)
+    most = most if lanes else min(most, floats // parts)
     for piece in split(planner, operands, shared_cuts(list(operands), rank), most):
         _dispatch(planner, piece, scale, 0 if lanes else parts)
 

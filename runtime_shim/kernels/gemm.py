@@ -9,7 +9,7 @@ from runtime_shim.kernels.epilogue import NO_EPILOGUE, Activation, Epilogue
 from runtime_shim.kernels.matrix import Matrix, in_memory_as_float32
 from runtime_shim.kernels.splitting import Cut, Operands, split
 from runtime_shim.kernels.variants import Problem, Variant
-from runtime_shim.planning.planner import MAX_WORK, Planner, as_float32
+from runtime_shim.planning.planner import Planner, as_float32
 from runtime_shim.tensor import F16, F32, Axis, Tensor, merged_axes
 from runtime_shim.weights.packing import PANEL
 from serialization.errors import UnsupportedError
@@ -101,7 +101,7 @@ def multiply(planner: Planner, product: Product, variant: Variant) -> None:
     by_column |= {"scales": 1} | ({"a": a.rank - 1} if form.depthwise else {})
     cuts = [Cut(dict.fromkeys((*by_row, "b", "bias"), axis)) for axis in range(batch_rank)]
     cuts += [Cut(dict.fromkeys(by_row, axis)) for axis in range(batch_rank, outer)]
-    most = MAX_WORK // (2 * operands["b"].shape[-1])
+    most = planner.limits.max_work // (2 * operands["b"].shape[-1])
     for piece in split(planner, operands, [*cuts, Cut(by_column, PANEL)], most):
         _dispatch(planner, piece, product, variant)
 

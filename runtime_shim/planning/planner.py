@@ -30,8 +30,6 @@ from serialization.limits import MAX_DISPATCHES
 from serialization.rounding import round_up
 
 WORKGROUP = 64
-MAX_WORK = 1 << 33
-"""Arithmetic in one submit, well within a phone's watchdog."""
 
 OPERANDS_AT, OPERAND_BYTES = 16, 16  # The layout of Parameters in common.glsl.
 _MAX_OPERANDS, _MAX_AXES = 8, 16

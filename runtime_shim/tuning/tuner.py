@@ -44,7 +44,7 @@ def tune(program: Program, progress: Callable[[int, int], None] | None = None) -
     results = []
     for problem, product in products.items():
         with engine.device.exclusive():
-            resources = Resources(engine.device, None)
+            resources = Resources(engine.device, None, engine.max_submit_ms)
             try:
                 results.append(_race(problem, product, resources))
             finally:

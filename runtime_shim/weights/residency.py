@@ -62,6 +62,10 @@ class SharedWeights:
         self.segment_bytes = _SEGMENT_BYTES
         self.resident_bytes = 0
 
+    def keeps(self, pieces: Sequence[Piece]) -> bool:
+        """Whether the pieces are on the device, and will stay there."""
+        return all(piece in self._store.entries for piece in pieces)
+
     def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
         store = self._store
         for piece in pieces:
@@ -106,6 +110,10 @@ class StreamedWeights:
     @property
     def resident_bytes(self) -> int:
         return self._pool.used_bytes
+
+    def keeps(self, pieces: Sequence[Piece]) -> bool:
+        """Never: any `acquire` may evict, so each segment is submitted before the next call."""
+        return False
 
     def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
         """Load a segment's weights. The previous call's segment has been submitted by now.

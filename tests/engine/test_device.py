@@ -26,7 +26,7 @@ def test_synchronisation_validation_is_really_on():
         for _ in range(2):  # Two writes with no barrier between them.
             copy = vk.ffi.new("VkBufferCopy[]", region)
             vk.lib.vkCmdCopyBuffer(
-                recording._buffer, first.block.buffer, second.block.buffer, 1, copy
+                recording.handle, first.block.buffer, second.block.buffer, 1, copy
             )
     recording.close()
     pool.close()
