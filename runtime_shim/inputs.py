@@ -47,7 +47,7 @@ class Signature:
     outputs: tuple[ValueSpec, ...]
 
 
-def signature_of(method: pte.Method, info: MethodInfo | None) -> Signature:
+def signature_of(method: pte.PteMethod, info: MethodInfo | None) -> Signature:
     """Names, lower bounds and defaults come from the metadata, where it agrees with the program."""
     inputs = [InputInfo(f"input_{index}") for index in range(len(method.inputs))]
     outputs = [f"output_{index}" for index in range(len(method.outputs))]
@@ -71,7 +71,7 @@ def signature_of(method: pte.Method, info: MethodInfo | None) -> Signature:
 
 
 def _spec(name: str, value: pte.Value, lower: Sequence[int] | None) -> ValueSpec:
-    if not isinstance(value, pte.Tensor):
+    if not isinstance(value, pte.PteTensor):
         return ValueSpec(name, "None" if value is None else type(value).__name__)
     shape = value.layout.sizes if value.bounded else (2**31 - 1,) * len(value.layout.sizes)
     if not value.dynamic:
@@ -135,7 +135,11 @@ class Binder:
     """Checks and converts one method's arguments."""
 
     def __init__(
-        self, method: pte.Method, signature: Signature, label: str, conditions: Sequence[str] = ()
+        self,
+        method: pte.PteMethod,
+        signature: Signature,
+        label: str,
+        conditions: Sequence[str] = (),
     ) -> None:
         self._label = label
         self._specs = specs = signature.inputs
@@ -145,7 +149,7 @@ class Binder:
             None if spec.shape is None else ScalarType[spec.dtype].numpy() for spec in self._specs
         ]
         # Export writes a plain scalar's value into the graph, and leaves the input unused.
-        scalars = {i for i in method.inputs if not isinstance(method.values[i], pte.Tensor)}
+        scalars = {i for i in method.inputs if not isinstance(method.values[i], pte.PteTensor)}
         unused = scalars - _used_values(method) if scalars else scalars
         self._fixed = {
             position: method.values[index]
@@ -210,7 +214,7 @@ def _overlap(first: np.ndarray, second: np.ndarray) -> bool:
         return True
 
 
-def _used_values(method: pte.Method) -> set[int]:
+def _used_values(method: pte.PteMethod) -> set[int]:
     used = set(method.outputs)
     for value in method.values:
         if isinstance(value, pte.References):

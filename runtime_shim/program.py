@@ -208,7 +208,7 @@ class Program:
         names = self._signatures if method is None else [method]
         return [self._internals.interpreter(name) for name in names]
 
-    def _add_method(self, method: pte.Method) -> None:
+    def _add_method(self, method: pte.PteMethod) -> None:
         label = f"{self._model.origin}: method {method.name!r}"
         delegates = [
             self._delegate(
@@ -231,7 +231,9 @@ class Program:
             Interpreter(method, delegates, self._engine, self._host, label),
         )
 
-    def _delegate(self, item: pte.Delegate, label: str, layers: Callable[[int], str]) -> "Delegate":
+    def _delegate(
+        self, item: pte.PteDelegate, label: str, layers: Callable[[int], str]
+    ) -> "Delegate":
         source = self._model.graphs.get(item.blob)
         if source is None or self._engine is None:
             raise UnsupportedError(

@@ -50,7 +50,7 @@ class DelegateInfo:
 
 
 @dataclass
-class MethodInfo:
+class MethodOperations:
     name: str | None = None
     """None if ExecuTorch did not tell the backend."""
     operations: list[Operation] = field(default_factory=list)
@@ -59,7 +59,7 @@ class MethodInfo:
 
 @dataclass
 class DebugInfo:
-    methods: list[MethodInfo] = field(default_factory=list)
+    methods: list[MethodOperations] = field(default_factory=list)
     quantize: str | None = None
     group_size: int | None = None
 
@@ -109,8 +109,8 @@ class MethodDebug:
     group_size: int | None = None
 
 
-def read_debug(model: Model, method: pte.Method) -> MethodDebug:
-    found, parts = MethodDebug(), list[MethodInfo]()
+def read_debug(model: Model, method: pte.PteMethod) -> MethodDebug:
+    found, parts = MethodDebug(), list[MethodOperations]()
     for key in debug_keys(model):
         info = DebugInfo.from_bytes(model.program.named_data[key].read(), model.origin)
         own = [part for part in info.methods if part.name in (None, method.name)]
@@ -145,7 +145,7 @@ def read_debug(model: Model, method: pte.Method) -> MethodDebug:
     return found
 
 
-def layer_of(model: Model, method: pte.Method, delegate: int, call: int) -> str:
+def layer_of(model: Model, method: pte.PteMethod, delegate: int, call: int) -> str:
     """Such as "layer 'mlp.0' (model.py:12)"; empty if the file does not say."""
     try:
         debug = read_debug(model, method)

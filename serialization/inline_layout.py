@@ -6,8 +6,8 @@ from typing import BinaryIO
 from serialization.errors import UnsupportedError
 from serialization.extras.metadata import METADATA_KEY
 from serialization.io.byte_range import ByteRange
-from serialization.model import Graph, Model
-from serialization.pte import Tensor
+from serialization.model import DelegateGraph, Model
+from serialization.pte import PteTensor
 from serialization.pte.writer import rewrite_pte
 from serialization.segments import ALIGNMENT, Entry, align
 from serialization.vk.delegate_blob import write_delegate_head
@@ -19,7 +19,7 @@ def write_inline(file: BinaryIO, model: Model) -> None:
     replaced: dict[int, Entry] = {}
     kept = [info.key for info in model.metadata.objects.values()]
     for method in model.program.methods.values():
-        kept += [v.name for v in method.values if isinstance(v, Tensor) and v.external]
+        kept += [v.name for v in method.values if isinstance(v, PteTensor) and v.external]
         for delegate in method.delegates:
             if delegate.segment is None or delegate.blob not in model.graphs:
                 raise UnsupportedError(
@@ -34,7 +34,7 @@ def write_inline(file: BinaryIO, model: Model) -> None:
     rewrite_pte(file, model.program, entries, replaced)
 
 
-def _inline_blob(model: Model, source: Graph) -> Entry:
+def _inline_blob(model: Model, source: DelegateGraph) -> Entry:
     offsets: dict[ByteRange, int] = {}
     constants, size = [], 0
     for constant in source.graph.constants:

@@ -30,7 +30,7 @@ Source = StrPath | bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
-class Graph:
+class DelegateGraph:
     graph: VkGraph
     inline: ByteRange
 
@@ -41,7 +41,7 @@ class Model:
     def __init__(self, source: Source, data: Iterable[Source] = (), verify: bool = True) -> None:
         self._stamps: dict[ByteRange, Hashable] = {}
         self.data_files: list[PtdFile] = []
-        self.graphs: dict[ByteRange, Graph] = {}
+        self.graphs: dict[ByteRange, DelegateGraph] = {}
         """By the delegate's blob, for the Vulkan delegates only."""
         self.needed: dict[str, int] = {}
         """Every key that the program refers to, with the least size that it must have."""
@@ -75,7 +75,7 @@ class Model:
         """Of the constants that lie inside the delegates' blobs."""
         return sum(source.inline.size for source in self.graphs.values())
 
-    def delegate_blobs(self, method: pte.Method) -> dict[int, ByteRange]:
+    def delegate_blobs(self, method: pte.PteMethod) -> dict[int, ByteRange]:
         """Of the method's Vulkan delegates, by the position of each instruction that runs one."""
         return {
             position: blob
@@ -84,7 +84,7 @@ class Model:
             and (blob := method.delegates[step.delegate].blob) in self.graphs
         }
 
-    def conditions(self, method: pte.Method) -> list[str]:
+    def conditions(self, method: pte.PteMethod) -> list[str]:
         """On the sizes of the method's inputs."""
         if info := self.metadata.methods.get(method.name):
             return info.conditions
@@ -179,7 +179,7 @@ class Model:
             needs += [
                 (value.name, value.layout.nbytes)
                 for value in method.values
-                if isinstance(value, pte.Tensor) and value.external
+                if isinstance(value, pte.PteTensor) and value.external
             ]
             for delegate in method.delegates:
                 if delegate.backend != BACKEND_ID or delegate.blob in self.graphs:
@@ -188,7 +188,7 @@ class Model:
                 if (unclaimed := unclaimed - delegate.blob.size) < 0:
                     raise FormatError(f"{self.origin}: damaged .pte: its delegates overlap")
                 graph, inline = read_delegate(delegate.blob)
-                self.graphs[delegate.blob] = Graph(graph, inline)
+                self.graphs[delegate.blob] = DelegateGraph(graph, inline)
                 needs += [(c.named_key, c.length) for c in graph.constants if c.named_key]
         for key, size in needs:
             self.needed[key] = max(size, self.needed.get(key, 0))
@@ -226,7 +226,7 @@ class Model:
                     file.file.close()
 
 
-def find_method(model: Model, name: str) -> pte.Method:
+def find_method(model: Model, name: str) -> pte.PteMethod:
     methods = model.program.methods
     if not isinstance(name, str) or name not in methods:
         known = ", ".join(map(repr, methods))

@@ -10,7 +10,7 @@ from serialization.extras.conditions import in_names
 from serialization.extras.metadata import MethodInfo
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import Tensor
+from vulkan_backend.ir.graph import IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.quantise.blocks import GROUP_STEP
@@ -77,24 +77,24 @@ def unchecked_notes(methods: Mapping[str, MethodInfo]) -> Iterator[str]:
             yield f"C++ callers of {method} must see to it that {' and '.join(texts)}"
 
 
-def _large_weights(partitions: Sequence[Compiled]) -> list[Tensor]:
+def _large_weights(partitions: Sequence[Compiled]) -> list[IrTensor]:
     """The model's own, so without the scales that quantisation has made of them."""
     inputs = {
         value: None
         for part in partitions
         for call in part.chain
         for value in call.inputs()
-        if isinstance(value, Tensor) and value.constant and value.nbytes > SMALL_BYTES
+        if isinstance(value, IrTensor) and value.constant and value.nbytes > SMALL_BYTES
     }
     quantised = {_name(weight) for part in partitions for weight, _ in part.quantised}
     return [value for value in inputs if _name(value) not in {"", *quantised}]
 
 
-def _name(weight: Tensor) -> str:
+def _name(weight: IrTensor) -> str:
     return weight.constant.names[0] if weight.constant and weight.constant.names else ""
 
 
-def _listed(weights: Sequence[Tensor]) -> str:
+def _listed(weights: Sequence[IrTensor]) -> str:
     names = list(dict.fromkeys(_name(weight) or weight.node for weight in weights))
     text = ", ".join(f"'{name}'" for name in names[:_NAMED])
     return text + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

@@ -24,7 +24,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorEntry:
     name: str
     family: str
     limits: tuple[Limit, ...] = ()
@@ -127,11 +127,11 @@ _FAMILIES = {
 _SIZE_OPERATORS = "sym_size.int add sub mul floordiv mod neg sym_max sym_min"
 
 
-def _table() -> dict[str, Operator]:
-    table = {name: Operator(name, "Size") for name in _SIZE_OPERATORS.split()}
+def _table() -> dict[str, OperatorEntry]:
+    table = {name: OperatorEntry(name, "Size") for name in _SIZE_OPERATORS.split()}
     for family, entries in _FAMILIES.items():
         for name in full_names(entries):
-            table[name] = Operator(name, family, _LIMITS.get(name, ()))
+            table[name] = OperatorEntry(name, family, _LIMITS.get(name, ()))
     return table
 
 

@@ -17,7 +17,7 @@ from vulkan_backend.compat.executorch_api import (
 from vulkan_backend.frontend.decompose import kept_operators
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.signature import Signature, read_signature, user_inputs
+from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compile_options import read_selection
 from vulkan_backend.partition.findings import Findings, observe_by_source
@@ -138,7 +138,7 @@ def _tag_constant(node: Node) -> None:
         node.meta[_TAG] = next(filter(None, tags))
 
 
-def _tag_state(node: Node, signature: Signature) -> None:
+def _tag_state(node: Node, signature: FxSignature) -> None:
     """ExecuTorch lets a delegate own a buffer only if nothing outside sees it or its update."""
     update = signature.updates[node]
     tag = update.meta.get(_TAG) if update.op == "call_function" else None

@@ -65,7 +65,7 @@ class CallTable:
         return {(call.delegate, call.index): call for call in self.calls}
 
 
-def delegate_graphs(model: Model, method: pte.Method) -> dict[int, VkGraph]:
+def delegate_graphs(model: Model, method: pte.PteMethod) -> dict[int, VkGraph]:
     """The method's Vulkan graphs, by the position of each instruction that runs one."""
     return {at: model.graphs[blob].graph for at, blob in model.delegate_blobs(method).items()}
 
@@ -104,7 +104,7 @@ def call_table(model: Model, name: str) -> CallTable:
     )
 
 
-def _flat(method: pte.Method, args: tuple[int, ...]) -> list[int]:
+def _flat(method: pte.PteMethod, args: tuple[int, ...]) -> list[int]:
     lists = (v.items if isinstance(v := method.values[i], pte.References) else (i,) for i in args)
     return [index for items in lists for index in items]
 

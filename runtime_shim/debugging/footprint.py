@@ -107,9 +107,9 @@ def _unread(constant: VkBytes, model: Model) -> Any:
     return _Unread(present.size if present else constant.length or 1 << 62)
 
 
-def _size_guesses(method: pte.Method) -> list[int]:
+def _size_guesses(method: pte.PteMethod) -> list[int]:
     """The file gives no bound for a size that the host computes; it is usually some axis's."""
-    dynamic = (v for v in method.values if isinstance(v, pte.Tensor) and v.dynamic)
+    dynamic = (v for v in method.values if isinstance(v, pte.PteTensor) and v.dynamic)
     return sorted({0, 1, *(size for v in dynamic for size in v.layout.sizes)}, reverse=True)
 
 

@@ -27,13 +27,13 @@ class HostData:
         self._constants: dict[Hashable, np.ndarray] = {}
         self.state: dict[Hashable, np.ndarray] = {}
 
-    def constant(self, tensor: pte.Tensor) -> np.ndarray:
+    def constant(self, tensor: pte.PteTensor) -> np.ndarray:
         blob = self._blob(tensor)
         if blob not in self._constants:
             self._constants[blob] = self._read(tensor)
         return _shaped(self._constants[blob], tensor)
 
-    def initial(self, tensor: pte.Tensor) -> np.ndarray:
+    def initial(self, tensor: pte.PteTensor) -> np.ndarray:
         if tensor.external or tensor.data:
             return _shaped(self._read(tensor), tensor)
         return np.zeros(tensor.layout.sizes, tensor.layout.scalar_type.numpy())
@@ -42,12 +42,12 @@ class HostData:
         self._constants.clear()
         self.state.clear()
 
-    def _blob(self, tensor: pte.Tensor) -> ByteRange:
+    def _blob(self, tensor: pte.PteTensor) -> ByteRange:
         blob = self._model.data[tensor.name] if tensor.external else tensor.data
         assert blob is not None
         return blob
 
-    def _read(self, tensor: pte.Tensor) -> np.ndarray:
+    def _read(self, tensor: pte.PteTensor) -> np.ndarray:
         blob = self._blob(tensor)
         raw = np.empty(blob.size, np.uint8)
         blob.read_into(raw.data)
@@ -59,24 +59,24 @@ class HostData:
         return raw
 
 
-def _shaped(raw: np.ndarray, tensor: pte.Tensor) -> np.ndarray:
+def _shaped(raw: np.ndarray, tensor: pte.PteTensor) -> np.ndarray:
     layout = tensor.layout
     stored = raw[: layout.nbytes].view(layout.scalar_type.numpy())
     stored = stored.reshape([layout.sizes[axis] for axis in layout.dim_order])
     return stored.transpose(np.argsort(layout.dim_order))
 
 
-class Layout:
+class FrameLayout:
     """What is known of one method's values before it runs."""
 
-    def __init__(self, method: pte.Method) -> None:
+    def __init__(self, method: pte.PteMethod) -> None:
         self.values = method.values
         self.slots: list[int] = []
         self.dtypes: dict[int, np.dtype[Any]] = {}
         addresses: dict[tuple[int, int], int] = {}
         for index, value in enumerate(method.values):
             slot = index
-            if isinstance(value, pte.Tensor):
+            if isinstance(value, pte.PteTensor):
                 self.dtypes[index] = value.layout.scalar_type.numpy()
                 # An empty tensor takes no room, so its address may be a live tensor's.
                 if value.allocation and value.layout.nbytes:
@@ -91,17 +91,17 @@ class Layout:
             and method.operators[step.operator].partition(".")[0].endswith("_")
         }
         self.changed_inputs = [at for at, index in enumerate(method.inputs) if index in changed]
-        self.state: dict[int, tuple[Hashable, pte.Tensor]] = {}
+        self.state: dict[int, tuple[Hashable, pte.PteTensor]] = {}
         """By slot: the key under which methods share the buffer, and its first tensor."""
         changed.difference_update(method.inputs)
         for index, value in enumerate(method.values):
-            if isinstance(value, pte.Tensor) and (index in changed or _is_buffer(value)):
+            if isinstance(value, pte.PteTensor) and (index in changed or _is_buffer(value)):
                 shared = value.allocation and value.allocation[0] == _SHARED_ARENA
                 key = value.name or (value.allocation if shared else (method.name, index))
                 self.state.setdefault(self.slots[index], (key, value))
 
 
-def _is_buffer(tensor: pte.Tensor) -> bool:
+def _is_buffer(tensor: pte.PteTensor) -> bool:
     stored = tensor.external or tensor.data is not None
     if tensor.allocation is None:
         return bool(tensor.name) and not stored
@@ -113,7 +113,7 @@ class Frame:
 
     __slots__ = ("_host", "_layout", "written")
 
-    def __init__(self, layout: Layout, host: HostData) -> None:
+    def __init__(self, layout: FrameLayout, host: HostData) -> None:
         self._layout = layout
         self._host = host
         self.written: dict[int, Any] = {}
@@ -123,7 +123,7 @@ class Frame:
         value, slot = layout.values[index], layout.slots[index]
         if isinstance(value, pte.References):
             return [None if item == -1 else self.read(item) for item in value.items]
-        if not isinstance(value, pte.Tensor):
+        if not isinstance(value, pte.PteTensor):
             return self.written.get(slot, value)
         array = self.written.get(slot)
         if array is None:
@@ -145,12 +145,12 @@ class Frame:
         if isinstance(value, pte.References):
             for item, part in zip(value.items, result, strict=True):
                 self.write(item, part)
-        elif isinstance(value, pte.Tensor):
+        elif isinstance(value, pte.PteTensor):
             self.written[layout.slots[index]] = np.asarray(result, layout.dtypes[index])
         elif value is not None:
             self.written[index] = result.item() if isinstance(result, np.ndarray) else result
 
-    def _stored(self, index: int, tensor: pte.Tensor) -> np.ndarray:
+    def _stored(self, index: int, tensor: pte.PteTensor) -> np.ndarray:
         if buffer := self._layout.state.get(self._layout.slots[index]):
             key, first = buffer
             if key not in self._host.state:

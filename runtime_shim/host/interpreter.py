@@ -11,7 +11,7 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.journal import Journal
 from runtime_shim.host import cpu_numpy
-from runtime_shim.host.cpu_values import Frame, HostData, Layout
+from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
@@ -26,7 +26,7 @@ Watcher = Callable[[int], AbstractContextManager[object]]
 """Takes an instruction's position, and returns a context that the instruction then runs in."""
 
 
-def torch_operators(method: pte.Method) -> list[str]:
+def torch_operators(method: pte.PteMethod) -> list[str]:
     """The method's CPU operators that need torch."""
     return [
         name
@@ -35,7 +35,7 @@ def torch_operators(method: pte.Method) -> list[str]:
     ]
 
 
-def check_operators(methods: Sequence[pte.Method], origin: str) -> None:
+def check_operators(methods: Sequence[pte.PteMethod], origin: str) -> None:
     """Refuse, without importing torch, a program whose CPU operators cannot run here."""
     names = sorted({name for method in methods for name in torch_operators(method)})
     if foreign := [name for name in names if not name.startswith(_TORCH_NAMESPACES)]:
@@ -62,7 +62,7 @@ class Interpreter:
 
     def __init__(
         self,
-        method: pte.Method,
+        method: pte.PteMethod,
         delegates: "Sequence[Delegate]",
         engine: "Engine | None",
         host: HostData,
@@ -70,7 +70,7 @@ class Interpreter:
         watch: Watcher | None = None,
     ) -> None:
         self.delegates = delegates
-        self.layout = Layout(method)
+        self.layout = FrameLayout(method)
         self.method = method
         self._engine = engine
         self._host = host
@@ -181,7 +181,7 @@ class Interpreter:
         elif name == cpu_numpy.APPEND_ROW:
             target, row, index = args
             stack = self.method.values[target]
-            if not isinstance(stack, pte.Tensor):
+            if not isinstance(stack, pte.PteTensor):
                 raise FormatError("a loop's result is not a tensor; the file is damaged")
             so_far = frame.written.get(self.layout.slots[target])
             rows = stack.layout.sizes[0]

@@ -7,7 +7,7 @@ from serialization.io.byte_range import ByteRange
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class PteTensor:
     """A tensor value. If `dynamic`, its sizes are upper bounds."""
 
     layout: TensorLayout
@@ -30,7 +30,7 @@ class References:
     items: tuple[int, ...]
 
 
-Value = None | bool | int | float | str | Tensor | References | tuple[float, ...]
+Value = None | bool | int | float | str | PteTensor | References | tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ Instruction = KernelCall | DelegateCall | Move | JumpFalse | Free
 
 
 @dataclass(frozen=True, slots=True)
-class Delegate:
+class PteDelegate:
     backend: str
     blob: ByteRange
     segment: int | None
@@ -78,7 +78,7 @@ class Delegate:
 
 
 @dataclass(frozen=True, slots=True)
-class Method:
+class PteMethod:
     name: str
     values: list[Value]
     inputs: tuple[int, ...]
@@ -86,13 +86,13 @@ class Method:
     instructions: list[Instruction]
     operators: list[str]
     """Each is `namespace::name.overload`."""
-    delegates: list[Delegate]
+    delegates: list[PteDelegate]
 
 
 @dataclass(frozen=True, slots=True)
 class PteFile:
     file: ByteRange
-    methods: dict[str, Method]
+    methods: dict[str, PteMethod]
     named_data: dict[str, ByteRange]
     segments: list[ByteRange]
     table: ByteRange

@@ -37,7 +37,7 @@ def open_program(file: ByteRange) -> tuple[Table, list[ByteRange]]:
 def read_pte(file: ByteRange) -> pte.PteFile:
     root, ranges = open_program(file)
     parser = _MethodParser(root, ranges)
-    methods: dict[str, pte.Method] = {}
+    methods: dict[str, pte.PteMethod] = {}
     for table in root.tables(1, MAX_METHODS, "methods"):
         method = parser.method(table)
         if methods.setdefault(method.name, method) is not method:
@@ -56,10 +56,10 @@ class _MethodParser:
         self._constants = _subsegments(root.table(5))
         self._initial = [_subsegments(t) for t in root.tables(6, MAX_NAMED_DATA, "segments")]
 
-    def method(self, table: Table) -> pte.Method:
+    def method(self, table: Table) -> pte.PteMethod:
         chains = table.tables(5, 1, "instruction chains in one method")
         steps = chains[0].tables(2, MAX_CALLS, "instructions") if chains else []
-        method = pte.Method(
+        method = pte.PteMethod(
             name=table.string(0),
             values=[self._value(value) for value in table.tables(2, MAX_VALUES, "values")],
             inputs=table.vector(3, "i"),
@@ -74,7 +74,7 @@ class _MethodParser:
         self._check(method)
         return method
 
-    def _check(self, method: pte.Method) -> None:
+    def _check(self, method: pte.PteMethod) -> None:
         check, count = self._reader.check_indices, len(method.values)
         check(method.inputs, count, "an input")
         check(method.outputs, count, "an output")
@@ -126,7 +126,7 @@ class _MethodParser:
                 return pte.References(table.vector(0, "i"))
         raise self._reader.error(f"a value has the unknown kind {kind}")
 
-    def _tensor(self, table: Table) -> pte.Tensor:
+    def _tensor(self, table: Table) -> pte.PteTensor:
         layout = checked_layout(
             self._reader, table.scalar(0, "b"), table.vector(2, "i"), table.vector(3, "B")
         )
@@ -144,7 +144,7 @@ class _MethodParser:
             data = self._tensor_data(index, group, layout.nbytes)
         dynamism = table.scalar(8, "b")
         name = extra.string(1) if extra else ""
-        return pte.Tensor(layout, dynamism != 0, dynamism != 2, allocation, data, name, external)
+        return pte.PteTensor(layout, dynamism != 0, dynamism != 2, allocation, data, name, external)
 
     def _tensor_data(self, index: int, mutable_group: int | None, size: int) -> ByteRange:
         check = self._reader.check_indices
@@ -176,14 +176,14 @@ class _MethodParser:
                 return pte.Free(first)
         raise self._reader.error(f"an instruction has the unknown kind {kind}")
 
-    def _delegate(self, table: Table) -> pte.Delegate:
+    def _delegate(self, table: Table) -> pte.PteDelegate:
         reference = table.required(1, "a delegate's blob")
         index = reference.scalar(1, "I")
         if reference.scalar(0, "b"):
             self._reader.check_indices((index,), len(self._segments), "a delegate")
-            return pte.Delegate(table.string(0), self._segments[index], index)
+            return pte.PteDelegate(table.string(0), self._segments[index], index)
         self._reader.check_indices((index,), len(self._inline_blobs), "a delegate")
-        return pte.Delegate(table.string(0), self._inline_blobs[index].byte_range(0), None)
+        return pte.PteDelegate(table.string(0), self._inline_blobs[index].byte_range(0), None)
 
 
 def _subsegments(table: Table | None) -> tuple[int, tuple[int, ...]]:

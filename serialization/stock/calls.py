@@ -6,7 +6,7 @@ from typing import Any
 
 from serialization.stock.kernels import KERNELS
 from serialization.stock.operators import GPU_OPERATORS
-from serialization.stock.rules import BYTE, CHANNELS_PACKED, Kernel, is_buffer
+from serialization.stock.rules import BYTE, CHANNELS_PACKED, StockKernel, is_buffer
 from serialization.vk.graph import (
     BoolList,
     DoubleList,
@@ -60,7 +60,7 @@ def judge(name: str, args: Sequence[Any], resized: bool) -> Fault | None:
         return Fault("its arguments do not fit the operator's schema")
 
 
-def _operand_faults(name: str, kernel: Kernel, args: Sequence[Any]) -> Iterator[str]:
+def _operand_faults(name: str, kernel: StockKernel, args: Sequence[Any]) -> Iterator[str]:
     result = _items(args[-1])[0]
     typed, computed = [], [result]
     for number, (slot, arg) in enumerate(zip(kernel.slots, args[:-1], strict=True), 1):

@@ -28,8 +28,8 @@ from serialization.stock.rules import (
     UNROUNDED_SCALAR,
     UPSAMPLE,
     WIDE_SCALAR,
-    Kernel,
     Rule,
+    StockKernel,
     casts,
     fits_float,
     inexact,
@@ -41,26 +41,26 @@ from serialization.stock.rules import (
 )
 from serialization.vk.graph import VkDataType
 
-_SPECIFIC: dict[str, Kernel] = {
-    "abs cos exp neg round rsqrt sigmoid sin sqrt tan log10 hardswish": Kernel("T", FLOAT),
-    "relu relu6": Kernel("T", NUMBER, (NAN, THROUGH_FLOAT)),
-    "tanh": Kernel("T", FLOAT, (NAN,)),
-    "hardsigmoid": Kernel("T", FLOAT, (inexact("an infinity gives NaN"),)),
-    "leaky_relu hardshrink": Kernel("T.", FLOAT),
-    "clamp hardtanh": Kernel("T..", NUMBER, (NAN, THROUGH_FLOAT)),
-    "gelu": Kernel(
+_SPECIFIC: dict[str, StockKernel] = {
+    "abs cos exp neg round rsqrt sigmoid sin sqrt tan log10 hardswish": StockKernel("T", FLOAT),
+    "relu relu6": StockKernel("T", NUMBER, (NAN, THROUGH_FLOAT)),
+    "tanh": StockKernel("T", FLOAT, (NAN,)),
+    "hardsigmoid": StockKernel("T", FLOAT, (inexact("an infinity gives NaN"),)),
+    "leaky_relu hardshrink": StockKernel("T.", FLOAT),
+    "clamp hardtanh": StockKernel("T..", NUMBER, (NAN, THROUGH_FLOAT)),
+    "gelu": StockKernel(
         "T.", FLOAT, (inexact("it always uses the tanh form", lambda _, a, __: a != "tanh"),)
     ),
-    "bitwise_not": Kernel("T", frozenset({VkDataType.BOOL})),
-    "add.Tensor sub.Tensor": Kernel(
+    "bitwise_not": StockKernel("T", frozenset({VkDataType.BOOL})),
+    "add.Tensor sub.Tensor": StockKernel(
         "EE.",
         NUMBER,
         (Rule("its alpha is rounded to a float", lambda *args: not fits_float(args[2])),),
         rank=8,
     ),
-    "mul.Tensor": Kernel("EE", NUMBER, rank=8),
-    "div.Tensor": Kernel("EE", FLOAT, rank=8),
-    "div.Tensor_mode": Kernel(
+    "mul.Tensor": StockKernel("EE", NUMBER, rank=8),
+    "div.Tensor": StockKernel("EE", FLOAT, rank=8),
+    "div.Tensor_mode": StockKernel(
         "EE.",
         NUMBER,
         (
@@ -70,11 +70,11 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "minimum": Kernel("EE", NUMBER, (NAN,), rank=8),
-    "pow.Tensor_Tensor": Kernel(
+    "minimum": StockKernel("EE", NUMBER, (NAN,), rank=8),
+    "pow.Tensor_Tensor": StockKernel(
         "EE", NUMBER, (inexact("a negative base gives NaN"), THROUGH_FLOAT), rank=8
     ),
-    "pow.Tensor_Scalar": Kernel(
+    "pow.Tensor_Scalar": StockKernel(
         "T.",
         NUMBER,
         (
@@ -86,16 +86,16 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "eq.Tensor": Kernel(
+    "eq.Tensor": StockKernel(
         "EE", FLOAT, (inexact("floats within 1e-5 count as equal"),), 8, VkDataType.BOOL
     ),
-    "lt.Tensor le.Tensor gt.Tensor ge.Tensor": Kernel("EE", NUMBER, (), 8, VkDataType.BOOL),
-    "eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar": Kernel(
+    "lt.Tensor le.Tensor gt.Tensor ge.Tensor": StockKernel("EE", NUMBER, (), 8, VkDataType.BOOL),
+    "eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar": StockKernel(
         "T.", NUMBER, (WIDE_SCALAR, UNROUNDED_SCALAR), 8, VkDataType.BOOL
     ),
-    "bitwise_and.Tensor bitwise_or.Tensor": Kernel("EE", BYTE, rank=8),
-    "logical_and logical_or": Kernel("EE", frozenset({VkDataType.BOOL}), rank=8),
-    "where.self": Kernel(
+    "bitwise_and.Tensor bitwise_or.Tensor": StockKernel("EE", BYTE, rank=8),
+    "logical_and logical_or": StockKernel("EE", frozenset({VkDataType.BOOL}), rank=8),
+    "where.self": StockKernel(
         "MTT",
         FLOAT,
         (
@@ -108,7 +108,7 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "_to_copy": Kernel(
+    "_to_copy": StockKernel(
         "T......",
         ANY,
         (
@@ -124,7 +124,7 @@ _SPECIFIC: dict[str, Kernel] = {
         8,
         VkDataType.UNSET,
     ),
-    "dim_order_ops._to_dim_order_copy": Kernel(
+    "dim_order_ops._to_dim_order_copy": StockKernel(
         "T......",
         ANY,
         (
@@ -134,11 +134,13 @@ _SPECIFIC: dict[str, Kernel] = {
         8,
         VkDataType.UNSET,
     ),
-    "et_vk.prepack": Kernel("Q", frozenset(VkDataType) - {VkDataType.INT64, VkDataType.FLOAT64}),
-    "clone": Kernel("T.", ANY | {VkDataType.INT8}, rank=8),
-    "view_copy": Kernel("Tn", ANY | {VkDataType.INT8}, rank=8),
-    "unsqueeze_copy": Kernel("T.", ANY, rank=8),
-    "squeeze_copy.dims": Kernel(
+    "et_vk.prepack": StockKernel(
+        "Q", frozenset(VkDataType) - {VkDataType.INT64, VkDataType.FLOAT64}
+    ),
+    "clone": StockKernel("T.", ANY | {VkDataType.INT8}, rank=8),
+    "view_copy": StockKernel("Tn", ANY | {VkDataType.INT8}, rank=8),
+    "unsqueeze_copy": StockKernel("T.", ANY, rank=8),
+    "squeeze_copy.dims": StockKernel(
         "T.",
         ANY,
         (
@@ -149,13 +151,13 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "permute_copy permute": Kernel(
+    "permute_copy permute": StockKernel(
         "T.",
         ANY,
         (resized("it fails on a negative axis", lambda _, axes, __: min(axes, default=0) < 0),),
         rank=8,
     ),
-    "slice_copy.Tensor slice.Tensor": Kernel(
+    "slice_copy.Tensor slice.Tensor": StockKernel(
         "T.nnn",
         ANY,
         (
@@ -167,16 +169,18 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "select_copy.int select.int": Kernel("T.n", ANY),
-    "expand_copy": Kernel("Tn.", ANY, (Rule("it needs an axis", lambda *a: not a[1]),), rank=8),
-    "repeat": Kernel("Tn", ANY | {VkDataType.INT8}, rank=8),
-    "cat": Kernel("L.", NUMBER),
-    "split_with_sizes_copy": Kernel(
+    "select_copy.int select.int": StockKernel("T.n", ANY),
+    "expand_copy": StockKernel(
+        "Tn.", ANY, (Rule("it needs an axis", lambda *a: not a[1]),), rank=8
+    ),
+    "repeat": StockKernel("Tn", ANY | {VkDataType.INT8}, rank=8),
+    "cat": StockKernel("L.", NUMBER),
+    "split_with_sizes_copy": StockKernel(
         "Tn.",
         ANY,
         (resized("its parts keep their first sizes", lambda *_: True),),
     ),
-    "unfold_copy": Kernel(
+    "unfold_copy": StockKernel(
         "T...",
         FLOAT,
         (
@@ -185,9 +189,9 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "pixel_shuffle": Kernel("T.", FLOAT),
-    "flip": Kernel("T.", ANY, channels_packed=True),
-    "constant_pad_nd": Kernel(
+    "pixel_shuffle": StockKernel("T.", FLOAT),
+    "flip": StockKernel("T.", ANY, channels_packed=True),
+    "constant_pad_nd": StockKernel(
         "T..",
         ANY,
         (
@@ -196,10 +200,10 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "full": Kernel(
+    "full": StockKernel(
         "n.....", ANY, (Rule("its value is rounded", lambda *a: not fits_float(a[1])),), 8
     ),
-    "full_like": Kernel(
+    "full_like": StockKernel(
         "n......",
         ANY,
         (
@@ -208,7 +212,7 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=8,
     ),
-    "scalar_tensor": Kernel(
+    "scalar_tensor": StockKernel(
         ".....",
         NUMBER,
         (
@@ -218,7 +222,7 @@ _SPECIFIC: dict[str, Kernel] = {
             ),
         ),
     ),
-    "arange.start_step": Kernel(
+    "arange.start_step": StockKernel(
         ".n.....",
         NUMBER,
         (
@@ -229,21 +233,23 @@ _SPECIFIC: dict[str, Kernel] = {
             ),
         ),
     ),
-    "sum.dim_IntList mean.dim": Kernel(
+    "sum.dim_IntList mean.dim": StockKernel(
         "T...", NUMBER, (HAS_AXES, LAST_AXIS, TWO_AXES, BATCH_AXIS, CLAMPED), 8
     ),
-    "amax amin": Kernel(
+    "amax amin": StockKernel(
         "T..", NUMBER, (HAS_AXES, LAST_AXIS, TWO_AXES, BATCH_AXIS, CLAMPED, NAN), rank=8
     ),
-    "argmax argmin": Kernel(
+    "argmax argmin": StockKernel(
         "T..",
         NUMBER,
         (HAS_AXES, LAST_AXIS, Rule("it needs a buffer", lambda x, *_: not is_buffer(x)), NAN),
         8,
         VkDataType.INT32,
     ),
-    "var.dim": Kernel("T...", FLOAT, (Rule("it needs a texture", lambda x, *_: is_buffer(x)),)),
-    "_softmax _log_softmax": Kernel(
+    "var.dim": StockKernel(
+        "T...", FLOAT, (Rule("it needs a texture", lambda x, *_: is_buffer(x)),)
+    ),
+    "_softmax _log_softmax": StockKernel(
         "T..",
         FLOAT,
         (
@@ -256,20 +262,20 @@ _SPECIFIC: dict[str, Kernel] = {
             HALF_SUMS,
         ),
     ),
-    "native_layer_norm": Kernel(
+    "native_layer_norm": StockKernel(
         "T.CC.",
         FLOAT,
         (Rule("it takes only the last axis", lambda _, shape, *__: len(shape) != 1), HALF_SUMS),
     ),
-    "et_vk.rms_norm": Kernel("TC.", FLOAT),
-    "native_group_norm": Kernel("TCCnnn..", FLOAT, channels_packed=True),
-    "_native_batch_norm_legit_no_training": Kernel(
+    "et_vk.rms_norm": StockKernel("TC.", FLOAT),
+    "native_group_norm": StockKernel("TCCnnn..", FLOAT, channels_packed=True),
+    "_native_batch_norm_legit_no_training": StockKernel(
         "TCCCC..",
         FLOAT,
         (Rule("it needs rank 4", lambda x, *_: len(x.dims) != 4),),
         channels_packed=True,
     ),
-    "linear": Kernel(
+    "linear": StockKernel(
         "TCc",
         FLOAT,
         (
@@ -280,9 +286,9 @@ _SPECIFIC: dict[str, Kernel] = {
             HALF_SUMS,
         ),
     ),
-    "mm bmm": Kernel("TE", FLOAT, (HALF_SUMS,)),
-    "addmm": Kernel("ETE..", FLOAT, (HALF_SUMS,)),
-    "et_vk.sdpa": Kernel(
+    "mm bmm": StockKernel("TE", FLOAT, (HALF_SUMS,)),
+    "addmm": StockKernel("ETE..", FLOAT, (HALF_SUMS,)),
+    "et_vk.sdpa": StockKernel(
         "TTTt.",
         FLOAT,
         (
@@ -292,13 +298,13 @@ _SPECIFIC: dict[str, Kernel] = {
             ),
         ),
     ),
-    "convolution": Kernel("TCc......", FLOAT, CONVOLUTION),
-    "et_vk.conv_with_clamp conv_with_clamp": Kernel("TCc........", FLOAT, (*CONVOLUTION, NAN)),
-    "avg_pool2d": Kernel("T......", FLOAT, (PLAIN_WINDOW,), channels_packed=True),
-    "max_pool2d max_pool2d_with_indices": Kernel(
+    "convolution": StockKernel("TCc......", FLOAT, CONVOLUTION),
+    "et_vk.conv_with_clamp conv_with_clamp": StockKernel("TCc........", FLOAT, (*CONVOLUTION, NAN)),
+    "avg_pool2d": StockKernel("T......", FLOAT, (PLAIN_WINDOW,), channels_packed=True),
+    "max_pool2d max_pool2d_with_indices": StockKernel(
         "T.....", FLOAT, (PLAIN_WINDOW, NAN), channels_packed=True
     ),
-    "upsample_nearest2d.vec": Kernel(
+    "upsample_nearest2d.vec": StockKernel(
         "T..",
         FLOAT,
         (
@@ -310,7 +316,7 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         channels_packed=True,
     ),
-    "upsample_bilinear2d.vec": Kernel(
+    "upsample_bilinear2d.vec": StockKernel(
         "T...",
         FLOAT,
         (
@@ -323,7 +329,7 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         channels_packed=True,
     ),
-    "grid_sampler_2d": Kernel(
+    "grid_sampler_2d": StockKernel(
         "Tn...",
         FLOAT,
         (
@@ -334,15 +340,15 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         channels_packed=True,
     ),
-    "embedding": Kernel("CI...", FLOAT),
-    "gather": Kernel(
+    "embedding": StockKernel("CI...", FLOAT),
+    "gather": StockKernel(
         "T.I.",
         ANY,
         (Rule("it mistakes a negative axis", lambda _, axis, *__: axis < 0), HAS_AXES),
         rank=8,
     ),
-    "index_select": Kernel("T.I", ANY, channels_packed=True),
-    "index.Tensor": Kernel(
+    "index_select": StockKernel("T.I", ANY, channels_packed=True),
+    "index.Tensor": StockKernel(
         "Tn",
         FLOAT,
         (
@@ -350,7 +356,7 @@ _SPECIFIC: dict[str, Kernel] = {
             inexact("a negative index reads outside the tensor"),
         ),
     ),
-    "_weight_int8pack_mm": Kernel(
+    "_weight_int8pack_mm": StockKernel(
         "TQC",
         FLOAT,
         (
@@ -368,7 +374,7 @@ _SPECIFIC: dict[str, Kernel] = {
         ),
         rank=3,
     ),
-    "et_vk.linear_q4gsw": Kernel(
+    "et_vk.linear_q4gsw": StockKernel(
         "TQQ.c",
         FLOAT,
         (
@@ -381,7 +387,7 @@ _SPECIFIC: dict[str, Kernel] = {
             FLAT_BATCH,
         ),
     ),
-    "et_vk.embedding_q4gsw": Kernel(
+    "et_vk.embedding_q4gsw": StockKernel(
         "QQ.I.",
         FLOAT,
         (

@@ -31,7 +31,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class StockKernel:
     slots: str
     """A letter for each argument. These hold the dtype that picks the shader: T a computed tensor,
     L a list of those, C a constant, E either; in lower case, they may be None. Then M is a

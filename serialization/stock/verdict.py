@@ -47,7 +47,7 @@ class StockVerdict:
         return lines
 
 
-def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
+def stock_verdict(methods: Iterable[pte.PteMethod]) -> StockVerdict:
     """Other backends' delegates, and the dtypes that each CPU kernel takes, are not judged."""
     counts = Counter(
         (operator, fault, method.name) for method in methods for operator, fault in _faults(method)
@@ -58,7 +58,7 @@ def stock_verdict(methods: Iterable[pte.Method]) -> StockVerdict:
     return StockVerdict(not found[True], tuple(found[True]), tuple(found[False]))
 
 
-def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
+def _faults(method: pte.PteMethod) -> Iterator[tuple[str, Fault]]:
     calls: dict[ByteRange, list[list[pte.Value]]] = defaultdict(list)
     for step in method.instructions:
         if isinstance(step, pte.KernelCall) and (reason := _kernel_fault(method, step)):
@@ -70,7 +70,7 @@ def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
     for blob, arguments in calls.items():
         graph = read_delegate(blob)[0]
         values = [value for call in arguments for value in call]
-        tensors = [value for value in values if isinstance(value, pte.Tensor)]
+        tensors = [value for value in values if isinstance(value, pte.PteTensor)]
         if any(len(call) != len(graph.input_ids) + len(graph.output_ids) for call in arguments):
             yield BACKEND_ID, Fault("its call and its graph differ in their number of arguments")
         if any(tensor.layout.scalar_type == ScalarType.bfloat16 for tensor in tensors):
@@ -79,12 +79,12 @@ def _faults(method: pte.Method) -> Iterator[tuple[str, Fault]]:
         yield from _graph_faults(graph, resized)
 
 
-def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
+def _kernel_fault(method: pte.PteMethod, call: pte.KernelCall) -> str | None:
     name = method.operators[call.operator]
     if name not in CPU_KERNELS:
         return "the runtime has no such CPU kernel"
     result = method.values[call.args[-1]] if call.args else None
-    if not isinstance(result, pte.Tensor):
+    if not isinstance(result, pte.PteTensor):
         return None
     if name == "aten::convolution.out" and len(result.layout.sizes) > 4:
         return "its CPU kernel takes one or two spatial axes"
@@ -97,7 +97,7 @@ def _kernel_fault(method: pte.Method, call: pte.KernelCall) -> str | None:
     return None
 
 
-def _has_negative(method: pte.Method, args: Iterable[int]) -> bool:
+def _has_negative(method: pte.PteMethod, args: Iterable[int]) -> bool:
     lists = [value for index in args if isinstance(value := method.values[index], pte.References)]
     items = (method.values[index] for each in lists for index in each.items)
     return any(isinstance(item, int) and item < 0 for item in items)

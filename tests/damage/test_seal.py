@@ -45,7 +45,7 @@ def test_damage_to_the_mark_does_not_turn_the_check_off():
 def test_a_cpu_constant_is_checked_when_it_is_read(tmp_path, vkpte):
     content = (FOLDER / "cpu.pte").read_bytes()
     values = Model(content).program.methods["forward"].values
-    constant = next(v.data for v in values if isinstance(v, pte.Tensor) and v.data)
+    constant = next(v.data for v in values if isinstance(v, pte.PteTensor) and v.data)
     (path := tmp_path / "m.pte").write_bytes(flipped(content, constant.offset))
     ((_, inputs, _),) = load_calls(FOLDER / "cpu.pte")
     with runtime_shim.load(path) as program, pytest.raises(IntegrityError, match="own digest"):

@@ -129,13 +129,13 @@ def torch_call(name, args):
 def run_alone(name, args, results):
     def declared(arg):
         if isinstance(arg, Weight):
-            return ir.Tensor(arg.tensor.dtype, arg.tensor.shape, constant=Constant.of(arg.tensor))
-        return ir.Tensor(arg.dtype, tuple(arg.shape)) if torch.is_tensor(arg) else arg
+            return ir.IrTensor(arg.tensor.dtype, arg.tensor.shape, constant=Constant.of(arg.tensor))
+        return ir.IrTensor(arg.dtype, tuple(arg.shape)) if torch.is_tensor(arg) else arg
 
     values, outputs = list(map(declared, args)), list(map(declared, results))
-    only = ir.Call(name, dict(enumerate(values)), outputs, returns_list=len(outputs) > 1)
+    only = ir.IrCall(name, dict(enumerate(values)), outputs, returns_list=len(outputs) > 1)
     inputs = {value: arg for value, arg in zip(values, args, strict=True) if torch.is_tensor(arg)}
-    graph, blobs = builder.build(ir.Graph(list(inputs), outputs, [only]))
+    graph, blobs = builder.build(ir.IrGraph(list(inputs), outputs, [only]))
     data = {blob.key: ByteRange.from_bytes(as_numpy(blob.constant.load()).data) for blob in blobs}
     options = {"device": None, "verify": True, "memory_budget": None, "weight_names": {}}
     with closing(Engine(NamedDataMap(data), **options)) as engine:

@@ -14,11 +14,11 @@ from runtime_shim.inputs import as_array
 from serialization import DeviceError, ExportError, InputError, UnsupportedError, VkpteError
 from serialization.errors import first_line
 from vkpte.checking.gaps import Gaps
-from vkpte.checking.references import Call, Reference
+from vkpte.checking.references import CheckCall, CheckReference
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
-from vkpte.files.weight_files import Weight, open_weights
+from vkpte.files.weight_files import StoredWeight, open_weights
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.options import GROUP_SIZE, Options
 
@@ -35,8 +35,8 @@ class _Unchecked(Exception):
 class Check:
     """Made before the export, so that nothing which export does can reach the model's answers."""
 
-    def __init__(self, reference: Reference, options: Options) -> None:
-        self._reference: Reference | None = reference
+    def __init__(self, reference: CheckReference, options: Options) -> None:
+        self._reference: CheckReference | None = reference
         self._options, self._skipped = options, ""
         try:
             _require_device()
@@ -76,7 +76,7 @@ class Check:
         return Verdict(True, None, device, origin, whole, tolerance, judged if rounded else None)
 
     def _round_alike(
-        self, reference: Reference, weights: list[Weight]
+        self, reference: CheckReference, weights: list[StoredWeight]
     ) -> tuple[Answers | None, str]:
         """The model's answers with the file's quantised weights, and the precision left over.
 
@@ -104,7 +104,7 @@ def _require_device() -> None:
         raise _Unchecked(str(error)) from None
 
 
-def _answers(reference: Reference, rounding: Rounding | None = None) -> Answers:
+def _answers(reference: CheckReference, rounding: Rounding | None = None) -> Answers:
     is_plain = not (reference.is_causal or rounding)
     layers = contextlib.nullcontext() if is_plain else Layers(reference.is_causal, rounding)
     try:
@@ -128,7 +128,7 @@ def _require_same(first: Answers, second: Answers) -> None:
         raise _Unchecked("the model draws random numbers, so no two of its runs agree")
 
 
-def _budget(weights: list[Weight]) -> int | None:
+def _budget(weights: list[StoredWeight]) -> int | None:
     """A large file streams its weights. One operator's must fit, and its scales in an eighth."""
     quantised = {name for weight in weights if is_codes(weight) for name in weight.names}
     needs = (
@@ -140,7 +140,11 @@ def _budget(weights: list[Weight]) -> int | None:
 
 
 def _add_call(
-    gaps: Gaps, program: runtime_shim.Program, call: Call, expected: list[Any], untouched: list[Any]
+    gaps: Gaps,
+    program: runtime_shim.Program,
+    call: CheckCall,
+    expected: list[Any],
+    untouched: list[Any],
 ) -> None:
     inputs, signature = call.inputs, program.signature(call.method)
     if not isinstance(inputs, list):

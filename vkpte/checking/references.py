@@ -21,7 +21,7 @@ _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
-class Call:
+class CheckCall:
     method: str
     inputs: Any
     """A dict by name, or a list."""
@@ -32,10 +32,10 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Reference:
+class CheckReference:
     origin: str
     """Where the inputs come from, in words."""
-    calls: list[Call]
+    calls: list[CheckCall]
     answers: Callable[[], list[Any]]
     """Runs the model itself, and gives what it returns for each call."""
     weights: Mapping[str, Any]
@@ -48,20 +48,20 @@ class Reference:
     """It sorts, and two right answers may then differ in their indices."""
 
 
-def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Reference:
+def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> CheckReference:
     """`methods` gives each method's example inputs."""
     model, (first, *others) = source.model, source.samples
     omissible = {name for name, example in (source.inputs or {}).items() if is_optional(example)}
     calls = []
     for method, examples in methods.items():
         absent = omissible - examples.keys()
-        calls.append(Call(method, _without(first, absent)))
+        calls.append(CheckCall(method, _without(first, absent)))
         for sample in others:
             is_resized = any(sample[name].shape != first[name].shape for name in sample)
-            calls.append(Call(method, _without(sample, absent), may_be_refused=is_resized))
+            calls.append(CheckCall(method, _without(sample, absent), may_be_refused=is_resized))
         if omissible - absent:
-            calls.append(Call(method, _without(first, omissible)))
-    return Reference(
+            calls.append(CheckCall(method, _without(first, omissible)))
+    return CheckReference(
         source.origin, calls, lambda: [model(**call.inputs) for call in calls], _weights(model)
     )
 
@@ -74,7 +74,7 @@ def _weights(model: Any, prefix: str = "") -> dict[str, Any]:
     return {prefix + name: t for name, t in (*model.named_parameters(), *model.named_buffers())}
 
 
-def for_causal(model: Any, tokenizer: Any, context: int) -> Reference:
+def for_causal(model: Any, tokenizer: Any, context: int) -> CheckReference:
     """A prompt and then one token through the cache, and both through `forward`."""
     count, vocabulary = min(_PROMPT, context), model.config.vocab_size
     tokens = tokenizer(media.passage(0, count))["input_ids"][:count] if tokenizer else []
@@ -84,19 +84,19 @@ def for_causal(model: Any, tokenizer: Any, context: int) -> Reference:
         origin, ids = "made-up tokens", torch.randint(vocabulary, (1, count), generator=random)
     positions = torch.arange(ids.shape[1])
     calls = [
-        Call(METHOD, [ids[:, :-1], positions[:-1]], "the prefill's logits"),
-        Call(METHOD, [ids[:, -1:], positions[-1:]], "the decode step's logits"),
-        Call("forward", [ids, torch.ones_like(ids)], "forward's logits"),
+        CheckCall(METHOD, [ids[:, :-1], positions[:-1]], "the prefill's logits"),
+        CheckCall(METHOD, [ids[:, -1:], positions[-1:]], "the decode step's logits"),
+        CheckCall("forward", [ids, torch.ones_like(ids)], "forward's logits"),
     ]
 
     def answers() -> list[Any]:
         logits = model(input_ids=ids, use_cache=False).logits
         return [logits[:, -2], logits[:, -1], logits]
 
-    return Reference(origin, calls, answers, _weights(model, "model."), is_causal=True)
+    return CheckReference(origin, calls, answers, _weights(model, "model."), is_causal=True)
 
 
-def for_program(program: ExportedProgram) -> Reference:
+def for_program(program: ExportedProgram) -> CheckReference:
     origin, inputs = "its example inputs", program.example_inputs
     if inputs is None:
         origin, inputs = "made-up inputs", _made_up(program)
@@ -114,9 +114,9 @@ def for_program(program: ExportedProgram) -> Reference:
     precisions = [name for dtype, name in _COARSE.items() if dtype in dtypes]
     # Where activations are quantised, the least difference can move one by a whole step.
     precisions += ["int8" for call in calls if ".quantize_" in str(call.target)]
-    return Reference(
+    return CheckReference(
         origin,
-        [Call("forward", _pytree.tree_leaves(_copy(inputs)))],
+        [CheckCall("forward", _pytree.tree_leaves(_copy(inputs)))],
         answers,
         weights,
         tolerances.coarsest(precisions),

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from serialization.dtypes import ScalarType
-from vkpte.files.weight_files import Weight
+from vkpte.files.weight_files import StoredWeight
 from vulkan_backend.quantise.blocks import dequantised_matrix
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -65,7 +65,7 @@ class Rounding:
     """Knows which weights a file holds as integers, and the values that those stand for."""
 
     def __init__(
-        self, weights: Mapping[str, Any], stored: Iterable[Weight], kind: str, group_size: int
+        self, weights: Mapping[str, Any], stored: Iterable[StoredWeight], kind: str, group_size: int
     ) -> None:
         self._kind, self._group_size = kind, group_size
         stored = list(stored)
@@ -103,7 +103,7 @@ class Rounding:
         return rounded
 
 
-def is_codes(weight: Weight) -> bool:
+def is_codes(weight: StoredWeight) -> bool:
     layout = weight.layout
     return layout is not None and layout.scalar_type in (ScalarType.int8, ScalarType.uint8)
 

@@ -22,7 +22,7 @@ from vkpte.output import note, print_json, progress, say
 
 if TYPE_CHECKING:
     from vkpte.checking.check import Check
-    from vkpte.checking.references import Reference
+    from vkpte.checking.references import CheckReference
     from vulkan_backend import ExportReport
 
 _FULL = "forward_full"
@@ -30,7 +30,7 @@ _FULL = "forward_full"
 
 class _Job(NamedTuple):
     write: Callable[..., "ExportReport"]
-    reference: Callable[[], "Reference"]
+    reference: Callable[[], "CheckReference"]
 
 
 def export(

@@ -15,7 +15,7 @@ from serialization.pte.ptd import is_ptd
 from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
 from vkpte.files import weight_files, weight_moves
 from vkpte.files.overwriting import is_among
-from vkpte.files.weight_files import Weight, open_weights
+from vkpte.files.weight_files import StoredWeight, open_weights
 from vkpte.output import note, print_json, print_table, progress, say, size_text
 
 app = typer.Typer(no_args_is_help=True, help="List, split out, embed, merge and diff weights.")
@@ -128,7 +128,7 @@ def diff(
     say(f"Only in {new}: {_total(fresh)}" + (f", written to {output}" if output else ""))
 
 
-def _sources(weights: Sequence[Weight], data: Sequence[Path] | None) -> set[Path]:
+def _sources(weights: Sequence[StoredWeight], data: Sequence[Path] | None) -> set[Path]:
     return {*(data or ()), *(Path(weight.blob.origin) for weight in weights if weight.blob)}
 
 
@@ -138,7 +138,7 @@ def _ptd_name(path: Path) -> Path:
     return path
 
 
-def _record(weight: Weight) -> dict[str, Any]:
+def _record(weight: StoredWeight) -> dict[str, Any]:
     return {
         "key": weight.key,
         "names": weight.names,
@@ -149,7 +149,7 @@ def _record(weight: Weight) -> dict[str, Any]:
     }
 
 
-def _cells(weight: Weight) -> tuple[str, ...]:
+def _cells(weight: StoredWeight) -> tuple[str, ...]:
     layout, names = weight.layout, weight.names
     return (
         ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else ""),
@@ -159,12 +159,12 @@ def _cells(weight: Weight) -> tuple[str, ...]:
     )
 
 
-def _total(weights: Sequence[Weight]) -> str:
+def _total(weights: Sequence[StoredWeight]) -> str:
     size = size_text(sum(weight.size for weight in weights))
     return f"{len(weights)} weight{'s' * (len(weights) != 1)}, {size}"
 
 
-def _report(files: Sequence[Path], weights: Sequence[Weight], as_json: bool) -> None:
+def _report(files: Sequence[Path], weights: Sequence[StoredWeight], as_json: bool) -> None:
     if as_json:
         size = sum(weight.size for weight in weights)
         print_json({"files": files, "weights": len(weights), "bytes": size})

@@ -68,7 +68,7 @@ def _weights(model: Model, tables: Mapping[str, CallTable]) -> dict[str, Any]:
     readers: dict[str, Counter[str]] = {}
     for name, method in model.program.methods.items():
         graphs = delegate_graphs(model, method)
-        keys = [v.name for v in method.values if isinstance(v, pte.Tensor) and v.external]
+        keys = [v.name for v in method.values if isinstance(v, pte.PteTensor) and v.external]
         for call in tables[name].calls:
             keys += _keys(graphs[call.delegate], call.reads)
         for key in keys:
@@ -102,7 +102,7 @@ def _keys(graph: VkGraph, indices: list[int]) -> list[str]:
 
 
 def _method(
-    model: Model, method: pte.Method, table: CallTable, footprint: Footprint, with_calls: bool
+    model: Model, method: pte.PteMethod, table: CallTable, footprint: Footprint, with_calls: bool
 ) -> dict[str, Any]:
     signature = signature_of(method, model.metadata.methods.get(method.name))
     graphs = delegate_graphs(model, method)

@@ -9,7 +9,7 @@ from serialization import ByteRange, FormatError, InputError, VkpteError
 from serialization.io.atomic import check_target
 from serialization.model import Model
 from serialization.named_data import promised_digest
-from vkpte.files.weight_files import Weight, open_weights
+from vkpte.files.weight_files import StoredWeight, open_weights
 
 _KINDS = {b"ET": ".pte", b"FT": ".ptd"}
 
@@ -30,7 +30,7 @@ def check_kind(target: Path, kind: str | None) -> None:
 
 def check_weights_kept(
     target: Path,
-    content: Sequence[Weight],
+    content: Sequence[StoredWeight],
     sources: Iterable[Path],
     program: Path | None = None,
     moved: Collection[str] = (),
@@ -74,7 +74,7 @@ def _entry(path: Path) -> str:
     return os.path.join(os.path.realpath(path.parent), path.name)
 
 
-def _lost_keys(target: Path, content: Sequence[Weight]) -> set[str]:
+def _lost_keys(target: Path, content: Sequence[StoredWeight]) -> set[str]:
     if not target.is_file():
         return set()
     new = {weight.key: weight for weight in content}

@@ -17,7 +17,7 @@ from serialization.vk.graph import VK_SCALAR_TYPES, VkTensor
 
 
 @dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     key: str
     names: list[str]
     layout: TensorLayout | None
@@ -54,13 +54,13 @@ class Weight:
 @contextlib.contextmanager
 def open_weights(
     path: Path, data: Sequence[Path] = (), *, complete: bool = False
-) -> Iterator[list[Weight]]:
+) -> Iterator[list[StoredWeight]]:
     """The weights of either kind of file. With `complete`, they must be fit to copy."""
     if is_ptd(path):
         with contextlib.closing(ByteRange.open(path)) as file:
             ptd = read_ptd(file)
             yield [
-                Weight(key, [], ptd.layouts.get(key), blob.size, blob)
+                StoredWeight(key, [], ptd.layouts.get(key), blob.size, blob)
                 for key, blob in ptd.named_data.items()
             ]
     else:
@@ -71,12 +71,12 @@ def open_weights(
             yield weights_of(model)
 
 
-def weights_of(model: Model) -> list[Weight]:
+def weights_of(model: Model) -> list[StoredWeight]:
     """All named data but vkpte's metadata, its debug information and the stored objects."""
     layouts: dict[str, TensorLayout] = {}
     for method in model.program.methods.values():
         for value in method.values:
-            if isinstance(value, pte.Tensor) and value.external:
+            if isinstance(value, pte.PteTensor) and value.external:
                 layouts.setdefault(value.name, value.layout)
     for source in model.graphs.values():
         for item in source.graph.values:
@@ -92,12 +92,14 @@ def weights_of(model: Model) -> list[Weight]:
             blob = model.data.get(key)
             size = blob.size if blob else model.needed[key]
             weights.append(
-                Weight(key, model.metadata.weights.get(key, []), layouts.get(key), size, blob)
+                StoredWeight(key, model.metadata.weights.get(key, []), layouts.get(key), size, blob)
             )
     return weights
 
 
-def compare(old: Sequence[Weight], new: Sequence[Weight]) -> list[tuple[str, Weight]]:
+def compare(
+    old: Sequence[StoredWeight], new: Sequence[StoredWeight]
+) -> list[tuple[str, StoredWeight]]:
     """Each weight as "same", "changed" (new bytes under an old name), "added" or "removed"."""
     old_by_key = {weight.key: weight for weight in old}
     old_names = {name for weight in old for name in weight.names or [weight.key]}

@@ -18,16 +18,16 @@ from serialization.pte.ptd import write_ptd
 from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
 from vkpte.files.overwriting import check_kind, check_weights_kept, replaces
-from vkpte.files.weight_files import Weight, open_weights, weights_of
+from vkpte.files.weight_files import StoredWeight, open_weights, weights_of
 
 Progress = Callable[[int, int], None]
 
 
 def write_weights(
-    path: Path, weights: Iterable[Weight], sources: Iterable[Path], progress: Progress
-) -> list[Weight]:
+    path: Path, weights: Iterable[StoredWeight], sources: Iterable[Path], progress: Progress
+) -> list[StoredWeight]:
     """Write a .ptd that holds each key once, and return what it holds."""
-    unique: dict[str, Weight] = {}
+    unique: dict[str, StoredWeight] = {}
     for weight in weights:
         first = unique.setdefault(weight.key, weight)
         if first is not weight and first.digest != weight.digest:
@@ -43,7 +43,7 @@ def write_weights(
     return content
 
 
-def embed(model: Model, output: Path, progress: Progress) -> list[Weight]:
+def embed(model: Model, output: Path, progress: Progress) -> list[StoredWeight]:
     weights = _weights_to_rewrite(model, output)
     with atomic_write(output) as file:
         rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
@@ -57,7 +57,7 @@ def split(
     bases: Sequence[Path],
     shard_bytes: int | None,
     progress: Progress,
-) -> tuple[list[Weight], list[Path]]:
+) -> tuple[list[StoredWeight], list[Path]]:
     """Move the weights that no base holds into .ptd files. Returns both."""
     weights = {weight.key: weight for weight in _weights_to_rewrite(model, output)}
     held: set[str] = set()
@@ -79,14 +79,14 @@ def split(
     return moved, paths
 
 
-def _weights_to_rewrite(model: Model, output: Path) -> list[Weight]:
+def _weights_to_rewrite(model: Model, output: Path) -> list[StoredWeight]:
     check_kind(output, ".pte")
     model.require_data()
     model.check_constants()  # Or the new seal would vouch for old damage.
     return weights_of(model)
 
 
-def _serves(theirs: Weight, ours: Weight) -> bool:
+def _serves(theirs: StoredWeight, ours: StoredWeight) -> bool:
     """Whether a base's blob, which is checked here, has the bytes that our key stands for."""
     return theirs.digest == (promised_digest(ours.key) or ours.digest)
 
@@ -95,16 +95,16 @@ def _top_level(model: Model, data_files: Sequence[Path]) -> list[Entry]:
     metadata = dataclasses.replace(model.metadata, data_files=[path.name for path in data_files])
     names = {info.key: [name] for name, info in metadata.objects.items()}
     others = [
-        Weight(key, names.get(key, []), None, model.data[key].size, model.data[key])
+        StoredWeight(key, names.get(key, []), None, model.data[key].size, model.data[key])
         for key in (*names, *debug_keys(model))
     ]
     return [*_entries(others, lambda *_: None), Entry.of(METADATA_KEY, metadata.to_bytes())]
 
 
-def _entries(weights: Sequence[Weight], progress: Progress) -> list[Entry]:
+def _entries(weights: Sequence[StoredWeight], progress: Progress) -> list[Entry]:
     total, done = sum(weight.size for weight in weights), 0
 
-    def entry(weight: Weight) -> Entry:
+    def entry(weight: StoredWeight) -> Entry:
         def write(file: BinaryIO) -> None:
             nonlocal done
             assert weight.blob

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vkpte.output import size_text
-from vkpte.reports.steps import Step
+from vkpte.reports.steps import ReportStep
 
 ROW, LANE = 22, 12
 """The graph's grid, in pixels."""
@@ -32,11 +32,11 @@ class Chart:
     series: list[Series]
 
 
-def charts(steps: Sequence[Step]) -> list[Chart]:
+def charts(steps: Sequence[ReportStep]) -> list[Chart]:
     return list(filter(None, (_errors(steps), _times(steps), _memory(steps))))
 
 
-def _errors(steps: Sequence[Step]) -> Chart | None:
+def _errors(steps: Sequence[ReportStep]) -> Chart | None:
     rows = [step.errors for step in steps]
     if not any(rows):
         return None
@@ -59,7 +59,7 @@ def _errors(steps: Sequence[Step]) -> Chart | None:
     return Chart("error", "Relative error by layer", ticks, [s for s in series if s.path])
 
 
-def _times(steps: Sequence[Step]) -> Chart | None:
+def _times(steps: Sequence[ReportStep]) -> Chart | None:
     times = [step.time.seconds * 1000 if step.time else None for step in steps]
     if not (most := max(filter(None, times), default=0)):
         return None
@@ -68,7 +68,7 @@ def _times(steps: Sequence[Step]) -> Chart | None:
     return Chart("time", "Time by layer", _ticks(top, "{:g} ms".format), [Series("", "bars", bars)])
 
 
-def _memory(steps: Sequence[Step]) -> Chart | None:
+def _memory(steps: Sequence[ReportStep]) -> Chart | None:
     moments = [step.memory for step in steps]
     totals = [m.weights + m.state + m.activations if m else None for m in moments]
     if not (most := max(filter(None, totals), default=0)):
@@ -125,7 +125,7 @@ class GraphDrawing:
     dots: str
 
 
-def draw_graph(steps: Sequence[Step]) -> GraphDrawing:
+def draw_graph(steps: Sequence[ReportStep]) -> GraphDrawing:
     last_reader = {source: at for at, step in enumerate(steps) for source in step.sources}
     lanes: list[int] = []
     busy_until: list[int] = []

@@ -14,7 +14,7 @@ _DECLARATIONS = (STATE, BFLOAT16_BITS, PREPACK)
 
 
 @dataclass
-class Step:
+class ReportStep:
     operator: str
     module: str | None = None
     source: str = ""
@@ -31,7 +31,7 @@ def list_steps(
     comparison: Comparison | None = None,
     profile: Profile | None = None,
     footprint: Footprint | None = None,
-) -> list[Step]:
+) -> list[ReportStep]:
     ports: dict[tuple[int, int], list[int]] = {}
     for delegate, index, value in table.ports:
         ports.setdefault((delegate, index), []).append(value)
@@ -39,18 +39,18 @@ def list_steps(
         (call.delegate, call.index, call) for call in _working(table, comparison, profile)
     ]
     calls += [(call.position, 0, call) for call in table.host_calls]
-    steps: dict[tuple[int, int], Step] = {}
+    steps: dict[tuple[int, int], ReportStep] = {}
     writers: dict[Hashable, int] = {}
     for position, index, call in sorted(calls, key=lambda item: item[:2]):
         if isinstance(call, Call):
-            place, step = (position, index), Step(call.operator, call.module, call.source)
+            place, step = (position, index), ReportStep(call.operator, call.module, call.source)
             # A delegate's inputs and outputs are also values of the method.
             reads, writes = (
                 [key for i in ids for key in ((position, i), *ports.get((position, i), ()))]
                 for ids in (call.reads, call.writes)
             )
         else:
-            place, step = (CPU, position), Step(call.operator, on_cpu=True)
+            place, step = (CPU, position), ReportStep(call.operator, on_cpu=True)
             reads, writes = list(call.reads), list(call.writes)
         step.sources = sorted({writers[key] for key in reads if key in writers})
         writers |= dict.fromkeys(writes, len(steps))
@@ -68,7 +68,7 @@ def list_steps(
     found = list(steps.values())
     for row in comparison.operators if comparison else ():
         if row.delegate is None or row.call is None:
-            step = _host_step(steps, row) or Step(row.operator, on_cpu=True)
+            step = _host_step(steps, row) or ReportStep(row.operator, on_cpu=True)
             found += [step] * all(step is not other for other in steps.values())
         else:
             step = steps[row.delegate, row.call]
@@ -96,7 +96,7 @@ def _working(
     ]
 
 
-def _host_step(steps: dict[tuple[int, int], Step], row: Row) -> Step | None:
+def _host_step(steps: dict[tuple[int, int], ReportStep], row: Row) -> ReportStep | None:
     """The last CPU call of the row's operator before the delegate that reads its result."""
     name = row.operator.split(".")[1:2]
     for (delegate, position), step in reversed(steps.items()):

@@ -8,7 +8,7 @@ from typing import Any
 from serialization.vk.operator_names import short_name
 from vkpte.debugging.alignment import lineage
 from vkpte.output import size_text
-from vkpte.reports.steps import Step
+from vkpte.reports.steps import ReportStep
 
 Value = float | str | None
 
@@ -23,7 +23,7 @@ class Column:
 
 
 @dataclass
-class Table:
+class ReportTable:
     name: str
     title: str
     columns: list[Column]
@@ -61,7 +61,7 @@ def _small(value: float) -> str:
 
 def _error_columns(group: str, kind: str) -> list[Column]:
     def column(title: str, name: str, text: Callable[[Any], str]) -> Column:
-        def value(row: tuple[int, Step]) -> Value:
+        def value(row: tuple[int, ReportStep]) -> Value:
             return getattr(getattr(row[1].errors, kind, None), name, None)
 
         return Column(title, value, text, group)
@@ -75,15 +75,15 @@ def _error_columns(group: str, kind: str) -> list[Column]:
     ]
 
 
-def operator_table(steps: Sequence[Step]) -> Table:
+def operator_table(steps: Sequence[ReportStep]) -> ReportTable:
     def of(part: str, name: str, scale: float = 1) -> Callable[[Any], Value]:
-        def value(row: tuple[int, Step]) -> Value:
+        def value(row: tuple[int, ReportStep]) -> Value:
             found = getattr(getattr(row[1], part), name, None)
             return found * scale if found is not None else None
 
         return value
 
-    def operator(row: tuple[int, Step]) -> str:
+    def operator(row: tuple[int, ReportStep]) -> str:
         fused = row[1].time.fused if row[1].time else []
         names = [row[1].operator, *fused]
         return " + ".join(map(short_name, names)) + " (CPU)" * row[1].on_cpu
@@ -100,22 +100,22 @@ def operator_table(steps: Sequence[Step]) -> Table:
         Column("Activations", of("memory", "activations"), size_text),
         Column("Source", lambda row: row[1].source),
     ]
-    return Table("operators", "Operators", columns, list(enumerate(steps)))
+    return ReportTable("operators", "Operators", columns, list(enumerate(steps)))
 
 
-def module_table(steps: Sequence[Step]) -> Table:
+def module_table(steps: Sequence[ReportStep]) -> ReportTable:
     """Every module with all that is inside it."""
-    inside: dict[str, list[Step]] = {}
+    inside: dict[str, list[ReportStep]] = {}
     for step in steps:
         for module in lineage(step.module):
             inside.setdefault(module, []).append(step)
 
-    def seconds(members: Sequence[Step]) -> float:
+    def seconds(members: Sequence[ReportStep]) -> float:
         return sum(step.time.seconds for step in members if step.time)
 
     total = seconds(steps)
 
-    def worst(row: tuple[str, list[Step]]) -> Value:
+    def worst(row: tuple[str, list[ReportStep]]) -> Value:
         errors = (step.errors.own for step in row[1] if step.errors)
         return min((-math.inf if e.stray else e.snr_db for e in errors if e), default=None)
 
@@ -126,10 +126,10 @@ def module_table(steps: Sequence[Step]) -> Table:
         Column("ms", lambda row: seconds(row[1]) * 1000 if total else None, "{:.3f}".format),
         Column("Share", lambda row: seconds(row[1]) / total if total else None, "{:.1%}".format),
     ]
-    return Table("modules", "Modules", columns, list(inside.items()))
+    return ReportTable("modules", "Modules", columns, list(inside.items()))
 
 
-def weight_table(weights: Sequence[dict[str, Any]]) -> Table:
+def weight_table(weights: Sequence[dict[str, Any]]) -> ReportTable:
     columns = [
         Column("Names", lambda weight: ", ".join(weight["names"]) or weight["key"][:12]),
         Column("Type", lambda weight: weight["type"]),
@@ -137,4 +137,4 @@ def weight_table(weights: Sequence[dict[str, Any]]) -> Table:
         Column("Calls", lambda weight: weight["calls"], str),
         Column("Methods", lambda weight: ", ".join(weight["methods"])),
     ]
-    return Table("weights", "Weights", columns, list(weights))
+    return ReportTable("weights", "Weights", columns, list(weights))

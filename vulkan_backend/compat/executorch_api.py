@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from serialization.segments import ALIGNMENT
 from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend.compat.quiet import quiet
-from vulkan_backend.emit.blob import Blob
+from vulkan_backend.emit.blob import HashedConstant
 from vulkan_backend.fx import nodes
 
 with quiet():
@@ -61,7 +61,7 @@ _KEEP_LAYOUT = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 class _BlobData(FileBackedData):
     """The store takes only bytes or files. This is a "file" that is the model's own memory."""
 
-    def __init__(self, blob: Blob) -> None:
+    def __init__(self, blob: HashedConstant) -> None:
         self._blob, self._finalizer = blob, None
 
     def __deepcopy__(self, memo: object) -> "_BlobData":
@@ -88,7 +88,7 @@ class _BlobData(FileBackedData):
         self._blob.write(outfile)
 
 
-def named_data(blobs: Iterable[Blob], objects: Iterable[bytes] = ()) -> Any:
+def named_data(blobs: Iterable[HashedConstant], objects: Iterable[bytes] = ()) -> Any:
     """The blobs in the form that `preprocess` returns them, without a copy."""
     store = NamedDataStore()
     for blob in blobs:

@@ -14,7 +14,7 @@ from vulkan_backend.ir.constant import Constant, chunks
 _TRIM_BYTES = 1 << 20
 
 
-class Blob:
+class HashedConstant:
     """The elements of `constant`, row-major, converted to `dtype` a chunk at a time."""
 
     def __init__(self, constant: Constant, dtype: torch.dtype) -> None:

@@ -7,8 +7,8 @@ import torch
 from serialization.stock.rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
 from serialization.vk import graph as vk
 from serialization.vk.operator_names import STATE
-from vulkan_backend.emit.blob import Blob
-from vulkan_backend.ir.graph import Call, Graph, Size, Tensor, copy_call
+from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, copy_call
 
 _DATATYPES = {
     torch.bool: vk.VkDataType.BOOL,
@@ -27,10 +27,10 @@ _DATATYPES = {
 _UNSTATED = (torch.dtype, torch.layout, torch.device, torch.memory_format)
 
 
-def chain(graph: Graph) -> list[Call]:
+def chain(graph: IrGraph) -> list[IrCall]:
     """The graph's calls, between the declarations of its state and their write-backs."""
     declarations = [
-        Call(STATE, {"initial": s.initial, "name": s.name}, [s.value]) for s in graph.states
+        IrCall(STATE, {"initial": s.initial, "name": s.name}, [s.value]) for s in graph.states
     ]
     write_backs = [
         copy_call(s.update, s.value) for s in graph.states if s.update not in (None, s.value)
@@ -38,7 +38,7 @@ def chain(graph: Graph) -> list[Call]:
     return [*declarations, *graph.calls, *write_backs]
 
 
-def build(graph: Graph) -> tuple[vk.VkGraph, list[Blob]]:
+def build(graph: IrGraph) -> tuple[vk.VkGraph, list[HashedConstant]]:
     builder = _Builder()
     built = builder.graph
     built.input_ids = [builder.index(value) for value in graph.inputs]
@@ -55,13 +55,13 @@ def build(graph: Graph) -> tuple[vk.VkGraph, list[Blob]]:
 class _Builder:
     def __init__(self) -> None:
         self.graph = vk.VkGraph()
-        self.blobs: list[Blob] = []
+        self.blobs: list[HashedConstant] = []
         self.indices: dict[Any, int] = {}
 
     def index(self, arg: Any) -> int:
-        if isinstance(arg, Tensor | Size):
+        if isinstance(arg, IrTensor | Size):
             if arg not in self.indices:
-                value = self._tensor(arg) if isinstance(arg, Tensor) else vk.SymInt(_int32(arg))
+                value = self._tensor(arg) if isinstance(arg, IrTensor) else vk.SymInt(_int32(arg))
                 self._add(arg, value)
             return self.indices[arg]
         literal = self._list(arg) if isinstance(arg, list) else arg
@@ -87,17 +87,17 @@ class _Builder:
             return vk.DoubleList(tuple(map(float, items)))
         return vk.ValueList(tuple(map(self.index, items)))
 
-    def _tensor(self, tensor: Tensor) -> vk.VkTensor:
+    def _tensor(self, tensor: IrTensor) -> vk.VkTensor:
         constant_id = -1
         if tensor.constant is not None:
-            blob = Blob(tensor.constant, tensor.dtype)
+            blob = HashedConstant(tensor.constant, tensor.dtype)
             constant_id = len(self.blobs)
             self.blobs.append(blob)
             self.graph.constants.append(vk.VkBytes(vk.NAMED_OFFSET, blob.size, blob.key))
         return describe(tensor, constant_id)
 
 
-def describe(tensor: Tensor, constant_id: int) -> vk.VkTensor:
+def describe(tensor: IrTensor, constant_id: int) -> vk.VkTensor:
     datatype = _DATATYPES[tensor.dtype]
     if constant_id >= 0 and tensor.dtype == torch.bfloat16:
         # Only `vkpte.bfloat16_bits` reads it, and knows what the 16 bits mean.

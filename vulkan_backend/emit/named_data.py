@@ -13,9 +13,9 @@ from serialization.dtypes import ScalarType, TensorLayout
 from serialization.errors import InputError
 from serialization.extras.metadata import ObjectInfo
 from serialization.segments import Entry
-from vulkan_backend.emit.blob import Blob
+from vulkan_backend.emit.blob import HashedConstant
 from vulkan_backend.fx.nodes import dtype_name
-from vulkan_backend.fx.signature import Weight
+from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.ir.constant import Constant
 
 
@@ -27,15 +27,15 @@ class NamedData:
         self.names: dict[str, list[str]] = {}
         """Each weight's key, and the parameters that it holds."""
 
-    def add_weight(self, blob: Blob) -> None:
+    def add_weight(self, blob: HashedConstant) -> None:
         self._add(blob.key, blob, None)
 
-    def add_cpu_tensor(self, weight: Weight) -> str | None:
+    def add_cpu_tensor(self, weight: FxWeight) -> str | None:
         """The key of a CPU operator's tensor, or None if it stays a constant of the .pte."""
         if self._weights is None:
             return None
         tensor = weight.tensor
-        blob = Blob(Constant.of(tensor, (weight.name,)), tensor.dtype)
+        blob = HashedConstant(Constant.of(tensor, (weight.name,)), tensor.dtype)
         scalar_type = ScalarType[dtype_name(tensor.dtype)]
         layout = TensorLayout(scalar_type, tuple(tensor.shape), tuple(range(tensor.dim())))
         # A key has one layout, and the same bytes may be two tensors.
@@ -65,7 +65,7 @@ class NamedData:
             files.setdefault(self.places[key], []).append(entry)
         return files
 
-    def _add(self, key: str, blob: Blob, layout: TensorLayout | None) -> None:
+    def _add(self, key: str, blob: HashedConstant, layout: TensorLayout | None) -> None:
         entry = self.entries.setdefault(key, Entry(key, blob.size, blob.write))
         self.entries[key] = replace(entry, layout=layout or entry.layout)
         self.places.setdefault(key, self._place(blob.constant.tag))

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from serialization.debug_info import DelegateInfo, MethodInfo, Operation, outline
+from serialization.debug_info import DelegateInfo, MethodOperations, Operation, outline
 from serialization.vk.graph import VkGraph
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.signature import Weight
+from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.ir.constant import chunks
-from vulkan_backend.ir.graph import Call, Tensor
+from vulkan_backend.ir.graph import IrCall, IrTensor
 
 
 @dataclass
@@ -31,8 +31,8 @@ class Provenance:
 
 def trace_partition(
     partition: Partition,
-    weights: Mapping[Node, Weight],
-    chain: Sequence[Call],
+    weights: Mapping[Node, FxWeight],
+    chain: Sequence[IrCall],
     built: VkGraph,
     payload: bytes,
 ) -> Provenance:
@@ -43,7 +43,7 @@ def trace_partition(
     for call, encoded in zip(chain, built.chain, strict=True):
         ids = built.leaves(encoded.args[-1:])
         for output, index in zip(call.outputs if call.origins else (), ids, strict=False):
-            if isinstance(output, Tensor) and output.node in by_name:
+            if isinstance(output, IrTensor) and output.node in by_name:
                 indices[by_name[output.node]] = index
     folded = {
         _handle(node)
@@ -86,7 +86,7 @@ def _members(partition: Partition, groups: list[list[Node]]) -> list[list[Node]]
     return groups
 
 
-def checksums(calls: Iterable[Node], weights: Mapping[Node, Weight]) -> dict[int, int]:
+def checksums(calls: Iterable[Node], weights: Mapping[Node, FxWeight]) -> dict[int, int]:
     """By handle, of the float weights that the calls read. Widening one changes nothing."""
     read: dict[int, dict[Node, None]] = {}
     for node in calls:
@@ -122,7 +122,7 @@ def operations(calls: Iterable[Node]) -> tuple[dict[int, Operation], dict[Node, 
 
 def describe_method(
     name: str | None, calls: Iterable[Node], partitions: Sequence[Provenance]
-) -> MethodInfo:
+) -> MethodOperations:
     found, places = operations(calls)
     delegates = []
     for part in partitions:
@@ -130,7 +130,7 @@ def describe_method(
             found[handle].checksum = part.checksums[handle]
         values = [[index, *places[node]] for index, node in part.values.items() if node in places]
         delegates.append(DelegateInfo(part.digest, part.outline, part.handles, values))
-    return MethodInfo(name, list(found.values()), delegates)
+    return MethodOperations(name, list(found.values()), delegates)
 
 
 def _handle(node: Node) -> int:

@@ -14,13 +14,13 @@ from torch.fx import Node
 
 from serialization.errors import ExportError
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.signature import Signature, Weight, read_signature
+from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.ir.constant import identity
 
 
 def refuse_overlaps(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
-    written: list[tuple[str, Weight]] = []
-    used: list[tuple[str, Weight]] = []
+    written: list[tuple[str, FxWeight]] = []
+    used: list[tuple[str, FxWeight]] = []
     for method, program in methods:
         signature = read_signature(program)
         changed = set(_written(program, signature))
@@ -70,7 +70,7 @@ def under_one_name(program: ExportedProgram) -> ExportedProgram:
     return program._update(module, roles, state_dict=state_dict, constants=constants)
 
 
-def _written(program: ExportedProgram, signature: Signature) -> Iterator[Node]:
+def _written(program: ExportedProgram, signature: FxSignature) -> Iterator[Node]:
     """The placeholders of the weights that change, whether the program is functional or not."""
     yield from signature.updates
     for node in program.graph.nodes:

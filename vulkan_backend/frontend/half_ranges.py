@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from serialization.errors import first_line
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.signature import Signature, read_signature, user_inputs
+from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.ir.constant import chunks, identity
 from vulkan_backend.operators import family
 
@@ -77,7 +77,7 @@ def find_float32_values(
 
 
 def share_states(
-    methods: Iterable[tuple[Float32Values, Signature]], names: Mapping[Hashable, str]
+    methods: Iterable[tuple[Float32Values, FxSignature]], names: Mapping[Hashable, str]
 ) -> None:
     """A buffer has one dtype, so it stays float32 if any method needs that."""
     methods = list(methods)
@@ -128,7 +128,7 @@ def _accumulates(buffer: Node, update: Node) -> bool:
 class _Observer(Interpreter):
     """Runs each call twice: as it is, and with its operands rounded to float16."""
 
-    def __init__(self, module: GraphModule, found: Float32Values, signature: Signature) -> None:
+    def __init__(self, module: GraphModule, found: Float32Values, signature: FxSignature) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._found = found
@@ -138,7 +138,7 @@ class _Observer(Interpreter):
     def get_attr(self, target: str, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
         if isinstance(value, GraphModule):  # The body of a branch or a loop.
-            return lambda *operands: _Observer(value, self._found, Signature()).run(*operands)
+            return lambda *operands: _Observer(value, self._found, FxSignature()).run(*operands)
         return value
 
     def run_node(self, node: Node) -> Any:

@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from serialization.errors import ExportError
 from vulkan_backend.fx import nodes, sizes
-from vulkan_backend.fx.signature import Weight
+from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.fx.support import refusal
 from vulkan_backend.ir.constant import Constant, identity
-from vulkan_backend.ir.graph import Call, Graph, Size, State, Tensor
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrState, IrTensor, Size
 
 
 @dataclass
@@ -26,20 +26,22 @@ class Partition:
 
 
 def read_graph(
-    partition: Partition, weights: Mapping[Node, Weight], state_names: Mapping[Hashable, str]
-) -> Graph:
+    partition: Partition, weights: Mapping[Node, FxWeight], state_names: Mapping[Hashable, str]
+) -> IrGraph:
     return _Reader(weights, state_names).read(partition)
 
 
 class _Reader:
-    def __init__(self, weights: Mapping[Node, Weight], state_names: Mapping[Hashable, str]) -> None:
+    def __init__(
+        self, weights: Mapping[Node, FxWeight], state_names: Mapping[Hashable, str]
+    ) -> None:
         self.weights, self.state_names = weights, state_names
-        self.graph = Graph()
+        self.graph = IrGraph()
         self.values: dict[Node, Any] = {}
-        self.constants: dict[Hashable, Tensor] = {}
-        self.states: dict[Hashable, State] = {}
+        self.constants: dict[Hashable, IrTensor] = {}
+        self.states: dict[Hashable, IrState] = {}
 
-    def read(self, partition: Partition) -> Graph:
+    def read(self, partition: Partition) -> IrGraph:
         for node in partition.inputs:
             self.values[node] = declare(nodes.example(node), node.name)
             self.graph.inputs.append(self.values[node])
@@ -64,7 +66,7 @@ class _Reader:
         many = isinstance(result, list)
         outputs = result if many else [result]
         evaluate = evaluator(name, nodes.overload(node))
-        self.graph.calls.append(Call(name, args, outputs, (origin,), many, evaluate))
+        self.graph.calls.append(IrCall(name, args, outputs, (origin,), many, evaluate))
 
     def _value(self, arg: Any) -> Any:
         if isinstance(arg, list):
@@ -77,7 +79,7 @@ class _Reader:
             self.values[arg] = self._state(weight).value if mutable else self._constant(weight)
         return self.values[arg]
 
-    def _constant(self, weight: Weight) -> Tensor:
+    def _constant(self, weight: FxWeight) -> IrTensor:
         """Tied weights become one value, so that passes see all of its users."""
         tensor = self.constants.setdefault(identity(weight.tensor), _weight_tensor(weight))
         assert tensor.constant is not None
@@ -85,17 +87,17 @@ class _Reader:
             tensor.constant.names += (weight.name,)
         return tensor
 
-    def _state(self, weight: Weight) -> State:
+    def _state(self, weight: FxWeight) -> IrState:
         key = identity(weight.tensor)
         if key not in self.states:
             initial = _weight_tensor(weight)
-            self.states[key] = State(self.state_names[key], initial, initial.like())
+            self.states[key] = IrState(self.state_names[key], initial, initial.like())
         return self.states[key]
 
 
-def _weight_tensor(weight: Weight) -> Tensor:
+def _weight_tensor(weight: FxWeight) -> IrTensor:
     constant = Constant.of(weight.tensor, (weight.name,), weight.tag)
-    return Tensor(weight.tensor.dtype, tuple(weight.tensor.shape), constant=constant)
+    return IrTensor(weight.tensor.dtype, tuple(weight.tensor.shape), constant=constant)
 
 
 def declare(example: Any, node: str) -> Any:
@@ -105,7 +107,7 @@ def declare(example: Any, node: str) -> Any:
         return Size(node, sizes.at_largest(example))
     shape = tuple(sizes.bounds(size)[1] or 0 for size in example.shape)
     dynamic = tuple(axis for axis, size in enumerate(example.shape) if not sizes.is_static(size))
-    return Tensor(example.dtype, shape, node, dynamic)
+    return IrTensor(example.dtype, shape, node, dynamic)
 
 
 def evaluator(name: str, op: Any) -> Callable[..., Any] | None:

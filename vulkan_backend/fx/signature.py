@@ -15,7 +15,7 @@ _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class FxWeight:
     """A parameter, a buffer or a lifted tensor."""
 
     name: str
@@ -25,18 +25,18 @@ class Weight:
 
 
 @dataclass
-class Signature:
-    weights: dict[Node, Weight] = field(default_factory=dict)
+class FxSignature:
+    weights: dict[Node, FxWeight] = field(default_factory=dict)
     updates: dict[Node, Node] = field(default_factory=dict)
     """The placeholder of each mutated buffer, and its new value."""
     outputs: list[Node] = field(default_factory=list)
     """The outputs that are not buffer updates."""
 
 
-def read_signature(program: ExportedProgram, graph: Graph | None = None) -> Signature:
+def read_signature(program: ExportedProgram, graph: Graph | None = None) -> FxSignature:
     """The roles of the nodes of the program's own graph, or of `graph`, a copy of it."""
     graph = program.graph if graph is None else graph
-    signature, by_name = Signature(), {}
+    signature, by_name = FxSignature(), {}
     placeholders = [node for node in graph.nodes if node.op == "placeholder"]
     state_dict, constants = program.state_dict, program.constants
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -44,7 +44,7 @@ def read_signature(program: ExportedProgram, graph: Graph | None = None) -> Sign
             name = str(spec.target)
             tag = (node.meta.get("custom") or {}).get("delegate_constant_tag")
             tensor = state_dict[name] if name in state_dict else constants[name]
-            signature.weights[node] = Weight(name, tensor, tag)
+            signature.weights[node] = FxWeight(name, tensor, tag)
             by_name[name] = node
     results = graph.output_node().args[0]
     for output, result in zip(program.graph_signature.output_specs, results, strict=True):
@@ -61,7 +61,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
-def state_names(signatures: Iterable[Signature]) -> dict[Hashable, str]:
+def state_names(signatures: Iterable[FxSignature]) -> dict[Hashable, str]:
     """One name for each buffer that any method mutates, by the identity of its tensor.
 
     The runtime shares state by name. Methods may reach one buffer by different paths, or
@@ -79,7 +79,7 @@ def state_names(signatures: Iterable[Signature]) -> dict[Hashable, str]:
 
 
 def with_tied_names(
-    names: Mapping[str, list[str]], signatures: Iterable[Signature]
+    names: Mapping[str, list[str]], signatures: Iterable[FxSignature]
 ) -> dict[str, list[str]]:
     """Tracing reads a tied weight by only one of its names. This adds the others."""
     tied: dict[Hashable, list[str]] = {}

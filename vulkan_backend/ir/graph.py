@@ -26,7 +26,7 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Tensor:
+class IrTensor:
     """`shape` holds upper bounds on the `dynamic` axes. `node` names an FX node of equal value."""
 
     dtype: torch.dtype
@@ -47,9 +47,9 @@ class Tensor:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def like(self, dtype: torch.dtype | None = None) -> "Tensor":
+    def like(self, dtype: torch.dtype | None = None) -> "IrTensor":
         """A fresh, computed tensor of the same shape."""
-        return Tensor(dtype or self.dtype, self.shape, self.node, self.dynamic)
+        return IrTensor(dtype or self.dtype, self.shape, self.node, self.dynamic)
 
 
 @dataclass(eq=False)
@@ -60,11 +60,11 @@ class Size:
     bound: int = 0
 
 
-Value = Tensor | Size
+Value = IrTensor | Size
 
 
 @dataclass(eq=False)
-class Call:
+class IrCall:
     """`args` maps every schema argument, in order, to a value, a literal or a list of either."""
 
     name: str
@@ -82,26 +82,26 @@ class Call:
     def inputs(self) -> Iterator[Value]:
         for arg in self.args.values():
             for item in arg if isinstance(arg, list) else (arg,):
-                if isinstance(item, Tensor | Size):
+                if isinstance(item, IrTensor | Size):
                     yield item
 
 
 @dataclass(eq=False)
-class State:
+class IrState:
     """A mutable buffer. Reads of `value` see what it held when the partition was entered."""
 
     name: str
-    initial: Tensor
-    value: Tensor
-    update: Tensor | None = None
+    initial: IrTensor
+    value: IrTensor
+    update: IrTensor | None = None
 
 
 @dataclass(eq=False)
-class Graph:
+class IrGraph:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    states: list[State] = field(default_factory=list)
+    calls: list[IrCall] = field(default_factory=list)
+    states: list[IrState] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     """For vkpte's runtime. They are written as values that no call reads."""
 
@@ -109,12 +109,12 @@ class Graph:
         """The values that outlive the graph."""
         return [*self.outputs, *(state.update for state in self.states if state.update)]
 
-    def producers(self) -> dict[Value, Call]:
+    def producers(self) -> dict[Value, IrCall]:
         return {output: call for call in self.calls for output in call.outputs}
 
-    def users(self) -> dict[Value, list[Call | None]]:
+    def users(self) -> dict[Value, list[IrCall | None]]:
         """The calls that read each value; None stands for being one of the results."""
-        users: dict[Value, list[Call | None]] = defaultdict(list)
+        users: dict[Value, list[IrCall | None]] = defaultdict(list)
         for call in self.calls:
             for value in dict.fromkeys(call.inputs()):
                 users[value].append(call)
@@ -141,17 +141,17 @@ def map_values(args: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[
     def visit(arg: Any) -> Any:
         if isinstance(arg, list):
             return [visit(item) for item in arg]
-        return function(arg) if isinstance(arg, Tensor | Size) else arg
+        return function(arg) if isinstance(arg, IrTensor | Size) else arg
 
     return {name: visit(arg) for name, arg in args.items()}
 
 
-def copy_call(source: Any, target: Tensor) -> Call:
-    return Call("aten.clone.default", {"self": source, "memory_format": None}, [target])
+def copy_call(source: Any, target: IrTensor) -> IrCall:
+    return IrCall("aten.clone.default", {"self": source, "memory_format": None}, [target])
 
 
 def is_constant(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.constant is not None
+    return isinstance(value, IrTensor) and value.constant is not None
 
 
 def derived(
@@ -159,7 +159,7 @@ def derived(
     *sources: Any,
     dtype: torch.dtype,
     shape: tuple[int, ...],
-) -> Tensor:
+) -> IrTensor:
     """A constant that is `function` of other constants, computed only when it is needed."""
     constant = Constant.derive(function, [source.constant for source in sources])
-    return Tensor(dtype, shape, constant=constant)
+    return IrTensor(dtype, shape, constant=constant)

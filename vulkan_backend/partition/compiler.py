@@ -8,12 +8,12 @@ from torch.fx import Node
 from serialization.vk.delegate_blob import write_delegate
 from vulkan_backend import passes
 from vulkan_backend.emit import builder
-from vulkan_backend.emit.blob import Blob
+from vulkan_backend.emit.blob import HashedConstant
 from vulkan_backend.emit.provenance import Provenance, trace_partition
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx.reader import Partition, read_graph
-from vulkan_backend.fx.signature import Weight
-from vulkan_backend.ir.graph import Call, Tensor
+from vulkan_backend.fx.signature import FxWeight
+from vulkan_backend.ir.graph import IrCall, IrTensor
 from vulkan_backend.options import Options
 from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.stock.building import build_for_stock
@@ -23,11 +23,11 @@ from vulkan_backend.stock.naming import prefix_own_forms
 @dataclass
 class Compiled:
     payload: bytes
-    blobs: list[Blob]
-    chain: list[Call]
+    blobs: list[HashedConstant]
+    chain: list[IrCall]
     """The calls in the payload; a call's position here is its `node_id` there."""
     provenance: Provenance
-    quantised: list[tuple[Tensor, Quantised]]
+    quantised: list[tuple[IrTensor, Quantised]]
     """Each weight that `quantize` changed, and what it became."""
 
     def debug_handles(self) -> dict[int, tuple[int, ...]]:
@@ -37,7 +37,7 @@ class Compiled:
 
 def compile_partition(
     partition: Partition,
-    weights: Mapping[Node, Weight],
+    weights: Mapping[Node, FxWeight],
     state_names: Mapping[Hashable, str],
     options: Options,
     float32: Float32Values,

@@ -15,7 +15,7 @@ from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.signature import Signature, Weight, read_signature
+from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.options import Options
@@ -32,7 +32,7 @@ class Lowered:
     """`module` returns the updates of `signature.updates`, then the method's own outputs."""
 
     module: GraphModule
-    signature: Signature
+    signature: FxSignature
     partitions: list[Compiled] = field(default_factory=list)
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     calls: list[Node] = field(default_factory=list)
@@ -99,7 +99,7 @@ class _Lowering:
 
         host, copies = self._splice(module, weights, constants, states)
         results = list(host.graph.output_node().args[0])
-        host_signature = Signature(
+        host_signature = FxSignature(
             {copies[node]: weight for node, weight in weights.items()},
             {copies[node]: results.pop(0) for node in signature.updates},
             results,
@@ -112,8 +112,8 @@ class _Lowering:
     def _splice(
         self,
         module: GraphModule,
-        weights: Mapping[Node, Weight],
-        constants: Mapping[Node, Weight],
+        weights: Mapping[Node, FxWeight],
+        constants: Mapping[Node, FxWeight],
         states: Mapping[Node, Node | None],
     ) -> tuple[GraphModule, dict[Node, Node]]:
         def compile_(partition: Partition) -> bytes:
@@ -133,7 +133,7 @@ class _Lowering:
         return splicer.splice(bodies, compile_), splicer.copies
 
     def _lower_bodies(
-        self, module: GraphModule, node: Node, constants: Mapping[Node, Weight]
+        self, module: GraphModule, node: Node, constants: Mapping[Node, FxWeight]
     ) -> dict[str, GraphModule]:
         """Lower a branch or a loop. Its last argument lists its bodies' last placeholders."""
         if node.target.name() not in ("cond", "map_impl", "scan"):

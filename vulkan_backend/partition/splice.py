@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from vulkan_backend.compat.executorch_api import executorch_call_delegate, lowered_module
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.signature import Weight
+from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.stages import Stages, assign_stages, is_size, next_gpu
 
@@ -26,7 +26,7 @@ class Splicer:
     def __init__(
         self,
         graph: Graph,
-        constants: Mapping[Node, Weight],
+        constants: Mapping[Node, FxWeight],
         states: Mapping[Node, Node | None],
         selection: Selection,
     ) -> None:

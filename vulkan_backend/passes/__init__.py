@@ -1,7 +1,7 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
 from vulkan_backend.frontend.half_ranges import Float32Values
-from vulkan_backend.ir.graph import Graph, Tensor
+from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
@@ -19,7 +19,9 @@ from vulkan_backend.quantise.layers import quantise_weights
 from vulkan_backend.quantise.torchao_weights import lower_torchao
 
 
-def run(graph: Graph, options: Options, float32: Float32Values) -> list[tuple[Tensor, Quantised]]:
+def run(
+    graph: IrGraph, options: Options, float32: Float32Values
+) -> list[tuple[IrTensor, Quantised]]:
     """Returns each weight that was quantised, and what it became."""
     rewrites = (
         remove_identities,

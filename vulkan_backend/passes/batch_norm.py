@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from vulkan_backend.ir.constant import SMALL_BYTES, Constant
-from vulkan_backend.ir.graph import Call, Graph, Tensor, derived, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
 
 _NORM = "aten._native_batch_norm_legit_no_training.default"
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
 
-def fold_batch_norm(graph: Graph) -> None:
+def fold_batch_norm(graph: IrGraph) -> None:
     producers, users = graph.producers(), graph.users()
     folded = set()
     for norm in graph.calls:
@@ -34,7 +34,7 @@ def _constant_or_absent(arg: Any) -> bool:
     return arg is None or is_constant(arg)
 
 
-def _can_absorb(layer: Call) -> bool:
+def _can_absorb(layer: IrCall) -> bool:
     # A linear's features are the norm's channels only at rank 2.
     flat_linear = layer.name == "aten.linear.default" and len(layer.output.shape) == 2
     if not flat_linear and layer.name != "aten.convolution.default":
@@ -45,7 +45,7 @@ def _can_absorb(layer: Call) -> bool:
     return exact and len(weight.shape) > 1 and is_constant(weight) and _constant_or_absent(bias)
 
 
-def _absorb(layer: Call, norm: Call) -> None:
+def _absorb(layer: IrCall, norm: IrCall) -> None:
     def load(tensor: Any, default: float) -> Any:
         return default if tensor is None else tensor.constant.load().double()
 
@@ -60,7 +60,7 @@ def _absorb(layer: Call, norm: Call) -> None:
     parts = (layer.args["bias"], args["bias"], args["running_mean"])
     names = tuple(name for part in parts if part is not None for name in part.constant.names)
     bias = Constant.of(shift, names, weight.constant.tag)
-    layer.args["bias"] = Tensor(weight.dtype, tuple(shift.shape), constant=bias)
+    layer.args["bias"] = IrTensor(weight.dtype, tuple(shift.shape), constant=bias)
     layer.outputs, layer.origins = [norm.output], layer.origins + norm.origins
 
 

@@ -3,11 +3,11 @@
 import torch
 
 from serialization.vk.operator_names import BFLOAT16_BITS
-from vulkan_backend.ir.graph import Call, Graph, Tensor, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, is_constant
 from vulkan_backend.passes.identities import CASTS
 
 
-def lower_bfloat16(graph: Graph) -> None:
+def lower_bfloat16(graph: IrGraph) -> None:
     for state in graph.states:
         if state.initial.dtype == torch.bfloat16:
             state.initial.dtype = torch.float32
@@ -15,10 +15,10 @@ def lower_bfloat16(graph: Graph) -> None:
     widened = {
         value: value.like()
         for value in graph.users()
-        if isinstance(value, Tensor) and is_constant(value) and value.dtype == torch.bfloat16
+        if isinstance(value, IrTensor) and is_constant(value) and value.dtype == torch.bfloat16
     }
     graph.substitute(widened)
-    calls = [Call(BFLOAT16_BITS, {"self": bits}, [value]) for bits, value in widened.items()]
+    calls = [IrCall(BFLOAT16_BITS, {"self": bits}, [value]) for bits, value in widened.items()]
     for call in graph.calls:
         if call.name in CASTS and call.output.dtype == torch.bfloat16:
             source, rounded = call.args["self"], call.output
@@ -26,6 +26,6 @@ def lower_bfloat16(graph: Graph) -> None:
                 source = rounded.like(torch.float32)
                 call.outputs = [source]
                 calls.append(call)
-            call = Call("vkpte.round_bfloat16.default", {"self": source}, [rounded], call.origins)
+            call = IrCall("vkpte.round_bfloat16.default", {"self": source}, [rounded], call.origins)
         calls.append(call)
     graph.calls = calls

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir.graph import Call, Graph, Tensor
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor
 
 
-def fuse_cached_attention(graph: Graph) -> None:
+def fuse_cached_attention(graph: IrGraph) -> None:
     """The kernel then stops at each position. Runs before folding, which would hide the range."""
     producers = graph.producers()
     for call in graph.calls:
@@ -31,7 +31,7 @@ def fuse_cached_attention(graph: Graph) -> None:
             }
 
 
-def _positions(mask: Any, slots: int, producers: Mapping[Any, Call]) -> Tensor | None:
+def _positions(mask: Any, slots: int, producers: Mapping[Any, IrCall]) -> IrTensor | None:
     compare = producers.get(mask)
     if compare is None or compare.name != "aten.le.Tensor":
         return None

@@ -8,15 +8,15 @@ import torch
 
 from serialization.errors import ExportError, first_line
 from vulkan_backend.ir.constant import SMALL_BYTES, Constant
-from vulkan_backend.ir.graph import Call, Graph, Tensor, Value, is_constant, map_values
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, is_constant, map_values
 
 # A large result is a recipe that holds all of its steps at once while it is computed.
 _MAX_DEPTH = 8
 
-Users = Mapping[Value, Sequence[Call | None]]
+Users = Mapping[Value, Sequence[IrCall | None]]
 
 
-def fold_constants(graph: Graph) -> None:
+def fold_constants(graph: IrGraph) -> None:
     users = graph.users()
     known = _stored_bytes(computable(graph), users)
     kept = []
@@ -28,7 +28,7 @@ def fold_constants(graph: Graph) -> None:
     graph.calls = kept
 
 
-def computable(graph: Graph) -> list[Call]:
+def computable(graph: IrGraph) -> list[IrCall]:
     calls = []
     values: set[Value] = set()
     for call in graph.calls:
@@ -38,9 +38,9 @@ def computable(graph: Graph) -> list[Call]:
     return calls
 
 
-def _stored_bytes(calls: list[Call], users: Users) -> dict[Call | None, int]:
+def _stored_bytes(calls: list[IrCall], users: Users) -> dict[IrCall | None, int]:
     """The large data that folding each call leaves in the file: none if it is only reduced."""
-    stored: dict[Call | None, int] = {}
+    stored: dict[IrCall | None, int] = {}
     for call in reversed(calls):
         size = _result_bytes(call)
         reduced = all(stored.get(user) == 0 for output in call.outputs for user in users[output])
@@ -48,11 +48,11 @@ def _stored_bytes(calls: list[Call], users: Users) -> dict[Call | None, int]:
     return stored
 
 
-def _result_bytes(call: Call) -> int:
+def _result_bytes(call: IrCall) -> int:
     return sum(output.nbytes for output in call.outputs)
 
 
-def _pays(call: Call, users: Users, known: Mapping[Call | None, int]) -> bool:
+def _pays(call: IrCall, users: Users, known: Mapping[IrCall | None, int]) -> bool:
     size = _result_bytes(call)
     if size <= SMALL_BYTES:
         return True
@@ -71,7 +71,7 @@ def _pays(call: Call, users: Users, known: Mapping[Call | None, int]) -> bool:
     return True
 
 
-def fold(call: Call) -> None:
+def fold(call: IrCall) -> None:
     sources: list[Any] = list(dict.fromkeys(call.inputs()))
     for index, output in enumerate(call.outputs):
         recipe = partial(_evaluate, call, call.args, sources, index)
@@ -83,9 +83,9 @@ def fold(call: Call) -> None:
 
 
 def _evaluate(
-    call: Call,
+    call: IrCall,
     args: Mapping[str, Any],
-    sources: Sequence[Tensor],
+    sources: Sequence[IrTensor],
     index: int,
     *tensors: torch.Tensor,
 ) -> torch.Tensor:

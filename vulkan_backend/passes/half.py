@@ -25,7 +25,7 @@ from vulkan_backend.frontend.half_ranges import (
     peak,
 )
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import Call, Graph, Size, Tensor, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, is_constant
 from vulkan_backend.operators import family
 from vulkan_backend.passes.identities import CASTS
 
@@ -45,7 +45,7 @@ _MAGNIFIES = {
 }
 
 
-def narrow_to_half(graph: Graph, seen: Float32Values) -> None:
+def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
     for state in graph.states:
         # Decided from what all methods share, so that they agree on its dtype.
         initial = state.initial
@@ -55,9 +55,9 @@ def narrow_to_half(graph: Graph, seen: Float32Values) -> None:
             _narrow(state.value)
 
     exact = _exact_values(graph, seen)
-    wide: set[Tensor] = set()
+    wide: set[IrTensor] = set()
     for value in graph.users():
-        if isinstance(value, Tensor) and is_constant(value) and value.dtype == torch.float32:
+        if isinstance(value, IrTensor) and is_constant(value) and value.dtype == torch.float32:
             assert value.constant is not None
             if not _fits(value):
                 wide.add(value)
@@ -85,23 +85,23 @@ def narrow_to_half(graph: Graph, seen: Float32Values) -> None:
     graph.remarks.append(CHECKS_HALVES)
 
 
-def _narrow(tensor: Tensor) -> None:
+def _narrow(tensor: IrTensor) -> None:
     tensor.dtype, tensor.interface = torch.float16, torch.float32
 
 
-def _floats(values: Iterable[Any]) -> list[Tensor]:
-    return [v for v in values if isinstance(v, Tensor) and v.dtype == torch.float32]
+def _floats(values: Iterable[Any]) -> list[IrTensor]:
+    return [v for v in values if isinstance(v, IrTensor) and v.dtype == torch.float32]
 
 
-def _base(call: Call) -> str:
+def _base(call: IrCall) -> str:
     return call.name.partition(".")[2].partition(".")[0]
 
 
-def _follows_input(call: Call) -> bool:
+def _follows_input(call: IrCall) -> bool:
     return family(call.name) == "View" or _base(call) in _UPDATES
 
 
-def _exact_values(graph: Graph, seen: Float32Values) -> set[Tensor]:
+def _exact_values(graph: IrGraph, seen: Float32Values) -> set[IrTensor]:
     exact = {value for value in _floats(graph.users()) if value.node in seen.exact}
     exact.update(_floats(s.update for s in graph.states if s.value.dtype == torch.float32))
     for call in reversed(graph.calls):
@@ -119,16 +119,16 @@ def _exact_values(graph: Graph, seen: Float32Values) -> set[Tensor]:
     return exact
 
 
-def _magnifies(call: Call) -> bool:
+def _magnifies(call: IrCall) -> bool:
     base = _base(call)
     if base == "div":
-        return isinstance(call.args["other"], Tensor) or bool(call.args.get("rounding_mode"))
+        return isinstance(call.args["other"], IrTensor) or bool(call.args.get("rounding_mode"))
     if base == "pow":
-        return isinstance(exponent := call.args["exponent"], Tensor | Size) or exponent < 1
+        return isinstance(exponent := call.args["exponent"], IrTensor | Size) or exponent < 1
     return base in _MAGNIFIES or (call.name in CASTS and not call.output.dtype.is_floating_point)
 
 
-def _is_wide(call: Call, wide: set[Tensor]) -> bool:
+def _is_wide(call: IrCall, wide: set[IrTensor]) -> bool:
     base, inputs = _base(call), list(call.inputs())
     if base in _BOUNDS or (family(call.name) == "Normalisation" and base != "_log_softmax"):
         return False
@@ -139,7 +139,7 @@ def _is_wide(call: Call, wide: set[Tensor]) -> bool:
     if base == "mul" and call.args["self"] is call.args["other"]:
         return True
     # An integer or a size that becomes a float may be any number.
-    counts = any(isinstance(v, Tensor) and v.dtype in (torch.int32, torch.int64) for v in inputs)
+    counts = any(isinstance(v, IrTensor) and v.dtype in (torch.int32, torch.int64) for v in inputs)
     counts |= any(isinstance(call.args.get(name), Size) for name in ("other", "fill_value", "s"))
     return counts or any(map(_out_of_range, call.args.values()))
 
@@ -150,6 +150,6 @@ def _out_of_range(arg: Any) -> bool:
     return abs(arg) > HALF_MAX or 0 < abs(arg) < HALF_TINY
 
 
-def _fits(tensor: Tensor) -> bool:
+def _fits(tensor: IrTensor) -> bool:
     assert tensor.constant is not None
     return not _out_of_range(peak(tensor.constant.load()))

@@ -1,6 +1,6 @@
 """Remove the calls that change nothing, and put back the few that the boundary needs."""
 
-from vulkan_backend.ir.graph import Call, Graph, Tensor, copy_call
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, copy_call
 
 CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _COPIES = (
@@ -11,26 +11,26 @@ _COPIES = (
 _RESHAPES = ("aten.view_copy.default", "aten.expand_copy.default", "aten.slice_copy.Tensor")
 
 
-def remove_identities(graph: Graph) -> None:
-    same: dict[Tensor, Tensor] = {}
+def remove_identities(graph: IrGraph) -> None:
+    same: dict[IrTensor, IrTensor] = {}
     for call in graph.calls:
         if (source := _passed_through(call)) is not None:
             same[call.output] = same.get(source, source)
     graph.substitute(same)
 
 
-def own_outputs(graph: Graph) -> None:
+def own_outputs(graph: IrGraph) -> None:
     """Give each tensor output a call that computes it, so it is no input, constant or state."""
     producers = graph.producers()
     for position, output in enumerate(graph.outputs):
-        if isinstance(output, Tensor) and output not in producers:
+        if isinstance(output, IrTensor) and output not in producers:
             graph.outputs[position] = own = output.like()
             graph.calls.append(copy_call(output, own))
 
 
-def _passed_through(call: Call) -> Tensor | None:
+def _passed_through(call: IrCall) -> IrTensor | None:
     source = call.args.get("src" if call.name == "aten.copy.default" else "self")
-    if not isinstance(source, Tensor) or call.returns_list:
+    if not isinstance(source, IrTensor) or call.returns_list:
         return None
     if call.name in _COPIES or call.name in CASTS:
         return source if source.dtype == call.output.dtype else None

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import Call, Graph, Tensor, Value, derived, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, derived, is_constant
 
 
-def matmul_to_linear(graph: Graph) -> None:
+def matmul_to_linear(graph: IrGraph) -> None:
     producers, users = graph.producers(), graph.users()
     products = {call for call in graph.calls if _is_plain_product(call)}
-    transposed: dict[Tensor, Tensor] = {}
+    transposed: dict[IrTensor, IrTensor] = {}
     for call in graph.calls:
         if call not in products:
             continue
@@ -33,7 +33,7 @@ def matmul_to_linear(graph: Graph) -> None:
             call.args = {"input": left, "weight": weight, "bias": bias}
 
 
-def _is_plain_product(call: Call) -> bool:
+def _is_plain_product(call: IrCall) -> bool:
     if call.name not in ("aten.mm.default", "aten.addmm.default"):
         return False
     if not call.output.dtype.is_floating_point:
@@ -45,7 +45,7 @@ def _is_plain_product(call: Call) -> bool:
     return unscaled and not bias.dynamic and bias.shape == call.output.shape[1:]
 
 
-def _untransposed(matrix: Tensor, producers: Mapping[Value, Call]) -> Tensor | None:
+def _untransposed(matrix: IrTensor, producers: Mapping[Value, IrCall]) -> IrTensor | None:
     """The weight behind `weight.T`, which folding leaves alone when the weight is tied."""
     call = producers.get(matrix)
     if call is None or not is_constant(call.args.get("self")):

@@ -2,11 +2,11 @@
 
 import torch
 
-from vulkan_backend.ir.graph import Graph, is_constant
+from vulkan_backend.ir.graph import IrGraph, is_constant
 from vulkan_backend.passes.identities import CASTS
 
 
-def read_narrow_weights(graph: Graph) -> None:
+def read_narrow_weights(graph: IrGraph) -> None:
     """The kernels widen each element as they load it, which gives the same numbers."""
     producers = graph.producers()
     for call in graph.calls:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vulkan_backend.ir.graph import Call, Graph, Tensor, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, is_constant
 
 _MUL = "aten.mul.Tensor"
 
 
-def fuse_rms_norm(graph: Graph) -> None:
+def fuse_rms_norm(graph: IrGraph) -> None:
     producers, users = graph.producers(), graph.users()
     for call in graph.calls:
         match = _match(call, producers) if call.name == _MUL else None
@@ -28,8 +28,10 @@ def fuse_rms_norm(graph: Graph) -> None:
         last.args = {"input": source, "weight": weight, "eps": eps}
 
 
-def _match(mul: Call, producers: Mapping[Any, Call]) -> tuple[Tensor, float, list[Call]] | None:
-    def behind(call: Call | None, *names: str, argument: str = "self") -> Call | None:
+def _match(
+    mul: IrCall, producers: Mapping[Any, IrCall]
+) -> tuple[IrTensor, float, list[IrCall]] | None:
+    def behind(call: IrCall | None, *names: str, argument: str = "self") -> IrCall | None:
         found = producers.get(call.args[argument]) if call else None
         return found if found and found.name in names else None
 
@@ -57,7 +59,7 @@ def _number(arg: Any) -> float | None:
     return float(arg) if isinstance(arg, int | float) else None
 
 
-def _gain(call: Call, normed: Tensor) -> Tensor | None:
+def _gain(call: IrCall, normed: IrTensor) -> IrTensor | None:
     if call.name != _MUL or call.output.dtype != normed.dtype:
         return None
     other = call.args["other" if call.args["self"] is normed else "self"]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vulkan_backend.ir.graph import Call, Graph, Tensor
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor
 
 _MUL = "aten.mul.Tensor"
 
 
-def fuse_rotary(graph: Graph) -> None:
+def fuse_rotary(graph: IrGraph) -> None:
     producers = graph.producers()
     for call in graph.calls:
         if call.name != "aten.add.Tensor" or call.args["alpha"] != 1:
@@ -18,7 +18,7 @@ def fuse_rotary(graph: Graph) -> None:
             continue
         x, cos, sin = straight.args["self"], straight.args["other"], turned.args["other"]
         result = call.output
-        if not all(isinstance(v, Tensor) and v.dtype == result.dtype for v in (x, cos, sin)):
+        if not all(isinstance(v, IrTensor) and v.dtype == result.dtype for v in (x, cos, sin)):
             continue
         if not result.dtype.is_floating_point or x.shape != result.shape or len(x.shape) < 2:
             continue
@@ -29,11 +29,11 @@ def fuse_rotary(graph: Graph) -> None:
             call.args = {"input": x, "cos": cos, "sin": sin}
 
 
-def _rotated_halves(value: Any, x: Tensor, producers: Mapping[Any, Call]) -> list[Call]:
+def _rotated_halves(value: Any, x: IrTensor, producers: Mapping[Any, IrCall]) -> list[IrCall]:
     """The calls that make `value` from `x`, if that is what it is."""
     last_axis, width = (-1, len(x.shape) - 1), x.shape[-1]
 
-    def is_part(call: Call, start: int, end: int) -> bool:
+    def is_part(call: IrCall, start: int, end: int) -> bool:
         if call.name != "aten.slice_copy.Tensor" or call.args["self"] is not x:
             return False
         span = [call.args[name] for name in ("start", "end", "step")]

@@ -8,7 +8,7 @@ import torch
 
 from serialization.errors import ExportError
 from vulkan_backend.ir.constant import CHUNK_ELEMENTS, Constant
-from vulkan_backend.ir.graph import Tensor, derived
+from vulkan_backend.ir.graph import IrTensor, derived
 from vulkan_backend.quantise.threads import one_thread
 
 GROUP_STEP = 8
@@ -19,9 +19,9 @@ GROUP_STEP = 8
 class Quantised:
     """An [N, K] matrix whose element (n, k) is its code times the scale of group k // `group`."""
 
-    codes: Tensor
+    codes: IrTensor
     """int8 [N, K], or uint8 [N, K / 2] holding code + 8, with the even k in the low nibble."""
-    scales: Tensor
+    scales: IrTensor
     """float32 [K / group, N], or [N] for int8 with one group."""
     group: int
 
@@ -30,7 +30,7 @@ class Quantised:
         return self.codes.dtype == torch.uint8
 
 
-def quantise(weight: Tensor, kind: str, group_size: int) -> Quantised:
+def quantise(weight: IrTensor, kind: str, group_size: int) -> Quantised:
     """Round to the nearest code. Rows that no group size divides get int8 even for "int4"."""
     assert weight.constant is not None
     depth = weight.shape[1]
@@ -52,7 +52,7 @@ def quantise(weight: Tensor, kind: str, group_size: int) -> Quantised:
 
 def dequantised_matrix(weight: torch.Tensor, kind: str, group_size: int) -> torch.Tensor:
     """The numbers that a file holds for this weight, in float32."""
-    source = Tensor(weight.dtype, tuple(weight.shape), constant=Constant.of(weight))
+    source = IrTensor(weight.dtype, tuple(weight.shape), constant=Constant.of(weight))
     stored = quantise(source, kind, group_size)
     assert stored.codes.constant and stored.scales.constant
     return expand(stored.codes.constant.load(), stored.scales.constant.load())
@@ -60,8 +60,8 @@ def dequantised_matrix(weight: torch.Tensor, kind: str, group_size: int) -> torc
 
 def assemble(
     codes_of: Callable[..., torch.Tensor],
-    sources: list[Tensor],
-    scales: Tensor,
+    sources: list[IrTensor],
+    scales: IrTensor,
     group: int,
     packed: bool,
 ) -> Quantised:
@@ -79,8 +79,8 @@ def assemble(
 
 
 def by_rows(
-    function: Callable[..., torch.Tensor], *sources: Tensor, dtype: torch.dtype, columns: int
-) -> Tensor:
+    function: Callable[..., torch.Tensor], *sources: IrTensor, dtype: torch.dtype, columns: int
+) -> IrTensor:
     """A constant made from bounded slices of its sources, so that none is widened whole."""
     count, depth = sources[0].shape
     step = max(1, CHUNK_ELEMENTS // depth)

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
-from vulkan_backend.ir.graph import Call, Graph, Tensor, derived, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
 from vulkan_backend.quantise.blocks import Quantised, quantise
 
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
 
 
-def quantise_weights(graph: Graph, kind: str, group_size: int) -> dict[Tensor, Quantised]:
+def quantise_weights(graph: IrGraph, kind: str, group_size: int) -> dict[IrTensor, Quantised]:
     """A weight that anything else reads is left alone, since it would be stored twice."""
     chosen = {
         weight: quantise(weight, kind, group_size)
         for weight, users in graph.users().items()
-        if isinstance(weight, Tensor)
+        if isinstance(weight, IrTensor)
         and is_constant(weight)
         and weight.dtype.is_floating_point
         and only_layers_read(weight, users)
@@ -26,7 +26,7 @@ def quantise_weights(graph: Graph, kind: str, group_size: int) -> dict[Tensor, Q
     return chosen
 
 
-def only_layers_read(matrix: Tensor, users: Sequence[Call | None]) -> bool:
+def only_layers_read(matrix: IrTensor, users: Sequence[IrCall | None]) -> bool:
     """Whether the matrix serves as the weight of linear layers and embeddings, and nothing else."""
     return (
         len(matrix.shape) == 2
@@ -40,7 +40,7 @@ def only_layers_read(matrix: Tensor, users: Sequence[Call | None]) -> bool:
     )
 
 
-def use_quantised(graph: Graph, replacements: Mapping[Tensor, Quantised]) -> None:
+def use_quantised(graph: IrGraph, replacements: Mapping[IrTensor, Quantised]) -> None:
     """Rewrite the layers whose weights are the keys. A tied pair reads the same constants."""
     layers = [call for call in graph.calls if call.name in (_LINEAR, _EMBEDDING)]
     layers = [call for call in layers if call.args["weight"] in replacements]
@@ -55,27 +55,27 @@ def use_quantised(graph: Graph, replacements: Mapping[Tensor, Quantised]) -> Non
     graph.calls = [new for call in graph.calls for new in rewritten.get(call, [call])]
 
 
-def _linear(call: Call, weight: Quantised) -> list[Call]:
+def _linear(call: IrCall, weight: Quantised) -> list[IrCall]:
     bias, outputs = call.args["bias"], weight.codes.shape[0]
     args = {"input": call.args["input"], "weight": weight.codes, "scales": weight.scales}
     if len(weight.scales.shape) == 1:
         product = call.output if bias is None else call.output.like()
-        calls = [Call("aten._weight_int8pack_mm.default", args, [product], call.origins)]
+        calls = [IrCall("aten._weight_int8pack_mm.default", args, [product], call.origins)]
         if bias is not None:
             product.node = ""
             terms = {"self": product, "other": bias, "alpha": 1}
-            calls.append(Call("aten.add.Tensor", terms, call.outputs, call.origins))
+            calls.append(IrCall("aten.add.Tensor", terms, call.outputs, call.origins))
         return calls
     plain_bias = bias is None or (is_constant(bias) and bias.shape == (outputs,))
     # Shapes that the stock operator cannot take go under our own name, and need no padding.
     is_stock = weight.is_packed and plain_bias and outputs % INT4_OUTPUT_STEP == 0
     name = "et_vk.linear_q4gsw.default" if is_stock else "vkpte.linear_quantized.default"
     return [
-        Call(name, args | {"group_size": weight.group, "bias": bias}, call.outputs, call.origins)
+        IrCall(name, args | {"group_size": weight.group, "bias": bias}, call.outputs, call.origins)
     ]
 
 
-def _embedding(call: Call, weight: Quantised, is_tied: bool) -> Call:
+def _embedding(call: IrCall, weight: Quantised, is_tied: bool) -> IrCall:
     args: dict[str, Any] = {
         "weight": weight.codes,
         "scales": weight.scales,
@@ -84,7 +84,7 @@ def _embedding(call: Call, weight: Quantised, is_tied: bool) -> Call:
     }
     # The stock operator wants its scales the other way round from a linear layer's.
     if is_tied or not weight.is_packed or call.output.shape[-1] % INT4_EMBEDDING_STEP:
-        return Call("vkpte.embedding_quantized.default", args, call.outputs, call.origins)
+        return IrCall("vkpte.embedding_quantized.default", args, call.outputs, call.origins)
     scales = derived(torch.t, weight.scales, dtype=torch.float32, shape=weight.scales.shape[::-1])
     args |= {"scales": scales, "is_linear_weight": True}
-    return Call("et_vk.embedding_q4gsw.default", args, call.outputs, call.origins)
+    return IrCall("et_vk.embedding_q4gsw.default", args, call.outputs, call.origins)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vulkan_backend.ir.constant import chunks
-from vulkan_backend.ir.graph import Call, Graph, Tensor, derived, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
 from vulkan_backend.operators import DEQUANTISE
 from vulkan_backend.passes.identities import CASTS
 from vulkan_backend.quantise.blocks import GROUP_STEP, Quantised, assemble, by_rows
@@ -15,7 +15,7 @@ from vulkan_backend.quantise.layers import only_layers_read, use_quantised
 _VIEW = "aten.view_copy.default"
 
 
-def lower_torchao(graph: Graph) -> None:
+def lower_torchao(graph: IrGraph) -> None:
     """Runs before folding, which would turn small codes back into floats."""
     users, found = graph.users(), {}
     for call in graph.calls:
@@ -26,7 +26,7 @@ def lower_torchao(graph: Graph) -> None:
     _lower_scaled_products(graph)
 
 
-def _quantised(call: Call) -> Quantised | None:
+def _quantised(call: IrCall) -> Quantised | None:
     """None if no kernel fits: the zero points must fold into codes of at most eight bits.
 
     The runtime then expands the weight on every run.
@@ -40,7 +40,7 @@ def _quantised(call: Call) -> Quantised | None:
     if zero is not None and zero.dtype.is_floating_point:
         return None
 
-    def by_group(values: Tensor, dtype: torch.dtype) -> Tensor:
+    def by_group(values: IrTensor, dtype: torch.dtype) -> IrTensor:
         shape = (count, depth // group)
         return derived(lambda v: v.reshape(shape).to(dtype), values, dtype=dtype, shape=shape)
 
@@ -60,7 +60,7 @@ def _quantised(call: Call) -> Quantised | None:
     return assemble(centred, sources, by_group(scale, torch.float32), group, packed)
 
 
-def _lower_scaled_products(graph: Graph) -> None:
+def _lower_scaled_products(graph: IrGraph) -> None:
     """`Int8WeightOnlyConfig` arrives as `mm(x, codes.T.to(float)) * scales`."""
     producers, found = graph.producers(), {}
     for call in graph.calls:
@@ -71,14 +71,14 @@ def _lower_scaled_products(graph: Graph) -> None:
         scales, factor = _constant_behind(call.args["other"], producers), call.args["other"]
         if codes and scales and factor.shape == codes.shape[:1]:
             flat = derived(torch.flatten, scales, dtype=torch.float32, shape=factor.shape)
-            weight = Tensor(call.output.dtype, codes.shape)
+            weight = IrTensor(call.output.dtype, codes.shape)
             found[weight] = Quantised(codes, flat, codes.shape[1])
             call.name, call.origins = "aten.linear.default", product.origins + call.origins
             call.args = {"input": product.args["self"], "weight": weight, "bias": None}
     use_quantised(graph, found)
 
 
-def _transposed_codes(matrix: Tensor, producers: Mapping[Any, Call]) -> Tensor | None:
+def _transposed_codes(matrix: IrTensor, producers: Mapping[Any, IrCall]) -> IrTensor | None:
     cast = producers.get(matrix)
     if cast is None or cast.name not in CASTS or not matrix.dtype.is_floating_point:
         return None
@@ -89,7 +89,7 @@ def _transposed_codes(matrix: Tensor, producers: Mapping[Any, Call]) -> Tensor |
     return codes if is_constant(codes) and codes.dtype == torch.int8 and codes.numel else None
 
 
-def _constant_behind(value: Any, producers: Mapping[Any, Call]) -> Tensor | None:
+def _constant_behind(value: Any, producers: Mapping[Any, IrCall]) -> IrTensor | None:
     while (call := producers.get(value)) and call.name == _VIEW:
         value = call.args["self"]
     return value if is_constant(value) and value.dtype.is_floating_point else None

@@ -3,8 +3,8 @@
 from serialization.stock.calls import GUARDED
 from serialization.vk.graph import VkGraph
 from vulkan_backend.emit import builder
-from vulkan_backend.emit.blob import Blob
-from vulkan_backend.ir.graph import Graph
+from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.ir.graph import IrGraph
 from vulkan_backend.options import Options
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.stock.fusion import fuse_clamps
@@ -13,7 +13,7 @@ from vulkan_backend.stock.memory import plan_memory
 from vulkan_backend.stock.placement import place
 
 
-def build_for_stock(graph: Graph, options: Options) -> tuple[VkGraph, list[Blob]]:
+def build_for_stock(graph: IrGraph, options: Options) -> tuple[VkGraph, list[HashedConstant]]:
     """Leaves `graph` holding the calls that were written."""
     legalise(graph, options)
     remove_dead_code(graph)

@@ -2,10 +2,10 @@
 
 import math
 
-from vulkan_backend.ir.graph import Graph
+from vulkan_backend.ir.graph import IrGraph
 
 
-def fuse_clamps(graph: Graph) -> None:
+def fuse_clamps(graph: IrGraph) -> None:
     producers, users, fused = graph.producers(), graph.users(), set()
     for call in graph.calls:
         if call.name not in ("aten.relu.default", "aten.clamp.default"):

@@ -5,10 +5,10 @@ from typing import Any
 
 from serialization.errors import ExportError
 from vulkan_backend.ir.graph import (
-    Call,
-    Graph,
+    IrCall,
+    IrGraph,
+    IrTensor,
     Size,
-    Tensor,
     Value,
     copy_call,
     is_constant,
@@ -24,7 +24,7 @@ from vulkan_backend.stock.writing.writer import Refused, Writer
 
 
 def rewrite(
-    w: Writer, call: Call, find: Callable[[Any], Any], used: Collection[Value]
+    w: Writer, call: IrCall, find: Callable[[Any], Any], used: Collection[Value]
 ) -> list[Any]:
     """The call's results, or None for the unused ones. `find` gives an operand's new value."""
     if call.name not in RULES:
@@ -34,11 +34,11 @@ def rewrite(
         return [None] * len(wanted)
     computed = [value for value in call.inputs() if not is_constant(find(value))]
     for value in (*computed, *(output for output in call.outputs if output in used)):
-        if isinstance(value, Tensor) and (reason := unholdable(value, w.options)):
+        if isinstance(value, IrTensor) and (reason := unholdable(value, w.options)):
             raise Refused(reason)
     first = call.output
     w.origins, w.wanted = call.origins, wanted
-    w.result = first.like(stored(first.dtype)) if isinstance(first, Tensor) else first
+    w.result = first.like(stored(first.dtype)) if isinstance(first, IrTensor) else first
     args = map_values(call.args, find)
     if call.name in COMPARISONS:
         # `VulkanPartitioner` cannot change the graph beforehand, as `export()` does.
@@ -64,20 +64,20 @@ def _conform(w: Writer, result: Any, declared: Value) -> Any:
 
 def narrowed(w: Writer, value: Any) -> Any:
     """An input or a constant in the dtype in which the runtime holds it."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, IrTensor):
         return value
     return (
         cast(w, value, stored(value.dtype)) if value.constant else value.like(stored(value.dtype))
     )
 
 
-def legalise(graph: Graph, options: Options) -> None:
+def legalise(graph: IrGraph, options: Options) -> None:
     resized = any(isinstance(value, Size) or value.dynamic for value in graph.inputs)
     _Legaliser(graph, Writer(options, resized)).run()
 
 
 class _Legaliser:
-    def __init__(self, graph: Graph, writer: Writer) -> None:
+    def __init__(self, graph: IrGraph, writer: Writer) -> None:
         self.graph, self.writer = graph, writer
         self.values: dict[Value, Any] = {}
         self.used = graph.users().keys()
@@ -87,7 +87,7 @@ class _Legaliser:
         graph = self.graph
         for call in graph.calls:
             for output, result in zip(call.outputs, self._rewrite(call), strict=True):
-                if isinstance(result, Tensor) and not (result.node or result.constant):
+                if isinstance(result, IrTensor) and not (result.node or result.constant):
                     result.node, result.interface = output.node, output.interface
                 self.values[output] = result
         graph.calls = self.writer.calls
@@ -104,7 +104,7 @@ class _Legaliser:
             self.values[value] = narrowed(self.writer, value)
         return self.values[value]
 
-    def _rewrite(self, call: Call) -> list[Any]:
+    def _rewrite(self, call: IrCall) -> list[Any]:
         try:
             return rewrite(self.writer, call, self._find, self.used)
         except Refused:

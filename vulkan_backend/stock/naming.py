@@ -10,19 +10,21 @@ from serialization.stock.calls import judge, operands
 from serialization.vk.graph import VkGraph
 from serialization.vk.operator_names import PREFIX
 from vulkan_backend.fx import nodes, sizes
-from vulkan_backend.ir.graph import Call, Tensor
+from vulkan_backend.ir.graph import IrCall, IrTensor
 
 
-def prefix_own_forms(built: VkGraph, chain: Sequence[Call], sources: Iterable[Node]) -> None:
+def prefix_own_forms(built: VkGraph, chain: Sequence[IrCall], sources: Iterable[Node]) -> None:
     """That runtime then refuses the file at load. `sources` are the partition's FX calls."""
     resizable = all(map(can_resize, sources))
     for position, (written, call) in enumerate(zip(built.chain, chain, strict=True)):
         if call.name.startswith(PREFIX):
             continue
         values = [*call.inputs(), *call.outputs]
-        resized = any(not isinstance(value, Tensor) or value.dynamic for value in values)
+        resized = any(not isinstance(value, IrTensor) or value.dynamic for value in values)
         # The file says float32 for these, so the table cannot see them.
-        wide = any(isinstance(value, Tensor) and value.dtype == torch.bfloat16 for value in values)
+        wide = any(
+            isinstance(value, IrTensor) and value.dtype == torch.bfloat16 for value in values
+        )
         if (
             wide
             or (resized and not resizable)

@@ -8,7 +8,7 @@ import torch
 from serialization.errors import ExportError
 from serialization.stock.kernels import KERNELS
 from serialization.vk.operator_names import PREPACK
-from vulkan_backend.ir.graph import Call, Graph, Tensor, copy_call
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, copy_call
 from vulkan_backend.options import Options
 from vulkan_backend.stock.storage import needs_texture, oversize, takes_raw
 
@@ -19,7 +19,7 @@ _ELEMENTWISE = {
 _SCALAR_COMPARISONS = {f"aten.{name}.Scalar" for name in ("lt", "le", "gt", "ge")}
 
 
-def place(graph: Graph, options: Options) -> None:
+def place(graph: IrGraph, options: Options) -> None:
     """Tensors are buffers, but for the operators that need a texture and those between them."""
     placer = _Placer(options)
     for state in graph.states:
@@ -28,7 +28,7 @@ def place(graph: Graph, options: Options) -> None:
                 f"buffer '{state.name}' is read in one method and changed in another, and the "
                 "stock runtime gives each its own copy"
             )
-        placer.calls.append(Call(PREPACK, {"0": state.initial}, [state.value]))
+        placer.calls.append(IrCall(PREPACK, {"0": state.initial}, [state.value]))
     for call in graph.calls:
         placer.add(call)
     graph.outputs = [placer.held(value, texture=False) for value in graph.outputs]
@@ -44,10 +44,10 @@ def place(graph: Graph, options: Options) -> None:
 class _Placer:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.calls: list[Call] = []
-        self._twins: dict[tuple[Tensor, bool], Tensor] = {}
+        self.calls: list[IrCall] = []
+        self._twins: dict[tuple[IrTensor, bool], IrTensor] = {}
 
-    def add(self, call: Call) -> None:
+    def add(self, call: IrCall) -> None:
         if call.name in KERNELS:
             texture = needs_texture(call.name) or self._stays_in_textures(call)
             for (key, arg), slot in zip(call.args.items(), KERNELS[call.name].slots, strict=True):
@@ -60,7 +60,7 @@ class _Placer:
     def held(self, value: Any, texture: bool) -> Any:
         if isinstance(value, list):
             return [self.held(item, texture) for item in value]
-        if not isinstance(value, Tensor) or (value.texture == texture and not value.constant):
+        if not isinstance(value, IrTensor) or (value.texture == texture and not value.constant):
             return value
         if (value, texture) not in self._twins:
             twin = self._twins[value, texture] = value.like()
@@ -69,26 +69,26 @@ class _Placer:
                 # Prepacking stops at four axes.
                 flat = self.held(replace(value, shape=(value.numel,)), texture)
                 view = {"0": flat, "1": list(value.shape)}
-                self.calls.append(Call("aten.view_copy.default", view, [twin]))
+                self.calls.append(IrCall("aten.view_copy.default", view, [twin]))
             elif value.constant:
-                self.calls.append(Call(PREPACK, {"0": value}, [twin]))
+                self.calls.append(IrCall(PREPACK, {"0": value}, [twin]))
             else:
                 self.copy(value, twin)
         return self._twins[value, texture]
 
-    def copy(self, source: Tensor, target: Tensor) -> Tensor:
+    def copy(self, source: IrTensor, target: IrTensor) -> IrTensor:
         self.calls.append(copy_call(source, target))
         return target
 
-    def _stays_in_textures(self, call: Call) -> bool:
+    def _stays_in_textures(self, call: IrCall) -> bool:
         if call.name.split(".")[1] not in _ELEMENTWISE and call.name not in _SCALAR_COMPARISONS:
             return False
-        inputs = [value for value in call.inputs() if isinstance(value, Tensor)]
+        inputs = [value for value in call.inputs() if isinstance(value, IrTensor)]
         shape = call.output.shape
         # A texel's spare lanes could turn into NaN, which a convolution's zeros do not cancel.
         if len(shape) != 4 or shape[0] != 1 or shape[1] % 4 or 1 in call.output.dynamic:
             return False
         if not all(len(x.shape) == 4 and x.dtype != torch.int32 for x in inputs):
             return False
-        as_texture = Tensor(call.output.dtype, shape, texture=True)
+        as_texture = IrTensor(call.output.dtype, shape, texture=True)
         return any(x.texture for x in inputs) and not oversize(as_texture, self.options)

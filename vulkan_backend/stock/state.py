@@ -6,13 +6,13 @@ from torch.fx import Node
 
 from serialization.errors import ExportError
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.signature import Signature
+from vulkan_backend.fx.signature import FxSignature
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.partition.stages import Stages
 
 
 def refuse_shared_buffers(
-    signatures: Mapping[str, Signature], names: Mapping[Hashable, str]
+    signatures: Mapping[str, FxSignature], names: Mapping[Hashable, str]
 ) -> None:
     owners: dict[Hashable, str] = {}
     for method, signature in signatures.items():

@@ -6,7 +6,7 @@ import torch
 
 from serialization.stock.kernels import KERNELS
 from vulkan_backend.fx.nodes import dtype_name
-from vulkan_backend.ir.graph import Tensor
+from vulkan_backend.ir.graph import IrTensor
 from vulkan_backend.options import Options
 
 BUFFER_BYTES = 1 << 27
@@ -30,7 +30,7 @@ def takes_raw(name: str, slot: str) -> bool:
     return slot in "CcQ" or (slot == "E" and name in ("aten.mm.default", "aten.bmm.default"))
 
 
-def oversize(tensor: Tensor, options: Options) -> str | None:
+def oversize(tensor: IrTensor, options: Options) -> str | None:
     if tensor.texture:
         batch, channels, height, width = (1, 1, 1, 1, *tensor.shape)[-4:]
         extents = width, height, batch * math.ceil(channels / 4)
@@ -44,7 +44,7 @@ def oversize(tensor: Tensor, options: Options) -> str | None:
     return None
 
 
-def unholdable(tensor: Tensor, options: Options) -> str | None:
+def unholdable(tensor: IrTensor, options: Options) -> str | None:
     """Why a delegate cannot take this tensor or give it."""
     if stored(tensor.dtype) not in HELD:
         return f"it has no kernels for {dtype_name(tensor.dtype)}"

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from vulkan_backend.fx import nodes, sizes
 from vulkan_backend.fx.reader import declare, evaluator
 from vulkan_backend.ir.constant import Constant
-from vulkan_backend.ir.graph import Call, Tensor
+from vulkan_backend.ir.graph import IrCall, IrTensor
 from vulkan_backend.operators import DEQUANTISE, family
 from vulkan_backend.options import Options
 from vulkan_backend.stock.legalise import narrowed, rewrite
@@ -61,7 +61,7 @@ def refusals(
 
 def can_hold(node: Node, options: Options) -> bool:
     values = nodes.leaves(declare(nodes.example(node), ""))
-    return not any(unholdable(value, options) for value in values if isinstance(value, Tensor))
+    return not any(unholdable(value, options) for value in values if isinstance(value, IrTensor))
 
 
 def _try(node: Node, options: Options, constants: Collection[Node]) -> None:
@@ -90,7 +90,7 @@ def _try(node: Node, options: Options, constants: Collection[Node]) -> None:
     quantised = any(nodes.operator_name(source) == DEQUANTISE for source in values)
     writer.checks_weights = not (options.quantize or quantised)
     held = {value: narrowed(writer, value) for value in values.values()}
-    rewrite(writer, Call(name, args, outputs, (), outputs is result), held.__getitem__, used)
+    rewrite(writer, IrCall(name, args, outputs, (), outputs is result), held.__getitem__, used)
 
 
 def _is_plain(size: Any, name: str) -> bool:

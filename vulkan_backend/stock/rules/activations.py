@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.rules.pointwise import bounded, operand
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import (
@@ -25,7 +25,7 @@ _LOGIT = (
 
 
 @rule("relu")
-def _relu(w: Writer, x: Tensor) -> Tensor:
+def _relu(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     if w.exact or x.dtype == I32:
         return where(w, compare(w, "le", x, 0), 0, x)
@@ -33,10 +33,10 @@ def _relu(w: Writer, x: Tensor) -> Tensor:
 
 
 @rule("clamp:default,Tensor hardtanh")
-def _clamp(w: Writer, x: Tensor, low: Any, high: Any) -> Tensor:
+def _clamp(w: Writer, x: IrTensor, low: Any, high: Any) -> IrTensor:
     x = operand(w, x)
     limits = [limit for limit in (low, high) if limit is not None]
-    plain = not any(isinstance(limit, Tensor | Size) or math.isnan(limit) for limit in limits)
+    plain = not any(isinstance(limit, IrTensor | Size) or math.isnan(limit) for limit in limits)
     if x.dtype != I32 and plain and limits == sorted(limits):
         return keeping_nan(w, x, unary(w, "clamp", x, low, high))
     for side, limit in (("gt", low), ("lt", high)):
@@ -47,25 +47,25 @@ def _clamp(w: Writer, x: Tensor, low: Any, high: Any) -> Tensor:
 
 
 @rule("tanh")
-def _tanh(w: Writer, x: Tensor) -> Tensor:
+def _tanh(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     return keeping_nan(w, x, unary(w, "tanh", x))
 
 
 @rule("hardsigmoid")
-def _hardsigmoid(w: Writer, x: Tensor) -> Tensor:
+def _hardsigmoid(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     return _clamp(w, add(w, 0.5, x, 1 / 6), 0, 1) if w.exact else unary(w, "hardsigmoid", x)
 
 
 @rule("silu")
-def _silu(w: Writer, x: Tensor) -> Tensor:
+def _silu(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     return mul(w, x, unary(w, "sigmoid", x))
 
 
 @rule("gelu")
-def _gelu(w: Writer, x: Tensor, approximate: str) -> Tensor:
+def _gelu(w: Writer, x: IrTensor, approximate: str) -> IrTensor:
     x = operand(w, x)
     if approximate == "tanh" or not w.exact:
         return unary(w, "gelu", x, approximate)

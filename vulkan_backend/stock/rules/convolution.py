@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir.graph import Size, Tensor, is_constant
+from vulkan_backend.ir.graph import IrTensor, Size, is_constant
 from vulkan_backend.stock.rules.products import linear, matmul
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import add, working
@@ -32,8 +32,8 @@ _WEIGHT_EXTENT = 16384
 
 @dataclass(frozen=True)
 class _Layer:
-    weight: Tensor
-    bias: Tensor | None
+    weight: IrTensor
+    bias: IrTensor | None
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -48,7 +48,7 @@ class _Layer:
 
 
 @rule("convolution")
-def _convolution(w: Writer, x: Tensor, weight: Tensor, bias: Any, *args: Any) -> Tensor:
+def _convolution(w: Writer, x: IrTensor, weight: IrTensor, bias: Any, *args: Any) -> IrTensor:
     stride, padding, dilation, transposed, extra, groups = args
     if weight.dynamic or any(isinstance(n, Size) for n in (*stride, *padding, *dilation, *extra)):
         raise Refused("a convolution's kernel and steps cannot be dynamic")
@@ -61,7 +61,7 @@ def _convolution(w: Writer, x: Tensor, weight: Tensor, bias: Any, *args: Any) ->
     return _convolve(w, cast(w, x, dtype), layer)
 
 
-def _convolve(w: Writer, x: Tensor, layer: _Layer) -> Tensor:
+def _convolve(w: Writer, x: IrTensor, layer: _Layer) -> IrTensor:
     if result := _in_textures(w, x, layer):
         return result
     if layer.transposed:
@@ -72,7 +72,7 @@ def _convolve(w: Writer, x: Tensor, layer: _Layer) -> Tensor:
     return _as_product(w, x, layer)
 
 
-def _in_textures(w: Writer, x: Tensor, layer: _Layer) -> Tensor | None:
+def _in_textures(w: Writer, x: IrTensor, layer: _Layer) -> IrTensor | None:
     if rank(x) == 3:
         line, weight = (
             reshape(w, t, replaced(d := w.dims(t), 2, 1, d[2])) for t in (x, layer.weight)
@@ -105,7 +105,7 @@ def _output_size(w: Writer, size: Dim, layer: _Layer, at: int) -> Dim:
     return w.size("add", w.size("floordiv", w.size("sub", size, lost + 1), stride), 1)
 
 
-def _untransposed(w: Writer, x: Tensor, layer: _Layer) -> tuple[Tensor, _Layer]:
+def _untransposed(w: Writer, x: IrTensor, layer: _Layer) -> tuple[IrTensor, _Layer]:
     """Zeros between the input's elements, and the kernel turned round."""
     axes, weight = len(layer.stride), layer.weight
     amounts: list[int] = []
@@ -131,7 +131,7 @@ def _untransposed(w: Writer, x: Tensor, layer: _Layer) -> tuple[Tensor, _Layer]:
     return pad(w, x, amounts), plain
 
 
-def _as_product(w: Writer, x: Tensor, layer: _Layer) -> Tensor:
+def _as_product(w: Writer, x: IrTensor, layer: _Layer) -> IrTensor:
     """Each output position's window becomes a row."""
     axes, groups = len(layer.stride), layer.groups
     channels, inputs, *kernel = layer.weight.shape

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir.graph import Tensor, is_constant
+from vulkan_backend.ir.graph import IrTensor, is_constant
 from vulkan_backend.stock.rules.reductions import widened
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
@@ -30,7 +30,7 @@ _MAX_PAIRS = 1 << 22
 
 
 @rule("embedding")
-def _embedding(w: Writer, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def _embedding(w: Writer, table: IrTensor, indices: IrTensor, *_: Any) -> IrTensor:
     if not (is_constant(table) and w.result.dtype.is_floating_point and rank(indices) in (1, 2, 3)):
         return take(w, cast(w, table, w.result.dtype), 0, indices)
     table, dims = cast(w, table, w.result.dtype), [*w.dims(indices), table.shape[1]]
@@ -39,22 +39,22 @@ def _embedding(w: Writer, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
 
 
 @rule("index_select")
-def _select(w: Writer, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _select(w: Writer, x: IrTensor, axis: int, index: IrTensor) -> IrTensor:
     return take(w, x, axis, with_rank(w, index, 1)) if rank(x) else x
 
 
 @rule("gather")
-def _gather(w: Writer, x: Tensor, axis: int, index: Tensor, _sparse: bool) -> Tensor:
+def _gather(w: Writer, x: IrTensor, axis: int, index: IrTensor, _sparse: bool) -> IrTensor:
     result = gather(w, with_an_axis(w, x), axis, with_an_axis(w, index))
     return reshape(w, result, w.dims(index))
 
 
-def _wrapped(w: Writer, index: Tensor, size: Dim) -> Tensor:
+def _wrapped(w: Writer, index: IrTensor, size: Dim) -> IrTensor:
     return ar.add(w, index, ar.mul(w, cast(w, compare(w, "lt", index, 0), I32), size))
 
 
 @rule("index:Tensor")
-def _index(w: Writer, x: Tensor, indices: list[Any]) -> Tensor:
+def _index(w: Writer, x: IrTensor, indices: list[Any]) -> IrTensor:
     axes, dims = [axis for axis, index in enumerate(indices) if index is not None], w.dims(x)
     flat = _wrapped(w, indices[axes[0]], dims[axes[0]])
     for axis in axes[1:]:
@@ -70,7 +70,7 @@ def _index(w: Writer, x: Tensor, indices: list[Any]) -> Tensor:
     return take(w, joined, place, flat)
 
 
-def _hits(w: Writer, index: Tensor, size: Dim) -> Tensor:
+def _hits(w: Writer, index: IrTensor, size: Dim) -> IrTensor:
     """[..., place, item] is whether that item of the index's last axis names that place."""
     *batch, count = w.dims(index)
     places = reshape(w, arange(w, size), [size, 1])
@@ -80,7 +80,9 @@ def _hits(w: Writer, index: Tensor, size: Dim) -> Tensor:
 
 
 @rule("index_put")
-def _put(w: Writer, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
+def _put(
+    w: Writer, x: IrTensor, indices: list[Any], values: IrTensor, accumulate: bool
+) -> IrTensor:
     axis, *more = (axis for axis, index in enumerate(indices) if index is not None)
     index, dims = indices[axis], w.dims(x)
     if index.dtype != I32:
@@ -102,8 +104,14 @@ def _put(w: Writer, x: Tensor, indices: list[Any], values: Tensor, accumulate: b
 
 @rule("scatter_reduce:two")
 def _scatter_reduce(
-    w: Writer, x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, include_self: bool
-) -> Tensor:
+    w: Writer,
+    x: IrTensor,
+    axis: int,
+    index: IrTensor,
+    source: IrTensor,
+    how: str,
+    include_self: bool,
+) -> IrTensor:
     """The runtime's CPU has no kernel for this one."""
     others = [at for at in range(rank(x)) if at != axis % (rank(x) or 1)]
     if not rank(x) or any(x.shape[at] != index.shape[at] for at in others):
@@ -133,7 +141,9 @@ def _scatter_reduce(
 
 
 @rule("_embedding_bag _embedding_bag_forward_only")
-def _bags(w: Writer, table: Tensor, indices: Tensor, offsets: Tensor, *args: Any) -> list[Any]:
+def _bags(
+    w: Writer, table: IrTensor, indices: IrTensor, offsets: IrTensor, *args: Any
+) -> list[Any]:
     """The runtime's CPU has no kernel for this one either."""
     _, mode, _, weights, has_end, padding = args
     count, width = w.dims(indices)[0], w.dims(table)[1]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare, unary, where, working
@@ -17,18 +17,18 @@ _NATIVE = "cos exp hardshrink hardswish leaky_relu log10 rsqrt sigmoid sin sqrt 
 _WRONG_POWERS = "its powers are wrong for integers, and for a base that is not positive"
 
 
-def operand(w: Writer, x: Any) -> Tensor:
+def operand(w: Writer, x: Any) -> IrTensor:
     """`x` in the dtype that the result is computed in. Half never narrows a wider input."""
-    wide = isinstance(x, Tensor) and x.dtype == F32 and w.result.dtype.is_floating_point
+    wide = isinstance(x, IrTensor) and x.dtype == F32 and w.result.dtype.is_floating_point
     return as_tensor(w, x, F32 if wide and not x.constant else working(w, w.result.dtype))
 
 
-def _pair(w: Writer, left: Any, right: Any) -> tuple[Tensor, Tensor]:
+def _pair(w: Writer, left: Any, right: Any) -> tuple[IrTensor, IrTensor]:
     dtype = working(w, w.result.dtype)
     return as_tensor(w, left, dtype), as_tensor(w, right, dtype)
 
 
-def _native(name: str, w: Writer, x: Tensor, *extra: Any) -> Tensor:
+def _native(name: str, w: Writer, x: IrTensor, *extra: Any) -> IrTensor:
     return unary(w, name, operand(w, x), *extra)
 
 
@@ -42,13 +42,13 @@ rule("div:Tensor,Scalar")(lambda w, x, y: ar.div(w, *_pair(w, x, y)))
 
 
 @rule("neg")
-def _negative(w: Writer, x: Tensor) -> Tensor:
+def _negative(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     return ar.sub(w, 0, x) if x.dtype == I32 else unary(w, "neg", x)
 
 
 @rule("abs")
-def _absolute(w: Writer, x: Tensor) -> Tensor:
+def _absolute(w: Writer, x: IrTensor) -> IrTensor:
     x = operand(w, x)
     return ar.mul(w, x, ar.sign(w, x)) if x.dtype == I32 else unary(w, "abs", x)
 
@@ -56,7 +56,7 @@ def _absolute(w: Writer, x: Tensor) -> Tensor:
 rule("sign")(lambda w, x: ar.sign(w, operand(w, x)))
 
 
-def _rounded(kind: str, w: Writer, x: Tensor) -> Tensor:
+def _rounded(kind: str, w: Writer, x: IrTensor) -> IrTensor:
     if not x.dtype.is_floating_point:
         return x
     if kind == "trunc":
@@ -72,7 +72,7 @@ for _name in ("round", "floor", "ceil", "trunc"):
     rule(_name)(partial(_rounded, _name))
 
 
-def _sum(name: str, w: Writer, left: Any, right: Any, alpha: Any) -> Tensor:
+def _sum(name: str, w: Writer, left: Any, right: Any, alpha: Any) -> IrTensor:
     left, right = _pair(w, left, right)
     if isinstance(alpha, Size):
         right, alpha = ar.mul(w, right, alpha), 1
@@ -84,7 +84,7 @@ rule("sub:Tensor,Scalar")(partial(_sum, "sub"))
 
 
 @rule("div:Tensor_mode,Scalar_mode")
-def _divide(w: Writer, left: Any, right: Any, mode: str | None) -> Tensor:
+def _divide(w: Writer, left: Any, right: Any, mode: str | None) -> IrTensor:
     left, right = _pair(w, left, right)
     if left.dtype == I32:
         return ar.divide_whole(w, left, right, mode == "floor")[0]
@@ -94,7 +94,7 @@ def _divide(w: Writer, left: Any, right: Any, mode: str | None) -> Tensor:
     return quotient if mode is None else _rounded(mode, w, quotient)
 
 
-def _remainder(floor: bool, w: Writer, left: Any, right: Any) -> Tensor:
+def _remainder(floor: bool, w: Writer, left: Any, right: Any) -> IrTensor:
     if w.result.dtype.is_floating_point:
         raise Refused("it has no exact remainder of floats")
     return ar.divide_whole(w, *_pair(w, left, right), floor)[1]
@@ -105,7 +105,7 @@ rule("fmod:Tensor,Scalar")(partial(_remainder, False))
 
 
 @rule("pow:Tensor_Scalar")
-def _power(w: Writer, x: Tensor, exponent: Any) -> Tensor:
+def _power(w: Writer, x: IrTensor, exponent: Any) -> IrTensor:
     x = operand(w, x)
     if isinstance(exponent, Size):
         raise Refused("its exponent cannot be a dynamic size")
@@ -122,13 +122,13 @@ def _power(w: Writer, x: Tensor, exponent: Any) -> Tensor:
 
 
 @rule("pow:Scalar")
-def _power_of_number(w: Writer, base: Any, x: Tensor) -> Tensor:
+def _power_of_number(w: Writer, base: Any, x: IrTensor) -> IrTensor:
     if isinstance(base, Size) or base <= 0 or base == 1 or not w.result.dtype.is_floating_point:
         raise Refused(_WRONG_POWERS)
     return ar.binary(w, "pow.Tensor_Tensor", base, operand(w, x))
 
 
-def bounded(side: str, w: Writer, x: Any, limit: Any) -> Tensor:
+def bounded(side: str, w: Writer, x: Any, limit: Any) -> IrTensor:
     """`minimum` if `side` is "lt", and `maximum` if it is "gt"."""
     x, limit = _pair(w, x, limit)
     if side == "lt" and (x.dtype == I32 or not w.exact):
@@ -143,14 +143,14 @@ rule("minimum")(partial(bounded, "lt"))
 rule("maximum")(partial(bounded, "gt"))
 
 
-def _comparison(name: str, w: Writer, left: Tensor, right: Any) -> Tensor:
-    tensors = [x for x in (left, right) if isinstance(x, Tensor)]
+def _comparison(name: str, w: Writer, left: IrTensor, right: Any) -> IrTensor:
+    tensors = [x for x in (left, right) if isinstance(x, IrTensor)]
     floats = [x for x in tensors if x.dtype.is_floating_point]
     # As in PyTorch, a tensor without axes does not widen one that has them.
     dtypes = {x.dtype for x in [x for x in floats if rank(x)] or floats}
     dtype = F32 if F32 in dtypes or (isinstance(right, float) and not floats) else I32
     dtype = torch.float16 if dtypes == {torch.float16} else dtype
-    if isinstance(right, Tensor | Size):
+    if isinstance(right, IrTensor | Size):
         right = as_tensor(w, right, dtype)
     elif dtype != I32:
         right = torch.tensor(right, dtype=torch.float64).to(dtype).item()
@@ -166,7 +166,7 @@ rule("isinf")(lambda w, x: compare(w, "eq", unary(w, "abs", cast(w, x, F32)), ma
 rule("logical_not")(lambda w, x: ar.negate(w, cast(w, x, BOOL)))
 
 
-def _logical(kind: str, w: Writer, *operands: Any) -> Tensor:
+def _logical(kind: str, w: Writer, *operands: Any) -> IrTensor:
     if w.result.dtype != BOOL:
         raise Refused("its bitwise operators take only bool")
     left, right = (as_tensor(w, x, BOOL) for x in operands)
@@ -180,12 +180,12 @@ for _name in ("and", "or", "xor"):
 
 
 @rule("bitwise_not")
-def _invert(w: Writer, x: Tensor) -> Tensor:
+def _invert(w: Writer, x: IrTensor) -> IrTensor:
     return ar.sub(w, -1, x) if x.dtype == I32 else ar.negate(w, x)
 
 
 @rule("where:self")
-def _where(w: Writer, mask: Tensor, chosen: Any, other: Any) -> Tensor:
+def _where(w: Writer, mask: IrTensor, chosen: Any, other: Any) -> IrTensor:
     return where(w, cast(w, mask, BOOL), chosen, other, w.result.dtype)
 
 

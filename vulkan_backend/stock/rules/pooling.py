@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import F32, I32, compare, where, working
@@ -48,12 +48,12 @@ def _sliding(w: Writer, geometry: list[list[int]]) -> list[Windows]:
     ]
 
 
-def _adaptive(w: Writer, x: Tensor, axes: int) -> list[Windows]:
+def _adaptive(w: Writer, x: IrTensor, axes: int) -> list[Windows]:
     sizes = [(fixed(x, axis), fixed(w.result, axis)) for axis in range(-axes, 0)]
     return [[range(at * n // m, -(-(at + 1) * n // m)) for at in range(m)] for n, m in sizes]
 
 
-def _pooled_dims(w: Writer, x: Tensor, geometry: list[list[int]], ceil_mode: bool) -> list[Dim]:
+def _pooled_dims(w: Writer, x: IrTensor, geometry: list[list[int]], ceil_mode: bool) -> list[Dim]:
     dims = w.dims(x)
     for axis, kernel, stride, margin, gap in zip((-2, -1), *geometry, strict=True):
         if ceil_mode or isinstance(dims[axis], int):
@@ -64,7 +64,7 @@ def _pooled_dims(w: Writer, x: Tensor, geometry: list[list[int]], ceil_mode: boo
     return dims
 
 
-def _largest(w: Writer, x: Tensor, windows: list[Windows]) -> list[Tensor]:
+def _largest(w: Writer, x: IrTensor, windows: list[Windows]) -> list[IrTensor]:
     """The maxima and their flat positions. A short window repeats its last position."""
     leading, x = rank(x) - len(windows), cast(w, x, working(w, x.dtype))
     batch, positions = w.dims(x)[:leading], torch.zeros(1, 1, dtype=torch.int64)
@@ -85,7 +85,7 @@ def _largest(w: Writer, x: Tensor, windows: list[Windows]) -> list[Tensor]:
     return [reshape(w, gather(w, rows, -1, winners), dims), reshape(w, found, dims)]
 
 
-def _max_pool(axes: int, w: Writer, x: Tensor, *args: Any) -> list[Tensor | None]:
+def _max_pool(axes: int, w: Writer, x: IrTensor, *args: Any) -> list[IrTensor | None]:
     geometry = _geometry(axes, *args[:4])
     if (
         axes == 2
@@ -96,8 +96,8 @@ def _max_pool(axes: int, w: Writer, x: Tensor, *args: Any) -> list[Tensor | None
     return [*_largest(w, x, _sliding(w, geometry))]
 
 
-def _max_in_textures(w: Writer, x: Tensor, geometry: Any, ceil_mode: bool) -> Tensor | None:
-    def pooled(source: Tensor) -> Tensor:
+def _max_in_textures(w: Writer, x: IrTensor, geometry: Any, ceil_mode: bool) -> IrTensor | None:
+    def pooled(source: IrTensor) -> IrTensor:
         dims = _pooled_dims(w, x, geometry, ceil_mode)
         name = "aten.max_pool2d.default"
         return w.write(name, source, *geometry, ceil_mode, dims=dims, dtype=source.dtype)
@@ -126,8 +126,8 @@ rule("adaptive_max_pool3d")(lambda w, x, _: _largest(w, x, _adaptive(w, x, 3)))
 
 
 def _averaged(
-    w: Writer, x: Tensor, windows: list[Windows], margins: Sequence[int] | None
-) -> Tensor:
+    w: Writer, x: IrTensor, windows: list[Windows], margins: Sequence[int] | None
+) -> IrTensor:
     """The padding within `margins` counts towards the divisor. With None, nothing is divided."""
     x = cast(w, x, F32)
     for axis, each in zip(range(-len(windows), 0), windows, strict=True):
@@ -148,7 +148,7 @@ def _averaged(
     return x
 
 
-def _average_pool(axes: int, w: Writer, x: Tensor, *args: Any) -> Tensor:
+def _average_pool(axes: int, w: Writer, x: IrTensor, *args: Any) -> IrTensor:
     kernel, stride, padding, ceil_mode, counts_padding, divisor = args
     geometry = _geometry(axes, kernel, stride, padding, [1])
     if not x.dtype.is_floating_point:
@@ -169,7 +169,7 @@ rule("_adaptive_avg_pool2d")(lambda w, x, _: _averaged(w, x, _adaptive(w, x, 2),
 rule("_adaptive_avg_pool3d")(lambda w, x, _: _averaged(w, x, _adaptive(w, x, 3), [0, 0, 0]))
 
 
-def _upsample(name: str, w: Writer, x: Tensor, size: Any, *args: Any) -> Tensor:
+def _upsample(name: str, w: Writer, x: IrTensor, size: Any, *args: Any) -> IrTensor:
     """`args` are `align_corners`, if it is bilinear, and the scale factors."""
     *corners, factors = args
     if not x.dtype.is_floating_point:

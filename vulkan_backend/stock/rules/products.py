@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from vulkan_backend.ir.graph import Size, Tensor, is_constant
+from vulkan_backend.ir.graph import IrTensor, Size, is_constant
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, add, compare, mul, where, working
@@ -21,34 +21,34 @@ from vulkan_backend.stock.writing.shapes import (
 from vulkan_backend.stock.writing.writer import Dim, Writer, bound
 
 
-def as_matrix(w: Writer, x: Tensor) -> Tensor:
+def as_matrix(w: Writer, x: IrTensor) -> IrTensor:
     """The kernels take a batch of one as it is, which saves two copies."""
     *batch, depth = w.dims(x)
     return x if rank(x) == 3 and batch[0] == 1 else reshape(w, x, [w.product(batch), depth])
 
 
-def matmul(w: Writer, left: Tensor, right: Tensor) -> Tensor:
+def matmul(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
     name = "aten.mm.default" if rank(left) == 2 else "aten.bmm.default"
     dims = [*w.dims(left)[:-1], w.dims(right)[-1]]
     return w.write(name, left, cast(w, right, left.dtype), dims=dims, dtype=left.dtype)
 
 
 @rule("mm bmm")
-def _product(w: Writer, left: Tensor, right: Tensor) -> Tensor:
+def _product(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
     return matmul(w, cast(w, left, working(w, w.result.dtype)), right)
 
 
 @rule("addmm")
 def _sum_and_product(
-    w: Writer, x: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
-) -> Tensor:
+    w: Writer, x: IrTensor, left: IrTensor, right: IrTensor, beta: Any, alpha: Any
+) -> IrTensor:
     product = _product(w, left, right)
     product = product if alpha == 1 else mul(w, product, alpha)
     return product if beta == 0 else add(w, product, x, beta)
 
 
 @rule("linear")
-def linear(w: Writer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(w: Writer, x: IrTensor, weight: IrTensor, bias: IrTensor | None) -> IrTensor:
     dtype = working(w, w.result.dtype)
     *batch, depth = w.dims(x)
     dims, columns = [*batch, *w.dims(weight)[:-1]], w.product(w.dims(weight)[:-1])
@@ -68,15 +68,15 @@ def linear(w: Writer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @rule("scaled_dot_product_attention")
 def _attention(
     w: Writer,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
+    query: IrTensor,
+    key: IrTensor,
+    value: IrTensor,
+    mask: IrTensor | None,
     _dropout: float,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-) -> Tensor:
+) -> IrTensor:
     """Two products around a softmax. `et_vk.sdpa` is wrong in buffers for most lengths."""
     query, key, value = (cast(w, x, F32) for x in (query, key, value))
     (length, depth), slots = w.dims(query)[-2:], w.dims(key)[-2]
@@ -117,7 +117,7 @@ def _scale(w: Writer, scale: float | None, depth: Dim) -> Any:
     return depth**-0.5
 
 
-def _stacked(w: Writer, x: Tensor, batch: list[Dim]) -> Tensor:
+def _stacked(w: Writer, x: IrTensor, batch: list[Dim]) -> IrTensor:
     matrix = w.dims(x)[-2:]
     if x.shape[:-2] != tuple(map(bound, batch)):
         x = expand(w, x, [*batch, *matrix])

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
-from vulkan_backend.ir.graph import Tensor, derived, is_constant
+from vulkan_backend.ir.graph import IrTensor, derived, is_constant
 from vulkan_backend.quantise.blocks import expand, nibbles
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
@@ -29,7 +29,7 @@ _INT8_COLUMNS = 16384
 
 
 @rule("_weight_int8pack_mm")
-def _linear_int8(w: Writer, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+def _linear_int8(w: Writer, x: IrTensor, codes: IrTensor, scales: IrTensor) -> IrTensor:
     x = cast(w, x, working(w, w.result.dtype))
     *batch, depth = w.dims(x)
     height, columns = w.product(batch), codes.shape[0]
@@ -51,8 +51,8 @@ def _linear_int8(w: Writer, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 @rule("et_vk.linear_q4gsw vkpte.linear_quantized")
 def _linear_grouped(
-    w: Writer, x: Tensor, codes: Tensor, scales: Tensor, group: int, bias: Any
-) -> Tensor:
+    w: Writer, x: IrTensor, codes: IrTensor, scales: IrTensor, group: int, bias: Any
+) -> IrTensor:
     if codes.dtype == torch.int8:
         # It has no kernel for int8 in groups.
         return linear(w, x, derived(expand, codes, scales, dtype=F32, shape=codes.shape), bias)
@@ -75,8 +75,8 @@ def _linear_grouped(
 
 @rule("et_vk.embedding_q4gsw")
 def _embedding_int4(
-    w: Writer, codes: Tensor, scales: Tensor, group: int, indices: Tensor, *_: Any
-) -> Tensor:
+    w: Writer, codes: IrTensor, scales: IrTensor, group: int, indices: IrTensor, *_: Any
+) -> IrTensor:
     """`scales` is [rows, groups]."""
     dims, width = w.dims(indices), 2 * codes.shape[1]
     flat = indices if rank(indices) in (1, 2) else reshape(w, indices, [w.product(dims)])
@@ -86,7 +86,9 @@ def _embedding_int4(
 
 
 @rule("vkpte.embedding_quantized")
-def _embedding(w: Writer, codes: Tensor, scales: Tensor, group: int, indices: Tensor) -> Tensor:
+def _embedding(
+    w: Writer, codes: IrTensor, scales: IrTensor, group: int, indices: IrTensor
+) -> IrTensor:
     """`scales` is a linear layer's, so a tied pair stores its codes once."""
     scales, packed = permute(w, with_rank(w, scales, 2), [1, 0]), codes.dtype == torch.uint8
     width, dims = codes.shape[1] * (1 + packed), w.dims(indices)

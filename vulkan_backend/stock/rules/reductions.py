@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing import rows
@@ -24,12 +24,14 @@ from vulkan_backend.stock.writing.writer import Refused, Writer
 _MAX_SORTED = 1024
 
 
-def widened(w: Writer, x: Tensor, like: Tensor | None = None) -> Tensor:
+def widened(w: Writer, x: IrTensor, like: IrTensor | None = None) -> IrTensor:
     """Sums in half lose too much, whatever the options say."""
     return cast(w, x, F32 if (like or x).dtype.is_floating_point else I32)
 
 
-def _over(w: Writer, x: Tensor, axes: Any, keep: bool, reduce: Callable[..., Tensor]) -> Tensor:
+def _over(
+    w: Writer, x: IrTensor, axes: Any, keep: bool, reduce: Callable[..., IrTensor]
+) -> IrTensor:
     axes = [axes] if isinstance(axes, int) else axes or range(rank(x))
     axes = {axis % rank(x) for axis in axes} if rank(x) else set()
     dims = [1 if at in axes else d for at, d in enumerate(w.dims(x)) if keep or at not in axes]
@@ -37,29 +39,29 @@ def _over(w: Writer, x: Tensor, axes: Any, keep: bool, reduce: Callable[..., Ten
 
 
 @rule("sum:dim_IntList")
-def _sum(w: Writer, x: Tensor, axes: Any, keep: bool, _dtype: Any) -> Tensor:
+def _sum(w: Writer, x: IrTensor, axes: Any, keep: bool, _dtype: Any) -> IrTensor:
     if x.dtype == BOOL:
         return _over(w, x, axes, keep, partial(rows.count, w))
     return _over(w, widened(w, x, w.result), axes, keep, partial(rows.total, w))
 
 
 @rule("mean:dim")
-def _mean(w: Writer, x: Tensor, axes: Any, keep: bool = False, *_: Any) -> Tensor:
+def _mean(w: Writer, x: IrTensor, axes: Any, keep: bool = False, *_: Any) -> IrTensor:
     return _over(w, cast(w, x, F32), axes, keep, partial(rows.mean, w))
 
 
 rule("mean")(lambda w, x, _: _mean(w, x, None))
 
 
-def _extreme(side: str, w: Writer, x: Tensor, axes: Any = None, keep: bool = False) -> Tensor:
+def _extreme(side: str, w: Writer, x: IrTensor, axes: Any = None, keep: bool = False) -> IrTensor:
     return _over(w, widened(w, x), axes, keep, partial(rows.extreme, w, side))
 
 
-def _place(side: str, w: Writer, x: Tensor, axis: int | None, keep: bool) -> Tensor:
+def _place(side: str, w: Writer, x: IrTensor, axis: int | None, keep: bool) -> IrTensor:
     return _over(w, widened(w, x), axis, keep, partial(rows.place_of, w, side))
 
 
-def _extreme_and_place(side: str, w: Writer, *args: Any) -> list[Tensor]:
+def _extreme_and_place(side: str, w: Writer, *args: Any) -> list[IrTensor]:
     return [_extreme(side, w, *args), _place(side, w, *args)]
 
 
@@ -70,13 +72,13 @@ for _side in ("max", "min"):
 
 
 @rule("any:default,dim,dims")
-def _any(w: Writer, x: Tensor, axes: Any = None, keep: bool = False) -> Tensor:
+def _any(w: Writer, x: IrTensor, axes: Any = None, keep: bool = False) -> IrTensor:
     x = cast(w, x, BOOL)
     return x if axes == [] else _over(w, x, axes, keep, partial(rows.any_of, w))
 
 
 @rule("prod:dim_int")
-def _product(w: Writer, x: Tensor, axis: int | None, keep: bool, *_: Any) -> Tensor:
+def _product(w: Writer, x: IrTensor, axis: int | None, keep: bool, *_: Any) -> IrTensor:
     x = widened(w, x, w.result)
     return _over(w, x, axis, keep, lambda lines: rows.in_halves(w, lines, ar.mul, 1))
 
@@ -85,8 +87,8 @@ rule("prod")(lambda w, x, _: _product(w, x, None, False))
 
 
 @rule("var:correction,dim")
-def _variance(w: Writer, x: Tensor, axes: Any, correction: Any, keep: bool) -> Tensor:
-    def of_rows(lines: Tensor) -> Tensor:
+def _variance(w: Writer, x: IrTensor, axes: Any, correction: Any, keep: bool) -> IrTensor:
+    def of_rows(lines: IrTensor) -> IrTensor:
         centred = ar.sub(w, lines, rows.mean(w, lines))
         count, lost = w.dims(lines)[-1], 1 if correction is None else correction
         if isinstance(count, Size):
@@ -99,12 +101,12 @@ def _variance(w: Writer, x: Tensor, axes: Any, correction: Any, keep: bool) -> T
 
 
 @rule("cumsum")
-def _running_sum(w: Writer, x: Tensor, axis: int, _dtype: Any) -> Tensor:
+def _running_sum(w: Writer, x: IrTensor, axis: int, _dtype: Any) -> IrTensor:
     return rows.running_total(w, widened(w, x, w.result), axis) if rank(x) else x
 
 
 @rule("sort")
-def _sort(w: Writer, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
+def _sort(w: Writer, x: IrTensor, axis: int, descending: bool) -> list[IrTensor]:
     """An element's place is the number that come before it. The runtime's CPU cannot sort."""
     lines = swap(w, with_an_axis(w, x), axis, -1)
     *batch, length = w.dims(lines)
@@ -114,7 +116,7 @@ def _sort(w: Writer, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
     own, others = reshape(w, keys, [*batch, length, 1]), reshape(w, keys, [*batch, 1, length])
     column = reshape(w, steps, [length, 1])
 
-    def below(low: Tensor, high: Tensor) -> Tensor:
+    def below(low: IrTensor, high: IrTensor) -> IrTensor:
         less = compare(w, "lt", low, high)
         if low.dtype == I32:
             return less

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from vulkan_backend.ir.graph import Tensor
+from vulkan_backend.ir.graph import IrTensor
 from vulkan_backend.stock.rules.registry import RULES
 from vulkan_backend.stock.writing.writer import Dim, Writer
 
 
-def _size(w: Writer, x: Tensor, axis: int) -> Dim:
+def _size(w: Writer, x: IrTensor, axis: int) -> Dim:
     return w.dims(x)[axis]
 
 

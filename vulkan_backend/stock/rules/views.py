@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import shapes
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul
@@ -27,7 +27,7 @@ from vulkan_backend.stock.writing.writer import Dim, Refused, Writer, bound
 
 
 @rule("alias_copy clone _to_copy dim_order_ops._clone_dim_order dim_order_ops._to_dim_order_copy")
-def _same(w: Writer, x: Tensor, *_: Any) -> Tensor:
+def _same(w: Writer, x: IrTensor, *_: Any) -> IrTensor:
     return x
 
 
@@ -38,12 +38,12 @@ rule("transpose_copy:int")(lambda w, x, *axes: swap(w, x, *axes) if rank(x) else
 
 
 @rule("unfold_copy")
-def _unfold(w: Writer, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+def _unfold(w: Writer, x: IrTensor, axis: int, size: int, step: int) -> IrTensor:
     return shapes.unfold(w, x, axis % rank(x), size, step) if rank(x) else reshape(w, x, [1])
 
 
 @rule("view_copy")
-def _view(w: Writer, x: Tensor, sizes: list[Dim]) -> Tensor:
+def _view(w: Writer, x: IrTensor, sizes: list[Dim]) -> IrTensor:
     if -1 in sizes:
         axis, given = sizes.index(-1), w.product(size for size in sizes if size != -1)
         missing = w.result.shape[axis]
@@ -54,7 +54,7 @@ def _view(w: Writer, x: Tensor, sizes: list[Dim]) -> Tensor:
 
 
 @rule("unsqueeze_copy")
-def _unsqueeze(w: Writer, x: Tensor, axis: int) -> Tensor:
+def _unsqueeze(w: Writer, x: IrTensor, axis: int) -> IrTensor:
     return reshape(w, x, _inserted(w.dims(x), axis))
 
 
@@ -64,14 +64,14 @@ def _inserted(dims: list[Dim], axis: int) -> list[Dim]:
 
 
 @rule("squeeze_copy:default,dim,dims")
-def _squeeze(w: Writer, x: Tensor, axes: Any = None) -> Tensor:
+def _squeeze(w: Writer, x: IrTensor, axes: Any = None) -> IrTensor:
     axes = range(rank(x)) if axes is None else axes if isinstance(axes, list) else [axes]
     axes = {axis % (rank(x) or 1) for axis in axes}
     return reshape(w, x, [d for axis, d in enumerate(w.dims(x)) if d != 1 or axis not in axes])
 
 
 @rule("expand_copy")
-def _expand(w: Writer, x: Tensor, sizes: list[Dim], _implicit: bool) -> Tensor:
+def _expand(w: Writer, x: IrTensor, sizes: list[Dim], _implicit: bool) -> IrTensor:
     before = [*[1] * (len(sizes) - rank(x)), *w.dims(x)]
     return expand(
         w,
@@ -81,7 +81,7 @@ def _expand(w: Writer, x: Tensor, sizes: list[Dim], _implicit: bool) -> Tensor:
 
 
 @rule("repeat")
-def _repeat(w: Writer, x: Tensor, times: list[Dim]) -> Tensor:
+def _repeat(w: Writer, x: IrTensor, times: list[Dim]) -> IrTensor:
     x = shapes.with_rank(w, x, len(times))
     dims = [w.size("mul", *pair) for pair in zip(w.dims(x), times, strict=True)]
     return w.write("aten.repeat.default", x, times, dims=dims, dtype=x.dtype)
@@ -97,7 +97,7 @@ def _position(w: Writer, at: Dim | None, size: Dim, default: Dim) -> Dim:
 
 
 @rule("slice_copy:Tensor")
-def _slice(w: Writer, x: Tensor, axis: int, start: Any, end: Any, step: Dim) -> Tensor:
+def _slice(w: Writer, x: IrTensor, axis: int, start: Any, end: Any, step: Dim) -> IrTensor:
     if isinstance(step, Size):
         raise Refused("a slice's step cannot be a dynamic size")
     size = w.dims(x)[axis]
@@ -105,15 +105,15 @@ def _slice(w: Writer, x: Tensor, axis: int, start: Any, end: Any, step: Dim) -> 
 
 
 @rule("select_copy:int")
-def _select(w: Writer, x: Tensor, axis: int, index: Dim) -> Tensor:
+def _select(w: Writer, x: IrTensor, axis: int, index: Dim) -> IrTensor:
     dims = w.dims(x)
     start = w.size("add", dims[axis], index) if bound(index) < 0 else index
     return reshape(w, span(w, x, axis, start, w.size("add", start, 1)), replaced(dims, axis))
 
 
 @rule("split_with_sizes_copy")
-def _split(w: Writer, x: Tensor, sizes: list[Dim], axis: int) -> list[Tensor | None]:
-    parts: list[Tensor | None] = []
+def _split(w: Writer, x: IrTensor, sizes: list[Dim], axis: int) -> list[IrTensor | None]:
+    parts: list[IrTensor | None] = []
     start: Dim = 0
     for size in sizes:
         end = w.size("add", start, size)
@@ -123,7 +123,7 @@ def _split(w: Writer, x: Tensor, sizes: list[Dim], axis: int) -> list[Tensor | N
 
 
 @rule("split_copy:Tensor")
-def _split_evenly(w: Writer, x: Tensor, size: Dim, axis: int) -> list[Tensor | None]:
+def _split_evenly(w: Writer, x: IrTensor, size: Dim, axis: int) -> list[IrTensor | None]:
     total, step = fixed(x, axis), bound(size)
     return _split(w, x, [min(step, total - start) for start in range(0, total, step)], axis)
 
@@ -132,14 +132,14 @@ rule("unbind_copy:int")(lambda w, x, axis: [_select(w, x, axis, i) for i in rang
 
 
 @rule("cat")
-def _cat(w: Writer, parts: list[Tensor], axis: int) -> Tensor:
+def _cat(w: Writer, parts: list[IrTensor], axis: int) -> IrTensor:
     return shapes.cat(w, [cast(w, part, w.result.dtype) for part in parts if part.numel], axis)
 
 
 @rule("slice_scatter")
 def _overwrite(
-    w: Writer, x: Tensor, new: Tensor, axis: int, start: Any, end: Any, step: Dim
-) -> Tensor:
+    w: Writer, x: IrTensor, new: IrTensor, axis: int, start: Any, end: Any, step: Dim
+) -> IrTensor:
     size = fixed(x, axis)
     if step != 1 or isinstance(start, Size) or isinstance(end, Size):
         raise Refused("it overwrites only a fixed, unbroken part of an axis")
@@ -150,20 +150,20 @@ def _overwrite(
 
 
 @rule("select_scatter")
-def _overwrite_one(w: Writer, x: Tensor, new: Tensor, axis: int, index: Dim) -> Tensor:
+def _overwrite_one(w: Writer, x: IrTensor, new: IrTensor, axis: int, index: Dim) -> IrTensor:
     end = None if index == -1 else w.size("add", index, 1)
     return _overwrite(w, x, _unsqueeze(w, new, axis), axis, index, end, 1)
 
 
 @rule("flip")
-def _flip(w: Writer, x: Tensor, axes: list[int]) -> Tensor:
+def _flip(w: Writer, x: IrTensor, axes: list[int]) -> IrTensor:
     for axis in axes if rank(x) else ():
         x = take(w, x, axis, range(fixed(x, axis))[::-1])
     return x
 
 
 @rule("pixel_shuffle")
-def _shuffle(w: Writer, x: Tensor, factor: int) -> Tensor:
+def _shuffle(w: Writer, x: IrTensor, factor: int) -> IrTensor:
     *batch, _, height, width = w.dims(x)
     channels = fixed(x, -3) // factor**2
     blocks = reshape(w, x, [w.product([*batch, channels]), factor, factor, height, width])
@@ -172,7 +172,7 @@ def _shuffle(w: Writer, x: Tensor, factor: int) -> Tensor:
 
 
 @rule("pixel_unshuffle")
-def _unshuffle(w: Writer, x: Tensor, factor: int) -> Tensor:
+def _unshuffle(w: Writer, x: IrTensor, factor: int) -> IrTensor:
     *batch, channels, height, width = w.dims(x)
     height, width = (w.size("floordiv", size, factor) for size in (height, width))
     blocks = reshape(w, x, [w.product([*batch, channels]), height, factor, width, factor])
@@ -189,7 +189,7 @@ def _fixed_amounts(amounts: list[Any]) -> list[int]:
 rule("constant_pad_nd")(lambda w, x, pad, value: shapes.pad(w, x, _fixed_amounts(pad), value))
 
 
-def _pad_from_edges(reflect: bool, w: Writer, x: Tensor, amounts: list[Any]) -> Tensor:
+def _pad_from_edges(reflect: bool, w: Writer, x: IrTensor, amounts: list[Any]) -> IrTensor:
     for back in range(1, len(_fixed_amounts(amounts)) // 2 + 1):
         before, after = amounts[2 * back - 2 : 2 * back]
         if before or after:
@@ -205,7 +205,7 @@ rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad_from_
 
 
 @rule("full")
-def _full(w: Writer, dims: list[Dim], value: Any, *_: Any) -> Tensor:
+def _full(w: Writer, dims: list[Dim], value: Any, *_: Any) -> IrTensor:
     return expand(w, as_tensor(w, value, w.result.dtype), dims)
 
 
@@ -217,7 +217,7 @@ rule("empty:memory_format empty_strided dim_order_ops._empty_dim_order")(
 
 
 @rule("arange:start_step")
-def _arange(w: Writer, start: Any, end: Any, step: Any, *_: Any) -> Tensor:
+def _arange(w: Writer, start: Any, end: Any, step: Any, *_: Any) -> IrTensor:
     count = w.result.shape[0]
     if w.result.dynamic:
         if float in map(type, (start, end, step)) or isinstance(step, Size):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.writing.shapes import as_tensor, cast, rank, reshape, with_rank
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer, bound
 
@@ -23,7 +23,7 @@ def working(w: Writer, dtype: torch.dtype) -> torch.dtype:
     return F32 if w.exact else dtype
 
 
-def broadcast(w: Writer, tensors: Sequence[Tensor], skip: int = 0) -> list[Dim]:
+def broadcast(w: Writer, tensors: Sequence[IrTensor], skip: int = 0) -> list[Dim]:
     """The common shape, of all but the last `skip` axes."""
     dims: list[Dim] = [1] * (max(map(rank, tensors)) - skip)
     for tensor in tensors:
@@ -36,10 +36,10 @@ def broadcast(w: Writer, tensors: Sequence[Tensor], skip: int = 0) -> list[Dim]:
 
 
 def _dtype_of(*operands: Any) -> torch.dtype:
-    return next(operand.dtype for operand in operands if isinstance(operand, Tensor))
+    return next(operand.dtype for operand in operands if isinstance(operand, IrTensor))
 
 
-def binary(w: Writer, name: str, left: Any, right: Any, *extra: Any, gives: Any = None) -> Tensor:
+def binary(w: Writer, name: str, left: Any, right: Any, *extra: Any, gives: Any = None) -> IrTensor:
     """In the dtype of the first tensor."""
     dtype = _dtype_of(left, right)
     tensors = [as_tensor(w, operand, dtype) for operand in (left, right)]
@@ -50,46 +50,46 @@ def binary(w: Writer, name: str, left: Any, right: Any, *extra: Any, gives: Any 
     return reshape(w, result, dims)
 
 
-def add(w: Writer, left: Any, right: Any, alpha: Any = 1) -> Tensor:
+def add(w: Writer, left: Any, right: Any, alpha: Any = 1) -> IrTensor:
     return binary(w, "add.Tensor", left, right, alpha)
 
 
-def sub(w: Writer, left: Any, right: Any) -> Tensor:
+def sub(w: Writer, left: Any, right: Any) -> IrTensor:
     return binary(w, "sub.Tensor", left, right, 1)
 
 
-def mul(w: Writer, left: Any, right: Any) -> Tensor:
+def mul(w: Writer, left: Any, right: Any) -> IrTensor:
     return binary(w, "mul.Tensor", left, right)
 
 
-def div(w: Writer, left: Any, right: Any) -> Tensor:
+def div(w: Writer, left: Any, right: Any) -> IrTensor:
     return binary(w, "div.Tensor", left, right)
 
 
-def both(w: Writer, left: Tensor, right: Tensor) -> Tensor:
+def both(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
     return binary(w, "logical_and.default", left, right)
 
 
-def either(w: Writer, left: Tensor, right: Tensor) -> Tensor:
+def either(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
     return binary(w, "logical_or.default", left, right)
 
 
-def unary(w: Writer, name: str, x: Tensor, *extra: Any) -> Tensor:
+def unary(w: Writer, name: str, x: IrTensor, *extra: Any) -> IrTensor:
     flat = x if rank(x) <= 4 else reshape(w, x, [w.product(w.dims(x))])
     result = w.write(f"aten.{name}.default", flat, *extra, dims=w.dims(flat), dtype=x.dtype)
     return reshape(w, result, w.dims(x))
 
 
-def negate(w: Writer, mask: Tensor) -> Tensor:
+def negate(w: Writer, mask: IrTensor) -> IrTensor:
     return unary(w, "bitwise_not", mask)
 
 
-def log(w: Writer, x: Tensor, base: float = math.e) -> Tensor:
+def log(w: Writer, x: IrTensor, base: float = math.e) -> IrTensor:
     return mul(w, unary(w, "log10", x), math.log(10, base))
 
 
-def compare(w: Writer, name: str, left: Tensor, right: Any) -> Tensor:
-    if not isinstance(right, Tensor | Size):
+def compare(w: Writer, name: str, left: IrTensor, right: Any) -> IrTensor:
+    if not isinstance(right, IrTensor | Size):
         return w.write(f"aten.{name}.Scalar", left, right, dims=w.dims(left), dtype=BOOL)
     if name == "ne":
         return negate(w, compare(w, "eq", left, right))
@@ -99,11 +99,11 @@ def compare(w: Writer, name: str, left: Tensor, right: Any) -> Tensor:
     return binary(w, f"{name}.Tensor", left, right, gives=BOOL)
 
 
-def is_nan(w: Writer, x: Tensor) -> Tensor:
+def is_nan(w: Writer, x: IrTensor) -> IrTensor:
     return negate(w, compare(w, "le", x, math.inf))
 
 
-def where(w: Writer, mask: Tensor, chosen: Any, other: Any, dtype: Any = None) -> Tensor:
+def where(w: Writer, mask: IrTensor, chosen: Any, other: Any, dtype: Any = None) -> IrTensor:
     dtype = dtype or _dtype_of(chosen, other)
     chosen, other = (as_tensor(w, value, dtype) for value in (chosen, other))
     if dtype == BOOL:
@@ -119,12 +119,14 @@ def where(w: Writer, mask: Tensor, chosen: Any, other: Any, dtype: Any = None) -
     return w.write("aten.where.self", *tensors, dims=dims, dtype=dtype)
 
 
-def keeping_nan(w: Writer, x: Tensor, result: Tensor) -> Tensor:
+def keeping_nan(w: Writer, x: IrTensor, result: IrTensor) -> IrTensor:
     """`result` of an operator that turns a NaN in `x` into a number."""
     return where(w, compare(w, "le", x, math.inf), result, x) if w.exact else result
 
 
-def divide_whole(w: Writer, left: Tensor, right: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
+def divide_whole(
+    w: Writer, left: IrTensor, right: IrTensor, floor: bool
+) -> tuple[IrTensor, IrTensor]:
     """The quotient and remainder of integers, rounded down or else towards zero.
 
     The runtime divides through floats, which are rounded past 2**24. A second division, of what
@@ -141,5 +143,5 @@ def divide_whole(w: Writer, left: Tensor, right: Tensor, floor: bool) -> tuple[T
     return sub(w, add(w, *parts), step), add(w, rest, mul(w, step, right))
 
 
-def sign(w: Writer, x: Tensor) -> Tensor:
+def sign(w: Writer, x: IrTensor) -> IrTensor:
     return sub(w, *(cast(w, compare(w, side, x, 0), x.dtype) for side in ("gt", "lt")))

@@ -7,7 +7,7 @@ serve only where the result is known to be small.
 import math
 from collections.abc import Callable, Iterable
 
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.writing.arithmetic import BOOL, I32, add, div, is_nan, sub, unary, where
 from vulkan_backend.stock.writing.shapes import (
     cast,
@@ -29,7 +29,7 @@ _CLAMP = 65504
 _PIECE = 1024
 
 
-def as_rows(w: Writer, x: Tensor, axes: Iterable[int]) -> Tensor:
+def as_rows(w: Writer, x: IrTensor, axes: Iterable[int]) -> IrTensor:
     """`x` with those axes joined into its last one."""
     axes, dims = sorted(axes), w.dims(x)
     kept = [axis for axis in range(rank(x)) if axis not in axes]
@@ -37,18 +37,18 @@ def as_rows(w: Writer, x: Tensor, axes: Iterable[int]) -> Tensor:
     return reshape(w, permute(w, x, kept + axes), [*(dims[axis] for axis in kept), joined])
 
 
-def fits_rows(x: Tensor) -> bool:
+def fits_rows(x: IrTensor) -> bool:
     return math.prod(x.shape[:-1]) <= _MAX_ROWS
 
 
-def _native(w: Writer, name: str, x: Tensor, *args: object) -> Tensor:
+def _native(w: Writer, name: str, x: IrTensor, *args: object) -> IrTensor:
     if not fits_rows(x):
         raise Refused(f"it reduces at most {_MAX_ROWS} rows")
     dtype = I32 if name.startswith("arg") else x.dtype
     return w.write(f"aten.{name}", x, *args, dims=[*w.dims(x)[:-1], 1], dtype=dtype)
 
 
-def total(w: Writer, x: Tensor) -> Tensor:
+def total(w: Writer, x: IrTensor) -> IrTensor:
     *batch, length = w.dims(x)
     if x.dtype == I32:
         if isinstance(length, Size):
@@ -65,29 +65,29 @@ def total(w: Writer, x: Tensor) -> Tensor:
     return reshape(w, sums, [*batch, 1])
 
 
-def count(w: Writer, mask: Tensor) -> Tensor:
+def count(w: Writer, mask: IrTensor) -> IrTensor:
     x = cast(w, mask, I32)
     if x.shape[-1] > _CLAMP or not fits_rows(x):
         return total(w, x)
     return _native(w, "sum.dim_IntList", x, [rank(x) - 1], True, None)
 
 
-def mean(w: Writer, x: Tensor) -> Tensor:
+def mean(w: Writer, x: IrTensor) -> IrTensor:
     return div(w, total(w, x), w.dims(x)[-1])
 
 
-def any_of(w: Writer, mask: Tensor) -> Tensor:
+def any_of(w: Writer, mask: IrTensor) -> IrTensor:
     return cast(w, count(w, mask), BOOL)
 
 
-def in_halves(w: Writer, x: Tensor, combine: Callable[..., Tensor], neutral: int) -> Tensor:
+def in_halves(w: Writer, x: IrTensor, combine: Callable[..., IrTensor], neutral: int) -> IrTensor:
     while (length := fixed(x, -1)) > 1:
         x, half = pad(w, x, [0, length % 2], neutral), (length + 1) // 2
         x = combine(w, span(w, x, -1, 0, half), span(w, x, -1, half, 2 * half))
     return x
 
 
-def running_total(w: Writer, x: Tensor, axis: int) -> Tensor:
+def running_total(w: Writer, x: IrTensor, axis: int) -> IrTensor:
     """Each round adds what lies twice as far back."""
     later = [0, 0] * (rank(x) - 1 - axis % rank(x))
     for doubling in range((x.shape[axis] - 1).bit_length()):
@@ -95,7 +95,7 @@ def running_total(w: Writer, x: Tensor, axis: int) -> Tensor:
     return x
 
 
-def place_of(w: Writer, side: str, x: Tensor, sees_nan: bool = True) -> Tensor:
+def place_of(w: Writer, side: str, x: IrTensor, sees_nan: bool = True) -> IrTensor:
     """`argmax` if `side` is "max", and `argmin` if it is "min". The first NaN wins."""
     x = cast(w, x, I32) if x.dtype == BOOL else x
     place = _native(w, f"arg{side}.default", x, rank(x) - 1, True)
@@ -105,16 +105,16 @@ def place_of(w: Writer, side: str, x: Tensor, sees_nan: bool = True) -> Tensor:
     return where(w, any_of(w, marks), place_of(w, "max", marks), place)
 
 
-def extreme(w: Writer, side: str, x: Tensor, sees_nan: bool = True) -> Tensor:
+def extreme(w: Writer, side: str, x: IrTensor, sees_nan: bool = True) -> IrTensor:
     return gather(w, x, -1, place_of(w, side, x, sees_nan))
 
 
-def below_peak(w: Writer, x: Tensor) -> Tensor:
+def below_peak(w: Writer, x: IrTensor) -> IrTensor:
     """`x` less each row's maximum. A NaN spoils the sum that follows, wherever it is."""
     return sub(w, x, extreme(w, "max", x, sees_nan=False))
 
 
-def softmax(w: Writer, x: Tensor) -> Tensor:
+def softmax(w: Writer, x: IrTensor) -> IrTensor:
     """Its own kernel gives 0 where PyTorch gives NaN."""
     if rank(x) <= 4 and not w.exact:
         return w.write("aten._softmax.default", x, -1, False, dims=w.dims(x), dtype=x.dtype)

@@ -7,15 +7,15 @@ import torch
 
 from serialization.errors import ExportError
 from vulkan_backend.fx.nodes import dtype_name
-from vulkan_backend.ir.graph import Size, Tensor
+from vulkan_backend.ir.graph import IrTensor, Size
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer, bound
 
 
-def rank(x: Tensor) -> int:
+def rank(x: IrTensor) -> int:
     return len(x.shape)
 
 
-def fixed(x: Tensor, axis: int) -> int:
+def fixed(x: IrTensor, axis: int) -> int:
     """The size of an axis that a rule must know at export."""
     if axis % rank(x) in x.dynamic:
         raise Refused("it cannot do this along a dynamic axis")
@@ -27,7 +27,7 @@ def replaced(dims: Sequence[Dim], axis: int, *sizes: Dim) -> list[Dim]:
     return [*dims[:axis], *sizes, *dims[axis + 1 :]]
 
 
-def cast(w: Writer, x: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(w: Writer, x: IrTensor, dtype: torch.dtype) -> IrTensor:
     if x.dtype == dtype:
         return x
     if x.constant is not None:
@@ -50,7 +50,7 @@ def _convert(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return converted
 
 
-def reshape(w: Writer, x: Tensor, dims: Sequence[Dim]) -> Tensor:
+def reshape(w: Writer, x: IrTensor, dims: Sequence[Dim]) -> IrTensor:
     """Every view is a copy in this runtime, so a view of a view reads the first tensor."""
     dims = list(dims)
     for known in (x, source := w.views.get(x, x)):
@@ -66,20 +66,20 @@ def reshape(w: Writer, x: Tensor, dims: Sequence[Dim]) -> Tensor:
     return result
 
 
-def with_rank(w: Writer, x: Tensor, wanted: int) -> Tensor:
+def with_rank(w: Writer, x: IrTensor, wanted: int) -> IrTensor:
     return reshape(w, x, [*[1] * (wanted - rank(x)), *w.dims(x)])
 
 
-def with_an_axis(w: Writer, x: Tensor) -> Tensor:
+def with_an_axis(w: Writer, x: IrTensor) -> IrTensor:
     return with_rank(w, x, rank(x) or 1)
 
 
-def along(w: Writer, x: Tensor, axis: int, wanted: int) -> Tensor:
+def along(w: Writer, x: IrTensor, axis: int, wanted: int) -> IrTensor:
     """A vector, shaped to broadcast along `axis` of a tensor of rank `wanted`."""
     return reshape(w, x, replaced([1] * wanted, axis, *w.dims(x)))
 
 
-def permute(w: Writer, x: Tensor, order: Sequence[int]) -> Tensor:
+def permute(w: Writer, x: IrTensor, order: Sequence[int]) -> IrTensor:
     order, before = [axis % rank(x) for axis in order], w.dims(x)
     dims = [before[axis] for axis in order]
     long_axes = [axis for axis in order if before[axis] != 1]
@@ -90,13 +90,13 @@ def permute(w: Writer, x: Tensor, order: Sequence[int]) -> Tensor:
     return w.write("aten.permute_copy.default", x, order, dims=dims, dtype=x.dtype)
 
 
-def swap(w: Writer, x: Tensor, first: int, second: int) -> Tensor:
+def swap(w: Writer, x: IrTensor, first: int, second: int) -> IrTensor:
     order = list(range(rank(x)))
     order[first], order[second] = order[second], order[first]
     return permute(w, x, order)
 
 
-def span(w: Writer, x: Tensor, axis: int, start: Dim, end: Dim, step: int = 1) -> Tensor:
+def span(w: Writer, x: IrTensor, axis: int, start: Dim, end: Dim, step: int = 1) -> IrTensor:
     """`start` and `end` lie within the axis, and are not negative."""
     axis, before = axis % rank(x), w.dims(x)
     if start == 0 and end == before[axis] and step == 1:
@@ -106,14 +106,14 @@ def span(w: Writer, x: Tensor, axis: int, start: Dim, end: Dim, step: int = 1) -
     return w.write("aten.slice_copy.Tensor", x, axis, start, end, step, dims=dims, dtype=x.dtype)
 
 
-def expand(w: Writer, x: Tensor, dims: Sequence[Dim]) -> Tensor:
+def expand(w: Writer, x: IrTensor, dims: Sequence[Dim]) -> IrTensor:
     dims = list(dims)
     if w.dims(with_rank(w, x, len(dims))) == dims:
         return with_rank(w, x, len(dims))
     return w.write("aten.expand_copy.default", x, dims, False, dims=dims, dtype=x.dtype)
 
 
-def cat(w: Writer, parts: Sequence[Tensor], axis: int) -> Tensor:
+def cat(w: Writer, parts: Sequence[IrTensor], axis: int) -> IrTensor:
     if len(parts) == 1:
         return parts[0]
     first = parts[0]
@@ -129,12 +129,12 @@ def cat(w: Writer, parts: Sequence[Tensor], axis: int) -> Tensor:
     return reshape(w, cat(w, [_around(w, part, axis) for part in parts], 1), dims)
 
 
-def _around(w: Writer, x: Tensor, axis: int) -> Tensor:
+def _around(w: Writer, x: IrTensor, axis: int) -> IrTensor:
     dims = w.dims(x)
     return reshape(w, x, [w.product(dims[:axis]), dims[axis], w.product(dims[axis + 1 :])])
 
 
-def pad(w: Writer, x: Tensor, amounts: Sequence[int], value: Any = 0) -> Tensor:
+def pad(w: Writer, x: IrTensor, amounts: Sequence[int], value: Any = 0) -> IrTensor:
     """As `torch.nn.functional.pad`: a pair for each axis, from the last one."""
     if not any(amounts):
         return x
@@ -145,42 +145,42 @@ def pad(w: Writer, x: Tensor, amounts: Sequence[int], value: Any = 0) -> Tensor:
     return w.write(name, x, list(amounts), value, dims=dims, dtype=x.dtype)
 
 
-def unfold(w: Writer, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+def unfold(w: Writer, x: IrTensor, axis: int, size: int, step: int) -> IrTensor:
     dims = w.dims(x)
     count = w.size("add", w.size("floordiv", w.size("sub", dims[axis], size), step), 1)
     dims = [*replaced(dims, axis, count), size]
     return w.write("aten.unfold_copy.default", x, axis, size, step, dims=dims, dtype=x.dtype)
 
 
-def gather(w: Writer, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def gather(w: Writer, x: IrTensor, axis: int, index: IrTensor) -> IrTensor:
     args = x, axis % rank(x), index, False
     return w.write("aten.gather.default", *args, dims=w.dims(index), dtype=x.dtype)
 
 
-def take(w: Writer, x: Tensor, axis: int, index: Any) -> Tensor:
+def take(w: Writer, x: IrTensor, axis: int, index: Any) -> IrTensor:
     """`x[..., index, ...]`, for a tensor or a nested list of indices that are not negative."""
-    index = index if isinstance(index, Tensor) else w.constant(index, torch.int32)
+    index = index if isinstance(index, IrTensor) else w.constant(index, torch.int32)
     axis, dims = axis % rank(x), w.dims(x)
     flat = reshape(w, index, [count := w.product(w.dims(index))])
     spread = expand(w, along(w, flat, axis, rank(x)), replaced(dims, axis, count))
     return reshape(w, gather(w, x, axis, spread), replaced(dims, axis, *w.dims(index)))
 
 
-def arange(w: Writer, count: Dim) -> Tensor:
+def arange(w: Writer, count: Dim) -> IrTensor:
     if bound(count) > 2**24:
         raise Refused("it counts in floats, which are rounded past 2**24")
     args = 0, count, 1, None, None, None, None
     return w.write("aten.arange.start_step", *args, dims=[count], dtype=torch.int32)
 
 
-def as_tensor(w: Writer, value: Any, dtype: torch.dtype) -> Tensor:
+def as_tensor(w: Writer, value: Any, dtype: torch.dtype) -> IrTensor:
     """A tensor, a number or a size, as a tensor of `dtype`."""
     if isinstance(value, Size):
         # No operator reads a size as a number, but a slice can start there.
         value = reshape(
             w, span(w, arange(w, value.bound + 1), 0, value, w.size("add", value, 1)), []
         )
-    if isinstance(value, Tensor):
+    if isinstance(value, IrTensor):
         return cast(w, value, dtype)
     if dtype.is_floating_point:
         return w.constant(torch.tensor(value, dtype=torch.float64).to(dtype), dtype)

@@ -12,7 +12,7 @@ from serialization.stock.kernels import KERNELS
 from serialization.vk.graph import SymInt
 from vulkan_backend.emit.builder import describe
 from vulkan_backend.ir.constant import Constant
-from vulkan_backend.ir.graph import Call, Origin, Size, Tensor, derived
+from vulkan_backend.ir.graph import IrCall, IrTensor, Origin, Size, derived
 from vulkan_backend.options import Options
 from vulkan_backend.stock.storage import needs_texture, oversize, takes_raw
 
@@ -32,29 +32,29 @@ class Writer:
 
     def __init__(self, options: Options, resized: bool) -> None:
         self.options, self.resized = options, resized
-        self.calls: list[Call] = []
+        self.calls: list[IrCall] = []
         self.origins: tuple[Origin, ...] = ()
         self.result: Any = None
         """The dtype and bounds of the first result of the call that is being rewritten."""
         self.wanted: list[bool] = []
         """Which of that call's results are read."""
         self.checks_weights = True
-        self.views: dict[Tensor, Tensor] = {}
+        self.views: dict[IrTensor, IrTensor] = {}
         """What each reshaped tensor was made from."""
-        self._dims: dict[Tensor, list[Dim]] = {}
+        self._dims: dict[IrTensor, list[Dim]] = {}
         self._known: dict[Hashable, Any] = {}
 
     @property
     def exact(self) -> bool:
         return self.options.exact
 
-    def write(self, name: str, *args: Any, dims: Sequence[Dim], dtype: torch.dtype) -> Tensor:
+    def write(self, name: str, *args: Any, dims: Sequence[Dim], dtype: torch.dtype) -> IrTensor:
         """A call whose differences from PyTorch, if any, the rule has made harmless."""
         return self.write_many(name, *args, results=[(dims, dtype)])[0]
 
     def write_many(
         self, name: str, *args: Any, results: Sequence[tuple[Sequence[Dim], torch.dtype]]
-    ) -> list[Tensor]:
+    ) -> list[IrTensor]:
         key = (name, _key(args), *(dtype for _, dtype in results))
         if key not in self._known:
             outputs = [self._tensor(*result) for result in results]
@@ -66,13 +66,13 @@ class Writer:
 
     def attempt(
         self, name: str, *args: Any, dims: Sequence[Dim], dtype: torch.dtype
-    ) -> Tensor | None:
+    ) -> IrTensor | None:
         """The call, if it needs no help to be right."""
         if self._fault(name, args, [self._tensor(dims, dtype)], strict=self.exact):
             return None
         return self.write(name, *args, dims=dims, dtype=dtype)
 
-    def dims(self, x: Tensor) -> list[Dim]:
+    def dims(self, x: IrTensor) -> list[Dim]:
         if x not in self._dims:
             self._dims[x] = [
                 self._size("sym_size.int", (x, axis), size) if axis in x.dynamic else size
@@ -80,7 +80,7 @@ class Writer:
             ]
         return list(self._dims[x])
 
-    def settle(self, x: Tensor, dynamic: tuple[int, ...]) -> None:
+    def settle(self, x: IrTensor, dynamic: tuple[int, ...]) -> None:
         """Tracing knows better which axes can change than arithmetic on sizes does."""
         if set(x.dynamic) - set(dynamic):
             self._dims[x] = [d if at in dynamic else bound(d) for at, d in enumerate(self.dims(x))]
@@ -108,15 +108,20 @@ class Writer:
                 total = self.size("mul", total, size)
         return total
 
-    def constant(self, values: Any, dtype: torch.dtype) -> Tensor:
+    def constant(self, values: Any, dtype: torch.dtype) -> IrTensor:
         data = torch.as_tensor(values, dtype=dtype)
         key = (dtype, data.shape, data.contiguous().numpy().tobytes())
-        made = Tensor(dtype, tuple(data.shape), constant=Constant.of(data))
+        made = IrTensor(dtype, tuple(data.shape), constant=Constant.of(data))
         return self._known.setdefault(key, made)
 
     def derive(
-        self, function: Callable[..., Any], x: Tensor, *args: Any, dtype: Any, shape: Sequence[Any]
-    ) -> Tensor:
+        self,
+        function: Callable[..., Any],
+        x: IrTensor,
+        *args: Any,
+        dtype: Any,
+        shape: Sequence[Any],
+    ) -> IrTensor:
         """`function(x, *args)` of a constant, computed when the file is written."""
         made = derived(lambda data: function(data, *args), x, dtype=dtype, shape=tuple(shape))
         return self._known.setdefault((function, x, _key(args)), made)
@@ -130,28 +135,28 @@ class Writer:
             self._append(name, args, [self._known[key]])
         return self._known[key]
 
-    def _tensor(self, dims: Sequence[Dim], dtype: torch.dtype) -> Tensor:
+    def _tensor(self, dims: Sequence[Dim], dtype: torch.dtype) -> IrTensor:
         dynamic = tuple(axis for axis, size in enumerate(dims) if isinstance(size, Size))
-        tensor = Tensor(dtype, tuple(map(bound, dims)), dynamic=dynamic)
+        tensor = IrTensor(dtype, tuple(map(bound, dims)), dynamic=dynamic)
         self._dims[tensor] = list(dims)
         return tensor
 
     def _append(self, name: str, args: Sequence[Any], outputs: list[Any]) -> None:
         named = {str(position): arg for position, arg in enumerate(args)}
-        self.calls.append(Call(name, named, outputs, self.origins, len(outputs) > 1))
+        self.calls.append(IrCall(name, named, outputs, self.origins, len(outputs) > 1))
 
     def _fault(
-        self, name: str, args: Sequence[Any], outputs: list[Tensor], strict: bool
+        self, name: str, args: Sequence[Any], outputs: list[IrTensor], strict: bool
     ) -> str | None:
         texture, problems = needs_texture(name), []
 
         def placed(arg: Any, slot: str) -> Any:
             if isinstance(arg, list):
                 return [placed(item, slot) for item in arg]
-            if not isinstance(arg, Tensor):
+            if not isinstance(arg, IrTensor):
                 return SymInt() if isinstance(arg, Size) else arg
             raw = takes_raw(name, slot) and arg.constant is not None
-            held = Tensor(arg.dtype, arg.shape, texture=texture and not raw)
+            held = IrTensor(arg.dtype, arg.shape, texture=texture and not raw)
             if self.checks_weights or not raw:
                 problems.append(oversize(held, self.options))
             return describe(held, 0 if raw else -1)
@@ -169,4 +174,4 @@ def _key(arg: Any) -> Hashable:
     if isinstance(arg, list | tuple):
         return tuple(map(_key, arg))
     # By text, because 1 == 1.0 == True.
-    return arg if isinstance(arg, Tensor | Size) else repr(arg)
+    return arg if isinstance(arg, IrTensor | Size) else repr(arg)
