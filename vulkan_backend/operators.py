@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from serialization.size_arithmetic import INTEGER
 from serialization.vk.operator_names import full_names
 
 Arguments = Mapping[str, Any]
@@ -124,11 +125,9 @@ _FAMILIES = {
     "Quantisation": "torchao.dequantize_affine",
 }
 
-_SIZE_OPERATORS = "sym_size.int add sub mul floordiv mod neg sym_max sym_min"
-
 
 def _table() -> dict[str, OperatorEntry]:
-    table = {name: OperatorEntry(name, "Size") for name in _SIZE_OPERATORS.split()}
+    table = {name: OperatorEntry(name, "Size") for name in ("sym_size.int", *INTEGER)}
     for family, entries in _FAMILIES.items():
         for name in full_names(entries):
             table[name] = OperatorEntry(name, family, _LIMITS.get(name, ()))

@@ -4,12 +4,12 @@ Each takes the leading arguments of its call, and the interpreter casts the resu
 the call's last value. Arrays are never changed once made, so a view serves as a copy.
 """
 
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from serialization.size_arithmetic import COMPARISONS, HOST_ONLY, INTEGER, SizeFunction
 
 
 def _same(value: Any) -> Any:
@@ -54,35 +54,11 @@ def append_row(stack: np.ndarray | None, row: np.ndarray, index: int, rows: int)
     return storage[: index + 1]
 
 
-_ARITHMETIC: dict[str, tuple[int, Callable[..., Any]]] = {
-    "add": (2, operator.add),
-    "sub": (2, operator.sub),
-    "mul": (2, _size_product),
-    "floordiv": (2, operator.floordiv),
-    "truediv": (2, operator.truediv),
-    "mod": (2, operator.mod),
-    "eq": (2, operator.eq),
-    "ne": (2, operator.ne),
-    "gt": (2, operator.gt),
-    "lt": (2, operator.lt),
-    "ge": (2, operator.ge),
-    "le": (2, operator.le),
-    "neg": (1, operator.neg),
-    "ceil": (1, math.ceil),
-    "floor": (1, math.floor),
-    "round": (1, round),
-    "trunc": (1, math.trunc),
-    "sym_float": (1, float),
-    "sym_int": (1, int),
-    "sym_max": (2, max),
-    "sym_min": (2, min),
-    "sym_not": (1, operator.not_),
-    "sym_ite": (3, lambda condition, yes, no: yes if condition else no),
-}
+_ARITHMETIC = INTEGER | COMPARISONS | HOST_ONLY | {"mul": SizeFunction(2, _size_product)}
 
 KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     **{f"executorch_prim::{name}.Scalar": kernel for name, kernel in _ARITHMETIC.items()},
-    "executorch_prim::mod.int": (2, operator.mod),
+    "executorch_prim::mod.int": INTEGER["mod"],
     "executorch_prim::et_view.default": (2, np.reshape),
     "aten::sym_size.int": (2, lambda x, dim: x.shape[dim]),
     "aten::sym_numel.default": (1, np.size),

@@ -7,18 +7,7 @@ from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor
 from serialization.errors import UnsupportedError
-
-_ARITHMETIC: dict[str, Callable[..., int]] = {
-    "add": python.add,
-    "sub": python.sub,
-    "mul": python.mul,
-    "floordiv": python.floordiv,
-    "mod": python.mod,
-    "neg": python.neg,
-    "sym_max": max,
-    "sym_min": min,
-    **{name: getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-}
+from serialization.size_arithmetic import COMPARISONS, INTEGER
 
 
 @operator("sym_size.int")
@@ -56,5 +45,5 @@ def _register(name: str, function: Callable[..., int]) -> None:
         return result
 
 
-for _name, _function in _ARITHMETIC.items():
-    _register(_name, _function)
+for _name, _function in (INTEGER | COMPARISONS).items():
+    _register(_name, _function.compute)

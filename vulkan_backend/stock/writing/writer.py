@@ -1,12 +1,12 @@
 """Writes calls that the C++ runtime gets right, and refuses any other."""
 
 import math
-import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from serialization.size_arithmetic import INTEGER
 from serialization.stock.calls import judge
 from serialization.stock.kernels import KERNELS
 from serialization.vk.graph import SymInt
@@ -90,7 +90,7 @@ class Writer:
         """`add`, `sub`, `mul` or `floordiv`."""
         if name == "floordiv" and bound(right) == 0:
             raise Refused("a size is divided by zero")
-        value = int(getattr(operator, name)(bound(left), bound(right)))
+        value = int(INTEGER[name].compute(bound(left), bound(right)))
         if isinstance(left, int) and isinstance(right, int):
             return value
         neutral = 1 if name in ("mul", "floordiv") else 0
