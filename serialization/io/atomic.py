@@ -26,12 +26,14 @@ class AtomicGroup:
     @contextlib.contextmanager
     def write(self, path: StrPath) -> Iterator[BinaryIO]:
         target = Path(path)
-        if target.exists() and not target.is_file():
-            raise FileError(f"{target}: cannot write: it exists and is not a regular file")
+        check_replaceable(target)
         temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
         # Listed before it exists, so that an interrupt cannot come between the two.
         self._pending.append((temporary, target))
-        with _reporting(target), open(temporary, "xb", opener=partial(_open_like, target)) as file:
+        with (
+            write_errors(target),
+            open(temporary, "xb", opener=partial(_open_like, target)) as file,
+        ):
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -43,7 +45,7 @@ class AtomicGroup:
         try:
             if error_type is None:
                 for temporary, target in self._pending:
-                    with _reporting(target):
+                    with write_errors(target):
                         os.replace(temporary, target)
         finally:
             for temporary, _target in self._pending:
@@ -66,25 +68,36 @@ def check_target(path: Path) -> None:
         raise FileError(f"{path}: cannot write: the folder {path.parent} does not exist")
 
 
-def _open_like(old: Path, path: str, flags: int) -> int:
-    """Create `path` with the mode of `old`, and with its owner as far as that is permitted."""
-    if not old.exists():
-        return os.open(path, flags, 0o666)
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise FileError(f"{path}: cannot write: it exists and is not a regular file")
+
+
+def copy_permissions(old: Path, new: Path | int) -> None:
+    """Give a path or a descriptor the mode of `old`, and its owner as far as that is permitted."""
     status = old.stat()
-    mode = stat.S_IMODE(status.st_mode)
-    descriptor = os.open(path, flags, mode)
     if os.name == "posix":
         # Anyone may choose among their own groups, but only root may give a file away.
         for owner in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
-                os.fchown(descriptor, *owner)
-        with contextlib.suppress(OSError):  # Some file systems have no modes.
-            os.fchmod(descriptor, mode)
+                os.chown(new, *owner)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        os.chmod(new, stat.S_IMODE(status.st_mode))
+
+
+def _open_like(old: Path, path: str, flags: int) -> int:
+    """Create `path`, never readable by more users than `old` is."""
+    if not old.exists():
+        return os.open(path, flags, 0o666)
+    descriptor = os.open(path, flags, stat.S_IMODE(old.stat().st_mode))
+    if os.name == "posix":
+        copy_permissions(old, descriptor)
     return descriptor
 
 
 @contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
+    """Report an OSError as a failure to write `path`."""
     try:
         yield
     except OSError as error:

@@ -43,14 +43,24 @@ def write_files(
         for data_path in filter(Path.exists, data_files if path.exists() else ()):
             _keep_spare(data_path)
     for data_path in data_files:
-        pattern = f"{glob.escape(data_path.stem)}.replaced-{'[0-9a-f]' * 8}.ptd"
-        for spare in data_path.parent.glob(pattern):
-            with contextlib.suppress(OSError):
-                spare.unlink()
+        remove_spares(data_path)
+
+
+def spare_path(data_path: Path) -> Path:
+    """A new name under which an old .ptd can wait until its .pte has been replaced too."""
+    return data_path.with_name(f"{data_path.stem}.replaced-{secrets.token_hex(4)}.ptd")
+
+
+def remove_spares(data_path: Path) -> None:
+    """Remove a .ptd's spares, including those that a killed process left behind."""
+    pattern = f"{glob.escape(data_path.stem)}.replaced-{'[0-9a-f]' * 8}.ptd"
+    for spare in data_path.parent.glob(pattern):
+        with contextlib.suppress(OSError):
+            spare.unlink()
 
 
 def _keep_spare(path: Path) -> None:
-    spare = path.with_name(f"{path.stem}.replaced-{secrets.token_hex(4)}.ptd")
+    spare = spare_path(path)
     try:
         os.link(path, spare)
     except OSError:

@@ -1,5 +1,6 @@
 """That the benchmarks measure what they say. No test asserts a speed or a memory target."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import runtime_shim
+from vkpte.bench import tables
 from vkpte.bench.roofline import bandwidth
 
 
@@ -39,7 +41,7 @@ def test_speed_refuses_to_time_a_wrong_answer(vkpte, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.usefixtures("folder")
-def test_memory_measures_every_variant_and_plots(vkpte):
+def test_memory_measures_every_variant_and_plots(vkpte, capsys, monkeypatch):
     options = ["-i", "in.npz", "--memory-budget", "1MiB", "--plot", "m.png", "--json"]
     (result,) = vkpte("bench", "memory", "base.pte", *options).json["results"]
     runs = result["runs"]
@@ -52,3 +54,7 @@ def test_memory_measures_every_variant_and_plots(vkpte):
     assert len({run["outputs_sha256"] for run in runs}) == 1
     assert runs[0]["stages"][-1]["device_bytes"] >= result["weight_bytes"] > 0
     assert Path("m.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setenv("COLUMNS", "200")
+    runs[0] |= {"ratio": 1.25, "peak_rss": 777 * 2**20}
+    tables.print_memory([result], 0)
+    assert re.search(r"1\.250\W+777\.0", capsys.readouterr().out)

@@ -213,6 +213,12 @@ def test_a_failure_while_files_are_moved_keeps_the_old_ones(step, vkpte, monkeyp
     assert Path("m.ptd").stat().st_mode & 0o777 == 0o600
 
 
+def test_an_export_removes_the_spare_that_a_killed_one_left(vkpte):
+    (spare := Path("m.replaced-0123abcd.ptd")).touch()
+    result = vkpte("export", "base.pt2", "-o", "m.pte", "--weights", "m.ptd", "--no-check")
+    assert (result.status, spare.exists()) == (0, False)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

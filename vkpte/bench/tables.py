@@ -90,12 +90,12 @@ def print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
             )
     print_table(
         [
-            *("Model", ">Weights", "Measured", ">Peak MiB", ">x weights"),
+            *("Model", ">Weights", "Measured", ">Added MiB", ">x weights", ">Process MiB"),
             *(">export() ms", ">load() ms", ">Next run ms"),
         ],
         [row for result in results for row in _summary_rows(result)],
-        f"Peak RSS. Export: above the built model. Runs: above a trivial model's "
-        f"{size_text(trivial_peak)}, with a warm shader cache. State counts as weights.",
+        "Peak RSS, with a warm shader cache. Process: all of it. Added: above the built model "
+        f"(export) or a trivial model's {size_text(trivial_peak)} (runs). State counts as weights.",
     )
 
 
@@ -113,6 +113,7 @@ def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
             item["variant"],
             f"{item['added_rss'] / _MIB:.1f}",
             "" if item["ratio"] is None else f"{item['ratio']:.3f}",
+            f"{item['peak_rss'] / _MIB:.1f}",
             *(
                 f"{item[key] * 1e3:.0f}" if key in item else ""
                 for key in ("seconds", "load_s", "next_run_s")

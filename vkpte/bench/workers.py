@@ -57,9 +57,16 @@ def measure_export(model: str, export: Callable[[Any, Any], object]) -> dict[str
     before = rss.reset_peak()
     started = time.monotonic()
     export(module, inputs)
-    seconds, added = time.monotonic() - started, rss.peak() - before
+    seconds, peak = time.monotonic() - started, rss.peak()
+    added = peak - before
     size = sum(tensor.nbytes for tensor in tensors)
-    return {"added_rss": added, "ratio": added / size, "model_bytes": size, "seconds": seconds}
+    return {
+        "peak_rss": peak,
+        "added_rss": added,
+        "ratio": added / size,
+        "model_bytes": size,
+        "seconds": seconds,
+    }
 
 
 def _export(model: str, path: str, inputs_path: str) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from serialization import FileError, VkpteError
+from serialization import VkpteError
+from serialization.io.atomic import check_replaceable, copy_permissions, write_errors
+from serialization.pte.file_set import remove_spares, spare_path
 
 
 class Staging:
@@ -24,7 +26,7 @@ class Staging:
         # Listed before it exists, so that an interrupt cannot come between the two.
         folder = target.with_name(f".vkpte-{secrets.token_hex(4)}.tmp")
         self._folders[folder] = target.parent
-        with _reporting(target):
+        with write_errors(target):
             folder.mkdir(0o700)
         return folder / target.name
 
@@ -37,15 +39,13 @@ class Staging:
         Until the new .pte is in place, the old one finds its weights by key in those spares, even
         if the process is killed. After any other failure they are put back.
         """
-        spares = {
-            target: target.with_name(f"{target.stem}.replaced-{secrets.token_hex(4)}.ptd")
-            for target in map(self.target, data)
-        }
+        spares = {target: spare_path(target) for target in map(self.target, data)}
         try:
             for staged in (*data, program):
-                with _reporting(target := self.target(staged)):
+                with write_errors(target := self.target(staged)):
+                    check_replaceable(target)
                     if target.exists():
-                        _inherit(target, staged)
+                        copy_permissions(target, staged)
                         if target in spares:
                             os.replace(target, spares[target])
                     os.replace(staged, target)
@@ -53,7 +53,7 @@ class Staging:
             for staged, (target, spare) in zip(data, spares.items(), strict=True):
                 with contextlib.suppress(OSError):
                     if not program.exists():
-                        spare.unlink()
+                        remove_spares(target)
                     elif os.path.lexists(spare):
                         os.replace(spare, target)
                     elif not staged.exists():
@@ -72,23 +72,3 @@ class Staging:
         for folder in self._folders:
             message = message.replace(folder.name + os.sep, "")
         return message
-
-
-def _inherit(old: Path, new: Path) -> None:
-    """The old file's mode, and its owner as far as that is permitted."""
-    if not old.is_file():
-        raise FileError(f"{old}: cannot write: it exists and is not a regular file")
-    if os.name == "posix":
-        for owner in ((-1, old.stat().st_gid), (old.stat().st_uid, -1)):
-            with contextlib.suppress(OSError):
-                os.chown(new, *owner)
-    with contextlib.suppress(OSError):  # Some file systems have no modes.
-        shutil.copymode(old, new)
-
-
-@contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(f"{path}: cannot write: {error.strerror or error}") from None
