@@ -1,4 +1,4 @@
-"""The shape of `executorch.runtime`, so that a script moves here by changing its imports."""
+"""A look-alike of `executorch.runtime`, so that a script moves here by changing its imports."""
 
 import enum
 import functools
@@ -40,7 +40,7 @@ class TensorInfo:
         return math.prod(self.sizes()) * ScalarType[self._spec.dtype].numpy().itemsize
 
     def is_memory_planned(self) -> bool:
-        """The runtime holds its own copy of every input and output."""
+        """Always true, since the runtime holds its own copy of every input and output."""
         return True
 
 

@@ -1,4 +1,4 @@
-"""A method's signature, and turning what a caller holds into what the method takes."""
+"""A method's signature, and the checks and conversions of a caller's inputs."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ _OVERLAP_WORK = 100_000  # Deciding exactly whether two strided arrays overlap c
 
 @dataclass(frozen=True, slots=True)
 class ValueSpec:
-    """An input or an output. One that is not a tensor has no shape, and a Python type's name."""
+    """An input or an output. For a non-tensor, `shape` is None and `dtype` is a Python type."""
 
     name: str
     dtype: str
@@ -122,7 +122,7 @@ def arrange(
 def _filled(spec: ValueSpec, default: InputDefault, given: Mapping[str, Any]) -> np.ndarray:
     shape = list(spec.min_shape or ())
     for axis, source in enumerate(default.sizes):
-        # A source that has no such axis is refused in its own name, when it is converted.
+        # If the input that gives this size has no such axis, its own conversion reports that later.
         with contextlib.suppress(IndexError, *_UNREADABLE):
             if source:
                 value = given[source.input]
@@ -161,8 +161,11 @@ class Binder:
         return arrange(self._specs, positional, named, self._label)
 
     def convert(self, arguments: Sequence[Any], by_capacity: bool = False) -> list[Any]:
-        """With `by_capacity`, as in ExecuTorch's runtime, a dynamic axis may pass its bound while
-        the tensor as a whole does not."""
+        """Check each argument, and convert it to the method's dtype.
+
+        With `by_capacity`, a dynamic axis may pass its bound if the tensor's element count does
+        not, as in ExecuTorch's runtime.
+        """
         converted = []
         for position, (spec, dtype) in enumerate(zip(self._specs, self._dtypes, strict=True)):
             try:
@@ -177,7 +180,10 @@ class Binder:
         return converted
 
     def refuse_aliases(self, changed: Sequence[int], arguments: Sequence[Any]) -> None:
-        """In PyTorch, a write to an input shows in those that share its memory. Here it cannot."""
+        """Refuse an input that the method changes if it shares memory with another input.
+
+        In PyTorch the other input would see the write. Here each is copied, so it would not.
+        """
         arrays = {
             position: as_array(value)
             for position, value in enumerate(arguments)
@@ -257,7 +263,7 @@ def as_array(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if hasattr(value, "requires_grad") and hasattr(value, "detach"):
-        # A torch tensor, known by its looks so that torch need not be imported.
+        # This is a torch tensor. It is recognised by its attributes, to avoid importing torch.
         value = value.detach().cpu().resolve_conj().resolve_neg()
         if str(value.dtype) == "torch.bfloat16":
             return np.asarray(value.view(value.short().dtype)).view(ScalarType.bfloat16.numpy())
@@ -268,7 +274,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _cast(array: np.ndarray, dtype: np.dtype[Any], *, is_literal: bool) -> np.ndarray:
-    """Change the width but not the kind: integers where floats belong are usually a mistake."""
+    """Cast only within a kind, since integers where floats belong are usually a mistake."""
     source, target = _kind(array.dtype), _kind(dtype)
     if source != target and not (is_literal and (target == "f" or array.size == 0)):
         raise _Mismatch(f"has dtype {array.dtype.name}, but must be {dtype.name}")

@@ -124,11 +124,11 @@ class Program:
             return self._engine.stats() if self._engine else EngineStats()
 
     def signature(self, method: str = "forward") -> Signature:
-        """As in `methods`, but a wrong name is an error that lists the right ones."""
+        """One method's signature. A wrong name is an error that lists the right ones."""
         return self._signatures[find_method(self._model, method).name]
 
     def run(self, /, *inputs: Any, method: str = "forward", **named: Any) -> list[np.ndarray]:
-        """Run a method on flat inputs, given by position or by name. The outputs are yours."""
+        """Run a method on flat inputs, by position or by name. No later run changes the outputs."""
         with self.internals() as internals:
             return internals.run(method, inputs, named)
 

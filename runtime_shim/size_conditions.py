@@ -11,7 +11,7 @@ class SizeConditions:
     def __init__(
         self, texts: Iterable[str], names: Sequence[str], known: set[Size], label: str
     ) -> None:
-        """`names` are those of the inputs, and `known` the sizes that they have."""
+        """`names` are the inputs' names, and `known` lists their sizes as (input, axis) pairs."""
         self._label = label
         self._names = names
         try:

@@ -10,11 +10,14 @@ from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import INSTALL_HINT, checked, vk
 from serialization.errors import DeviceError
 
-_KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
+# By VkPhysicalDeviceType, in order of preference.
+_KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """What `vkpte devices` shows about a device."""
+
     index: int
     name: str
     kind: str
@@ -42,7 +45,7 @@ class Adapter:
     extensions: frozenset[str]
     memory_types: tuple[MemoryType, ...]
     cache_id: str
-    """Differs between devices and between driver builds."""
+    """Names this device's cache files. It differs between devices and between driver builds."""
     timestamp_ns: float
     """The length of a timestamp tick, or 0 if the queue has no timestamps."""
 

@@ -23,6 +23,8 @@ _opening = threading.Lock()
 
 
 class Device:
+    """An open device, with its memory, pipelines and queue."""
+
     def __init__(self, adapter: Adapter, limits: Limits) -> None:
         self.adapter = adapter
         self.info = adapter.info
@@ -34,7 +36,8 @@ class Device:
             queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0]
         )
         features = FeatureChain(limits.features)
-        required = adapter.extensions & {"VK_KHR_portability_subset"}  # If listed, it is a must.
+        # Vulkan requires this extension to be enabled on any device that offers it.
+        required = adapter.extensions & {"VK_KHR_portability_subset"}
         info = vk.VkDeviceCreateInfo(
             pNext=features.head,
             pQueueCreateInfos=[queue],
@@ -55,12 +58,12 @@ class Device:
             self._teardown = teardown.pop_all()
         self.transfer = Transfer(self.memory, self.queue)
         self.array_pool = Pool(self.memory, block_bytes=1 << 20)
-        """For tensors that outlive their program."""
+        """Memory for `DeviceArray`s, which can outlive their program."""
         atexit.register(self.close)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Hold the device. However the block ends, no work is left running."""
+        """Hold the device's lock. However the block ends, no work is left running."""
         instance().check_process()
         with self._lock:
             if self.closed:
@@ -74,11 +77,12 @@ class Device:
                 self.queue.drain()
 
     def later(self, action: Callable[..., None], *args: object) -> None:
-        """Do something when the device is next held. Safe to call from a finalizer."""
+        """Run `action` the next time that the device is locked. Safe to call from a finalizer."""
         self._deferred.append(functools.partial(action, *args))
 
     def close(self) -> None:
-        # Already closed, or a forked child, which must leave its parent's device alone.
+        # `exclusive` raises if the device is already closed, or if this is a forked child, which
+        # must leave its parent's device alone.
         with suppress(DeviceError), self.exclusive():
             self.closed = True
             atexit.unregister(self.close)
@@ -86,7 +90,7 @@ class Device:
 
 
 def open_device(wanted: int | str | None = None) -> Device:
-    """The device by index or name. It stays open, with its pipelines, until the process ends."""
+    """Open a device by index or name. It stays open, with its pipelines, until the process ends."""
     with _opening:
         adapter = choose(wanted)
         limits = forced(adapter.limits)

@@ -1,4 +1,4 @@
-"""Optional device features. The baseline kernels need none; faster variants name theirs."""
+"""Optional device features. Baseline kernels need none, and faster ones list what they need."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ FLOAT16 = "float16"
 COOPERATIVE = "cooperative"
 
 _FLOAT16: dict[str, tuple[str, ...]] = {"ShaderFloat16Int8Features": ("shaderFloat16",)}
-# Each one's extensions, and the members to set in each VkPhysicalDevice... struct.
+# For each feature: the extensions that it needs, and the members to set in each VkPhysicalDevice...
+# struct.
 _NEEDS: dict[str, tuple[set[str], dict[str, tuple[str, ...]]]] = {
     LANES: (
         {"VK_KHR_buffer_device_address"},
@@ -72,7 +73,7 @@ def offered(physical: Any, extensions: frozenset[str]) -> tuple[frozenset[str], 
     suits = {
         LANES: is_cpu and size == 8 and device.driverVersion >> 22 >= 26,
         SUBGROUPS: bool(subgroup.supportedOperations & _SHUFFLE),
-        # The shader deals out its squares by the number of subgroups, so that must not vary.
+        # The shader divides its tiles among the subgroups, so the subgroup size must not vary.
         COOPERATIVE: side > 0 and sizes.minSubgroupSize == sizes.maxSubgroupSize == size <= 64,
     }
     return (
@@ -83,7 +84,7 @@ def offered(physical: Any, extensions: frozenset[str]) -> tuple[frozenset[str], 
 
 
 def _matrix_side(physical: Any) -> int:
-    """16 or 8 if the device multiplies such squares of float16 into float32, else 0."""
+    """The size (16 or 8) of the float16 matrices that the device multiplies natively, or 0."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query = vk.ffi.cast(
         f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance().handle, name.encode())

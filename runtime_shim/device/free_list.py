@@ -17,7 +17,7 @@ class FreeList:
         return self._ranges == [(0, self.size)]
 
     def take(self, size: int) -> int | None:
-        """The offset of `size` bytes from the smallest range that holds them, if any does."""
+        """Take `size` bytes from the smallest range that fits. Returns the offset, or None."""
         fits = [
             (end - start, i) for i, (start, end) in enumerate(self._ranges) if end - start >= size
         ]
@@ -29,6 +29,7 @@ class FreeList:
         return start
 
     def give(self, start: int, size: int) -> None:
+        """Free a range, and merge it with its free neighbours."""
         end = start + size
         first = last = bisect.bisect(self._ranges, (start, end))
         if first and self._ranges[first - 1][1] == start:

@@ -1,6 +1,6 @@
-"""Keeps some of the host's address space free, since drivers crash when theirs runs out.
+"""Keeps some of the host's address space free, because drivers crash when it runs out.
 
-lavapipe and its LLVM use what `malloc` returns unchecked, and under `ulimit -v` it does fail.
+lavapipe and its LLVM do not check the result of `malloc`, which can fail under `ulimit -v`.
 """
 
 import mmap
@@ -9,10 +9,10 @@ import os
 from serialization.errors import DeviceMemoryError
 
 RESERVE_BYTES = 64 << 20
-"""For what a driver allocates as it compiles and runs a shader."""
+"""Room for what a driver allocates as it compiles and runs a shader."""
 
 LIBRARY_BYTES = 256 << 20
-"""What a driver's libraries take, with a compiler among them."""
+"""The address space that a driver's libraries take, including its compiler."""
 
 _STACK_BYTES = 8 << 20
 
@@ -29,5 +29,5 @@ def require_headroom(doing: str, size: int = RESERVE_BYTES) -> None:
 
 
 def software_device_bytes() -> int:
-    """lavapipe starts two threads for each of up to 32 cores, and a few more."""
+    """The address space that lavapipe needs: it starts two threads a core, and a few more."""
     return RESERVE_BYTES + (2 * min(os.cpu_count() or 1, 32) + 4) * _STACK_BYTES

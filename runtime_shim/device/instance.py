@@ -27,7 +27,8 @@ class Instance:
             try:
                 self.handle = self._create()
             except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
-                # The loader says the same of a driver that it had no room for.
+                # The loader gives the same error when it had no room to load a driver, so check
+                # that first.
                 require_headroom("loading a Vulkan driver", LIBRARY_BYTES)
                 raise DeviceError(f"no Vulkan driver was found: {INSTALL_HINT}") from None
             except vk.VkErrorLayerNotPresent:

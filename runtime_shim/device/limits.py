@@ -15,22 +15,22 @@ class Limits:
     max_binding_bytes: int
     max_allocation_bytes: int
     max_groups: int
-    """Workgroups along one axis of a grid."""
+    """The most workgroups along one axis of a grid."""
     alignment: int
-    """Of a binding's offset, in bytes. Also a whole number of non-coherent atoms."""
+    """The alignment of a binding's offset, in bytes. It is a multiple of `nonCoherentAtomSize`."""
     features: frozenset[str]
     """The optional features in use."""
     subgroup_size: int
     matrix_side: int
-    """Of a cooperative matrix."""
+    """The rows and columns of a cooperative matrix, or 0 if the device has none."""
     gpu: bool
     """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
     max_loop: int
-    """Steps of a shader's loops. Mesa 22 silently leaves loops after 65,535 steps in all."""
+    """The most iterations of a shader's loops. Mesa 22 silently leaves them after 65,535 in all."""
     max_bindings: int = 8
-    """Storage buffers in one dispatch. Vulkan promises four, and no shader has more than eight."""
+    """The most storage buffers in a dispatch. Vulkan promises four; shaders need up to eight."""
     max_work: int = 1 << 33
-    """Arithmetic operations in one dispatch. A larger product or attention is split."""
+    """The most arithmetic operations in a dispatch. A larger product or attention is split."""
     variant: str = ""
     """The matrix-product kernel to use wherever it can be."""
     staging: bool = False
@@ -45,7 +45,7 @@ class Limits:
 
 
 def forced(limits: Limits) -> Limits:
-    """Apply `VKPTE_FORCE`, such as `staging,max_groups=7,features=a+b`. It only tightens."""
+    """Apply `VKPTE_FORCE`, such as `staging,max_groups=7,features=a+b`. It never lifts a limit."""
     names = [field.name for field in dataclasses.fields(Limits) if field.name not in _FACTS]
     for item in filter(None, os.environ.get("VKPTE_FORCE", "").replace(" ", "").split(",")):
         name, _, text = item.partition("=")

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 16 << 20
 
 
 class Memory:
-    """Makes blocks on one device, and counts them."""
+    """One device's memory types, its live blocks, and how many bytes are in use."""
 
     def __init__(self, handle: Any, adapter: Adapter, limits: Limits) -> None:
         self.handle = handle
@@ -105,14 +105,14 @@ class Block:
             self.address = address_of(device, vk.ffi.addressof(info))
         if kind.flags & _VISIBLE and (host or not limits.staging):
             self.mapped = memoryview(vk.vkMapMemory(device, self._memory, 0, size, 0))
-            # When its own mmap() fails, lavapipe reports success and hands on MAP_FAILED.
+            # When its own mmap() fails, lavapipe reports success and returns MAP_FAILED.
             if int(vk.ffi.cast("intptr_t", vk.ffi.from_buffer(self.mapped))) in (0, -1):
                 raise vk.VkErrorOutOfHostMemory
             self.cached = bool(kind.flags & _CACHED)
             self._coherent = bool(kind.flags & _COHERENT) and not limits.noncoherent
 
     def synchronise(self, offset: int, size: int, to_device: bool) -> None:
-        """Make one side's writes to a mapped range visible to the other."""
+        """Make the host's writes to a mapped range visible to the device, or the reverse."""
         if self._coherent or not size:
             return
         atom = self._owner.limits.alignment
@@ -195,7 +195,7 @@ class Pool:
         return allocation
 
     def try_allocate(self, size: int) -> Allocation | None:
-        """None if the pool's capacity leaves no room."""
+        """Like `allocate`, but returns None if the pool's capacity leaves no room."""
         limits = self._memory.limits
         size = round_up(max(size, 1), limits.alignment)
         if size > limits.max_allocation_bytes:
@@ -233,7 +233,7 @@ class Pool:
             block.close()
 
     def empty(self) -> None:
-        """Take back every range, and keep the blocks."""
+        """Free every range, but keep the blocks."""
         for block in self._blocks:
             block.free = FreeList(block.free.size)
         self._memory.count(-self.used_bytes)

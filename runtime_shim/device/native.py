@@ -1,4 +1,4 @@
-"""The `vulkan` binding, and its failures as our errors."""
+"""Imports the `vulkan` binding, and turns its failures into our errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ def checked(doing: str) -> Iterator[None]:
 
 
 def check_result(result: int, doing: str) -> None:
-    """The same for a C function that was called without the binding's wrapper."""
+    """Like `checked`, for a C function that was called without the binding's wrapper."""
     if result:
         with checked(doing):
             raise vk.exception_codes.get(result, vk.VkError)

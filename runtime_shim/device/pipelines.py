@@ -45,6 +45,8 @@ class Pipeline:
 
 
 class Pipelines:
+    """A device's compiled kernels."""
+
     def __init__(self, device: Any, cache_id: str) -> None:
         self._device = device
         self._path = cache_folder() / f"pipelines-{cache_id}.bin"
@@ -116,7 +118,7 @@ class Pipelines:
         return self._layouts[buffers]
 
     def _read_cache(self) -> bytes:
-        """Drivers trust a cache's contents, so ours begins with a digest of them."""
+        """Drivers do not check a cache for damage, so our file starts with a SHA256 of the rest."""
         try:
             stored = self._path.read_bytes()
         except OSError:

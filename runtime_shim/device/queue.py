@@ -26,7 +26,7 @@ class Queue:
         self._idle_fences: list[Any] = []
         self._pending: deque[tuple[int, Any]] = deque()
         self.recordings: set[Any] = set()
-        """Those that are open, to be closed with the queue."""
+        """The open recordings, which are closed with the queue."""
         self.submitted = 0
         self.lost = False
 
@@ -45,7 +45,7 @@ class Queue:
             self._idle_fences.append(vk.ffi.new("VkFence[]", [fence]))
         fences = self._idle_fences[-1]
         self._check(vk.lib.vkResetFences(self.device, 1, fences), "resetting a fence")
-        # Listed before the call, so an interrupt right after it cannot hide work that is running.
+        # The submit is listed before it is made, so that Ctrl-C cannot leave running work unlisted.
         self.submitted += 1
         self._pending.append((self.submitted, self._idle_fences.pop()))
         result = vk.lib.vkQueueSubmit(self._handle, 1, info, fences[0])
@@ -63,7 +63,7 @@ class Queue:
                 self._idle_fences.append(self._pending.popleft()[1])
 
     def drain(self) -> None:
-        """Let whatever was submitted end, after an error or before a teardown. Never raises."""
+        """Wait for all submitted work, after an error or before a teardown. Never raises."""
         if self._pending:
             self.lost |= vk.lib.vkQueueWaitIdle(self._handle) == vk.VK_ERROR_DEVICE_LOST
             self._idle_fences += [fences for _, fences in self._pending]

@@ -27,7 +27,7 @@ class Command:
 
 
 Stamp = tuple[Allocation, int]
-"""A word, and the number that a recording writes there when it runs."""
+"""A 32-bit word of memory, and the number that a recording writes there when it starts."""
 
 
 class Recording:
@@ -41,9 +41,11 @@ class Recording:
             self._buffers = vk.vkAllocateCommandBuffers(queue.device, info)
         queue.recordings.add(self)
         self.handle = self._buffers[0]
-        self._fence = vk.ffi.new("VkMemoryBarrier*")
-        self._fence.sType = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
-        self._fence.srcAccessMask = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        self._memory_barrier = vk.ffi.new("VkMemoryBarrier*")
+        self._memory_barrier.sType = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
+        self._memory_barrier.srcAccessMask = (
+            vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        )
 
     def submit(self) -> int:
         return self._queue.submit([self.handle])
@@ -91,10 +93,10 @@ class Recording:
         if to_host:
             waiting, access = vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
         else:
-            waiting, access = stages, reads | self._fence.srcAccessMask
-        self._fence.dstAccessMask, null = access, vk.ffi.NULL
+            waiting, access = stages, reads | self._memory_barrier.srcAccessMask
+        self._memory_barrier.dstAccessMask, null = access, vk.ffi.NULL
         vk.lib.vkCmdPipelineBarrier(
-            self.handle, stages, waiting, 0, 1, self._fence, 0, null, 0, null
+            self.handle, stages, waiting, 0, 1, self._memory_barrier, 0, null, 0, null
         )
 
     def _descriptor_sets(self, commands: Sequence[Command]) -> Any:

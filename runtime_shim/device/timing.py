@@ -39,7 +39,7 @@ class TimedRecording(Recording):
                 self._barrier()
 
     def seconds(self) -> list[float]:
-        """By dispatch, of a submit that has ended."""
+        """Each dispatch's time in the last submit, which must have ended."""
         ticks = vk.ffi.new("uint64_t[]", self._count)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         result = vk.lib.vkGetQueryPoolResults(

@@ -14,6 +14,8 @@ _SLOW_READ_BYTES = 4096  # Past this, reading uncached memory costs more than a 
 
 @dataclass
 class _Slot:
+    """A staging buffer, the command buffer that copies it, and the ticket of its last copy."""
+
     allocation: Allocation
     recording: Recording
     ticket: int = 0
@@ -69,7 +71,7 @@ class Transfer:
             chunk[:] = window.mapped
 
     def copy(self, source: Allocation, target: Allocation) -> None:
-        """Within the device, after all submitted work."""
+        """Copy within the device, after all submitted work."""
         if source.size:
             self._next_slot().copy(source, target)
 

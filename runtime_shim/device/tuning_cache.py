@@ -15,7 +15,7 @@ def choices_path(device: Device) -> Path:
 
 
 def read_choices(device: Device) -> dict[str, str]:
-    """A missing or damaged file means the defaults."""
+    """The fastest variant by matrix product. A missing or damaged file gives no choices."""
     try:
         choices = json.loads(choices_path(device).read_bytes())
         return {problem: name for problem, name in choices.items() if isinstance(name, str)}

@@ -7,7 +7,7 @@ from serialization.errors import DeviceMemoryError
 
 
 class Arena:
-    """As large as the largest plan so far. Plans run one at a time, so all can use it."""
+    """It grows to fit the largest plan so far. Plans run one at a time, so they can share it."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

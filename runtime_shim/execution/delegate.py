@@ -50,7 +50,7 @@ class Delegate:
     def run(
         self, inputs: Sequence[Value], keep_as: Sequence[np.dtype] | None = None
     ) -> list[Value]:
-        """With `keep_as`, the outputs are DeviceArrays of those dtypes."""
+        """Run the graph. With `keep_as`, the outputs are DeviceArrays of those dtypes."""
         given = [self._converted(position, value) for position, value in enumerate(inputs)]
         shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
         device = self._resources.device
@@ -80,7 +80,7 @@ class Delegate:
         return Delegate(self.graph, self._resources, self._peers, make_plan)
 
     def traces(self) -> list[Trace]:
-        """Of the plans that have been made."""
+        """The traces of the plans that are cached."""
         return [plan.trace for plan in self._plans.values()]
 
     def _largest_shapes(self) -> Shapes | None:
@@ -92,6 +92,7 @@ class Delegate:
         return None if shapes is None else self._plan(shapes)
 
     def _known(self, position: int, value: Value) -> Given | int:
+        """What a plan may depend on: an input's shape, and its values if they are used as sizes."""
         if not isinstance(value, np.ndarray | DeviceArray):
             return value
         return Given(
@@ -140,7 +141,10 @@ class Delegate:
         return Plan(trace(self.graph, self._schedule, shapes, resources.planner()), resources)
 
     def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
-        """Plans on past the first weight that does not fit, since a later one may need more."""
+        """The smallest memory budget with which every delegate of the program can be planned.
+
+        Planning is repeated after each weight that does not fit, since a later one may need more.
+        """
         resources = self._resources
         pending = [(self, shapes), *((peer, peer._largest_shapes()) for peer in self._peers)]
         while pending:
@@ -155,7 +159,7 @@ class Delegate:
                     piece_bytes = error.piece_bytes
                     pending.append((delegate, given))
             except VkpteError:
-                continue  # A larger budget is no cure, and the run that meets it will say so.
+                continue  # No budget cures this error. The run that meets it will report it.
         return piece_bytes * PIECES_IN_BUDGET
 
     def close(self) -> None:

@@ -23,10 +23,14 @@ from serialization.vk.graph import VkBytes, VkGraph
 
 @dataclass(frozen=True)
 class EngineStats:
-    """The first six describe the program; the rest, the device that programs share."""
+    """A snapshot of memory use and work.
+
+    The fields up to `submits` describe one program. The rest describe the device, which programs
+    share.
+    """
 
     weight_bytes: int = 0
-    """Resident, including weights shared with other programs."""
+    """The weights on the device, including those shared with other programs."""
     weight_bytes_read: int = 0
     activation_bytes: int = 0
     state_bytes: int = 0
@@ -64,7 +68,8 @@ class Engine:
         with self.device.exclusive():
             self._resources = Resources(self.device, memory_budget, max_submit_ms)
         self.journal = self._resources.journal
-        # The collector may run in the middle of other device work, so it only leaves a request.
+        # The garbage collector may run in the middle of other device work, so the finalizer only
+        # asks the device to release the memory later.
         self._dropped = weakref.finalize(
             self, self.device.later, _release, self._resources, self.delegates
         )

@@ -8,7 +8,7 @@ Nothing depends on an exception handler, which a second Ctrl-C could cut short.
 from collections.abc import Callable
 
 Undo = Callable[[], object]
-"""Calling it twice does no more than calling it once."""
+"""Undoes one write. It must be safe to call twice, since Ctrl-C may cause a retry."""
 
 
 class Journal:
@@ -21,12 +21,16 @@ class Journal:
         self._undos.append(undo)
 
     def add_from_arena(self, fetch: Callable[[], list[Undo]]) -> None:
-        """The old values stay on the device, and a run that succeeds seldom has to read them."""
+        """Note that a run keeps its old values in the arena. `fetch` reads them, and returns the
+        undos.
+
+        It is called only if the arena is reused before the run has succeeded, or if the run fails.
+        """
         self.collect()
         self._fetch = fetch
 
     def collect(self) -> None:
-        """Must be called before the arena is written or moved."""
+        """Read any old values out of the arena. Call this before the arena is written or moved."""
         if self._fetch:
             self._undos, self._fetch = self._undos + self._fetch(), None
 

@@ -41,7 +41,7 @@ class Plan:
             self._resources.device.pipelines.get(dispatch.kernel)
 
     def prepack(self, progress: Progress | None) -> None:
-        """Load the weights; under a budget, those that fit."""
+        """Load the weights. Under a memory budget, load only those that fit."""
         resources = self._resources
         self._reserve()
         total = sum(piece.size for piece in {p for s in self._segments for p in s.pieces})
@@ -62,8 +62,11 @@ class Plan:
         describe_call: Callable[[int], str],
         keep_as: Sequence[np.dtype] | None = None,
     ) -> list[Value]:
-        """Arrays come and go in the device's own types. With `keep_as`, the outputs stay on the
-        device, and have those dtypes when they leave it."""
+        """Write the inputs, run the dispatches and return the outputs, all in the device's own
+        dtypes.
+
+        With `keep_as`, the outputs stay on the device, and get those dtypes when they are read.
+        """
         resources = self._resources
         transfer = resources.device.transfer
         self._reserve()
@@ -85,10 +88,11 @@ class Plan:
         return [self._read(v) if isinstance(v, Tensor) else v for _, v in outputs]
 
     def replay(self) -> None:
+        """Run the dispatches on whatever the arena holds, and wait for them."""
         run_segments(self._segments, self._find, self._resources)
 
     def _undos(self) -> list[Undo]:
-        """For the writes to buffers that the last run made, however far it came."""
+        """The undos for the writes to buffers that the last run made before it stopped."""
         with self._resources.device.exclusive():
             self._resources.device.queue.wait()
             done = self._resources.status.dispatches_done()
@@ -121,7 +125,7 @@ class Plan:
         return array
 
     def _span(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The memory that the tensor lies in, and the tensor as a view of that."""
+        """A host copy of the memory that the tensor spans, and the tensor as a view of it."""
         low, high = tensor.span()
         span = np.empty(high - low, tensor.storage.encoding.numpy)
         self._resources.device.transfer.read(self._find(tensor.storage), low * span.itemsize, span)

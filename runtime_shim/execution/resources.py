@@ -29,7 +29,7 @@ class Resources:
             StreamedWeights(device, memory_budget) if memory_budget else SharedWeights(device)
         )
         self.pool = Pool(device.memory, block_bytes=1 << 20)
-        """For the arena, state and parameters."""
+        """Memory for the arena, mutable buffers and the kernels' parameters."""
         self.arena = Arena(self.pool)
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.status = Status(self._host_pool)

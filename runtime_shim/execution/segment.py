@@ -17,6 +17,7 @@ _MAX_DISPATCHES = 512
 
 
 def piece_of(window: Window, piece_bytes: int) -> Piece:
+    """What to load for a window: the whole weight, unless that is larger than `piece_bytes`."""
     weight = window.storage
     assert isinstance(weight, Weight)
     if weight.nbytes <= piece_bytes:
@@ -80,7 +81,7 @@ def run_segments(
 
 
 class Segment:
-    """It is recorded again only when the arena or one of its weights has moved."""
+    """Consecutive dispatches, recorded again only when the arena or a weight has moved."""
 
     def __init__(self, resources: Resources, make: Callable[..., Recording]) -> None:
         self._make = make
@@ -89,11 +90,14 @@ class Segment:
         self.seconds = 0.0
         """The estimated time of its dispatches."""
         self.stamp: int | None = None
-        """What it writes to the status's progress word, if anything."""
+        """If the plan changes buffers: the number of dispatches up to this segment's end.
+
+        The segment writes it to the status, so that an interrupted run knows what to undo.
+        """
         self._resources = resources
         self._recording: Recording | None = None
         self._parameters: Allocation | None = None
-        # A generation of the arena, and the places of the weights.
+        # The arena's generation and the weights' places at the time of recording.
         self._recorded_for: tuple[int, list[Allocation]] | None = None
 
     def is_resident(self) -> bool:
@@ -107,8 +111,9 @@ class Segment:
         """Load the weights and return the recording. `find` locates every other storage."""
         weights, generation = self._resources.weights, self._resources.arena.generation
         if not (weights.stays_put and self._recorded_for and self._recorded_for[0] == generation):
-            # Closed on eviction, since drivers keep much memory for each recording. Ctrl-C may cut
-            # an eviction short, so it is the comparison below that keeps a stale one from running.
+            # An eviction closes the recording, because drivers keep much memory for each one.
+            # Ctrl-C may cut an eviction short, so the comparison below is what keeps a stale
+            # recording from running.
             allocations = weights.acquire(self.pieces, on_move=self.close)
             if self._recorded_for != (generation, allocations):
                 self._recorded_for = None
@@ -164,7 +169,11 @@ class Segment:
 def _bind(
     dispatch: Dispatch, locate: Callable[[Window], Allocation], parameters: bytearray, limit: int
 ) -> dict[int, tuple[Allocation, bool]]:
-    """By binding, its range and whether it is written. `parameters` learn where operands lie."""
+    """Each binding's range of memory, and whether it is written.
+
+    Operands may share a binding, so this also writes each one's offset and address into
+    `parameters`.
+    """
     routes = dispatch.kernel.routes
     places = {slot: (locate(w), w) for slot, w in enumerate(dispatch.windows) if w}
     bound: dict[int, tuple[Allocation, bool]] = {}

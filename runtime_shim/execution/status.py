@@ -1,4 +1,4 @@
-"""The words in which the device reports a kernel's failure, and how far a run has come."""
+"""A few bytes of memory where the device reports a kernel's failure and a run's progress."""
 
 import struct
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Status:
         self._words.flush()
 
     def dispatches_done(self) -> int:
-        """As stamped by the last segment that ran. After Ctrl-C only the device knows which."""
+        """How many dispatches have run. After Ctrl-C, only the device knows."""
         self._words.invalidate()
         return int(_PROGRESS.unpack_from(self.progress.mapped)[0])
 

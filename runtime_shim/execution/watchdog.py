@@ -44,7 +44,7 @@ _PHONE = Speed(10e9, 4e9, 50e-6)
 
 
 def speed_of(kind: str) -> Speed:
-    """By `DeviceInfo.kind`. Any device but a discrete one may be as slow as a cheap phone."""
+    """The speed to assume for a `DeviceInfo.kind`. Any but a discrete device may be a phone."""
     return _ENTRY_LEVEL_CARD if kind == "discrete" else _PHONE
 
 

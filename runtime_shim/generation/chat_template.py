@@ -1,4 +1,8 @@
-"""Renders a model's chat template. It comes from the file, so it runs apart and within limits."""
+"""Renders a model's chat template.
+
+The template is untrusted code from the file, so it runs in a separate process with limited time and
+memory.
+"""
 
 import contextlib
 import json
@@ -20,7 +24,7 @@ MAX_PROMPT_CHARACTERS = 1 << 23
 
 
 class ChatTemplate:
-    """Its process starts with the first call, and serves until `close()`. One call at a time."""
+    """The worker process starts with the first call, and runs until `close()`. Not thread-safe."""
 
     def __init__(self, source: bytes, variables: Mapping[str, str], origin: str) -> None:
         self._label = f"{origin}: the chat template"
@@ -67,7 +71,7 @@ class ChatTemplate:
         self._worker = None
 
     def _ask(self, request: str) -> list[str] | None:
-        """None if the process ended without an answer."""
+        """The worker's answer, or None if it ended without one."""
         answer = None
         try:
             if not (self._worker and self._worker.is_running()):
@@ -79,7 +83,7 @@ class ChatTemplate:
                 f"{error.strerror}; try a raw prompt"
             ) from None
         finally:
-            # After Ctrl-C too, or the next call would get this one's answer.
+            # Stop the worker after Ctrl-C too, or the next call would get this call's answer.
             if answer is None:
                 self.close()
         return answer
@@ -97,7 +101,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # It finds Jinja wherever this process would.
+            # The worker must find Jinja wherever this process would.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
         self.stop = weakref.finalize(self, _stop, self._process)

@@ -8,7 +8,8 @@ from runtime_shim.program import Program
 from serialization import FormatError, InputError
 from serialization.extras.generation import METHOD, SETTINGS, Settings
 
-# Each length costs a plan, and a delegate keeps eight. Others are padded to the next of these.
+# Each input length needs its own plan, and a delegate caches eight plans. So inputs are padded to
+# the next of these lengths, or to the model's largest.
 _LENGTHS = (1, 8, 16, 32, 48, 64, 96)
 
 

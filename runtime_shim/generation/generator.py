@@ -30,9 +30,9 @@ class Completion:
     cached_tokens: int
     """How many of the prompt's tokens the cache already held."""
     prefill_seconds: float
-    """Until the first new token. The first call loads the weights in this time."""
+    """The time until the first new token. In the first call, it includes loading the weights."""
     decode_seconds: float
-    """From the first new token to the last."""
+    """The time from the first new token to the last."""
 
 
 class Generator:

@@ -9,7 +9,7 @@ from serialization.extras.generation import Settings
 
 
 class Penalties:
-    """For one reply. They apply to greedy decoding as they do to sampling."""
+    """The penalties for one reply. They apply to greedy decoding as well as to sampling."""
 
     def __init__(self, settings: Settings, prompt: Sequence[int], max_tokens: int) -> None:
         self._settings, self._prompt, self._max_tokens = settings, list(prompt), max_tokens
@@ -19,7 +19,7 @@ class Penalties:
         self._bad_words = _Biases((w, -np.inf) for w in settings.bad_words_ids if w not in stops)
 
     def apply(self, logits: np.ndarray, history: Sequence[int]) -> None:
-        """In place. `history` is the prompt and then the reply so far."""
+        """Change `logits` in place. `history` is the prompt, followed by the reply so far."""
         settings, prompt = self._settings, self._prompt
         written = len(history) - len(prompt)
         self._biases.add(logits, history)
@@ -48,7 +48,7 @@ class Penalties:
 
 
 class _Biases:
-    """Adds to the last token of each sequence whose other tokens have just been written."""
+    """Biases a sequence's last token when the history ends with its other tokens."""
 
     def __init__(self, biases: Iterable[Sequence]) -> None:
         self._after: dict[tuple[int, ...], dict[int, float]] = {}
@@ -85,7 +85,7 @@ def _penalise(logits: np.ndarray, tokens: Sequence[int], penalty: float) -> None
 def _favour(logits: np.ndarray, tokens: Sequence[int], share: float) -> None:
     for token in set(_known(logits, tokens)):
         if np.isfinite(old := logits[token]) and old:
-            # An infinite logit would read as the model's own overflow.
+            # Stay finite, or the sampler would take this for an overflow in the model.
             logits[token] = min(old + abs(old) * share, np.finfo(logits.dtype).max)
 
 

@@ -26,7 +26,7 @@ def check_sampling(temperature: Any, top_p: Any, seed: Any) -> None:
 
 
 class Sampler:
-    """For one reply to `prompt`. An argument that is None takes the model's own setting."""
+    """Chooses the tokens of one reply. An argument that is None takes the model's own setting."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Sampler:
         self._random = np.random.default_rng(None if seed is None else int(seed))
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        """May overwrite `logits`."""
+        """The next token. This may overwrite `logits`."""
         ids, chances = self.distribution(logits, history)
         if len(ids) == 1:
             return int(ids[0])

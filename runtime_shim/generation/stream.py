@@ -10,22 +10,24 @@ _BYTES_IN_A_CHARACTER = 4
 
 
 class TextStream:
-    """The text that tokens add to those `before` them, in whole characters."""
+    """Decodes the tokens that follow `before`, one at a time and in whole characters."""
 
     _held: list[int]
     """The tokens whose text is still to be written."""
     _echo: str
+    """Earlier text that the library will return again, and that must be dropped."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._start(list(before))
 
     def push(self, token: int) -> str:
-        """The new text; none while a character is incomplete."""
+        """The token's text, which is empty while a character is incomplete."""
         self._held.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
-        except Exception:  # A stray byte changed what was written. The library has no type for it.
+        except Exception:
+            # An invalid byte changed text already written. The library raises a bare Exception.
             return self.flush()
         if text is None:
             return ""
@@ -34,11 +36,12 @@ class TextStream:
         return str(text)
 
     def flush(self) -> str:
-        """What is still held, with U+FFFD for the bytes that make no character."""
+        """The text of the held tokens, with U+FFFD for bytes that form no character."""
         decode, held = self._tokenizer.decode, self._held
         old, new = decode(self._written), decode(self._written + held)
         self._start(held)
-        # Byte fallback replaces a whole run of bytes if one is bad, those already written too.
+        # If one byte is invalid, a tokenizer with byte fallback replaces the whole run of bytes,
+        # even those already written.
         return str(new[len(old) :] if new.startswith(old) else decode(held))
 
     def _start(self, before: list[int]) -> None:
@@ -51,7 +54,10 @@ class TextStream:
 
 
 def ends_a_stop_string(tokenizer: Tokenizer, ids: Sequence[int], strings: Sequence[str]) -> bool:
-    """Whether the last token completes one. It may start in the prompt, or be a special token."""
+    """Whether the last token completes a stop string.
+
+    The string may start in the prompt, or be a special token.
+    """
     if not strings:
         return False
     window = list(ids[-_BYTES_IN_A_CHARACTER * (max(map(len, strings)) + 1) :])

@@ -39,7 +39,7 @@ class _Generation(Extension):
 
 @functools.lru_cache(maxsize=1)
 def _compile(source: str) -> Template:
-    """With the settings and helpers that templates written for transformers expect."""
+    """Compile with the settings and helpers that templates written for transformers expect."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
@@ -97,7 +97,7 @@ def main(seconds: float, memory: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     _limit_memory(memory)
     for line in sys.stdin.buffer:
-        # This timer needs neither the interpreter's lock nor a parent that is still alive.
+        # This timer ends the process even if the template holds the GIL, or the parent has died.
         faulthandler.dump_traceback_later(seconds, exit=True)
         answer = _answer(*json.loads(line))
         faulthandler.cancel_dump_traceback_later()

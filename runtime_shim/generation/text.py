@@ -20,6 +20,8 @@ _ALWAYS_ALLOWED = 1 << 16
 
 
 class Codec:
+    """Turns a string or a conversation into token ids, with the file's tokenizer and template."""
+
     def __init__(self, objects: Mapping[str, bytes], settings: Settings, origin: str) -> None:
         if TOKENIZER not in objects:
             raise InputError(
@@ -43,7 +45,7 @@ class Codec:
         return list(self.tokenizer.encode(_checked(text)).ids)
 
     def encode_chat(self, messages: Messages) -> list[int]:
-        """Only the template writes special tokens. A message that spells one out stays text."""
+        """Only the template can write special tokens. One spelled out in a message stays text."""
         if not self.has_template:
             raise InputError(f"{self._origin} has no chat template; give the prompt as a string")
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_turn, messages)):

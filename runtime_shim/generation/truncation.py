@@ -8,17 +8,18 @@ import numpy as np
 from serialization.extras.generation import Settings
 
 _TOP_H_TOKENS = 100
-# Relative to the best token. Above this, a probability has a logarithm in float32.
+# Tokens less likely than this, relative to the best, are dropped so that float32 logs are finite.
 _NEGLIGIBLE = 1e-36
 
 
 def candidates(logits: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The ids that may be drawn, and their probabilities. There is always at least one."""
-    # Top-k follows top-h, but either keeps the best tokens. So without top-h it can come first,
-    # and spare the rest the whole vocabulary.
+    # Top-k is applied first, so that the other rules need not see the whole vocabulary. Top-h must
+    # precede top-k, but it looks only at the best 100 tokens, so then those are taken instead.
     count = _TOP_H_TOKENS if settings.top_h is not None else settings.top_k
     ids = np.flatnonzero(_top_k(logits, count))
-    # In place, since a vocabulary's worth of fresh memory costs more than the arithmetic.
+    # This is done in place, because allocating an array of this size costs more than the
+    # arithmetic.
     weights = logits[ids]
     weights -= weights.max()
     weights /= max(settings.temperature, 1e-30)
@@ -46,7 +47,7 @@ def _kept(ids: np.ndarray, weights: np.ndarray, keep: np.ndarray) -> tuple[np.nd
 
 
 def _top_k(values: np.ndarray, count: float) -> np.ndarray:
-    """Tokens that tie with the last one stay too."""
+    """Keep the `count` best tokens, and any that tie with the last of them."""
     if not 0 < count < len(values):
         return np.ones(len(values), bool)
     return values >= np.partition(values, -int(count))[-int(count)]
@@ -60,7 +61,8 @@ def _top_h(chances: np.ndarray, share: float) -> np.ndarray:
 
 
 def _top_p(chances: np.ndarray, mass: float) -> np.ndarray:
-    # All of the tokens below this bound weigh less than what top-p drops, so need no sorting.
+    # Together, the tokens below this bound weigh less than what top-p drops, so they are not
+    # sorted.
     bound = min((1 - mass) / len(chances), chances.max())
     ranked = np.sort(chances[chances >= bound])[::-1]
     return chances >= ranked[_enough(ranked, mass)]

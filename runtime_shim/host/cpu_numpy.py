@@ -84,6 +84,6 @@ KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "dim_order_ops::_to_dim_order_copy.out": (1, _same),
     "dim_order_ops::_empty_dim_order.out": (1, np.zeros),
 }
-"""Operator name to the number of arguments that its kernel takes, and the kernel."""
+"""For each operator: how many arguments its kernel takes, and the kernel."""
 
 APPEND_ROW = "executorch_prim::et_copy_index.tensor"

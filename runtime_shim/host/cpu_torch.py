@@ -10,7 +10,7 @@ import torch
 from serialization import UnsupportedError
 from serialization.dtypes import ScalarType
 
-# Tensor operators by their signatures, which reach files, raw storage or unchecked memory.
+# These look like tensor operators, but reach files, raw storage or unchecked memory.
 _REFUSED = re.compile(
     r"file|unsafe|storage|^_?(set|resize|reshape_alias|test|sparse|foreach|nested)"
 )
@@ -41,7 +41,8 @@ class TorchKernel:
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
         self._has_out = any(argument.is_out for argument in self._arguments)
-        # These take their dtype from `self`, while the file gives it only in `out`.
+        # Operators such as `full_like` take their dtype from `self`, but the file has it only in
+        # `out`.
         self._typed_like_out = self._has_out and base.endswith("_like")
         if (
             _REFUSED.search(base)
@@ -84,7 +85,7 @@ def _to_torch(value: Any, copy: bool) -> Any:
         return value
     dtype = getattr(torch, value.dtype.name)
     if value.size == 0:
-        # Torch's own storage, because an `out` must be resizable.
+        # Torch may resize an `out` tensor, which it can do only with storage of its own.
         return torch.empty(value.shape, dtype=dtype)
     array = np.require(value, requirements=["C", "W", "A"])
     if array.dtype.isbuiltin != 1:  # From ml_dtypes, which torch does not know.

@@ -1,8 +1,8 @@
 """Where a method's values live on the host, and the buffers that outlive a run.
 
-There is no arena. Tensors that the file plans at one address share a slot, which holds the array
-last written there. That is all that the plan can mean, and it matters: ExecuTorch emits no
-instruction for a static view, only a second tensor at the first one's address.
+The host has no arena. Tensors that the file places at one address share a slot, which holds the
+array last written to any of them. This matters because ExecuTorch emits no instruction for a static
+view, only a second tensor at the first one's address.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from serialization import ByteRange, FormatError, pte
 from serialization.model import Model
 
-# ExecuTorch's `share_mutable_buffers` puts them in this arena, at one address for all methods.
+# With ExecuTorch's `share_mutable_buffers`, a buffer has one address in this arena for all methods.
 _SHARED_ARENA = 2
 
 
@@ -92,7 +92,7 @@ class FrameLayout:
         }
         self.changed_inputs = [at for at, index in enumerate(method.inputs) if index in changed]
         self.state: dict[int, tuple[Hashable, pte.PteTensor]] = {}
-        """By slot: the key under which methods share the buffer, and its first tensor."""
+        """For each buffer's slot: the key that methods share it by, and its first tensor."""
         changed.difference_update(method.inputs)
         for index, value in enumerate(method.values):
             if isinstance(value, pte.PteTensor) and (index in changed or _is_buffer(value)):

@@ -58,7 +58,7 @@ def _torch_kernel(name: str) -> Callable[..., None]:
 
 
 class Interpreter:
-    """Not thread-safe: the program holds a lock around every call."""
+    """Runs one method. It is not thread-safe: the program holds a lock around every call."""
 
     def __init__(
         self,
@@ -199,7 +199,7 @@ class Interpreter:
         return FormatError(f"{self._label}: {step} failed: {reason}")
 
     def _fetch_state(self) -> set[str]:
-        """Copy in the buffers that another method keeps on the device, and name them."""
+        """Copy the buffers that delegates keep on the device to the host. Returns their names."""
         on_device = set()
         for key, tensor in self.layout.state.values():
             if self._engine is None or not isinstance(key, str):
@@ -223,7 +223,10 @@ class Interpreter:
             self._engine.write_state(name, updates[name])
 
     def _direct_call(self) -> "tuple[Delegate, list[int], list[np.dtype]] | None":
-        """If one delegate turns the inputs into the outputs: it, which inputs, and what dtypes."""
+        """The fast path for a method that is a single delegate call, or None for any other method.
+
+        It gives the delegate, the positions of the inputs that it takes, and the outputs' dtypes.
+        """
         method = self.method
         if len(method.instructions) != 1 or not isinstance(
             step := method.instructions[0], pte.DelegateCall
@@ -239,7 +242,7 @@ class Interpreter:
         return delegate, [method.inputs.index(index) for index in sources], dtypes
 
     def _fresh_outputs(self) -> list[bool]:
-        """Which outputs come straight from a delegate, and so need no copy to be the caller's."""
+        """For each output, whether it comes straight from a delegate and so needs no copy."""
         fresh: set[int] = set()
         for step in self.method.instructions:
             if not isinstance(step, pte.DelegateCall):

@@ -12,7 +12,7 @@ from serialization.io.byte_range import ByteRange
 from serialization.named_data import is_digest
 
 _OVERLAP_BYTES = 2 << 20
-"""From this size, another thread hashes each chunk while the caller packs it."""
+"""For a blob of at least this size, another thread hashes each chunk while the caller packs it."""
 
 
 class Blob:
@@ -21,14 +21,15 @@ class Blob:
     ) -> None:
         self.data = data
         self.chunk_bytes = 1 << 20 if model_bytes >= 200 << 20 else 1 << 18
-        """Large chunks load faster, but the allocator keeps a few, so small models do without."""
+        """Large chunks load faster but malloc holds on to a few, so small models avoid them."""
         self.label = f"weight {' / '.join(map(repr, names))}" if names else f"constant {key!r}"
         self.bytes_read = 0
         self._key = key
         self._verify = verify and is_digest(key)
         self._stamp = data.stamp()
         self._checked = False
-        # Only a digest says that two files' bytes are equal, and only a checked one proves it.
+        # Programs share a blob only if its key is a SHA256. One that verifies its weights never
+        # shares with one that does not.
         self.identity: Hashable = (key, data.size, verify) if is_digest(key) else object()
 
     def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:

@@ -12,11 +12,11 @@ from runtime_shim.tensor import INT_MAX, INT_MIN, Encoding
 from serialization.rounding import round_up
 
 PANEL = 16
-"""Columns of a matrix product's result whose weights are stored side by side."""
+"""The number of a product's output columns whose weights are stored side by side."""
 
 
 def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Contiguous, in a device's type. Raises OverflowError for an integer that does not fit."""
+    """Contiguous values in a device dtype. An integer that does not fit is an OverflowError."""
     if values.dtype.kind in "iu" and not np.can_cast(values.dtype, np.int32) and values.size:
         for extreme in (int(values.min()), int(values.max())):
             if not INT_MIN <= extreme <= INT_MAX:
@@ -29,7 +29,7 @@ def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Plain:
-    """The file's order. A unit is one element."""
+    """Keeps the elements in the file's order. A unit is one element."""
 
     source: np.dtype
     encoding: Encoding
@@ -45,11 +45,12 @@ class Plain:
 
 @dataclass(frozen=True)
 class Panels:
-    """For matrix products and convolutions. A unit is one panel.
+    """The layout for matrix products and convolutions. A unit is one panel of 16 columns.
 
     The file holds [groups, columns, channels, taps * merged]. The device gets, for each group and
     each 16 columns, [taps][words][16]: a tap's run of `merged * channels` values, padded to whole
     32-bit words, with the columns' words interleaved. For int4, `channels` counts bytes.
+    A tap is a position in a convolution's kernel, and `merged` neighbouring ones share a run.
     """
 
     source: np.dtype

@@ -1,4 +1,8 @@
-"""Which weights are on the device: all that were used, shared by content, or a budget's worth."""
+"""Which weights are on the device.
+
+Without a memory budget, a weight stays once it is loaded, and programs share equal weights. With
+one, weights are evicted to make room for others.
+"""
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -12,12 +16,14 @@ from serialization.errors import InputError
 
 _SEGMENT_BYTES = 16 << 20
 PIECES_IN_BUDGET = 8
-"""An eighth each for the running and the next segment leaves most of the pool to keep."""
+"""A piece, and a segment's weights, may take an eighth of the budget. The running segment and the
+next then leave most of the budget to weights that stay loaded.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """The bytes of a weight that are loaded together: all of them, unless that is too much."""
+    """The part of a weight that is loaded at once: all of it, unless it is too large."""
 
     identity: Hashable
     start: int
@@ -47,7 +53,7 @@ _stores: WeakKeyDictionary[Device, _Store] = WeakKeyDictionary()
 
 
 class SharedWeights:
-    """One program's hold on the device's store. An entry goes when its last holder closes."""
+    """One program's share of the device's weights. A weight is freed when its last user closes."""
 
     stays_put = True
     capacity = sys.maxsize
@@ -90,7 +96,7 @@ class SharedWeights:
 
 
 class StreamedWeights:
-    """Weights that take turns in a fixed pool. One segment's are read while the last one runs."""
+    """Weights in a pool of fixed size. A segment's weights load while the previous segment runs."""
 
     stays_put = False
 
@@ -112,7 +118,7 @@ class StreamedWeights:
         return self._pool.used_bytes
 
     def keeps(self, pieces: Sequence[Piece]) -> bool:
-        """Never: any `acquire` may evict, so each segment is submitted before the next call."""
+        """Always False: `acquire` may evict, so the previous segment must be submitted first."""
         return False
 
     def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
@@ -124,8 +130,8 @@ class StreamedWeights:
             self._tickets[piece] = self._device.queue.submitted
         self._clock += 1
         if not self._load(pieces):
-            # What the segment already held is in the way, or Ctrl-C has lost track of a range, so
-            # start from an empty pool.
+            # The pool is fragmented by this segment's own weights, or Ctrl-C has leaked a range of
+            # it. Start again from an empty pool.
             for piece in list(self._entries):
                 self._evict(piece)
             self._pool.empty()
@@ -143,16 +149,18 @@ class StreamedWeights:
                     if (victim := self._victim(piece, set(pieces))) is None:
                         return False
                     self._evict(victim)
-                self._last_use[piece] = self._clock  # Every entry has one, even after Ctrl-C.
+                self._last_use[piece] = self._clock  # Set first, in case of Ctrl-C below.
                 self._entries[piece] = piece.load(self._device, self._pool, allocation)
             self._last_use[piece] = self._clock
         return True
 
     def _victim(self, wanted: Piece, needed: set[Piece]) -> Piece | None:
-        """A model scans its weights in a cycle, so the one used last is needed again last.
+        """Choose a piece to evict.
 
-        Before that go weights that a whole cycle has passed by, such as another method's; and only
-        after it, those of the segment that is still running.
+        A model reads its weights in a cycle, so the most recently used one is needed again last,
+        and is the best to evict. There are two exceptions. Pieces that went unused for a whole
+        cycle, such as another method's, go first. Those of the running segment go last, since
+        evicting them means waiting.
         """
         cycle_start = self._last_use.get(wanted, 0)
 

@@ -12,7 +12,7 @@ from runtime_shim.weights.weight import Weight
 
 
 class State(Storage):
-    """Always its own memory: two buffers with equal initial bytes must not be one."""
+    """A mutable buffer. Unlike weights, two buffers with equal initial bytes never share memory."""
 
     __slots__ = ("_allocation", "_initial", "fresh", "tensor")
 
@@ -23,7 +23,7 @@ class State(Storage):
         self._initial = Weight(initial.storage.blob, Plain(source, dtype, self.size))
         self._allocation: Allocation | None = None
         self.fresh = True
-        """Whether it is to get its initial value before its next use."""
+        """Whether it must be set to its initial value before its next use."""
         self.tensor = Tensor(self, dtype, initial.shape, dense_strides(initial.shape))
 
     @property
@@ -63,7 +63,7 @@ class Backup:
     state: State
     places: Tensor
     offsets: Tensor
-    """Added to `places`, they give the elements' addresses. INT_MIN stands for no element."""
+    """Adding these to `places` gives the elements' addresses. INT_MIN marks one that is skipped."""
     values: Tensor
     ready: int
-    """How many of the plan's dispatches must have run for it to be whole."""
+    """How many of the plan's dispatches must have run for `values` to be complete."""

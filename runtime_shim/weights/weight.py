@@ -22,7 +22,7 @@ class Weight(Storage):
 
     @property
     def identity(self) -> Hashable:
-        """Equal for weights with equal device bytes."""
+        """A key that is equal for weights with the same bytes on the device."""
         return self.blob.identity, self.packing
 
     def upload(self, device: Device, target: Allocation, start: int, size: int) -> None:
@@ -36,7 +36,7 @@ class Weight(Storage):
             try:
                 packed = packing.convert(raw, units[i], units[i + 1]).reshape(-1).view(np.uint8)
             except OverflowError as error:
-                overflow = error  # Reading goes on: if the digest is wrong, that is the cause.
+                overflow = error  # Keep reading: a wrong digest would be the better error.
                 continue
             at = units[i] * unit_bytes
             skip = max(start - at, 0)
