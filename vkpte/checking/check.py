@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 import runtime_shim
 from runtime_shim.inputs import as_array
@@ -19,6 +18,7 @@ from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
 from vkpte.files.weight_files import StoredWeight, open_weights
+from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.options import GROUP_SIZE, Options
 
@@ -117,13 +117,13 @@ def _answers(reference: CheckReference, rounding: Rounding | None = None) -> Ans
             f"the model itself fails on {reference.origin}: {first_line(error)}"
         ) from None
     return [
-        [None if leaf is None else np.array(as_array(leaf)) for leaf in _pytree.tree_leaves(answer)]
+        [None if leaf is None else np.array(as_array(leaf)) for leaf in pytree.tree_leaves(answer)]
         for answer in answers
     ]
 
 
 def _require_same(first: Answers, second: Answers) -> None:
-    pairs = zip(*map(_pytree.tree_leaves, (first, second)), strict=True)
+    pairs = zip(*map(pytree.tree_leaves, (first, second)), strict=True)
     if any(a is not None and a.tobytes() != b.tobytes() for a, b in pairs):
         raise _Unchecked("the model draws random numbers, so no two of its runs agree")
 

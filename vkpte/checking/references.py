@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree
 
 from serialization.extras.generation import METHOD
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
+from vulkan_backend.compat import pytree, sizes
 from vulkan_backend.frontend.optional_inputs import is_optional
 from vulkan_backend.fx import nodes
 
@@ -116,7 +116,7 @@ def for_program(program: ExportedProgram) -> CheckReference:
     precisions += ["int8" for call in calls if ".quantize_" in str(call.target)]
     return CheckReference(
         origin,
-        [CheckCall("forward", _pytree.tree_leaves(_copy(inputs)))],
+        [CheckCall("forward", pytree.tree_leaves(_copy(inputs)))],
         answers,
         weights,
         tolerances.coarsest(precisions),
@@ -125,7 +125,7 @@ def for_program(program: ExportedProgram) -> CheckReference:
 
 
 def _copy(values: Any) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
 
 
 @contextlib.contextmanager
@@ -147,7 +147,10 @@ def _made_up(program: ExportedProgram) -> Any:
     def like(example: Any) -> Any:
         if not isinstance(example, torch.Tensor):
             return example
-        shape = [size if isinstance(size, int) else size.node.hint or 2 for size in example.shape]
+        shape = [
+            size if isinstance(size, int) else sizes.example_value(size) or 2
+            for size in example.shape
+        ]
         values = torch.randn(shape, generator=random) * example.is_floating_point()
         return values.to(example.dtype)
 
@@ -158,4 +161,4 @@ def _made_up(program: ExportedProgram) -> Any:
         for node, spec in zip(placeholders, specs, strict=True)
         if spec.kind == InputKind.USER_INPUT
     ]
-    return _pytree.tree_unflatten(flat, program.call_spec.in_spec)
+    return pytree.tree_unflatten(flat, program.call_spec.in_spec)

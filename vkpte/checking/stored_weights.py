@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
 
 from serialization.dtypes import ScalarType
 from vkpte.files.weight_files import StoredWeight
+from vulkan_backend.compat import pytree
 from vulkan_backend.quantise.blocks import dequantised_matrix
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -35,7 +35,7 @@ class Layers(TorchFunctionMode):
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if name == "layer_norm" and self._widen:
-            args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
         # The function and the operator take an embedding and its indices in opposite orders.
         at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
         if at is None or at >= len(args) or args[at].dim() != 2:

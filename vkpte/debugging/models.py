@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree
 
 from serialization import InputError
 from serialization.extras.generation import METHOD
@@ -15,6 +14,7 @@ from vkpte.debugging.eager import EagerReference, as_tensor
 from vkpte.debugging.nesting import is_nested
 from vkpte.debugging.reference import Subject
 from vkpte.sources import load_source
+from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.frontend.capture import capture
 
@@ -48,7 +48,7 @@ def _reference(name: str, model: Any, subject: Subject, structure: Any) -> Eager
         model, prefix = Decode(model, context), "model."
     tensors = [as_tensor(value) for value in subject.inputs]
     if is_nested(structure):
-        inputs = _pytree.tree_unflatten(tensors, _pytree.tree_structure(structure))
+        inputs = pytree.tree_unflatten(tensors, pytree.tree_structure(structure))
     else:
         inputs = _arguments(model, dict(zip(subject.input_names, tensors, strict=True)), structure)
     with quiet(), torch.no_grad():

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from serialization.errors import InputError
 from vkpte.sources.made_up import Tensors, is_sequence, made_up_inputs
 from vkpte.sources.preprocessors import Preprocessors
+from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 
 _SAME = 1e-4
@@ -102,7 +102,7 @@ def _outputs(model: Any, inputs: Tensors) -> list[torch.Tensor] | None:
         raise
     except Exception:
         return None
-    return [leaf.double() for leaf in _pytree.tree_leaves(result) if torch.is_tensor(leaf)]
+    return [leaf.double() for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf)]
 
 
 def _agree(got: list[torch.Tensor] | None, expected: list[torch.Tensor]) -> bool:

@@ -1,23 +1,22 @@
-"""Everything that we use of ExecuTorch, and the only file that touches its private modules."""
+"""Everything that export uses of ExecuTorch."""
 
 import hashlib
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import NodeSource
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from serialization.segments import ALIGNMENT
 from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend.compat.quiet import quiet
-from vulkan_backend.emit.blob import HashedConstant
-from vulkan_backend.fx import nodes
+from vulkan_backend.compat.schemas import name_parts
 
 with quiet():
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
@@ -58,10 +57,21 @@ HOST_VERIFIER = EXIREdgeDialectVerifier(
 _KEEP_LAYOUT = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
+class _Hashed(Protocol):
+    """Bytes that are known by their SHA256, and that are produced only when they are written."""
+
+    key: str
+    size: int
+    head: bytes
+    tag: str | None
+
+    def write(self, file: IO[bytes]) -> None: ...
+
+
 class _BlobData(FileBackedData):
     """The store takes only bytes or files. This is a "file" that is the model's own memory."""
 
-    def __init__(self, blob: HashedConstant) -> None:
+    def __init__(self, blob: _Hashed) -> None:
         self._blob, self._finalizer = blob, None
 
     def __deepcopy__(self, memo: object) -> "_BlobData":
@@ -88,11 +98,11 @@ class _BlobData(FileBackedData):
         self._blob.write(outfile)
 
 
-def named_data(blobs: Iterable[HashedConstant], objects: Iterable[bytes] = ()) -> Any:
+def named_data(blobs: Iterable[_Hashed], objects: Iterable[bytes] = ()) -> Any:
     """The blobs in the form that `preprocess` returns them, without a copy."""
     store = NamedDataStore()
     for blob in blobs:
-        store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.constant.tag)
+        store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.tag)
     for content in objects:
         store.add_named_data(hashlib.sha256(content).hexdigest(), content, ALIGNMENT)
     return store.get_named_data_store_output()
@@ -135,10 +145,10 @@ def lowered_module(payload: bytes, examples: list[Any]) -> torch.nn.Module:
 
 def can_emit(op: Any) -> bool:
     """Whether a .pte can call this operator: its kernel calls are all to out variants."""
-    namespace, name = op._schema.name.split("::")
+    namespace, name, overload = name_parts(op)
     packet = getattr(getattr(ops.edge, namespace), f"{name}_copy" if op.is_view else name)
     try:
-        getattr(packet, op._overloadname).to_out_variant()
+        getattr(packet, overload).to_out_variant()
     except (RuntimeError, AssertionError):
         return False
     return True
@@ -146,11 +156,10 @@ def can_emit(op: Any) -> bool:
 
 def to_edge(program: ExportedProgram) -> ExportedProgram:
     """Bring an already decomposed program's CPU operators into the edge dialect."""
-    for module in nodes.graph_modules(program.graph_module):
-        for node in module.graph.nodes:
-            node.meta.setdefault("from_node", [NodeSource(node)])
-            if node.target in _KEEP_LAYOUT and _is_permuted(nodes.example(node).stride()):
-                node.update_kwarg("memory_format", torch.contiguous_format)
+    for node in _all_nodes(program.graph_module):
+        node.meta.setdefault("from_node", [NodeSource(node)])
+        if node.target in _KEEP_LAYOUT and _is_permuted(node.meta["val"].stride()):
+            node.update_kwarg("memory_format", torch.contiguous_format)
     return _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
 
 
@@ -180,11 +189,17 @@ class _MemoryPlanning(MemoryPlanningPass):
 
 def _declare_in_rows(module: Any) -> None:
     """A C++ kernel refuses a permuted result, or writes it in rows all the same."""
-    for node in nodes.all_calls(module):
-        for spec in nodes.leaves(node.meta.get("spec")):
+    for node in _all_nodes(module):
+        for spec in tree_leaves(node.meta.get("spec")) if node.op == "call_function" else ():
             if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):
                 spec.stride = contiguous_stride_from_shape(spec.shape)
                 spec.dim_order = tuple(range(len(spec.shape)))
+
+
+def _all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """The nodes of the module and of the bodies of its control flow."""
+    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
 
 
 def _is_permuted(strides: Any) -> bool:

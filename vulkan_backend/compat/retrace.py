@@ -5,7 +5,7 @@ which is four fifths of a small model's export. Nearly all are patched to do wha
 """
 
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -15,41 +15,46 @@ from torch.export import exported_program as internals
 from torch.fx import GraphModule
 
 from vulkan_backend.compat.executorch_api import core_decompositions
-from vulkan_backend.frontend.decomposition_rules import RULES
-from vulkan_backend.fx import nodes
 
 
-@cache
-def core_rules() -> dict[Any, Any]:
-    return dict(core_decompositions().items()) | RULES
+class Retracer:
+    """Decomposes by `rules`: ExecuTorch's own, with `own_rules` added to them."""
 
+    def __init__(self, own_rules: Mapping[Any, Any]) -> None:
+        self._own = own_rules
+        self.rules = dict(core_decompositions().items()) | dict(own_rules)
 
-@cache
-def _composite_rules() -> dict[Any, Any]:
-    return internals._split_decomp_table_to_cia_and_python_decomp(dict(core_rules()))[0]
+    @cached_property
+    def _composite_rules(self) -> dict[Any, Any]:
+        return internals._split_decomp_table_to_cia_and_python_decomp(dict(self.rules))[0]
 
+    def retrace(
+        self,
+        program: ExportedProgram,
+        called: Collection[Any],
+        kept: Collection[Any],
+        extra: Mapping[Any, Any],
+    ) -> ExportedProgram:
+        """Functionalise, and apply the rules and `extra` to all but the `kept` operators.
 
-def retrace(
-    program: ExportedProgram, kept: Collection[Any], extra: Mapping[Any, Any]
-) -> ExportedProgram:
-    """Functionalise, and apply the core rules and `extra` to all but the `kept` operators."""
-    core, composite = core_rules(), _composite_rules()
-    called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
-    patched = {
-        op: internals._special_op_to_preserve_cia if op in kept else rule
-        for op, rule in composite.items()
-        if op in called or op in kept or op in RULES or op not in core
-    }
-    plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
-    decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
-    with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", _drop_final_copies):
-        return decompose(
-            program,
-            cia_to_decomp=patched,
-            python_decomp_table=plain | dict(extra),
-            joint_loss_index=None,
-            decompose_custom_triton_ops=False,
-        )
+        `called` holds the operators that the program calls.
+        """
+        core, composite = self.rules, self._composite_rules
+        patched = {
+            op: internals._special_op_to_preserve_cia if op in kept else rule
+            for op, rule in composite.items()
+            if op in called or op in kept or op in self._own or op not in core
+        }
+        plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
+        decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
+        with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", _drop_final_copies):
+            return decompose(
+                program,
+                cia_to_decomp=patched,
+                python_decomp_table=plain | dict(extra),
+                joint_loss_index=None,
+                decompose_custom_triton_ops=False,
+            )
 
 
 def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:
@@ -65,7 +70,7 @@ def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule
             if node.name not in updates or node.target is not torch.ops.aten.copy.default:
                 continue
             source = node.args[1]
-            before, after = nodes.example(source), nodes.example(node)
+            before, after = getattr(source, "meta", {}).get("val"), node.meta["val"]
             same = isinstance(before, torch.Tensor) and before.dtype == after.dtype
             if same and str(before.shape) == str(after.shape) and source.name not in updates:
                 node.replace_all_uses_with(source)

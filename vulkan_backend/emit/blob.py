@@ -18,7 +18,7 @@ class HashedConstant:
     """The elements of `constant`, row-major, converted to `dtype` a chunk at a time."""
 
     def __init__(self, constant: Constant, dtype: torch.dtype) -> None:
-        self.constant, self.dtype = constant, dtype
+        self.constant, self.dtype, self.tag = constant, dtype, constant.tag
         digest, self.size, self.head = hashlib.sha256(), 0, b""
         for piece in self._pieces():
             digest.update(piece)

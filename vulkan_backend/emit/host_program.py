@@ -6,9 +6,10 @@ import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as gs
 from torch.fx import Node
-from torch.utils._pytree import tree_structure
 
 from vulkan_backend.compat import executorch_api
+from vulkan_backend.compat.programs import fake_mode_of
+from vulkan_backend.compat.pytree import tree_structure
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.storable import refuse_unstorable
 from vulkan_backend.fx import nodes
@@ -25,7 +26,7 @@ def host_program(original: ExportedProgram, lowered: Lowered, data: NamedData) -
     for node, spec in zip(placeholders, original.graph_signature.input_specs, strict=True):
         node.target = node.name
         if isinstance(example := nodes.example(node), torch.Tensor):
-            with example.fake_mode:
+            with fake_mode_of(example):
                 node.meta["val"] = torch.empty(example.shape, dtype=example.dtype)
         if spec.kind == gs.InputKind.USER_INPUT:
             inputs[spec.arg.name] = node.name

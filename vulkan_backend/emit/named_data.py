@@ -68,7 +68,7 @@ class NamedData:
     def _add(self, key: str, blob: HashedConstant, layout: TensorLayout | None) -> None:
         entry = self.entries.setdefault(key, Entry(key, blob.size, blob.write))
         self.entries[key] = replace(entry, layout=layout or entry.layout)
-        self.places.setdefault(key, self._place(blob.constant.tag))
+        self.places.setdefault(key, self._place(blob.tag))
         self.names[key] = list(dict.fromkeys([*self.names.get(key, ()), *blob.constant.names]))
 
     def _place(self, tag: str | None) -> Path:

@@ -8,7 +8,8 @@ from torch.fx import GraphModule
 from serialization.dtypes import ScalarType
 from serialization.errors import ExportError
 from serialization.limits import MAX_RANK, MAX_TENSOR_BYTES
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.compat import sizes
+from vulkan_backend.fx import nodes
 
 
 def refuse_unstorable(host: GraphModule) -> None:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from serialization.errors import ExportError
+from vulkan_backend.compat import programs, schemas
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.ir.constant import identity
@@ -67,27 +68,22 @@ def under_one_name(program: ExportedProgram) -> ExportedProgram:
         spec.arg.name = next(
             (k.name for t, k in twins.items() if t.name == spec.arg.name), spec.arg.name
         )
-    return program._update(module, roles, state_dict=state_dict, constants=constants)
+    return programs.with_graph(program, module, roles, state_dict, constants)
 
 
 def _written(program: ExportedProgram, signature: FxSignature) -> Iterator[Node]:
     """The placeholders of the weights that change, whether the program is functional or not."""
     yield from signature.updates
     for node in program.graph.nodes:
-        if not (op := nodes.overload(node)) or not op._schema.is_mutable:
-            continue
-        for parameter, arg in zip(
-            op._schema.arguments, nodes.arguments(node).values(), strict=True
-        ):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                bases = (_base(each) for each in nodes.leaves(arg) if isinstance(each, Node))
-                yield from (base for base in bases if base in signature.weights)
+        op = nodes.overload(node)
+        for name in schemas.written_parameters(op) if op else ():
+            targets = nodes.leaves(nodes.arguments(node)[name])
+            bases = (_base(each) for each in targets if isinstance(each, Node))
+            yield from (base for base in bases if base in signature.weights)
 
 
 def _base(node: Node) -> Node:
-    while nodes.is_getitem(node) or (
-        (op := nodes.overload(node)) and any(result.alias_info for result in op._schema.returns)
-    ):
+    while nodes.is_getitem(node) or ((op := nodes.overload(node)) and schemas.returns_alias(op)):
         node = node.all_input_nodes[0]
     return node
 

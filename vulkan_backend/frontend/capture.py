@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from serialization.errors import ExportError, InputError, first_line
+from vulkan_backend.compat import guards, programs, pytree
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import Origin
 
@@ -88,7 +88,7 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
         if "__torch__.torch.classes" in cause or "fake class" in cause:
             held = ", ".join(_custom_objects(model))
             cause = f"it uses the custom-class object '{held}', {_NO_CUSTOM_CLASSES}"
-        if isinstance(error, GuardOnDataDependentSymNode):
+        if guards.is_data_dependent(error):
             cause = (
                 "a branch or a size depends on a tensor's values; use torch.where or torch.cond, "
                 f"or bound the number with torch._check. {cause}"
@@ -99,13 +99,12 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
 
 def _place_of(error: BaseException, model: torch.nn.Module) -> str:
     """The innermost layer that was running, and the last line outside torch."""
-    # Tracing may wrap a module in a proxy, which shares the module's dict of parameters.
-    paths = {id(module._parameters): path for path, module in model.named_modules()}
+    paths = {programs.module_identity(module): path for path, module in model.named_modules()}
     layer, source, inside = "", "", False
     for frame, line in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
-        if isinstance(owner, torch.nn.Module) and id(vars(owner).get("_parameters")) in paths:
-            layer, inside = paths[id(owner._parameters)], True
+        if isinstance(owner, torch.nn.Module) and programs.module_identity(owner) in paths:
+            layer, inside = paths[programs.module_identity(owner)], True
         if inside and nodes.is_model_code(frame.f_code.co_filename):
             source = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     if layer:
@@ -130,12 +129,12 @@ def _distinct(inputs: Any) -> Any:
     seen: set[int] = set()
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        base = id(tensor if tensor._base is None else tensor._base)
+        base = id(programs.view_base(tensor))
         repeated = base in seen
         seen.add(base)
         return tensor.clone() if repeated else tensor
 
-    return torch.utils._pytree.tree_map_only(torch.Tensor, own, inputs)
+    return pytree.tree_map_only(torch.Tensor, own, inputs)
 
 
 def _refuse_custom_classes(program: ExportedProgram) -> None:

@@ -1,16 +1,18 @@
 """Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from vulkan_backend.compat.retrace import core_rules, retrace
+from vulkan_backend.compat import programs, schemas
+from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
+from vulkan_backend.compat.retrace import Retracer
 from vulkan_backend.frontend.aliases import under_one_name
+from vulkan_backend.frontend.decomposition_rules import RULES
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
 from vulkan_backend.operators import OPERATORS
@@ -57,12 +59,22 @@ def decompose(program: ExportedProgram, refusal: Check = refusal) -> ExportedPro
     if all(_is_final(node, refusal) for node in nodes.all_calls(program.graph_module)):
         return program
     kept = kept_operators(program.graph_module, refusal)
-    program = retrace(under_one_name(program), kept, {})
+    program = _retrace(under_one_name(program), kept, {})
     still_kept = kept_operators(program.graph_module, refusal)
     extra = _rescues(program.graph_module)
     if extra or not set(kept) <= set(still_kept):
-        program = retrace(program, still_kept, extra)
+        program = _retrace(program, still_kept, extra)
     return program
+
+
+@cache
+def _retracer() -> Retracer:
+    return Retracer(RULES)
+
+
+def _retrace(program: ExportedProgram, kept: list[Any], extra: dict[Any, Any]) -> ExportedProgram:
+    called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
+    return _retracer().retrace(program, called, kept, extra)
 
 
 def _is_final(node: Node, refusal: Check) -> bool:
@@ -70,12 +82,12 @@ def _is_final(node: Node, refusal: Check) -> bool:
     if nodes.is_getitem(node):
         return True
     op = nodes.overload(node)
-    return not refusal(node) and (op in _KEPT or op not in core_rules())
+    return not refusal(node) and (op in _KEPT or op not in _retracer().rules)
 
 
 def _rescues(module: GraphModule) -> dict[Any, Any]:
     """Decompositions outside Core ATen's set that move a call from the CPU to the GPU."""
-    rules, found = torch._decomp.decomposition_table, {}
+    rules, found = schemas.all_decompositions(), {}
     for node in nodes.all_calls(module):
         op = nodes.overload(node)
         if op in rules and op not in found and nodes.operator_name(node) not in OPERATORS:
@@ -92,10 +104,10 @@ def _lands_on_gpu(node: Node, rule: Any) -> bool:
         args, kwargs = tree_unflatten([given.get(i, arg) for i, arg in enumerate(flat)], spec)
         return rule(*args, **kwargs)
 
-    table = {op: core for op, core in core_rules().items() if op not in _KEPT}
+    table = {op: core for op, core in _retracer().rules.items() if op not in _KEPT}
     try:
-        trace = make_fx(apply, table, tracing_mode="fake")
-        calls = nodes.all_calls(trace(*(flat[index] for index in slots)))
+        trace = programs.trace_function(apply, [flat[index] for index in slots], table)
+        calls = nodes.all_calls(trace)
     except Exception:  # A rule that cannot handle these arguments just leaves the call as it is.
         return False
     return bool(calls) and all(nodes.is_getitem(call) or not refusal(call) for call in calls)

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import TreeSpec
 
 from serialization.errors import ExportError
 from serialization.extras.metadata import InputInfo, MethodInfo
+from vulkan_backend.compat import sizes
+from vulkan_backend.compat.pytree import leaf_paths
 from vulkan_backend.frontend.optional_inputs import defaults_of
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import user_inputs
 
 
 def describe(program: ExportedProgram) -> MethodInfo:
     inputs = user_inputs(program)
     names = input_names(program)
-    paths = _paths(program.call_spec.out_spec)
+    paths = leaf_paths(program.call_spec.out_spec)
     outputs = [
         "_".join(path) if path and not path[0].isdigit() else f"output_{index}"
         for index, path in enumerate(paths)
@@ -35,7 +36,7 @@ def describe(program: ExportedProgram) -> MethodInfo:
 def input_names(program: ExportedProgram) -> list[str]:
     given = program.module_call_graph[0].signature.forward_arg_names or []
     names = []
-    for kind, first, *rest in _paths(program.call_spec.in_spec):
+    for kind, first, *rest in leaf_paths(program.call_spec.in_spec):
         if kind == "0":
             first = given[int(first)] if int(first) < len(given) else f"input_{first}"
         names.append("_".join([first, *rest]))
@@ -44,23 +45,6 @@ def input_names(program: ExportedProgram) -> list[str]:
 
 def _unique(names: list[str]) -> list[str]:
     return [f"{name}_{at}" if name in names[:at] else name for at, name in enumerate(names)]
-
-
-def _paths(spec: TreeSpec) -> list[list[str]]:
-    """The keys that lead to each leaf."""
-    if spec.is_leaf():
-        return [[]]
-    children = spec.children()
-    keys = getattr(spec.context, "_fields", spec.context)
-    if isinstance(keys, list) and keys and isinstance(keys[0], list):
-        keys = keys[0]  # A dataclass lists its present fields, then its absent ones.
-    if not isinstance(keys, list | tuple) or len(keys) != len(children):
-        keys = getattr(spec.type, "__match_args__", None) or range(len(children))
-    return [
-        [str(key), *path]
-        for key, child in zip(keys, children, strict=False)
-        for path in _paths(child)
-    ]
 
 
 def _input(name: str, example: Any, declared: Mapping[Any, Any]) -> InputInfo:
@@ -82,8 +66,8 @@ def _input(name: str, example: Any, declared: Mapping[Any, Any]) -> InputInfo:
             )
         # Tracing assumes that each Dim is at least 2, so as not to specialise. That makes 8 of
         # `4 * Dim(min=1)`, and a bound of 2 may stand for any lower one.
-        if not sizes.is_static(size) and size.node.expr in declared:
-            low = min(low, int(declared[size.node.expr].lower))
+        if not sizes.is_static(size) and sizes.expression(size) in declared:
+            low = min(low, int(declared[sizes.expression(size)].lower))
         lows.append(low if low > 2 or sizes.is_static(size) else 0)
         highs.append(high)
     return InputInfo(name, lows, highs)

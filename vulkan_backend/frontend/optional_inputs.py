@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree
 
 from serialization.errors import ExportError, InputError
 from serialization.extras.metadata import InputAxis, InputDefault, MethodInfo
-from vulkan_backend.fx import sizes
+from vulkan_backend.compat import pytree, sizes
 
 # The mark holds only plain values, so that a .pt2 file keeps it without pickling a class.
 _MARK = "_vkpte_optional"
@@ -46,7 +45,7 @@ def _holds(dtype: torch.dtype, fill: float) -> bool:
 
 def defaults_of(program: ExportedProgram, traced: Mapping[str, Any]) -> dict[str, InputDefault]:
     """`traced` holds the flat inputs by name, with their symbolic sizes."""
-    examples = _pytree.tree_leaves(program.example_inputs or ())
+    examples = pytree.tree_leaves(program.example_inputs or ())
     if not any(map(is_optional, examples)):
         return {}
     required: dict[str, Any] = {}
@@ -83,7 +82,7 @@ def _axes(
         sources = [
             source
             for source, theirs in dynamic
-            if (source == InputAxis(like, axis) if like else theirs.node.expr == size.node.expr)
+            if (source == InputAxis(like, axis) if like else sizes.are_same(theirs, size))
         ]
         if not sources:
             raise ExportError(

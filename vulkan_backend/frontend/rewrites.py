@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from vulkan_backend.compat import sizes
 from vulkan_backend.frontend.float_sizes import float_size_to_tensor
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
 

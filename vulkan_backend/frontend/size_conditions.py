@@ -10,19 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from serialization.errors import ExportError
 from serialization.extras.conditions import Condition, Size, in_names, size_name
 from serialization.extras.metadata import InputInfo
+from vulkan_backend.compat import guards
+from vulkan_backend.compat.sizes import expression
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import user_inputs
 
-_LAYOUT_CODE = re.compile(r"_prims_common|_reshape_view_helper|_collapse_view_helper")
 # A library asks whether an extent is 0 or 1 only in order to take a shortcut.
 _ABOUT_ONE = re.compile(r"((?! or | and |%|[^/]/[^/]).)* (!= \(?(0|1|-1)\)?|>= 2|> 1)")
 _TORCH_FUNCTION = re.compile(r"torch\._?sym_(\w+)")
@@ -37,12 +35,13 @@ class InputSizes:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.axes: dict[Size, Any] = {}
-        self.shape_env: Any = None
+        self.guards: guards.TraceGuards | None = None
+        """None if no input has a dynamic size."""
         for position, value in enumerate(map(nodes.example, user_inputs(program))):
             for axis, size in enumerate(getattr(value, "shape", ())):
-                if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-                    self.axes[position, axis] = size.node.expr
-                    self.shape_env = size.node.shape_env
+                if isinstance(size, torch.SymInt) and expression(size).free_symbols:
+                    self.axes[position, axis] = expression(size)
+                    self.guards = guards.TraceGuards(size)
         self._texts: dict[Any, str] = {}
         self.relations: list[str] = []
         """What makes the axes agree: equal sizes for a shared Dim, a multiple for `4 * Dim`."""
@@ -70,28 +69,16 @@ class InputSizes:
         return bool(expr.free_symbols) and expr.free_symbols <= self._texts.keys()
 
     def text(self, expr: Any) -> str:
-        return str(_Printer(self._texts).doprint(expr))
+        return guards.as_python(expr, self._texts)
 
     def always_holds(self, expr: Any, inputs: Sequence[InputInfo], least: int = 0) -> bool:
         """Within the bounds that the runtime checks anyway, and for sizes of at least `least`."""
-        ranges = {symbol: ValueRanges(least, 2**63) for symbol in expr.free_symbols}
+        ranges = dict.fromkeys(expr.free_symbols, (least, 2**63))
         for (position, axis), symbol in self.axes.items():
             lows, highs = inputs[position].min_shape, inputs[position].max_shape
             if symbol in ranges and lows and highs:
-                ranges[symbol] = ValueRanges(min(max(lows[axis], least), highs[axis]), highs[axis])
-        try:
-            return bound_sympy(expr, ranges).lower is sympy.true
-        except Exception:  # The analysis lacks some functions. The condition is then just kept.
-            return False
-
-
-class _Printer(PythonPrinter):
-    def __init__(self, texts: dict[Any, str]) -> None:
-        super().__init__()
-        self._texts = texts
-
-    def _print_Symbol(self, symbol: Any) -> str:
-        return self._texts.get(symbol, symbol.name + "?")
+                ranges[symbol] = min(max(lows[axis], least), highs[axis]), highs[axis]
+        return guards.holds_within(expr, ranges)
 
 
 def size_conditions(
@@ -99,21 +86,17 @@ def size_conditions(
 ) -> list[str]:
     """`branches` are further conditions, in the program's symbols, that must be among them."""
     sizes = InputSizes(program)
-    if not sizes.axes:
+    if sizes.guards is None:
         return []
     found = [(expr, False) for expr in (*branches, *_assertions(program))]
-    for guard in sizes.shape_env.guards:
-        place = guard.sloc.framework_loc
-        filename = getattr(place, "filename", str(place))
-        if not _LAYOUT_CODE.search(f"{filename} {getattr(place, 'name', '')}"):
-            found.append((guard.expr, is_library(filename)))
+    found += [(expr, is_library(filename)) for expr, filename in sizes.guards.recorded()]
     texts = list(sizes.relations)
     for expr, from_library in found:
-        expr = sizes.shape_env.replace(expr)
+        expr = sizes.guards.simplify(expr)
         if sizes.covers(expr) and not sizes.always_holds(expr, inputs):
             text = sizes.text(expr)
             texts += [] if from_library and _ABOUT_ONE.fullmatch(text) else [text]
-    if not sizes.shape_env.var_to_sources:
+    if sizes.guards.were_saved:
         texts += [text for text in _saved_guards(program, inputs) if not _ABOUT_ONE.fullmatch(text)]
     return list(dict.fromkeys(_checked(text, inputs) for text in texts))
 
@@ -125,7 +108,7 @@ def _assertions(program: ExportedProgram) -> Iterator[Any]:
         if nodes.overload(node) is check and isinstance(
             value := nodes.example(node.args[0]), torch.SymBool
         ):
-            yield value.node.expr
+            yield expression(value)
 
 
 def _saved_guards(program: ExportedProgram, inputs: Sequence[InputInfo]) -> Iterator[str]:
@@ -148,7 +131,7 @@ def _saved_guards(program: ExportedProgram, inputs: Sequence[InputInfo]) -> Iter
                         return ast.Name(size_name(positions[name], axis))
             return node
 
-    for code in program._guards_code:
+    for code in guards.saved_guards(program):
         if not re.search(r"\.(stride|storage_offset)\(", code):
             yield ast.unparse(Rename().visit(ast.parse(code, mode="eval")))
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from vulkan_backend.compat.programs import fake_mode_of
 from vulkan_backend.fx import nodes
 
 
@@ -21,4 +22,4 @@ def insert_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
 
 def _fake_mode(graph: Graph) -> Any:
     examples = (value for node in graph.nodes for value in nodes.leaves(nodes.example(node)))
-    return next(value.fake_mode for value in examples if isinstance(value, torch.Tensor))
+    return next(fake_mode_of(value) for value in examples if isinstance(value, torch.Tensor))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from vulkan_backend.compat import programs, schemas
 from vulkan_backend.ir.graph import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -18,18 +19,15 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def overload(node: Node) -> Any:
     """The node's torch operator, or None for Python functions and control flow."""
-    target: Any = node.target
-    if node.op != "call_function" or not hasattr(target, "_schema"):
-        return None
-    return target if isinstance(target, torch._ops.OpOverload) else target._op
+    return schemas.as_overload(node.target) if node.op == "call_function" else None
 
 
 def overload_name(op: Any) -> str:
     """The name in a VK00 graph, where a view goes by the name of its copying twin."""
     if op is torch.ops.aten.sym_size.int:
         return "sym_size.int"
-    base = op._schema.name.replace("::", ".")
-    return f"{base}{'_copy' if op.is_view else ''}.{op._overloadname}"
+    namespace, name, kind = schemas.name_parts(op)
+    return f"{namespace}.{name}{'_copy' if op.is_view else ''}.{kind}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -51,7 +49,7 @@ def arguments(node: Node) -> dict[str, Any]:
     if op is None:
         return {str(index): arg for index, arg in enumerate(node.args)}
     found = {}
-    for index, parameter in enumerate(op._schema.arguments):
+    for index, parameter in enumerate(schemas.parameters(op)):
         if index < len(node.args):
             arg = node.args[index]
         else:
@@ -82,8 +80,7 @@ def leaves(value: Any) -> Iterator[Any]:
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
     path = str(next(reversed(stack.values()), ("",))[0])
-    # torch's stand-in for a node that it adds itself, such as the reading of a size.
-    return "" if path.startswith("_empty_nn_module_stack") else path
+    return "" if path.startswith(programs.NO_MODULE) else path
 
 
 def is_model_code(filename: str) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from serialization.errors import ExportError
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.compat import schemas, sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.fx.support import refusal
 from vulkan_backend.ir.constant import Constant, identity
@@ -120,7 +121,7 @@ def evaluator(name: str, op: Any) -> Callable[..., Any] | None:
             return args["self"].reshape(args["size"])
         if name == "aten.as_strided_copy.default":
             args = {**args, "self": args["self"].clone(memory_format=torch.contiguous_format)}
-        named = {p.name: args[p.name] for p in op._schema.arguments if p.kwarg_only}
+        named = {p.name: args[p.name] for p in schemas.parameters(op) if p.kwarg_only}
         return op(*(value for key, value in args.items() if key not in named), **named)
 
     return evaluate

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.compat import sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.operators import OPERATORS, family
 
 DTYPES = (

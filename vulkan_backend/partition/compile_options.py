@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from serialization.errors import InputError, UnsupportedError
+from vulkan_backend.compat import schemas
 from vulkan_backend.fx import nodes
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.options import TEXTURE_LIMITS, Options
@@ -69,9 +70,7 @@ def _name(what: str, entry: Any) -> str:
         if entry in OPERATORS:
             return entry
         op = functools.reduce(lambda at, part: getattr(at, part, None), entry.split("."), torch.ops)
-    if not isinstance(op, torch._ops.OpOverload):
-        op = getattr(op, "_op", None)  # An operator of the edge dialect wraps ATen's.
-    if not isinstance(op, torch._ops.OpOverload):
+    if (op := schemas.as_overload(op)) is None:
         raise InputError(
             f"{what} holds {entry!r}, which is no operator overload; give one such as "
             "torch.ops.aten.add.Tensor, its edge twin, or the name 'aten.add.Tensor'"

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from serialization.errors import ExportError
 from serialization.extras.metadata import CpuOperator
-from vulkan_backend.compat import executorch_api
+from vulkan_backend.compat import executorch_api, schemas
 from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
@@ -125,7 +125,7 @@ class _Lowering:
 
         bodies: dict[str, GraphModule] = {}
         for node in module.graph.nodes:
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if schemas.is_control_flow(node.target):
                 bodies |= self._lower_bodies(module, node, constants)
         splicer = Splicer(module.graph, constants, states, Selection(self.options))
         for node, reason in splicer.stages.refusals.items():

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend.fx import nodes, sizes, support
+from vulkan_backend.compat import sizes
+from vulkan_backend.fx import nodes, support
 from vulkan_backend.options import Options
 from vulkan_backend.stock import support as stock
 

@@ -9,7 +9,8 @@ from torch.fx import Node
 from serialization.stock.calls import judge, operands
 from serialization.vk.graph import VkGraph
 from serialization.vk.operator_names import PREFIX
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.compat import sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import IrCall, IrTensor
 
 

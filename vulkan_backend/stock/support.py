@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend.fx import nodes, sizes
+from vulkan_backend.compat import sizes
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import declare, evaluator
 from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrCall, IrTensor

@@ -36,13 +36,14 @@ class Stock:
 
     def __init__(self) -> None:
         import torch
-        from executorch.extension.pybindings import portable_lib
 
-        self._torch, self._bindings = torch, portable_lib
+        from vulkan_backend.compat.cpp_runtime import load_module
+
+        self._torch, self._load = torch, load_module
         ctypes.CDLL(os.environ[STOCK_LIBRARY])
 
     def load(self, path: str) -> str:
-        self._module = self._bindings._load_for_executorch(path)
+        self._module = self._load(path)
         return ""
 
     def run(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,9 +1,24 @@
-"""Bounds of symbolic sizes."""
+"""Symbolic sizes: their expressions and their bounds."""
 
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
+
+
+def expression(size: Any) -> Any:
+    """The sympy expression of a SymInt or a SymBool."""
+    return size.node.expr
+
+
+def are_same(first: Any, second: Any) -> bool:
+    """Whether two SymInts have one expression. Unlike `==`, this adds no guard."""
+    return bool(first.node.expr == second.node.expr)
+
+
+def example_value(size: Any) -> int | None:
+    """The value that a SymInt had in the example inputs, if that is known."""
+    return size.node.hint
 
 
 def bounds(size: Any) -> tuple[int, int | None]:

@@ -1,0 +1,107 @@
+"""Guards: the conditions on symbolic sizes that torch records while it traces."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+Branch = tuple[Any, Any]
+"""The shape environment of a trace, and a condition that held in it."""
+
+# torch's own code for strides and memory layouts, by file or by function.
+_LAYOUT_CODE = re.compile(r"_prims_common|_reshape_view_helper|_collapse_view_helper")
+
+
+class TraceGuards:
+    """What the trace that made `size` knows of all its symbols."""
+
+    def __init__(self, size: torch.SymInt) -> None:
+        self._shape_env = size.node.shape_env
+
+    @property
+    def were_saved(self) -> bool:
+        """Whether the program was loaded from a .pt2 file, so that `saved_guards` has them."""
+        return not self._shape_env.var_to_sources
+
+    @property
+    def example_values(self) -> dict[Any, Any]:
+        """The value of each symbol in the example inputs."""
+        return dict(self._shape_env.backed_var_to_val)
+
+    def simplify(self, expr: Any) -> Any:
+        """`expr` with the replacements that tracing has found for its symbols."""
+        return self._shape_env.replace(expr)
+
+    def recorded(self) -> Iterator[tuple[Any, str]]:
+        """Each guard with the file that caused it, except those about torch's memory layouts."""
+        for guard in self._shape_env.guards:
+            place = guard.sloc.framework_loc
+            filename = getattr(place, "filename", str(place))
+            if not _LAYOUT_CODE.search(f"{filename} {getattr(place, 'name', '')}"):
+                yield guard.expr, filename
+
+    def own_branches(self, branches: list[Branch]) -> list[Any]:
+        """The conditions of the branches that were taken in this trace, simplified."""
+        return [self.simplify(expr) for env, expr in branches if env is self._shape_env]
+
+
+def saved_guards(program: ExportedProgram) -> list[str]:
+    """The guards as Python text, such as `L['x'].size()[0] > 3`."""
+    return list(program._guards_code)
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    """Whether tracing failed because a branch or a size depends on a tensor's values."""
+    return isinstance(error, GuardOnDataDependentSymNode)
+
+
+@contextmanager
+def recorded_branches(is_ignored: Callable[[str], bool]) -> Iterator[list[Branch]]:
+    """Record each branch on a symbolic size, unless `is_ignored` accepts its file's name."""
+    branches: list[Branch] = []
+    decide = torch.SymBool.__bool__
+
+    def record(condition: Any) -> bool:
+        taken, node = bool(decide(condition)), condition.node
+        # Only the file's name is read, because holding a frame would keep its tensors alive.
+        if hasattr(node, "expr") and not is_ignored(sys._getframe(1).f_code.co_filename):
+            branches.append((node.shape_env, node.expr if taken else ~node.expr))
+        return taken
+
+    # torch credits a guard to the nearest frame outside its own files. That must be the caller and
+    # not `record`, so `record` takes the file name of the function that it replaces.
+    record.__code__ = record.__code__.replace(co_filename=decide.__code__.co_filename)
+    with mock.patch.object(torch.SymBool, "__bool__", record):
+        yield branches
+
+
+def holds_within(expr: Any, ranges: Mapping[Any, tuple[int, int]]) -> bool:
+    """Whether the condition is certainly true while each symbol is within its range."""
+    spans = {symbol: ValueRanges(*span) for symbol, span in ranges.items()}
+    try:
+        return bound_sympy(expr, spans).lower is sympy.true
+    except Exception:  # The analysis lacks some functions, and then proves nothing.
+        return False
+
+
+def as_python(expr: Any, texts: dict[Any, str]) -> str:
+    """The expression as Python text, with `texts` in the place of its symbols."""
+    return str(_Printer(texts).doprint(expr))
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, texts: dict[Any, str]) -> None:
+        super().__init__()
+        self._texts = texts
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return self._texts.get(symbol, symbol.name + "?")
