@@ -21,6 +21,7 @@ from vulkan_backend.fx.signature import read_signature, state_names
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import compile_partition
 from vulkan_backend.partition.findings import Findings
+from vulkan_backend.targets import target_for
 
 
 class VkpteBackend(BackendDetails):
@@ -101,7 +102,7 @@ def _compile(
     options = Options.from_specs(specs)
     remarks = [GRAPH_PREFIX + text for text in findings.conditions]
     compiled = compile_partition(
-        partition, signature.weights, names, options, findings.float32, remarks
+        partition, signature.weights, names, target_for(options), findings.float32, remarks
     )
     objects = []
     if options.debug_info:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch.export import ExportedProgram
 
 from serialization.debug_info import DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
-from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata
+from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
 from serialization.io.atomic import check_target
 from serialization.io.byte_range import ByteRange, StrPath
+from serialization.pte import PteFile
 from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.reader import read_pte
 from serialization.segments import Entry
@@ -29,16 +31,30 @@ from vulkan_backend.frontend.capture import as_arguments, capture
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
 from vulkan_backend.frontend.interface import describe
-from vulkan_backend.frontend.optional_inputs import stock_notes
 from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
 from vulkan_backend.frontend.size_conditions import size_conditions
 from vulkan_backend.fx.signature import read_signature, state_names, with_tied_names
-from vulkan_backend.notes import half_notes, quantisation_notes, training_notes, unchecked_notes
+from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
-from vulkan_backend.partition.lowering import lower
+from vulkan_backend.partition.compiler import Compiled
+from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.target import Target
 from vulkan_backend.report import ExportReport
-from vulkan_backend.stock.state import refuse_shared_buffers
+from vulkan_backend.targets import target_for
+
+
+@dataclass
+class _Traced:
+    """One method as the frontend leaves it."""
+
+    model: Any
+    examples: Any
+    """The example inputs as the caller gave them."""
+    original: ExportedProgram
+    program: ExportedProgram
+    """Functional, and decomposed to the operators of the table."""
+    info: MethodInfo
 
 
 def export(
@@ -79,7 +95,7 @@ def export(
         debug_info: store each call's module and source line, which `vkpte compare` needs.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
-    refusal = Selection(options).refusal
+    runtime = target_for(options)
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
     _check_weights(path, weights, shard_bytes)
@@ -87,81 +103,135 @@ def export(
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     with quiet(), torch.no_grad():
-        with recorded_branches() as branches:
-            traced = capture(model, example_inputs, dynamic_shapes)
-        models, given = {"forward": model}, {"forward": example_inputs}
-        if isinstance(model, Mapping):
-            models, given = dict(model), example_inputs or {}
-        with _step("decompose the model"):
-            metadata.methods = {name: describe(program) for name, program in traced.items()}
-            refuse_overlaps(traced.items())
-            programs = {name: decompose(program, refusal) for name, program in traced.items()}
-            refuse_overlaps(programs.items())  # Now with the writes inside nested graphs.
-        with _step("find the conditions on its sizes"):
-            # After decomposing, which makes assumptions of its own.
-            for name, info in metadata.methods.items():
-                taken = branches_that_matter(models[name], traced[name], info.inputs, branches)
-                info.conditions = size_conditions(traced[name], info.inputs, taken)
-        with _step("lower the model"):
-            signatures = {name: read_signature(program) for name, program in programs.items()}
-            states = state_names(signatures.values())
-            if options.is_stock:
-                refuse_shared_buffers(signatures, states)
-            float32 = {name: Float32Values() for name in programs}
-            for name, program in programs.items() if options.precision == "fp16" else ():
-                examples = traced[name].example_inputs
-                if isinstance(models[name], ExportedProgram) and given.get(name) is not None:
-                    examples = as_arguments(name, given[name])
-                float32[name] = find_float32_values(program, examples, models[name])
-            share_states(zip(float32.values(), signatures.values(), strict=True), states)
-            lowered = {
-                name: lower(name, program, states, options, float32[name])
-                for name, program in programs.items()
-            }
-        partitions = [part for method in lowered.values() for part in method.partitions]
-        for partition in partitions:
-            for blob in partition.blobs:
-                data.add_weight(blob)
-        metadata.cpu_operators = [op for method in lowered.values() for op in method.cpu_operators]
+        methods = _trace(model, example_inputs, dynamic_shapes, runtime)
+        lowered, float32 = _lower(methods, runtime)
+        metadata.methods = {name: method.info for name, method in methods.items()}
+        metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
-            hosts = {name: host_program(programs[name], lowered[name], data) for name in programs}
-            skeleton = read_pte(ByteRange.from_bytes(executorch_api.emit(hosts)))
+            skeleton = _emit(methods, lowered, data)
+        signatures = (read_signature(method.program) for method in methods.values())
+        metadata.weights = with_tied_names(data.names, signatures)
+        debug = _debug_info(lowered, options) if debug_info else None
+        data_files = _write(path, weights, shard_bytes, skeleton, data, metadata, debug)
 
-        data_files = data.by_file()
-        embedded = data_files.pop(path)
-        if weights is not None and shard_bytes is not None:
-            data_files |= split_into_shards(weights, data_files.pop(weights), shard_bytes)
-        metadata.weights = with_tied_names(data.names, map(read_signature, programs.values()))
-        metadata.data_files = [file.name for file in data_files]
-        embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
-        if debug_info:
-            methods = [
-                describe_method(name, each.calls, [part.provenance for part in each.partitions])
-                for name, each in lowered.items()
-            ]
-            debug = DebugInfo(methods, quantize, group_size)
-            embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
-        write_files(path, skeleton, embedded, data_files)
-
-    notes = [
-        *training_notes(models),
-        *quantisation_notes(partitions, options),
-        *half_notes(partitions, float32, options),
-    ]
-    if options.is_stock:
-        notes += [*stock_notes(metadata.methods), *unchecked_notes(metadata.methods)]
+    partitions = _partitions(lowered)
     return ExportReport(
         path=path,
-        data_files=tuple(data_files),
-        methods=tuple(programs),
+        data_files=data_files,
+        methods=tuple(methods),
         partitions=len(partitions),
         delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
         cpu_operators=tuple(metadata.cpu_operators),
         weight_bytes=sum(data.entries[key].size for key in data.names),
         stock=stock_verdict(skeleton.methods.values()),
-        notes=tuple(notes),
+        notes=(
+            *training_notes({name: method.model for name, method in methods.items()}),
+            *quantisation_notes(partitions, options),
+            *half_notes(partitions, float32, options),
+            *runtime.notes(metadata.methods),
+        ),
         target=target,
     )
+
+
+def _trace(model: Any, examples: Any, dynamic_shapes: Any, target: Target) -> dict[str, _Traced]:
+    """Capture and decompose each method, and find what that assumed of the inputs' sizes."""
+    with recorded_branches() as branches:
+        originals = capture(model, examples, dynamic_shapes)
+    models, given = {"forward": model}, {"forward": examples}
+    if isinstance(model, Mapping):
+        models, given = dict(model), examples or {}
+    refusal = Selection(target).refusal
+    with _step("decompose the model"):
+        infos = {name: describe(original) for name, original in originals.items()}
+        refuse_overlaps(originals.items())
+        programs = {name: decompose(original, refusal) for name, original in originals.items()}
+        refuse_overlaps(programs.items())  # Only now do the writes inside nested graphs show.
+    with _step("find the conditions on its sizes"):
+        # This comes after decomposing, which makes assumptions of its own.
+        for name, info in infos.items():
+            taken = branches_that_matter(models[name], originals[name], info.inputs, branches)
+            info.conditions = size_conditions(originals[name], info.inputs, taken)
+    return {
+        name: _Traced(models[name], given.get(name), original, programs[name], infos[name])
+        for name, original in originals.items()
+    }
+
+
+def _lower(
+    methods: Mapping[str, _Traced], target: Target
+) -> tuple[dict[str, Lowered], dict[str, Float32Values]]:
+    """Partition and compile each method. Also returns what stays float32 in each."""
+    with _step("lower the model"):
+        signatures = {name: read_signature(method.program) for name, method in methods.items()}
+        states = state_names(signatures.values())
+        target.check_buffers(signatures, states)
+        float32 = {name: _float32_values(name, m, target.options) for name, m in methods.items()}
+        share_states(zip(float32.values(), signatures.values(), strict=True), states)
+        lowered = {
+            name: lower(name, method.program, states, target, float32[name])
+            for name, method in methods.items()
+        }
+    return lowered, float32
+
+
+def _float32_values(name: str, method: _Traced, options: Options) -> Float32Values:
+    if options.precision != "fp16":
+        return Float32Values()
+    examples = method.original.example_inputs
+    if isinstance(method.model, ExportedProgram) and method.examples is not None:
+        examples = as_arguments(name, method.examples)
+    return find_float32_values(method.program, examples, method.model)
+
+
+def _emit(
+    methods: Mapping[str, _Traced], lowered: Mapping[str, Lowered], data: NamedData
+) -> PteFile:
+    """The .pte without its named data. The weights that it refers to are added to `data`."""
+    for partition in _partitions(lowered):
+        for blob in partition.blobs:
+            data.add_weight(blob)
+    hosts = {
+        name: host_program(
+            methods[name].program, each.module, each.signature, bool(each.cpu_operators), data
+        )
+        for name, each in lowered.items()
+    }
+    return read_pte(ByteRange.from_bytes(executorch_api.emit(hosts)))
+
+
+def _debug_info(lowered: Mapping[str, Lowered], options: Options) -> DebugInfo:
+    methods = [
+        describe_method(name, each.calls, [part.provenance for part in each.partitions])
+        for name, each in lowered.items()
+    ]
+    return DebugInfo(methods, options.quantize, options.group_size)
+
+
+def _write(
+    path: Path,
+    weights: Path | None,
+    shard_bytes: int | None,
+    skeleton: PteFile,
+    data: NamedData,
+    metadata: Metadata,
+    debug: DebugInfo | None,
+) -> tuple[Path, ...]:
+    """Write the .pte and its .ptd files. Returns the paths of the latter."""
+    data_files = data.by_file()
+    embedded = data_files.pop(path)
+    if weights is not None and shard_bytes is not None:
+        data_files |= split_into_shards(weights, data_files.pop(weights), shard_bytes)
+    metadata.data_files = [file.name for file in data_files]
+    embedded.append(Entry.of(METADATA_KEY, metadata.to_bytes()))
+    if debug:
+        embedded.append(Entry.of(DEBUG_KEY, debug.to_bytes()))
+    write_files(path, skeleton, embedded, data_files)
+    return tuple(data_files)
+
+
+def _partitions(lowered: Mapping[str, Lowered]) -> list[Compiled]:
+    return [partition for method in lowered.values() for partition in method.partitions]
 
 
 def _destination(what: str, given: Any) -> Path:

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from serialization.extras.conditions import in_names
-from serialization.extras.metadata import MethodInfo
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.constant import SMALL_BYTES
 from vulkan_backend.ir.graph import IrTensor
@@ -67,14 +65,6 @@ def half_notes(
             )
     if kept := [w for w in _large_weights(partitions) if w.dtype == torch.float32]:
         yield f"fp16 keeps {_listed(kept)} in float32, as the model or its ranges need"
-
-
-def unchecked_notes(methods: Mapping[str, MethodInfo]) -> Iterator[str]:
-    """For the stock target, whose runtime reads no metadata of ours."""
-    for method, info in methods.items():
-        names = [item.name for item in info.inputs]
-        if texts := [in_names(text, names) for text in info.conditions]:
-            yield f"C++ callers of {method} must see to it that {' and '.join(texts)}"
 
 
 def _large_weights(partitions: Sequence[Compiled]) -> list[IrTensor]:

@@ -42,7 +42,7 @@ class Options:
                 raise InputError(f"the group size is {size!r}; use a multiple of {GROUP_STEP}")
         if self.target not in TARGETS:
             raise InputError(f"target is {self.target!r}; use 'shim' or 'stock'")
-        if self.fast_math and not self.is_stock:
+        if self.fast_math and self.target != "stock":
             raise InputError(
                 "fast_math chooses among the C++ runtime's kernels; add target='stock'"
             )
@@ -55,10 +55,6 @@ class Options:
             raise InputError(
                 f"buffer_limit is {self.buffer_limit!r}; give a positive number of elements"
             )
-
-    @property
-    def is_stock(self) -> bool:
-        return self.target == "stock"
 
     @property
     def exact(self) -> bool:

@@ -14,16 +14,15 @@ from vulkan_backend.compat.executorch_api import (
     PartitionResult,
     alignment_spec,
 )
+from vulkan_backend.compile_options import read_selection
 from vulkan_backend.frontend.decompose import kept_operators
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.options import Options
-from vulkan_backend.partition.compile_options import read_selection
 from vulkan_backend.partition.findings import Findings, observe_by_source
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.stages import assign_stages, is_gpu, is_size
-from vulkan_backend.stock.state import can_prepack
 
 _TAG = "delegation_tag"
 
@@ -69,7 +68,7 @@ class VulkanPartitioner(Partitioner):
         self._observed: dict[str, Float32Values] = {}
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
-        if ep.example_inputs is not None and self._selection.options.precision == "fp16":
+        if ep.example_inputs is not None and self._selection.target.options.precision == "fp16":
             # By the time it calls `partition`, ExecuTorch has dropped the examples and the weights.
             self._observed[_method_key(ep)] = observe_by_source(ep)
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
@@ -83,17 +82,13 @@ class VulkanPartitioner(Partitioner):
         for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
             tags += _tag_calls(module.graph, constants, self._selection, f"vkpte_{index}")
         for node in signature.weights:
-            if (
-                node in signature.updates
-                and self._selection.options.is_stock
-                and not can_prepack(node)
-            ):
+            if node in signature.updates and not self._selection.target.can_own(node):
                 node.meta["et_init_buffer"] = True
             elif node in signature.updates:
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)
-        options = self._selection.options
+        options = self._selection.target.options
         observed = self._observed.get(_method_key(exported_program), Float32Values())
         findings = Findings.of(exported_program, observed, options).to_specs()
         spec = DelegationSpec(BackendId(), [*options.to_specs(), *findings, alignment_spec()])

@@ -111,7 +111,7 @@ def export(
 
         chosen = Options(**options)
         job = None if plain else _load_causal(source, max_context, stored)
-        job = job or _load_plain(source, shapes, chosen.is_stock)
+        job = job or _load_plain(source, shapes, target)
         pending = Check(job.reference(), chosen) if check else None
 
     with Staging() as staging:
@@ -182,7 +182,7 @@ def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> 
     )
 
 
-def _load_plain(source: str, shapes: dict[str, Any], is_stock: bool) -> _Job:
+def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
     import vulkan_backend
     from vkpte.checking.references import for_module, for_program
     from vkpte.sources import load_source
@@ -196,7 +196,7 @@ def _load_plain(source: str, shapes: dict[str, Any], is_stock: bool) -> _Job:
         return _Job(partial(vulkan_backend.export, model, None), partial(for_program, model))
     methods = {"forward": loaded.inputs}
     required = {name: each for name, each in loaded.inputs.items() if not is_optional(each)}
-    if is_stock and len(required) < len(loaded.inputs):
+    if target == "stock" and len(required) < len(loaded.inputs):
         # A C++ caller passes a fixed number of inputs, so each number gets a method.
         methods = {"forward": required, _FULL: loaded.inputs}
         optional = " and ".join(name for name in loaded.inputs if name not in required)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as gs
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from vulkan_backend.compat import executorch_api
 from vulkan_backend.compat.programs import fake_mode_of
@@ -13,14 +13,19 @@ from vulkan_backend.compat.pytree import tree_structure
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.storable import refuse_unstorable
 from vulkan_backend.fx import nodes
-from vulkan_backend.partition.lowering import Lowered
+from vulkan_backend.fx.signature import FxSignature
 
 _EXTERNAL = "vkpte"
 
 
-def host_program(original: ExportedProgram, lowered: Lowered, data: NamedData) -> ExportedProgram:
+def host_program(
+    original: ExportedProgram,
+    module: GraphModule,
+    signature: FxSignature,
+    has_cpu_operators: bool,
+    data: NamedData,
+) -> ExportedProgram:
     """Flat inputs, flat outputs, and only the weights that CPU operators read."""
-    module, signature = lowered.module, lowered.signature
     input_specs, state_dict, inputs = [], {}, {}
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     for node, spec in zip(placeholders, original.graph_signature.input_specs, strict=True):
@@ -69,7 +74,7 @@ def host_program(original: ExportedProgram, lowered: Lowered, data: NamedData) -
         module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *flat))],
         verifiers=[executorch_api.HOST_VERIFIER],
     )
-    if lowered.cpu_operators:
+    if has_cpu_operators:
         program = executorch_api.to_edge(program)
     for spec in program.graph_signature.output_specs:
         # ExecuTorch writes both kinds back, but returns a mutated input as one more output.

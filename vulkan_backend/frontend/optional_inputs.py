@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from serialization.errors import ExportError, InputError
-from serialization.extras.metadata import InputAxis, InputDefault, MethodInfo
+from serialization.extras.metadata import InputAxis, InputDefault
 from vulkan_backend.compat import pytree, sizes
 
 # The mark holds only plain values, so that a .pt2 file keeps it without pickling a class.
@@ -90,14 +90,3 @@ def _axes(
                 "gives its size; let it share a Dim with one, or name one with like="
             )
         yield sources[0]
-
-
-def stock_notes(methods: Mapping[str, MethodInfo]) -> tuple[str, ...]:
-    """ExecuTorch's C++ runtime reads no metadata of ours, so it fills in nothing."""
-    return tuple(
-        f"C++ callers must pass '{item.name}' to {name}, for only runtime_shim fills it in; "
-        f"its default is all {item.default.fill:g}"
-        for name, method in methods.items()
-        for item in method.inputs
-        if item.default
-    )

@@ -131,6 +131,11 @@ def copy_module(module: GraphModule) -> GraphModule:
     return GraphModule({name: copy_module(getattr(module, name)) for name in names}, graph)
 
 
+def operator_calls(graph: Graph) -> list[Node]:
+    """The calls of one graph, without those that only pick one of another call's results."""
+    return [node for node in graph.nodes if node.op == "call_function" and not is_getitem(node)]
+
+
 def all_calls(module: GraphModule) -> list[Node]:
     graphs = [part.graph for part in graph_modules(module)]
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from serialization.vk.delegate_blob import write_delegate
-from vulkan_backend import passes
 from vulkan_backend.emit import builder
 from vulkan_backend.emit.blob import HashedConstant
 from vulkan_backend.emit.provenance import Provenance, trace_partition
@@ -14,10 +13,8 @@ from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx.reader import Partition, read_graph
 from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.ir.graph import IrCall, IrTensor
-from vulkan_backend.options import Options
+from vulkan_backend.partition.target import Target
 from vulkan_backend.quantise.blocks import Quantised
-from vulkan_backend.stock.building import build_for_stock
-from vulkan_backend.stock.naming import prefix_own_forms
 
 
 @dataclass
@@ -39,7 +36,7 @@ def compile_partition(
     partition: Partition,
     weights: Mapping[Node, FxWeight],
     state_names: Mapping[Hashable, str],
-    options: Options,
+    target: Target,
     float32: Float32Values,
     remarks: Sequence[str] = (),
 ) -> Compiled:
@@ -52,11 +49,9 @@ def compile_partition(
         for node in partition.outputs
         if any(user.op != "output" and user not in inside for user in node.users)
     }
-    quantised = passes.run(graph, options, replace(float32, exact=float32.exact | handed_on))
-    built, blobs = build_for_stock(graph, options) if options.is_stock else builder.build(graph)
+    quantised = target.passes(graph, replace(float32, exact=float32.exact | handed_on))
+    built, blobs = target.build(graph, partition.calls)
     chain = builder.chain(graph)
-    if not options.is_stock:
-        prefix_own_forms(built, chain, partition.calls)
     payload = write_delegate(built)
     provenance = trace_partition(partition, weights, chain, built, payload)
     return Compiled(payload, blobs, chain, provenance, quantised)

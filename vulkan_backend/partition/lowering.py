@@ -18,13 +18,10 @@ from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
-from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled, compile_partition
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.splice import Splicer
-from vulkan_backend.partition.stages import assign_stages
-from vulkan_backend.stock.narrow_integers import wrap_operands
-from vulkan_backend.stock.state import stays_in_one_partition
+from vulkan_backend.partition.target import Target
 
 
 @dataclass
@@ -43,10 +40,10 @@ def lower(
     method: str,
     program: ExportedProgram,
     state_names: Mapping[Hashable, str],
-    options: Options,
+    target: Target,
     float32: Float32Values,
 ) -> Lowered:
-    return _Lowering(method, state_names, options, float32).lower(program)
+    return _Lowering(method, state_names, target, float32).lower(program)
 
 
 def prepared(program: ExportedProgram) -> GraphModule:
@@ -63,28 +60,25 @@ class _Lowering:
         self,
         method: str,
         state_names: Mapping[Hashable, str],
-        options: Options,
+        target: Target,
         float32: Float32Values,
     ) -> None:
-        self.method, self.state_names, self.options = method, state_names, options
+        self.method, self.state_names, self.target = method, state_names, target
         self.float32 = float32
         self.partitions: list[Compiled] = []
         self.cpu_operators: list[CpuOperator] = []
 
     def lower(self, program: ExportedProgram) -> Lowered:
         module = prepared(program)
-        for part in nodes.graph_modules(module) if self.options.is_stock else ():
-            wrap_operands(part.graph)
+        for part in nodes.graph_modules(module):
+            self.target.prepare(part.graph)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = signature.weights
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
         constants = {node: weights[node] for node in weights if node not in mutable}
         on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
-        if on_gpu and self.options.is_stock:
-            stages = assign_stages(module.graph, constants, Selection(self.options))
-            updates = signature.updates
-            on_gpu = [n for n in on_gpu if stays_in_one_partition(n, updates.get(n), stages)]
+        on_gpu = self.target.owned_buffers(on_gpu, signature, constants)
         states = {node: signature.updates.pop(node, None) for node in on_gpu}
         output = module.graph.output_node()
         output.args = ((*signature.updates.values(), *signature.outputs),)
@@ -118,7 +112,7 @@ class _Lowering:
     ) -> tuple[GraphModule, dict[Node, Node]]:
         def compile_(partition: Partition) -> bytes:
             compiled = compile_partition(
-                partition, weights, self.state_names, self.options, self.float32
+                partition, weights, self.state_names, self.target, self.float32
             )
             self.partitions.append(compiled)
             return compiled.payload
@@ -127,7 +121,7 @@ class _Lowering:
         for node in module.graph.nodes:
             if schemas.is_control_flow(node.target):
                 bodies |= self._lower_bodies(module, node, constants)
-        splicer = Splicer(module.graph, constants, states, Selection(self.options))
+        splicer = Splicer(module.graph, constants, states, Selection(self.target))
         for node, reason in splicer.stages.refusals.items():
             self._note_cpu_call(node, reason)
         return splicer.splice(bodies, compile_), splicer.copies

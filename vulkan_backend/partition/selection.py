@@ -1,38 +1,33 @@
 """Which calls one export delegates: the operator table, narrowed by the target and the user."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend.compat import sizes
 from vulkan_backend.fx import nodes, support
-from vulkan_backend.options import Options
-from vulkan_backend.stock import support as stock
+from vulkan_backend.partition.target import Target
 
 
 @dataclass(frozen=True)
 class Selection:
-    options: Options = field(default_factory=Options)
+    target: Target
     blocked: frozenset[str] = frozenset()
     allowed: frozenset[str] | None = None
     skip_bool: bool = False
 
     def refusal(self, node: Node) -> str | None:
         """Why this call stays on the CPU, if none of its inputs is a constant."""
-        reason = self._refusal_for_any_target(node)
-        return reason or (stock.refusal(node, self.options) if self.options.is_stock else None)
+        return self._refusal_for_any_target(node) or self.target.refusal(node)
 
     def refusals(
         self, graph: Graph, weights: Collection[Node]
     ) -> tuple[dict[Node, str], set[Node]]:
         """Each refused call's reason, and the calls that are taken only because they fold."""
-        calls = [n for n in graph.nodes if n.op == "call_function" and not nodes.is_getitem(n)]
+        calls = nodes.operator_calls(graph)
         found = {node: reason for node in calls if (reason := self._refusal_for_any_target(node))}
-        if not self.options.is_stock:
-            return found, set()
-        more, folded = stock.refusals(graph, self.options, weights, found)
+        more, folded = self.target.refusals(graph, weights, found)
         found |= more
         return {node: found[node] for node in calls if node in found}, folded
 
@@ -44,15 +39,10 @@ class Selection:
             return "it is in operator_blocklist"
         if self.allowed is not None and name.count(".") > 1 and name not in self.allowed:
             return "it is not in operator_allowlist"
-        limit = None if self.options.is_stock else self.options.buffer_limit
-        if self.skip_bool or limit:
-            for value in nodes.leaves(nodes.example([node, *node.all_input_nodes])):
-                if not isinstance(value, torch.Tensor):
-                    continue
-                if self.skip_bool and value.dtype == torch.bool:
-                    return "skip_bool_tensors is set"
-                if limit and (sizes.bounds(value.numel())[1] or 0) > limit:
-                    return "a tensor is past buffer_limit"
+        if self.skip_bool:
+            values = nodes.leaves(nodes.example([node, *node.all_input_nodes]))
+            if any(isinstance(v, torch.Tensor) and v.dtype == torch.bool for v in values):
+                return "skip_bool_tensors is set"
         return None
 
 

@@ -1,5 +1,7 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
+from collections.abc import Callable, Collection
+
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
@@ -20,9 +22,12 @@ from vulkan_backend.quantise.torchao_weights import lower_torchao
 
 
 def run(
-    graph: IrGraph, options: Options, float32: Float32Values
+    graph: IrGraph,
+    options: Options,
+    float32: Float32Values,
+    skipped: Collection[Callable[[IrGraph], None]] = (),
 ) -> list[tuple[IrTensor, Quantised]]:
-    """Returns each weight that was quantised, and what it became."""
+    """Run all the passes but the `skipped`. Returns each quantised weight, and what it became."""
     rewrites = (
         remove_identities,
         lower_torchao,
@@ -35,8 +40,8 @@ def run(
         fuse_rotary,
     )
     for rewrite in rewrites:
-        if options.is_stock and rewrite in (fuse_cached_attention, fuse_rotary):
-            continue  # The C++ runtime has neither operator.
+        if rewrite in skipped:
+            continue
         rewrite(graph)
         # Each rewrite counts users to see what is shared, so dead ones must not linger.
         remove_dead_code(graph)
@@ -44,7 +49,7 @@ def run(
     if options.quantize:
         quantised = quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
     own_outputs(graph)
-    if not options.is_stock:
+    if lower_bfloat16 not in skipped:
         lower_bfloat16(graph)
     if options.precision == "fp16":
         narrow_to_half(graph, float32)

@@ -68,8 +68,8 @@ def _linear(call: IrCall, weight: Quantised) -> list[IrCall]:
         return calls
     plain_bias = bias is None or (is_constant(bias) and bias.shape == (outputs,))
     # Shapes that the stock operator cannot take go under our own name, and need no padding.
-    is_stock = weight.is_packed and plain_bias and outputs % INT4_OUTPUT_STEP == 0
-    name = "et_vk.linear_q4gsw.default" if is_stock else "vkpte.linear_quantized.default"
+    fits_kernel = weight.is_packed and plain_bias and outputs % INT4_OUTPUT_STEP == 0
+    name = "et_vk.linear_q4gsw.default" if fits_kernel else "vkpte.linear_quantized.default"
     return [
         IrCall(name, args | {"group_size": weight.group, "bias": bias}, call.outputs, call.origins)
     ]

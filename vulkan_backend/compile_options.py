@@ -13,6 +13,7 @@ from vulkan_backend.fx import nodes
 from vulkan_backend.operators import OPERATORS
 from vulkan_backend.options import TEXTURE_LIMITS, Options
 from vulkan_backend.partition.selection import Selection
+from vulkan_backend.targets import target_for
 
 _SWITCHES = (
     *("force_fp16", "require_dynamic_shapes", "skip_bool_tensors", "skip_memory_planning"),
@@ -51,7 +52,7 @@ def read_selection(
         plan_memory=not given.get("skip_memory_planning"),
     )
     return Selection(
-        options,
+        target_for(options),
         _names("operator_blocklist", () if blocklist is None else blocklist),
         None if allowlist is None else _names("operator_allowlist", allowlist),
         given.get("skip_bool_tensors", False),

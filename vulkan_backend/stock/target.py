@@ -1,0 +1,85 @@
+"""target="stock": files that ExecuTorch's C++ runtime runs too."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+
+from torch.fx import Graph, Node
+
+from serialization.extras.metadata import MethodInfo
+from serialization.stock.calls import GUARDED
+from serialization.vk.graph import VkGraph
+from vulkan_backend import passes
+from vulkan_backend.emit import builder
+from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx.signature import FxSignature
+from vulkan_backend.ir.graph import IrGraph, IrTensor
+from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.stages import assign_stages
+from vulkan_backend.partition.target import Target
+from vulkan_backend.passes.bfloat16 import lower_bfloat16
+from vulkan_backend.passes.cached_attention import fuse_cached_attention
+from vulkan_backend.passes.dead_code import remove_dead_code
+from vulkan_backend.passes.rotary import fuse_rotary
+from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.stock import state, support
+from vulkan_backend.stock.fusion import fuse_clamps
+from vulkan_backend.stock.legalise import legalise
+from vulkan_backend.stock.memory import plan_memory
+from vulkan_backend.stock.narrow_integers import wrap_operands
+from vulkan_backend.stock.notes import caller_notes
+from vulkan_backend.stock.placement import place
+
+# These passes write operators that the C++ runtime does not have.
+_SKIPPED = (fuse_cached_attention, fuse_rotary, lower_bfloat16)
+
+
+class StockTarget(Target):
+    def prepare(self, graph: Graph) -> None:
+        wrap_operands(graph)
+
+    def refusal(self, node: Node) -> str | None:
+        return support.refusal(node, self.options)
+
+    def passes(self, graph: IrGraph, float32: Float32Values) -> list[tuple[IrTensor, Quantised]]:
+        return passes.run(graph, self.options, float32, _SKIPPED)
+
+    def build(
+        self, graph: IrGraph, sources: Sequence[Node]
+    ) -> tuple[VkGraph, list[HashedConstant]]:
+        options = self.options
+        legalise(graph, options)
+        remove_dead_code(graph)
+        if not options.exact:
+            fuse_clamps(graph)
+        place(graph, options)
+        built, blobs = builder.build(graph)
+        if options.plan_memory:
+            plan_memory(built)
+        if options.exact:
+            built.values.append(GUARDED)
+        return built, blobs
+
+    def refusals(
+        self, graph: Graph, weights: Collection[Node], refused: Collection[Node]
+    ) -> tuple[dict[Node, str], set[Node]]:
+        return support.refusals(graph, self.options, weights, refused)
+
+    def check_buffers(
+        self, signatures: Mapping[str, FxSignature], names: Mapping[Hashable, str]
+    ) -> None:
+        state.refuse_shared_buffers(signatures, names)
+
+    def can_own(self, buffer: Node) -> bool:
+        return state.can_prepack(buffer)
+
+    def owned_buffers(
+        self, buffers: list[Node], signature: FxSignature, constants: Collection[Node]
+    ) -> list[Node]:
+        if not buffers:
+            return []
+        stages = assign_stages(buffers[0].graph, constants, Selection(self))
+        updates = signature.updates
+        return [n for n in buffers if state.stays_in_one_partition(n, updates.get(n), stages)]
+
+    def notes(self, methods: Mapping[str, MethodInfo]) -> Iterator[str]:
+        return caller_notes(methods)

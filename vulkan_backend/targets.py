@@ -1,0 +1,49 @@
+"""The targets by name, and the default one, which writes for `runtime_shim`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from serialization.vk.graph import VkGraph
+from vulkan_backend import passes
+from vulkan_backend.compat import sizes
+from vulkan_backend.emit import builder
+from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx import nodes
+from vulkan_backend.ir.graph import IrGraph, IrTensor
+from vulkan_backend.options import Options
+from vulkan_backend.partition.target import Target
+from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.stock.naming import prefix_own_forms
+from vulkan_backend.stock.target import StockTarget
+
+
+class ShimTarget(Target):
+    def prepare(self, graph: Graph) -> None:
+        """`runtime_shim` follows PyTorch's rules, so nothing has to change."""
+
+    def refusal(self, node: Node) -> str | None:
+        if limit := self.options.buffer_limit:
+            for value in nodes.leaves(nodes.example([node, *node.all_input_nodes])):
+                if (
+                    isinstance(value, torch.Tensor)
+                    and (sizes.bounds(value.numel())[1] or 0) > limit
+                ):
+                    return "a tensor is past buffer_limit"
+        return None
+
+    def passes(self, graph: IrGraph, float32: Float32Values) -> list[tuple[IrTensor, Quantised]]:
+        return passes.run(graph, self.options, float32)
+
+    def build(
+        self, graph: IrGraph, sources: Sequence[Node]
+    ) -> tuple[VkGraph, list[HashedConstant]]:
+        built, blobs = builder.build(graph)
+        prefix_own_forms(built, builder.chain(graph), sources)
+        return built, blobs
+
+
+def target_for(options: Options) -> Target:
+    return StockTarget(options) if options.target == "stock" else ShimTarget(options)
