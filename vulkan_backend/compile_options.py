@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from serialization.errors import InputError, UnsupportedError
+from serialization.operator_table import OPERATORS
 from vulkan_backend.compat import schemas
 from vulkan_backend.fx import nodes
-from vulkan_backend.operators import OPERATORS
 from vulkan_backend.options import TEXTURE_LIMITS, Options
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.targets import target_for

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from serialization.operator_table import OPERATORS
 from serialization.vk.operator_names import short_name
 from vulkan_backend.fx.nodes import dtype_name
 from vulkan_backend.fx.support import DTYPES, MAX_ELEMENTS, MAX_RANK
-from vulkan_backend.operators import OPERATORS
 
 _PAGE = """\
 # Operators

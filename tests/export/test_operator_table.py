@@ -7,9 +7,9 @@ import torchao.quantization  # noqa: F401 - registers its operators.
 from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 
 from runtime_shim.operators import OPERATORS as IMPLEMENTED
+from serialization.operator_table import ENTRIES, OPERATORS
 from serialization.stock.operators import GPU_OPERATORS
 from vulkan_backend import operator_docs
-from vulkan_backend.operators import OPERATORS
 
 
 def test_the_docs_page_is_current():
@@ -21,6 +21,10 @@ def test_every_name_is_a_torch_operator():
     for name in (name for name, operator in OPERATORS.items() if operator.family != "Size"):
         namespace, base, overload = name.split(".")
         assert overload in getattr(getattr(torch.ops, namespace), base).overloads(), name
+
+
+def test_no_operator_is_in_two_rows():
+    assert [entry.name for entry in ENTRIES] == list(OPERATORS)
 
 
 def test_the_runtime_implements_every_operator():

@@ -11,6 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
+from serialization.operator_table import OPERATORS, Trait, base_name
+from serialization.stock.operators import CPU_KERNELS
 from serialization.stock.verdict import stock_verdict
 from tests.comparing import assert_matches
 from tests.export.checks import Model, open_pte
@@ -21,14 +23,18 @@ from tests.operators.cases import CASES, PRODUCTS
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vulkan_backend import VulkanPartitioner, export
+from vulkan_backend.stock.rules import RULES
 
 rn = torch.randn
 # The C++ runtime has no GPU kernel for empty, bfloat16 or integer products.
 PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2"
 
-
-# It has no kernel at all for these.
-ABSENT = "copysign", "erfc", "grid_sampler_3d"
+# It has no kernel at all for these, on its GPU or its CPU, and export does not decompose them.
+ABSENT = sorted(
+    {case.operator for case in CASES.values()}.intersection(
+        base_name(n) for n, entry in OPERATORS.items() if Trait.WHOLE not in entry.traits
+    ).difference(base_name(name.replace("::", ".")) for name in (*RULES, *CPU_KERNELS))
+)
 TABLE = [name for name, case in CASES.items() if case.operator not in ABSENT]
 
 

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from serialization.extras.generation import METHOD
+from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
 from vulkan_backend.compat import pytree, sizes
@@ -120,7 +121,7 @@ def for_program(program: ExportedProgram) -> CheckReference:
         answers,
         weights,
         tolerances.coarsest(precisions),
-        breaks_ties=any(tolerances.breaks_ties_freely(str(call.target)) for call in calls),
+        breaks_ties=any(has_trait(str(call.target), Trait.TIES) for call in calls),
     )
 
 

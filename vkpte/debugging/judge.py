@@ -14,6 +14,7 @@ from runtime_shim.debugging.calls import Call
 from runtime_shim.debugging.live_run import LiveRun
 from runtime_shim.debugging.probe import Stop
 from serialization import InputError
+from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import Error, comparable, is_float, measure
 from vkpte.debugging.reference import Reference, Subject
@@ -120,7 +121,7 @@ class Judge:
                 unchecked = [] if index in errors else _distinct([*earlier, *calls])
                 known[stop.delegate, index] = _Known(errors.get(index), unchecked, inherited)
             judged = [index for index in calls[-1].writes if index in errors]
-            if tolerances.breaks_ties_freely(calls[0].operator):
+            if has_trait(calls[0].operator, Trait.TIES):
                 judged = [index for index in judged if index == calls[-1].writes[0]]
             if not judged:
                 continue
@@ -174,7 +175,7 @@ class Judge:
         precision = tolerances.coarsest(precisions)
         tolerance = self._tolerance or tolerances.OWN[precision]
         floor = tolerances.HALF_STEP * (precision != "fp32")
-        if tolerances.is_sum(calls[0].operator):
+        if has_trait(calls[0].operator, Trait.SUMS):
             floor += tolerances.CANCELLATION * evidence.input_peak
         if evidence.inherited and not evidence.is_float:
             return  # The smallest difference can flip a comparison.

@@ -1,6 +1,5 @@
 """How much error each precision explains, as a share of the reference's root mean square."""
 
-import re
 from collections.abc import Iterable
 
 OWN = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "int4": 0.5}
@@ -21,18 +20,6 @@ GROWTH = 10
 CANCELLATION = 2e-6
 """Of its input's largest magnitude, what a sum may be off by however small its result."""
 
-_SUMS = re.compile(r"\.(\w*sum|mean|var|linear\w*|\w*mm|convolution)\.")
-_TIES = re.compile(r"\.(topk|sort)\.")
-
 
 def coarsest(precisions: Iterable[str]) -> str:
     return max(precisions, key=list(OWN).index, default="fp32")
-
-
-def is_sum(operator: str) -> bool:
-    return _SUMS.search(operator) is not None
-
-
-def breaks_ties_freely(operator: str) -> bool:
-    """Whether its indices may differ between two right answers."""
-    return _TIES.search(operator) is not None

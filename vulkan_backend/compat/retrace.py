@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 from torch.export import exported_program as internals
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from vulkan_backend.compat.executorch_api import core_decompositions
 
@@ -70,7 +70,8 @@ def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule
             if node.name not in updates or node.target is not torch.ops.aten.copy.default:
                 continue
             source = node.args[1]
-            before, after = getattr(source, "meta", {}).get("val"), node.meta["val"]
+            before: Any = source.meta.get("val") if isinstance(source, Node) else source
+            after = node.meta["val"]
             same = isinstance(before, torch.Tensor) and before.dtype == after.dtype
             if same and str(before.shape) == str(after.shape) and source.name not in updates:
                 node.replace_all_uses_with(source)

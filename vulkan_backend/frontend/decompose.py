@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from serialization.operator_table import OPERATORS, Trait
 from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from vulkan_backend.compat.retrace import Retracer
@@ -15,36 +16,18 @@ from vulkan_backend.frontend.aliases import under_one_name
 from vulkan_backend.frontend.decomposition_rules import RULES
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
-from vulkan_backend.operators import OPERATORS
-
-aten = torch.ops.aten
 
 Check = Callable[[Node], str | None]
 
-# Table operators that Core ATen would take apart into slower or less exact pieces.
-_KEPT = (
-    aten.linear.default,
-    aten.scaled_dot_product_attention.default,
-    aten.silu.default,
-    aten.hardswish.default,
-    aten.hardsigmoid.default,
-    aten.hardshrink.default,
-    aten.softplus.default,
-    aten.max_pool2d.default,
-    aten.pixel_shuffle.default,
-    aten.pixel_unshuffle.default,
-    aten.reflection_pad1d.default,
-    aten.reflection_pad2d.default,
-    aten.reflection_pad3d.default,
-    aten.replication_pad1d.default,
-    aten.replication_pad2d.default,
-    aten.replication_pad3d.default,
-    aten.upsample_bilinear2d.vec,
-    aten.upsample_nearest2d.vec,
-    aten.grid_sampler_2d.default,
-    aten.masked_fill.Scalar,
-    aten.unfold.default,
-)
+
+def _traced_operator(name: str) -> Any:
+    """The operator that a traced graph calls. The table names a view after its copying twin."""
+    namespace, base, overload = name.split(".")
+    base = base.removesuffix("_copy") if OPERATORS[name].family == "View" else base
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload)
+
+
+_KEPT = [_traced_operator(name) for name, entry in OPERATORS.items() if Trait.WHOLE in entry.traits]
 
 
 def kept_operators(module: GraphModule, refusal: Check = refusal) -> list[Any]:

@@ -11,10 +11,10 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
 from serialization.errors import first_line
+from serialization.operator_table import family
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.ir.constant import chunks, identity
-from vulkan_backend.operators import family
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14

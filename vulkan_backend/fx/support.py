@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from serialization.operator_table import OPERATORS, family
 from vulkan_backend.compat import sizes
 from vulkan_backend.fx import nodes
-from vulkan_backend.operators import OPERATORS, family
 
 DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
+from serialization.operator_table import family
 from vulkan_backend.fx import nodes
-from vulkan_backend.operators import family
 from vulkan_backend.partition.selection import Selection
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from serialization.operator_table import Trait, has_trait
 from serialization.vk.operator_names import BFLOAT16_BITS
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, is_constant
-from vulkan_backend.passes.identities import CASTS
 
 
 def lower_bfloat16(graph: IrGraph) -> None:
@@ -20,7 +20,7 @@ def lower_bfloat16(graph: IrGraph) -> None:
     graph.substitute(widened)
     calls = [IrCall(BFLOAT16_BITS, {"self": bits}, [value]) for bits, value in widened.items()]
     for call in graph.calls:
-        if call.name in CASTS and call.output.dtype == torch.bfloat16:
+        if has_trait(call.name, Trait.CAST) and call.output.dtype == torch.bfloat16:
             source, rounded = call.args["self"], call.output
             if source.dtype != torch.float32:
                 source = rounded.like(torch.float32)

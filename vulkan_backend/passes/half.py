@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from serialization.operator_table import Trait, base_name, family, has_trait
 from serialization.vk.graph import CHECKS_HALVES
 from vulkan_backend.frontend.half_ranges import (
     HALF_MAX,
@@ -26,23 +27,6 @@ from vulkan_backend.frontend.half_ranges import (
 )
 from vulkan_backend.ir.constant import SMALL_BYTES
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, is_constant
-from vulkan_backend.operators import family
-from vulkan_backend.passes.identities import CASTS
-
-_WIDENS = {
-    *("pow", "exp", "expm1", "sinh", "cosh", "reciprocal", "sum", "prod", "cumsum", "var"),
-    *("arange", "bmm"),
-}
-_BOUNDS = {"sigmoid", "tanh", "erf", "sin", "cos", "hardsigmoid", "rms_norm"}
-_BOUNDS |= {"scaled_dot_product_attention"}
-# The result is the first argument again, with a part replaced: the runtime may update in place.
-_UPDATES = {"index_put", "slice_scatter", "select_scatter", "scatter", "clone"}
-# Functions with a pole at zero, with a period, or with steps.
-_MAGNIFIES = {
-    *("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "atan2"),
-    *("sin", "cos", "tan", "fmod", "remainder"),
-    *("floor", "ceil", "round", "trunc", "sign", "eq", "ne", "lt", "le", "gt", "ge"),
-}
 
 
 def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
@@ -93,12 +77,8 @@ def _floats(values: Iterable[Any]) -> list[IrTensor]:
     return [v for v in values if isinstance(v, IrTensor) and v.dtype == torch.float32]
 
 
-def _base(call: IrCall) -> str:
-    return call.name.partition(".")[2].partition(".")[0]
-
-
 def _follows_input(call: IrCall) -> bool:
-    return family(call.name) == "View" or _base(call) in _UPDATES
+    return family(call.name) == "View" or has_trait(call.name, Trait.UPDATES)
 
 
 def _exact_values(graph: IrGraph, seen: Float32Values) -> set[IrTensor]:
@@ -109,30 +89,29 @@ def _exact_values(graph: IrGraph, seen: Float32Values) -> set[IrTensor]:
         if _magnifies(call):
             exact.update(operands)
         elif not exact.isdisjoint(call.outputs):
-            # A product or a norm averages its operands' errors out. The fused calls, which have no
-            # family, are all of that kind.
-            averages = (
-                family(call.name) in ("Matrix", "Normalisation", "") or "embedding" in call.name
-            )
+            # Every fused call is a product or a norm, and has no family.
+            averages = has_trait(call.name, Trait.AVERAGES) or not family(call.name)
             small = [v for v in operands if is_constant(v) and v.nbytes <= SMALL_BYTES]
             exact.update(small if averages else operands)
     return exact
 
 
 def _magnifies(call: IrCall) -> bool:
-    base = _base(call)
+    base = base_name(call.name)
     if base == "div":
         return isinstance(call.args["other"], IrTensor) or bool(call.args.get("rounding_mode"))
     if base == "pow":
         return isinstance(exponent := call.args["exponent"], IrTensor | Size) or exponent < 1
-    return base in _MAGNIFIES or (call.name in CASTS and not call.output.dtype.is_floating_point)
+    return has_trait(call.name, Trait.MAGNIFIES) or (
+        has_trait(call.name, Trait.CAST) and not call.output.dtype.is_floating_point
+    )
 
 
 def _is_wide(call: IrCall, wide: set[IrTensor]) -> bool:
-    base, inputs = _base(call), list(call.inputs())
-    if base in _BOUNDS or (family(call.name) == "Normalisation" and base != "_log_softmax"):
+    base, inputs = base_name(call.name), list(call.inputs())
+    if has_trait(call.name, Trait.BOUNDED):
         return False
-    if base in _WIDENS or not wide.isdisjoint(inputs):
+    if has_trait(call.name, Trait.OVERFLOWS) or not wide.isdisjoint(inputs):
         return True
     if _follows_input(call) or family(call.name) == "Indexing":
         return _out_of_range(call.args.get("value"))

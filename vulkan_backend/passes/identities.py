@@ -1,8 +1,8 @@
 """Remove the calls that change nothing, and put back the few that the boundary needs."""
 
+from serialization.operator_table import Trait, has_trait
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, copy_call
 
-CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _COPIES = (
     "aten.alias_copy.default",
     "aten.clone.default",
@@ -32,7 +32,7 @@ def _passed_through(call: IrCall) -> IrTensor | None:
     source = call.args.get("src" if call.name == "aten.copy.default" else "self")
     if not isinstance(source, IrTensor) or call.returns_list:
         return None
-    if call.name in _COPIES or call.name in CASTS:
+    if call.name in _COPIES or has_trait(call.name, Trait.CAST):
         return source if source.dtype == call.output.dtype else None
     if call.name in _RESHAPES or call.name == "aten.copy.default":
         # Equal upper bounds say nothing about the sizes at run time.

@@ -2,8 +2,8 @@
 
 import torch
 
+from serialization.operator_table import Trait, has_trait
 from vulkan_backend.ir.graph import IrGraph, is_constant
-from vulkan_backend.passes.identities import CASTS
 
 
 def read_narrow_weights(graph: IrGraph) -> None:
@@ -13,7 +13,11 @@ def read_narrow_weights(graph: IrGraph) -> None:
         if call.name not in ("aten.linear.default", "aten.embedding.default"):
             continue
         cast = producers.get(call.args["weight"])
-        if cast is None or cast.name not in CASTS or cast.output.dtype != torch.float32:
+        if (
+            cast is None
+            or not has_trait(cast.name, Trait.CAST)
+            or cast.output.dtype != torch.float32
+        ):
             continue
         weight = cast.args["self"]
         if is_constant(weight) and weight.dtype in (torch.bfloat16, torch.float16):

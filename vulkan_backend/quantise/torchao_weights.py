@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
+from serialization.operator_table import DEQUANTISE, Trait, has_trait
 from vulkan_backend.ir.constant import chunks
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
-from vulkan_backend.operators import DEQUANTISE
-from vulkan_backend.passes.identities import CASTS
 from vulkan_backend.quantise.blocks import GROUP_STEP, Quantised, assemble, by_rows
 from vulkan_backend.quantise.layers import only_layers_read, use_quantised
 
@@ -80,7 +79,7 @@ def _lower_scaled_products(graph: IrGraph) -> None:
 
 def _transposed_codes(matrix: IrTensor, producers: Mapping[Any, IrCall]) -> IrTensor | None:
     cast = producers.get(matrix)
-    if cast is None or cast.name not in CASTS or not matrix.dtype.is_floating_point:
+    if cast is None or not has_trait(cast.name, Trait.CAST) or not matrix.dtype.is_floating_point:
         return None
     turn = producers.get(cast.args["self"])
     if turn is None or turn.name != "aten.permute_copy.default" or turn.args["dims"] != [1, 0]:

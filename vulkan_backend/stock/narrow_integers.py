@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from serialization.operator_table import family
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
-from vulkan_backend.operators import family
 
 aten = torch.ops.aten
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from serialization.operator_table import DEQUANTISE, family
 from vulkan_backend.compat import sizes
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import declare, evaluator
 from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrCall, IrTensor
-from vulkan_backend.operators import DEQUANTISE, family
 from vulkan_backend.options import Options
 from vulkan_backend.stock.legalise import narrowed, rewrite
 from vulkan_backend.stock.naming import can_resize
