@@ -10,13 +10,26 @@ from flatbuffers import Builder
 from serialization.dtypes import TensorLayout
 from serialization.errors import FormatError
 from serialization.io.byte_range import ByteRange
-from serialization.io.flatbuffer import Table, add_tables
+from serialization.io.flatbuffer import Slots, Table, add_tables
 from serialization.limits import MAX_NAMED_DATA
 from serialization.rounding import round_up
 
 ALIGNMENT = 16
 SEGMENT_ALIGNMENT = 128
 _KINDS = {b"ET": ".pte program", b"FT": ".ptd weights file"}
+
+
+class SegmentSlot(Slots):
+    OFFSET = 0
+    SIZE = 1
+
+
+class KeySlot(Slots):
+    """NamedData. Only a .ptd file's has a layout."""
+
+    KEY = 0
+    SEGMENT = 1
+    LAYOUT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +73,11 @@ def read_head(file: ByteRange, identifier: bytes) -> bytes:
 
 def read_segments(root: Table, slot: int, file: ByteRange, base: int) -> list[ByteRange]:
     return [
-        file.slice(base + segment.scalar(0, "Q"), segment.scalar(1, "Q"), f"segment {index}")
+        file.slice(
+            base + segment.scalar(SegmentSlot.OFFSET, "Q"),
+            segment.scalar(SegmentSlot.SIZE, "Q"),
+            f"segment {index}",
+        )
         for index, segment in enumerate(root.tables(slot, MAX_NAMED_DATA, "segments"))
     ]
 
@@ -69,7 +86,7 @@ def read_keys(root: Table, slot: int, segment_count: int) -> dict[str, tuple[int
     """Each key's segment index and table."""
     keys: dict[str, tuple[int, Table]] = {}
     for table in root.tables(slot, MAX_NAMED_DATA, "keys"):
-        key, index = table.string(0), table.scalar(1, "I")
+        key, index = table.string(KeySlot.KEY), table.scalar(KeySlot.SEGMENT, "I")
         root.reader.check_indices((index,), segment_count, f"the key {key[:80]!r}")
         if keys.setdefault(key, (index, table))[0] != index:
             raise root.reader.error(f"the key {key[:80]!r} names two different blobs")
@@ -82,19 +99,19 @@ def add_segments(builder: Builder, entries: Sequence[Entry]) -> tuple[int, int]:
     for entry in entries:
         offset = align(end, SEGMENT_ALIGNMENT)
         end = offset + entry.size
-        builder.StartObject(2)
-        builder.PrependUint64Slot(0, offset, 0)
-        builder.PrependUint64Slot(1, entry.size, 0)
+        builder.StartObject(SegmentSlot.count())
+        builder.PrependUint64Slot(SegmentSlot.OFFSET, offset, 0)
+        builder.PrependUint64Slot(SegmentSlot.SIZE, entry.size, 0)
         tables.append(builder.EndObject())
     return add_tables(builder, tables), end
 
 
 def add_key(builder: Builder, key: str, segment: int, layout: int = 0) -> int:
     text = builder.CreateString(key)
-    builder.StartObject(3)
-    builder.PrependUOffsetTRelativeSlot(0, text, 0)
-    builder.PrependUint32Slot(1, segment, 0)
-    builder.PrependUOffsetTRelativeSlot(2, layout, 0)
+    builder.StartObject(KeySlot.count())
+    builder.PrependUOffsetTRelativeSlot(KeySlot.KEY, text, 0)
+    builder.PrependUint32Slot(KeySlot.SEGMENT, segment, 0)
+    builder.PrependUOffsetTRelativeSlot(KeySlot.LAYOUT, layout, 0)
     return int(builder.EndObject())
 
 

@@ -5,6 +5,7 @@ The Python `flatbuffers` library has a builder but no verifier: its reader follo
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import flatbuffers
@@ -14,6 +15,25 @@ from serialization.io.byte_range import ByteRange
 from serialization.limits import MAX_TABLE_BYTES
 
 _STRUCTS = {code: struct.Struct("<" + code) for code in "?bBHiIqQd"}
+
+ONLY_FIELD = 0
+"""The slot in a table that has a single field, such as the table around a union's number."""
+
+
+class Slots:
+    """Names for the slots of a table's fields. An IntEnum would make parsing a third slower."""
+
+    @classmethod
+    @cache
+    def count(cls) -> int:
+        return 1 + max(int(slot) for name, slot in vars(cls).items() if name.isupper())
+
+
+class UnionSlot(Slots):
+    """The slots in a table whose single field is a union."""
+
+    TAG = 0
+    MEMBER = 1
 
 
 class Reader:

@@ -13,8 +13,8 @@ from serialization import segments
 from serialization.dtypes import TensorLayout, checked_layout
 from serialization.errors import FormatError, UnsupportedError
 from serialization.io.byte_range import ByteRange
-from serialization.io.flatbuffer import Reader, add_numbers, add_tables
-from serialization.segments import Entry
+from serialization.io.flatbuffer import Reader, Slots, add_numbers, add_tables
+from serialization.segments import Entry, KeySlot
 
 __all__ = ["Entry", "PtdFile", "is_ptd", "read_ptd", "shard", "write_ptd"]
 
@@ -23,6 +23,18 @@ _VERSION = 0
 # Magic, header size, flatbuffer offset and size, segments' offset and size.
 _HEADER = struct.Struct("<4sIQQQQ")
 _MAGIC = b"FH01"
+
+
+class _RootSlot(Slots):
+    VERSION = 0
+    SEGMENTS = 1
+    NAMED_DATA = 2
+
+
+class _LayoutSlot(Slots):
+    SCALAR_TYPE = 0
+    SIZES = 1
+    DIM_ORDER = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +59,20 @@ def read_ptd(file: ByteRange) -> PtdFile:
         raise FormatError(f"{file.origin}: damaged .ptd: it has a {size}-byte {magic!r} header")
     reader = Reader(file.slice(0, table_offset + table_size, "the index"), IDENTIFIER, ".ptd")
     root = reader.root
-    if (version := root.scalar(0, "I")) > _VERSION:
+    if (version := root.scalar(_RootSlot.VERSION, "I")) > _VERSION:
         raise UnsupportedError(
             f"{file.origin}: .ptd version {version} is newer than {_VERSION}; upgrade vkpte"
         )
-    ranges = segments.read_segments(root, 1, file, base)
+    ranges = segments.read_segments(root, _RootSlot.SEGMENTS, file, base)
     result = PtdFile(file, {}, {})
-    for key, (index, table) in segments.read_keys(root, 2, len(ranges)).items():
+    for key, (index, table) in segments.read_keys(root, _RootSlot.NAMED_DATA, len(ranges)).items():
         result.named_data[key] = ranges[index]
-        if (stored := table.table(2)) is not None:
+        if (stored := table.table(KeySlot.LAYOUT)) is not None:
             layout = checked_layout(
-                reader, stored.scalar(0, "b"), stored.vector(1, "i"), stored.vector(2, "B")
+                reader,
+                stored.scalar(_LayoutSlot.SCALAR_TYPE, "b"),
+                stored.vector(_LayoutSlot.SIZES, "i"),
+                stored.vector(_LayoutSlot.DIM_ORDER, "B"),
             )
             if layout.nbytes > ranges[index].size:
                 raise reader.error(
@@ -83,10 +98,10 @@ def write_ptd(file: BinaryIO, entries: Iterable[Entry]) -> None:
             for index, blob in enumerate(blobs)
         ],
     )
-    builder.StartObject(3)
-    builder.PrependUint32Slot(0, _VERSION, 0)
-    builder.PrependUOffsetTRelativeSlot(1, segment_tables, 0)
-    builder.PrependUOffsetTRelativeSlot(2, keys, 0)
+    builder.StartObject(_RootSlot.count())
+    builder.PrependUint32Slot(_RootSlot.VERSION, _VERSION, 0)
+    builder.PrependUOffsetTRelativeSlot(_RootSlot.SEGMENTS, segment_tables, 0)
+    builder.PrependUOffsetTRelativeSlot(_RootSlot.NAMED_DATA, keys, 0)
     builder.Finish(builder.EndObject(), IDENTIFIER)
     table = bytes(builder.Output())
     room = segments.align(_HEADER.size)
@@ -116,8 +131,8 @@ def _add_layout(builder: Builder, layout: TensorLayout | None) -> int:
         return 0
     sizes = add_numbers(builder, "i", layout.sizes)
     dim_order = add_numbers(builder, "B", layout.dim_order)
-    builder.StartObject(3)
-    builder.PrependUOffsetTRelativeSlot(1, sizes, 0)
-    builder.PrependUOffsetTRelativeSlot(2, dim_order, 0)
-    builder.PrependInt8Slot(0, int(layout.scalar_type), 0)
+    builder.StartObject(_LayoutSlot.count())
+    builder.PrependUOffsetTRelativeSlot(_LayoutSlot.SIZES, sizes, 0)
+    builder.PrependUOffsetTRelativeSlot(_LayoutSlot.DIM_ORDER, dim_order, 0)
+    builder.PrependInt8Slot(_LayoutSlot.SCALAR_TYPE, int(layout.scalar_type), 0)
     return int(builder.EndObject())

@@ -6,8 +6,25 @@ from serialization import pte, segments
 from serialization.dtypes import checked_layout
 from serialization.errors import FormatError, UnsupportedError
 from serialization.io.byte_range import ByteRange
-from serialization.io.flatbuffer import Reader, Table
+from serialization.io.flatbuffer import ONLY_FIELD, Reader, Table, UnionSlot
 from serialization.limits import MAX_CALLS, MAX_METHODS, MAX_NAMED_DATA, MAX_VALUES
+from serialization.pte.schema import (
+    EXTERNAL,
+    AllocationSlot,
+    BlobSlot,
+    ChainSlot,
+    DelegateSlot,
+    Dynamism,
+    ExtraSlot,
+    InstructionKind,
+    InstructionSlot,
+    MethodSlot,
+    OffsetsSlot,
+    OperatorSlot,
+    ProgramSlot,
+    TensorSlot,
+    ValueKind,
+)
 
 IDENTIFIER = b"ET12"
 HEADER = struct.Struct("<4sIQQQ")
@@ -24,11 +41,11 @@ def open_program(file: ByteRange) -> tuple[Table, list[ByteRange]]:
     elif size < HEADER.size - 8:
         raise FormatError(f"{file.origin}: damaged .pte: it has a {size}-byte header")
     root = Reader(file.slice(0, table_size, "the program"), IDENTIFIER, ".pte").root
-    if (version := root.scalar(0, "I")) > _VERSION:
+    if (version := root.scalar(ProgramSlot.VERSION, "I")) > _VERSION:
         raise UnsupportedError(
             f"{file.origin}: .pte version {version} is newer than {_VERSION}; upgrade vkpte"
         )
-    ranges = segments.read_segments(root, 4, file, base)
+    ranges = segments.read_segments(root, ProgramSlot.SEGMENTS, file, base)
     if base < table_size and any(segment.size for segment in ranges):
         raise root.reader.error(f"its segments start at offset {base}, inside the program")
     return root, ranges
@@ -38,11 +55,12 @@ def read_pte(file: ByteRange) -> pte.PteFile:
     root, ranges = open_program(file)
     parser = _MethodParser(root, ranges)
     methods: dict[str, pte.PteMethod] = {}
-    for table in root.tables(1, MAX_METHODS, "methods"):
+    for table in root.tables(ProgramSlot.METHODS, MAX_METHODS, "methods"):
         method = parser.method(table)
         if methods.setdefault(method.name, method) is not method:
             raise root.reader.error(f"two methods are named {method.name!r}")
-    named = {key: at for key, (at, _) in segments.read_keys(root, 7, len(ranges)).items()}
+    keys = segments.read_keys(root, ProgramSlot.NAMED_DATA, len(ranges))
+    named = {key: at for key, (at, _) in keys.items()}
     named_data = {key: ranges[at] for key, at in named.items()}
     return pte.PteFile(file, methods, named_data, ranges, root.reader.source, named)
 
@@ -51,25 +69,35 @@ class _MethodParser:
     def __init__(self, root: Table, ranges: list[ByteRange]) -> None:
         self._reader = root.reader
         self._segments = ranges
-        self._inline_constants = root.tables(2, MAX_VALUES, "constants")
-        self._inline_blobs = root.tables(3, MAX_CALLS, "delegates")
-        self._constants = _subsegments(root.table(5))
-        self._initial = [_subsegments(t) for t in root.tables(6, MAX_NAMED_DATA, "segments")]
+        self._inline_constants = root.tables(ProgramSlot.INLINE_CONSTANTS, MAX_VALUES, "constants")
+        self._inline_blobs = root.tables(ProgramSlot.INLINE_DELEGATES, MAX_CALLS, "delegates")
+        self._constants = _subsegments(root.table(ProgramSlot.CONSTANT_OFFSETS))
+        self._initial = [
+            _subsegments(t)
+            for t in root.tables(ProgramSlot.MUTABLE_OFFSETS, MAX_NAMED_DATA, "segments")
+        ]
 
     def method(self, table: Table) -> pte.PteMethod:
-        chains = table.tables(5, 1, "instruction chains in one method")
-        steps = chains[0].tables(2, MAX_CALLS, "instructions") if chains else []
+        chains = table.tables(MethodSlot.CHAINS, 1, "instruction chains in one method")
+        steps = (
+            chains[0].tables(ChainSlot.INSTRUCTIONS, MAX_CALLS, "instructions") if chains else []
+        )
         method = pte.PteMethod(
-            name=table.string(0),
-            values=[self._value(value) for value in table.tables(2, MAX_VALUES, "values")],
-            inputs=table.vector(3, "i"),
-            outputs=table.vector(4, "i"),
-            instructions=[self._instruction(step) for step in steps],
-            operators=[
-                f"{operator.string(0)[:200]}.{operator.string(1)[:200] or 'default'}"
-                for operator in table.tables(6, MAX_CALLS, "operators")
+            name=table.string(MethodSlot.NAME),
+            values=[
+                self._value(value)
+                for value in table.tables(MethodSlot.VALUES, MAX_VALUES, "values")
             ],
-            delegates=[self._delegate(item) for item in table.tables(7, MAX_CALLS, "delegates")],
+            inputs=table.vector(MethodSlot.INPUTS, "i"),
+            outputs=table.vector(MethodSlot.OUTPUTS, "i"),
+            instructions=[self._instruction(step) for step in steps],
+            operators=list(
+                map(_operator, table.tables(MethodSlot.OPERATORS, MAX_CALLS, "operators"))
+            ),
+            delegates=[
+                self._delegate(item)
+                for item in table.tables(MethodSlot.DELEGATES, MAX_CALLS, "delegates")
+            ],
         )
         self._check(method)
         return method
@@ -101,50 +129,64 @@ class _MethodParser:
                     check((step.value,), count, "a free")
 
     def _value(self, holder: Table) -> pte.Value:
-        kind = holder.scalar(0, "B")
-        if kind == 1:
+        kind = holder.scalar(UnionSlot.TAG, "B")
+        if kind == ValueKind.NULL:
             return None
-        table = holder.required(1, "a value")
+        table = holder.required(UnionSlot.MEMBER, "a value")
         match kind:
-            case 5:
+            case ValueKind.TENSOR:
                 return self._tensor(table)
-            case 2:
-                return int(table.scalar(0, "q"))
-            case 3:
-                return bool(table.scalar(0, "?"))
-            case 4:
-                return float(table.scalar(0, "d"))
-            case 6:
-                return table.string(0)
-            case 7:
-                return pte.References(table.vector(0, "q"))
-            case 8:
-                return table.vector(0, "d")
-            case 9:
-                return table.vector(0, "?")
-            case 10 | 11:
-                return pte.References(table.vector(0, "i"))
+            case ValueKind.INT:
+                return int(table.scalar(ONLY_FIELD, "q"))
+            case ValueKind.BOOL:
+                return bool(table.scalar(ONLY_FIELD, "?"))
+            case ValueKind.DOUBLE:
+                return float(table.scalar(ONLY_FIELD, "d"))
+            case ValueKind.STRING:
+                return table.string(ONLY_FIELD)
+            case ValueKind.INT_LIST:
+                return pte.References(table.vector(ONLY_FIELD, "q"))
+            case ValueKind.DOUBLE_LIST:
+                return table.vector(ONLY_FIELD, "d")
+            case ValueKind.BOOL_LIST:
+                return table.vector(ONLY_FIELD, "?")
+            case ValueKind.TENSOR_LIST | ValueKind.OPTIONAL_TENSOR_LIST:
+                return pte.References(table.vector(ONLY_FIELD, "i"))
         raise self._reader.error(f"a value has the unknown kind {kind}")
 
     def _tensor(self, table: Table) -> pte.PteTensor:
         layout = checked_layout(
-            self._reader, table.scalar(0, "b"), table.vector(2, "i"), table.vector(3, "B")
+            self._reader,
+            table.scalar(TensorSlot.SCALAR_TYPE, "b"),
+            table.vector(TensorSlot.SIZES, "i"),
+            table.vector(TensorSlot.DIM_ORDER, "B"),
         )
-        if offset := table.scalar(1, "i"):
+        if offset := table.scalar(TensorSlot.STORAGE_OFFSET, "i"):
             raise self._reader.error(f"a tensor has the storage offset {offset}, not 0")
         allocation = None
-        if (planned := table.table(6)) is not None:
-            low, high = planned.scalar(1, "I"), planned.scalar(2, "I")
-            allocation = planned.scalar(0, "I"), high << 32 | low
-        extra = table.table(9)
-        external = extra is not None and extra.scalar(2, "b") == 1
+        if (planned := table.table(TensorSlot.ALLOCATION)) is not None:
+            low, high = (
+                planned.scalar(AllocationSlot.OFFSET_LOW, "I"),
+                planned.scalar(AllocationSlot.OFFSET_HIGH, "I"),
+            )
+            allocation = planned.scalar(AllocationSlot.ARENA, "I"), high << 32 | low
+        extra = table.table(TensorSlot.EXTRA)
+        external = extra is not None and extra.scalar(ExtraSlot.LOCATION, "b") == EXTERNAL
         data = None
-        if (index := table.scalar(5, "I")) and not external:
-            group = None if allocation is None else extra.scalar(0, "Q") if extra else 0
-            data = self._tensor_data(index, group, layout.nbytes)
-        dynamism = table.scalar(8, "b")
-        name = extra.string(1) if extra else ""
-        return pte.PteTensor(layout, dynamism != 0, dynamism != 2, allocation, data, name, external)
+        if (index := table.scalar(TensorSlot.DATA_INDEX, "I")) and not external:
+            group = extra.scalar(ExtraSlot.MUTABLE_GROUP, "Q") if extra else 0
+            data = self._tensor_data(index, None if allocation is None else group, layout.nbytes)
+        dynamism = table.scalar(TensorSlot.DYNAMISM, "b")
+        name = extra.string(ExtraSlot.NAME) if extra else ""
+        return pte.PteTensor(
+            layout,
+            dynamism != Dynamism.STATIC,
+            dynamism != Dynamism.UNBOUNDED,
+            allocation,
+            data,
+            name,
+            external,
+        )
 
     def _tensor_data(self, index: int, mutable_group: int | None, size: int) -> ByteRange:
         check = self._reader.check_indices
@@ -153,7 +195,7 @@ class _MethodParser:
             segment, offsets = self._initial[mutable_group]
         elif self._inline_constants:
             check((index,), len(self._inline_constants), "a constant")
-            return self._inline_constants[index].byte_range(0).slice(0, size, "a constant")
+            return self._inline_constants[index].byte_range(ONLY_FIELD).slice(0, size, "a constant")
         else:
             segment, offsets = self._constants
         check((index,), len(offsets), "a constant")
@@ -161,31 +203,42 @@ class _MethodParser:
         return self._segments[segment].slice(offsets[index], size, "a constant")
 
     def _instruction(self, holder: Table) -> pte.Instruction:
-        table = holder.required(1, "an instruction")
-        first = table.scalar(0, "i")
-        match kind := holder.scalar(0, "B"):
-            case 1:
-                return pte.KernelCall(first, table.vector(1, "i"))
-            case 2:
-                return pte.DelegateCall(first, table.vector(1, "i"))
-            case 3:
-                return pte.Move(first, table.scalar(1, "i"))
-            case 4:
-                return pte.JumpFalse(first, table.scalar(1, "i"))
-            case 5:
+        table = holder.required(UnionSlot.MEMBER, "an instruction")
+        first = table.scalar(InstructionSlot.INDEX, "i")
+        match kind := holder.scalar(UnionSlot.TAG, "B"):
+            case InstructionKind.KERNEL_CALL:
+                return pte.KernelCall(first, table.vector(InstructionSlot.OPERAND, "i"))
+            case InstructionKind.DELEGATE_CALL:
+                return pte.DelegateCall(first, table.vector(InstructionSlot.OPERAND, "i"))
+            case InstructionKind.MOVE:
+                return pte.Move(first, table.scalar(InstructionSlot.OPERAND, "i"))
+            case InstructionKind.JUMP_FALSE:
+                return pte.JumpFalse(first, table.scalar(InstructionSlot.OPERAND, "i"))
+            case InstructionKind.FREE:
                 return pte.Free(first)
         raise self._reader.error(f"an instruction has the unknown kind {kind}")
 
     def _delegate(self, table: Table) -> pte.PteDelegate:
-        reference = table.required(1, "a delegate's blob")
-        index = reference.scalar(1, "I")
-        if reference.scalar(0, "b"):
+        reference = table.required(DelegateSlot.BLOB, "a delegate's blob")
+        index = reference.scalar(BlobSlot.INDEX, "I")
+        if reference.scalar(BlobSlot.IN_SEGMENT, "b"):
             self._reader.check_indices((index,), len(self._segments), "a delegate")
-            return pte.PteDelegate(table.string(0), self._segments[index], index)
+            return pte.PteDelegate(table.string(DelegateSlot.BACKEND), self._segments[index], index)
         self._reader.check_indices((index,), len(self._inline_blobs), "a delegate")
-        return pte.PteDelegate(table.string(0), self._inline_blobs[index].byte_range(0), None)
+        return pte.PteDelegate(
+            table.string(DelegateSlot.BACKEND),
+            self._inline_blobs[index].byte_range(ONLY_FIELD),
+            None,
+        )
+
+
+def _operator(table: Table) -> str:
+    name, overload = table.string(OperatorSlot.NAME), table.string(OperatorSlot.OVERLOAD)
+    return f"{name[:200]}.{overload[:200] or 'default'}"
 
 
 def _subsegments(table: Table | None) -> tuple[int, tuple[int, ...]]:
     """A segment's index, and the offsets of the tensors in it."""
-    return (table.scalar(0, "I"), table.vector(1, "Q")) if table else (0, ())
+    if table is None:
+        return 0, ()
+    return table.scalar(OffsetsSlot.SEGMENT, "I"), table.vector(OffsetsSlot.OFFSETS, "Q")

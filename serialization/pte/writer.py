@@ -17,11 +17,11 @@ from serialization.io.flatbuffer import Table, add_numbers, add_tables
 from serialization.limits import MAX_NAMED_DATA
 from serialization.pte import PteFile, seal
 from serialization.pte.reader import HEADER, HEADER_MAGIC, IDENTIFIER, open_program
+from serialization.pte.schema import OffsetsSlot, ProgramSlot
 from serialization.segments import Entry
 
-# Root fields that are kept as they are: methods, inline constants, inline delegate blobs.
-_KEPT_SLOTS = (1, 2, 3)
-_ROOT_SLOTS = 8
+# These fields of the root table are kept byte for byte.
+_KEPT_SLOTS = (ProgramSlot.METHODS, ProgramSlot.INLINE_CONSTANTS, ProgramSlot.INLINE_DELEGATES)
 
 
 def rewrite_pte(
@@ -35,26 +35,28 @@ def rewrite_pte(
     The file is sealed if the metadata among the named data says so.
     """
     root, _ = open_program(program.file)
-    if any(root.reader.fields(root.reader.number("I", 0))[_ROOT_SLOTS:]):
+    if any(root.reader.fields(root.reader.number("I", 0))[ProgramSlot.count() :]):
         raise UnsupportedError(
             f"{program.file.origin}: it has fields that rewriting would lose; upgrade vkpte"
         )
-    constants = root.table(5)
-    initial_values = root.tables(6, MAX_NAMED_DATA, "segments")
+    constants = root.table(ProgramSlot.CONSTANT_OFFSETS)
+    initial_values = root.tables(ProgramSlot.MUTABLE_OFFSETS, MAX_NAMED_DATA, "segments")
     blobs = _unnamed_segments(program, [constants, *initial_values], replaced_segments or {})
     named = list({entry.key: entry for entry in named_data}.values())
 
     builder = Builder(1024)
     fields = _graft(builder, root)
-    fields[4], data_size = segments.add_segments(builder, blobs + named)
+    fields[ProgramSlot.SEGMENTS], data_size = segments.add_segments(builder, blobs + named)
     if constants:
-        fields[5] = _copy_offsets(builder, constants)
+        fields[ProgramSlot.CONSTANT_OFFSETS] = _copy_offsets(builder, constants)
     if initial_values:
-        fields[6] = add_tables(builder, [_copy_offsets(builder, t) for t in initial_values])
+        fields[ProgramSlot.MUTABLE_OFFSETS] = add_tables(
+            builder, [_copy_offsets(builder, t) for t in initial_values]
+        )
     keys = [segments.add_key(builder, blob.key, at) for at, blob in enumerate(named, len(blobs))]
-    fields[7] = add_tables(builder, keys)
-    builder.StartObject(_ROOT_SLOTS)
-    builder.PrependUint32Slot(0, root.scalar(0, "I"), 0)
+    fields[ProgramSlot.NAMED_DATA] = add_tables(builder, keys)
+    builder.StartObject(ProgramSlot.count())
+    builder.PrependUint32Slot(ProgramSlot.VERSION, root.scalar(ProgramSlot.VERSION, "I"), 0)
     for slot, field in fields.items():
         builder.PrependUOffsetTRelativeSlot(slot, field, 0)
     builder.Finish(builder.EndObject(), IDENTIFIER)
@@ -82,7 +84,11 @@ def _unnamed_segments(
     program: PteFile, groups: list[Table | None], replaced: Mapping[int, Entry]
 ) -> list[Entry]:
     """The segments that methods refer to by index, at those indices."""
-    used = {group.scalar(0, "I") for group in groups if group and group.vector(1, "Q")}
+    used = {
+        group.scalar(OffsetsSlot.SEGMENT, "I")
+        for group in groups
+        if group and group.vector(OffsetsSlot.OFFSETS, "Q")
+    }
     for method in program.methods.values():
         used |= {item.segment for item in method.delegates if item.segment is not None}
     return [
@@ -105,8 +111,8 @@ def _graft(builder: Builder, root: Table) -> dict[int, int]:
 
 
 def _copy_offsets(builder: Builder, table: Table) -> int:
-    offsets = add_numbers(builder, "Q", table.vector(1, "Q"))
-    builder.StartObject(2)
-    builder.PrependUint32Slot(0, table.scalar(0, "I"), 0)
-    builder.PrependUOffsetTRelativeSlot(1, offsets, 0)
+    offsets = add_numbers(builder, "Q", table.vector(OffsetsSlot.OFFSETS, "Q"))
+    builder.StartObject(OffsetsSlot.count())
+    builder.PrependUint32Slot(OffsetsSlot.SEGMENT, table.scalar(OffsetsSlot.SEGMENT, "I"), 0)
+    builder.PrependUOffsetTRelativeSlot(OffsetsSlot.OFFSETS, offsets, 0)
     return int(builder.EndObject())

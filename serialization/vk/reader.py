@@ -4,7 +4,7 @@ import math
 
 from serialization.dtypes import check_shape
 from serialization.io.byte_range import ByteRange
-from serialization.io.flatbuffer import Reader, Table
+from serialization.io.flatbuffer import ONLY_FIELD, Reader, Table, UnionSlot
 from serialization.limits import MAX_CALLS, MAX_LIST_DEPTH, MAX_VALUES
 from serialization.vk.graph import (
     DEFAULT_TAG,
@@ -21,23 +21,39 @@ from serialization.vk.graph import (
     VkTensor,
     VkValue,
 )
+from serialization.vk.schema import (
+    IDENTIFIER,
+    VkBytesSlot,
+    VkCallSlot,
+    VkGraphSlot,
+    VkTensorSlot,
+    VkValueKind,
+)
 
 
 def read_graph(source: ByteRange, inline_size: int) -> VkGraph:
-    reader = Reader(source, b"VK00", "Vulkan graph")
+    reader = Reader(source, IDENTIFIER, "Vulkan graph")
     root = reader.root
     graph = VkGraph(
-        version=root.string(0),
+        version=root.string(VkGraphSlot.VERSION),
         chain=[
-            OperatorCall(call.scalar(0, "I"), call.string(1), call.vector(2, "i"))
-            for call in root.tables(1, MAX_CALLS, "calls")
+            OperatorCall(
+                call.scalar(VkCallSlot.NODE_ID, "I"),
+                call.string(VkCallSlot.NAME),
+                call.vector(VkCallSlot.ARGS, "i"),
+            )
+            for call in root.tables(VkGraphSlot.CHAIN, MAX_CALLS, "calls")
         ],
-        values=[_value(value) for value in root.tables(2, MAX_VALUES, "values")],
-        input_ids=list(root.vector(3, "I")),
-        output_ids=list(root.vector(4, "I")),
+        values=[_value(value) for value in root.tables(VkGraphSlot.VALUES, MAX_VALUES, "values")],
+        input_ids=list(root.vector(VkGraphSlot.INPUT_IDS, "I")),
+        output_ids=list(root.vector(VkGraphSlot.OUTPUT_IDS, "I")),
         constants=[
-            VkBytes(item.scalar(0, "Q"), item.scalar(1, "Q"), item.string(2))
-            for item in root.tables(5, MAX_VALUES, "constants")
+            VkBytes(
+                item.scalar(VkBytesSlot.OFFSET, "Q"),
+                item.scalar(VkBytesSlot.LENGTH, "Q"),
+                item.string(VkBytesSlot.NAMED_KEY),
+            )
+            for item in root.tables(VkGraphSlot.CONSTANTS, MAX_VALUES, "constants")
         ],
     )
     count = len(graph.values)
@@ -51,50 +67,53 @@ def read_graph(source: ByteRange, inline_size: int) -> VkGraph:
 
 
 def _value(holder: Table) -> VkValue:
-    kind = holder.scalar(0, "B")
-    if kind == 1:
+    kind = holder.scalar(UnionSlot.TAG, "B")
+    if kind == VkValueKind.NULL:
         return None
-    table = holder.required(1, "a value")
+    table = holder.required(UnionSlot.MEMBER, "a value")
     match kind:
-        case 5:
+        case VkValueKind.TENSOR:
             return _tensor(table)
-        case 2:
-            return int(table.scalar(0, "q"))
-        case 3:
-            return float(table.scalar(0, "d"))
-        case 4:
-            return bool(table.scalar(0, "?"))
-        case 6:
-            return IntList(table.vector(0, "q"))
-        case 7:
-            return DoubleList(table.vector(0, "d"))
-        case 8:
-            return BoolList(table.vector(0, "?"))
-        case 9:
-            return ValueList(table.vector(0, "i"))
-        case 10:
-            return table.string(0)
-        case 11:
-            return SymInt(table.scalar(0, "i"))
+        case VkValueKind.INT:
+            return int(table.scalar(ONLY_FIELD, "q"))
+        case VkValueKind.DOUBLE:
+            return float(table.scalar(ONLY_FIELD, "d"))
+        case VkValueKind.BOOL:
+            return bool(table.scalar(ONLY_FIELD, "?"))
+        case VkValueKind.INT_LIST:
+            return IntList(table.vector(ONLY_FIELD, "q"))
+        case VkValueKind.DOUBLE_LIST:
+            return DoubleList(table.vector(ONLY_FIELD, "d"))
+        case VkValueKind.BOOL_LIST:
+            return BoolList(table.vector(ONLY_FIELD, "?"))
+        case VkValueKind.VALUE_LIST:
+            return ValueList(table.vector(ONLY_FIELD, "i"))
+        case VkValueKind.STRING:
+            return table.string(ONLY_FIELD)
+        case VkValueKind.SYM_INT:
+            return SymInt(table.scalar(ONLY_FIELD, "i"))
     raise holder.reader.error(f"a value has the unknown kind {kind}")
 
 
 def _tensor(table: Table) -> VkTensor:
-    codes = table.scalar(0, "b"), table.scalar(6, "b", VkDataType.UNSET)
+    codes = (
+        table.scalar(VkTensorSlot.DATATYPE, "b"),
+        table.scalar(VkTensorSlot.STAGING_DATATYPE, "b", VkDataType.UNSET),
+    )
     try:
         datatype, staging = map(VkDataType, codes)
         itemsize = VK_SCALAR_TYPES[datatype].itemsize
     except (ValueError, KeyError):
         raise table.reader.error(f"a tensor has the unknown element types {codes}") from None
-    dims = table.vector(1, "I")
+    dims = table.vector(VkTensorSlot.DIMS, "I")
     check_shape(table.reader, dims, itemsize)
     return VkTensor(
         datatype,
         dims,
-        constant_id=table.scalar(2, "i"),
-        mem_obj_id=table.scalar(3, "i"),
-        storage_type=table.scalar(4, "B", DEFAULT_TAG),
-        memory_layout=table.scalar(5, "B", DEFAULT_TAG),
+        constant_id=table.scalar(VkTensorSlot.CONSTANT_ID, "i"),
+        mem_obj_id=table.scalar(VkTensorSlot.MEM_OBJ_ID, "i"),
+        storage_type=table.scalar(VkTensorSlot.STORAGE_TYPE, "B", DEFAULT_TAG),
+        memory_layout=table.scalar(VkTensorSlot.MEMORY_LAYOUT, "B", DEFAULT_TAG),
         staging_datatype=staging,
     )
 

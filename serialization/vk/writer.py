@@ -5,7 +5,7 @@ Empty vectors and strings are always written: ExecuTorch's C++ runtime reads the
 
 from flatbuffers import Builder
 
-from serialization.io.flatbuffer import add_numbers, add_tables
+from serialization.io.flatbuffer import ONLY_FIELD, UnionSlot, add_numbers, add_tables
 from serialization.vk.graph import (
     DEFAULT_TAG,
     BoolList,
@@ -20,53 +20,68 @@ from serialization.vk.graph import (
     VkTensor,
     VkValue,
 )
+from serialization.vk.schema import (
+    IDENTIFIER,
+    VkBytesSlot,
+    VkCallSlot,
+    VkGraphSlot,
+    VkTensorSlot,
+    VkValueKind,
+)
 
-_LISTS = {IntList: (6, "q"), DoubleList: (7, "d"), BoolList: (8, "?"), ValueList: (9, "i")}
+_LISTS = {
+    IntList: (VkValueKind.INT_LIST, "q"),
+    DoubleList: (VkValueKind.DOUBLE_LIST, "d"),
+    BoolList: (VkValueKind.BOOL_LIST, "?"),
+    ValueList: (VkValueKind.VALUE_LIST, "i"),
+}
 
 
 def write_graph(graph: VkGraph) -> bytes:
     builder = Builder(1024)
-    fields = [
-        builder.CreateString(graph.version),
-        add_tables(builder, [_call(builder, call) for call in graph.chain]),
-        add_tables(builder, [_value(builder, value) for value in graph.values]),
-        add_numbers(builder, "I", graph.input_ids),
-        add_numbers(builder, "I", graph.output_ids),
-        add_tables(builder, [_constant(builder, constant) for constant in graph.constants]),
-        add_tables(builder, []),  # Custom shaders, which no runtime reads.
-    ]
+    fields = {
+        VkGraphSlot.VERSION: builder.CreateString(graph.version),
+        VkGraphSlot.CHAIN: add_tables(builder, [_call(builder, call) for call in graph.chain]),
+        VkGraphSlot.VALUES: add_tables(builder, [_value(builder, value) for value in graph.values]),
+        VkGraphSlot.INPUT_IDS: add_numbers(builder, "I", graph.input_ids),
+        VkGraphSlot.OUTPUT_IDS: add_numbers(builder, "I", graph.output_ids),
+        VkGraphSlot.CONSTANTS: add_tables(
+            builder, [_constant(builder, constant) for constant in graph.constants]
+        ),
+        VkGraphSlot.SHADERS: add_tables(builder, []),  # No runtime reads them.
+    }
     builder.StartObject(len(fields))
-    for slot, field in enumerate(fields):
+    for slot, field in fields.items():
         builder.PrependUOffsetTRelativeSlot(slot, field, 0)
-    builder.Finish(builder.EndObject(), b"VK00")
+    builder.Finish(builder.EndObject(), IDENTIFIER)
     return bytes(builder.Output())
 
 
 def _call(builder: Builder, call: OperatorCall) -> int:
     name = builder.CreateSharedString(call.name)
     args = add_numbers(builder, "i", call.args)
-    builder.StartObject(3)
-    builder.PrependUint32Slot(0, call.node_id, 0)
-    builder.PrependUOffsetTRelativeSlot(1, name, 0)
-    builder.PrependUOffsetTRelativeSlot(2, args, 0)
+    builder.StartObject(VkCallSlot.count())
+    builder.PrependUint32Slot(VkCallSlot.NODE_ID, call.node_id, 0)
+    builder.PrependUOffsetTRelativeSlot(VkCallSlot.NAME, name, 0)
+    builder.PrependUOffsetTRelativeSlot(VkCallSlot.ARGS, args, 0)
     return int(builder.EndObject())
 
 
 def _constant(builder: Builder, constant: VkBytes) -> int:
     key = builder.CreateSharedString(constant.named_key)
-    builder.StartObject(3)
-    builder.PrependUint64Slot(0, constant.offset, 0)
-    builder.PrependUint64Slot(1, constant.length, 0)
-    builder.PrependUOffsetTRelativeSlot(2, key, 0)
+    builder.StartObject(VkBytesSlot.count())
+    builder.PrependUint64Slot(VkBytesSlot.OFFSET, constant.offset, 0)
+    builder.PrependUint64Slot(VkBytesSlot.LENGTH, constant.length, 0)
+    builder.PrependUOffsetTRelativeSlot(VkBytesSlot.NAMED_KEY, key, 0)
     return int(builder.EndObject())
 
 
 def _value(builder: Builder, value: VkValue) -> int:
     kind = _start_member(builder, value)
     member = builder.EndObject()
-    builder.StartObject(2)
-    builder.PrependUOffsetTRelativeSlot(1, member, 0)
-    builder.PrependUint8Slot(0, kind, 0)
+    builder.StartObject(UnionSlot.count())
+    builder.PrependUOffsetTRelativeSlot(UnionSlot.MEMBER, member, 0)
+    builder.PrependUint8Slot(UnionSlot.TAG, kind, 0)
     return int(builder.EndObject())
 
 
@@ -74,39 +89,41 @@ def _start_member(builder: Builder, value: VkValue) -> int:
     """Fill the union member's table, leaving it open, and return its tag."""
     if isinstance(value, VkTensor):
         dims = add_numbers(builder, "I", value.dims)
-        builder.StartObject(7)
-        builder.PrependUOffsetTRelativeSlot(1, dims, 0)
-        builder.PrependInt32Slot(2, value.constant_id, 0)
-        builder.PrependInt32Slot(3, value.mem_obj_id, 0)
-        builder.PrependInt8Slot(0, int(value.datatype), 0)
-        builder.PrependUint8Slot(4, int(value.storage_type), DEFAULT_TAG)
-        builder.PrependUint8Slot(5, int(value.memory_layout), DEFAULT_TAG)
-        builder.PrependInt8Slot(6, int(value.staging_datatype), VkDataType.UNSET)
-        return 5
+        builder.StartObject(VkTensorSlot.count())
+        builder.PrependUOffsetTRelativeSlot(VkTensorSlot.DIMS, dims, 0)
+        builder.PrependInt32Slot(VkTensorSlot.CONSTANT_ID, value.constant_id, 0)
+        builder.PrependInt32Slot(VkTensorSlot.MEM_OBJ_ID, value.mem_obj_id, 0)
+        builder.PrependInt8Slot(VkTensorSlot.DATATYPE, int(value.datatype), 0)
+        builder.PrependUint8Slot(VkTensorSlot.STORAGE_TYPE, int(value.storage_type), DEFAULT_TAG)
+        builder.PrependUint8Slot(VkTensorSlot.MEMORY_LAYOUT, int(value.memory_layout), DEFAULT_TAG)
+        builder.PrependInt8Slot(
+            VkTensorSlot.STAGING_DATATYPE, int(value.staging_datatype), VkDataType.UNSET
+        )
+        return VkValueKind.TENSOR
     if isinstance(value, str | IntList | DoubleList | BoolList | ValueList):
         if isinstance(value, str):
-            kind, target = 10, builder.CreateSharedString(value)
+            kind, target = VkValueKind.STRING, builder.CreateSharedString(value)
         else:
             kind, code = _LISTS[type(value)]
             target = add_numbers(builder, code, value.items)
         builder.StartObject(1)
-        builder.PrependUOffsetTRelativeSlot(0, target, 0)
+        builder.PrependUOffsetTRelativeSlot(ONLY_FIELD, target, 0)
         return kind
     builder.StartObject(1)
     match value:
         case None:
-            return 1
+            return VkValueKind.NULL
         case bool():
-            builder.PrependBoolSlot(0, value, False)
-            return 4
+            builder.PrependBoolSlot(ONLY_FIELD, value, False)
+            return VkValueKind.BOOL
         case int():
-            builder.PrependInt64Slot(0, value, 0)
-            return 2
+            builder.PrependInt64Slot(ONLY_FIELD, value, 0)
+            return VkValueKind.INT
         case float():
             # No default, or -0.0 would equal it and lose its sign.
-            builder.PrependFloat64Slot(0, value, None)
-            return 3
+            builder.PrependFloat64Slot(ONLY_FIELD, value, None)
+            return VkValueKind.DOUBLE
         case SymInt():
-            builder.PrependInt32Slot(0, value.value, 0)
-            return 11
+            builder.PrependInt32Slot(ONLY_FIELD, value.value, 0)
+            return VkValueKind.SYM_INT
     raise TypeError(f"a Vulkan graph cannot hold a {type(value).__name__}")
