@@ -34,17 +34,17 @@ class Operation:
     pieces: list[str] = field(default_factory=list)
     """The operator of each node that it was decomposed into, and that gives a tensor."""
     checksum: int | None = None
-    """Of its parameters, if they were folded into another module's call."""
+    """The checksum of its parameters, if they were folded into another module's call."""
 
 
 @dataclass
 class DelegateInfo:
     digest: str
-    """Of the delegate's blob."""
+    """The SHA256 of the delegate's blob."""
     outline: str
-    """Of the graph's wiring alone, which still finds a delegate whose blob was edited."""
+    """A digest of the graph's wiring alone, which still finds a delegate whose blob was edited."""
     handles: list[list[int]] = field(default_factory=list)
-    """By call. The first is that of the operation which the call is named after."""
+    """The debug handles of each call. The first is that of the operation it is named after."""
     values: list[list[int]] = field(default_factory=list)
     """A value's index, then the handle and the piece whose result it equals."""
 
@@ -102,9 +102,9 @@ class MethodDebug:
     """What a file's debug objects say about one method. Empty for a stripped or stock file."""
 
     operations: dict[int, Operation] = field(default_factory=dict)
-    """By handle."""
+    """The operations by debug handle."""
     delegates: dict[int, DelegateInfo] = field(default_factory=dict)
-    """By the position of the instruction that calls it: equal partitions share one delegate."""
+    """Keyed by the position of the calling instruction, since equal partitions share a delegate."""
     quantize: str | None = None
     group_size: int | None = None
 
@@ -146,7 +146,7 @@ def read_debug(model: Model, method: pte.PteMethod) -> MethodDebug:
 
 
 def layer_of(model: Model, method: pte.PteMethod, delegate: int, call: int) -> str:
-    """Such as "layer 'mlp.0' (model.py:12)"; empty if the file does not say."""
+    """Where a call came from, such as "layer 'mlp.0' (model.py:12)"; empty if it is unknown."""
     try:
         debug = read_debug(model, method)
     except VkpteError:

@@ -42,7 +42,7 @@ class Model:
         self._stamps: dict[ByteRange, Hashable] = {}
         self.data_files: list[PtdFile] = []
         self.graphs: dict[ByteRange, DelegateGraph] = {}
-        """By the delegate's blob, for the Vulkan delegates only."""
+        """The graph of each Vulkan delegate, keyed by its blob."""
         self.needed: dict[str, int] = {}
         """Every key that the program refers to, with the least size that it must have."""
         try:
@@ -72,11 +72,11 @@ class Model:
 
     @property
     def inline_bytes(self) -> int:
-        """Of the constants that lie inside the delegates' blobs."""
+        """The size of the constants that lie inside the delegates' blobs."""
         return sum(source.inline.size for source in self.graphs.values())
 
     def delegate_blobs(self, method: pte.PteMethod) -> dict[int, ByteRange]:
-        """Of the method's Vulkan delegates, by the position of each instruction that runs one."""
+        """The method's Vulkan delegate blobs, by the position of the calling instruction."""
         return {
             position: blob
             for position, step in enumerate(method.instructions)
@@ -85,7 +85,7 @@ class Model:
         }
 
     def conditions(self, method: pte.PteMethod) -> list[str]:
-        """On the sizes of the method's inputs."""
+        """The conditions on the sizes of the method's inputs."""
         if info := self.metadata.methods.get(method.name):
             return info.conditions
         blobs = dict.fromkeys(self.delegate_blobs(method).values())
@@ -207,7 +207,7 @@ class Model:
         if not self.missing():
             return
         for candidate in sorted(set(path.parent.glob("*.ptd")) - set(named)):
-            # Only a digest proves that a stranger's blob is the right one: another model's
+            # Only a digest proves that a blob in an unlisted file is the right one: another model's
             # "linear.weight" would load, and answer wrongly.
             wanted = [
                 key

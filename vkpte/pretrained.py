@@ -61,7 +61,7 @@ def trial_load(source: str) -> tuple[Any, dict[str, Any]]:
 
 
 def missing_weights(source: str, loading_info: dict[str, Any]) -> str:
-    """Empty if there are none. transformers fills them at random, and its warning is silenced."""
+    """A message on the weights that the checkpoint lacks, or "". transformers makes them random."""
     missing = sorted(loading_info["missing_keys"])
     return (
         f"{source}: the checkpoint lacks {len(missing)} weights, as {missing[0]!r}"
@@ -77,7 +77,7 @@ def unused_keys(model: Any, loading_info: dict[str, Any]) -> list[str]:
 
 
 def unused_weights(source: str, model: Any, loading_info: dict[str, Any]) -> str:
-    """Empty if there are none."""
+    """A message on the checkpoint's weights that the model does not use, or "" if it uses all."""
     if not (unused := unused_keys(model, loading_info)):
         return ""
     return (
@@ -96,7 +96,7 @@ def local_file(source: str, name: str) -> Path | None:
 
 
 def files_of(source: str, patterns: Iterable[str]) -> list[Path]:
-    """Of a model from Hugging Face, only the files that a load has downloaded."""
+    """The checkpoint's matching files. From Hugging Face, only those that are downloaded count."""
     folder = _folder(source)
     return [path for each in patterns for path in sorted(folder.glob(each))] if folder else []
 

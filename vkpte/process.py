@@ -16,7 +16,7 @@ class _Stopped(BaseException):
 
 
 class Signals:
-    """Ctrl-C, SIGTERM and SIGHUP end the process at once, but inside `unwinding()`."""
+    """Ctrl-C, SIGTERM and SIGHUP end the process at once, except inside `unwinding()`."""
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -61,7 +61,7 @@ class Signals:
             signal.signal(number, signal.SIG_DFL)
 
     def _resend(self) -> None:
-        """So that the parent sees what ended the process."""
+        """Raise the signal again, so that the parent sees what ended the process."""
         if self._received is not None:
             signal.raise_signal(self._received)
 
@@ -94,7 +94,7 @@ def _address_limit() -> int | None:
 
 
 def prepare_streams() -> None:
-    """Input is UTF-8 text, and no name is too foreign to print."""
+    """Read input as UTF-8, and escape the characters that the output cannot encode."""
     # A closed descriptor's number would go to the next file that is opened, and with it whatever
     # a driver prints. Standard output's stand-in is read-only, so that a lost result is an error.
     for name, mode, flags in (

@@ -54,7 +54,7 @@ class VkpteBackend(BackendDetails):
 
 
 class BackendId(str):
-    """Is written as "VulkanBackend", but compares as our class's name.
+    """An id that is written as "VulkanBackend", but compares equal to our backend class's name.
 
     ExecuTorch finds a backend by comparing the id with class names, and the stock backend's class
     is called VulkanBackend. Sharing that name would let import order decide who compiles.
@@ -76,7 +76,7 @@ class BackendId(str):
 def _compile_all(
     jobs: Sequence[tuple[ExportedProgram, list[CompileSpec], str | None]],
 ) -> list[PreprocessResult]:
-    """Together, since a buffer that one method mutates is state in those that only read it, too."""
+    """All methods at once, because a buffer that one mutates is state in the others too."""
     refuse_overlaps((method or "forward", program) for program, _, method in jobs)
     signatures = [read_signature(program) for program, _, _ in jobs]
     findings = [Findings.from_specs(specs) for _, specs, _ in jobs]

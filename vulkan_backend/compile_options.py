@@ -1,4 +1,4 @@
-"""The arguments of ExecuTorch's own `VulkanPartitioner`, in our terms."""
+"""Translate the arguments of ExecuTorch's own `VulkanPartitioner` into our options."""
 
 import functools
 from collections.abc import Iterable, Mapping

@@ -235,7 +235,7 @@ def _partitions(lowered: Mapping[str, Lowered]) -> list[Compiled]:
 
 
 def _destination(what: str, given: Any) -> Path:
-    """Checked first, because tracing may take minutes."""
+    """Check an output path before tracing, which may take minutes."""
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"{what} is a {type(given).__name__}; give a file path")
     path = Path(given)
@@ -255,7 +255,7 @@ def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:
 
 
 def _suspects(calls: list[CpuOperator]) -> str:
-    """ExecuTorch's errors name no node, but only a CPU call can be their cause."""
+    """Name the CPU calls for an error message. ExecuTorch names none, but one must be the cause."""
     places = (f"{call.operator} in '{call.layer or call.method}'" for call in calls)
     named = list(dict.fromkeys(places))[:4]
     return f", which calls {', '.join(named)}" if named else ""

@@ -68,7 +68,7 @@ def half_notes(
 
 
 def _large_weights(partitions: Sequence[Compiled]) -> list[IrTensor]:
-    """The model's own, so without the scales that quantisation has made of them."""
+    """The model's large weights that are not quantised."""
     inputs = {
         value: None
         for part in partitions

@@ -14,7 +14,7 @@ from typing import Any
 from serialization.limits import MAX_CONDITION_LENGTH
 
 GRAPH_PREFIX = "vkpte.condition:"
-"""A file with no metadata holds its conditions among a delegate's values, behind this."""
+"""A file with no metadata holds its conditions as a delegate's strings, with this prefix."""
 
 Size = tuple[int, int]
 """An input's position, and one of its axes."""
@@ -74,7 +74,7 @@ class Condition:
 
 
 def in_names(text: str, inputs: Sequence[str]) -> str:
-    """As the model's author would write it: `x.shape[1] % 4 == 0`."""
+    """The condition as the model's author would write it: `x.shape[1] % 4 == 0`."""
 
     def name(match: re.Match[str]) -> str:
         position, axis = _size(match)

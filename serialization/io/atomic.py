@@ -61,7 +61,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
 
 
 def check_target(path: Path) -> None:
-    """For the start of long work, whose result would otherwise be lost to a wrong path."""
+    """Raise if `path` cannot be written. Call it before long work, whose result would be lost."""
     if path.is_dir():
         raise FileError(f"{path}: cannot write: it is a folder")
     if not path.parent.is_dir():

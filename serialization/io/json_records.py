@@ -1,4 +1,4 @@
-"""Dataclasses from parsed JSON that may be anyone's."""
+"""Build dataclasses from parsed JSON, which is not trusted."""
 
 import dataclasses
 import types

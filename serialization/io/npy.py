@@ -11,7 +11,7 @@ DAMAGE = (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def storable(array: np.ndarray) -> np.ndarray:
-    """.npy has no bfloat16, whose values float32 holds exactly, and no None."""
+    """The array in a form that .npy can hold: bfloat16 as float32, and None as an empty array."""
     if array.dtype == object:
         return np.empty(0)
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)

@@ -45,7 +45,7 @@ class PtdFile:
 
 
 def is_ptd(path: Path) -> bool:
-    """By its identifier, or by its name if that is neither format's."""
+    """Whether the file is a .ptd by its identifier, or by its name if that is unknown."""
     with contextlib.closing(ByteRange.open(path)) as file:
         identifier = file.slice(0, min(file.size, 8)).read()[4:6]
     return identifier == b"FT" or (identifier != b"ET" and path.suffix == ".ptd")

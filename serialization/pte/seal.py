@@ -1,4 +1,4 @@
-"""The digests of all that a .pte's keys do not vouch for. They follow its header.
+"""The seal: digests, after a .pte's header, of the bytes that no SHA256 key covers.
 
 The structure is checked when the file is opened. Constants without a SHA256 key, which may be
 large, have a digest of their own that is checked when the first of them is read. The metadata also

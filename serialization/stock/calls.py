@@ -20,7 +20,7 @@ from serialization.vk.graph import (
 )
 
 GUARDED = "vkpte.guarded"
-"""As a graph's last value, it says that other calls make up for each call's small differences."""
+"""A graph whose last value is this string has calls that correct the runtime's inexact kernels."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def judge(name: str, args: Sequence[Any], resized: bool) -> Fault | None:
         rules.sort(key=lambda rule: not rule.stops)
         return next((Fault(r.reason, r.stops) for r in rules if r.applies(*args)), None)
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
-        # The file may be anyone's, so an argument may be anything.
+        # The file is not trusted, so an argument may have any type.
         return Fault("its arguments do not fit the operator's schema")
 
 

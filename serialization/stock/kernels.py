@@ -1,6 +1,6 @@
 """The forms in which ExecuTorch's C++ runtime computes each of its operators correctly.
 
-Every line is a fact about that runtime at `stock_operators.REVISION`: a shader that exists only
+Every line is a fact about that runtime at `operators.REVISION`: a shader that exists only
 for some dtypes, an argument that it ignores, or a case in which it answers wrongly.
 """
 

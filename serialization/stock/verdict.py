@@ -108,7 +108,7 @@ def _graph_faults(graph: VkGraph, resized: bool) -> Iterator[tuple[str, Fault]]:
         name = canonical_name(call.name)
         fault = judge(name, operands(graph, call), resized)
         if name != call.name:
-            # The name stops the runtime. The form says why it was given that name.
+            # The prefix stops the runtime. The fault, if any, explains why export added the prefix.
             yield call.name, Fault(fault.reason if fault else "only vkpte's runtime has this form")
         elif fault and (fault.stops or graph.values[-1] != GUARDED):
             yield call.name, fault

@@ -13,7 +13,7 @@ DEFAULT_TAG = 255
 """The storage or layout tag that leaves the choice to the runtime."""
 
 CHECKS_HALVES = "vkpte.checks_halves"
-"""As a value of a graph, it says that a half whose staging type is float32 must not overflow."""
+"""A graph with this string among its values treats an overflow of a narrowed tensor as an error."""
 
 
 class VkDataType(IntEnum):

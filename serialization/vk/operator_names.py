@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 PREFIX = "vkpte."
-"""Before an operator's name, it makes the C++ runtime refuse the file. Ours ignores it."""
+"""This prefix on an operator's name makes the C++ runtime refuse the file. Ours ignores it."""
 
 # Calls that only declare a constant or a buffer.
 PREPACK = "et_vk.prepack.default"
@@ -20,7 +20,7 @@ def overloads(entries: str, default: str = "default") -> Iterator[tuple[str, str
 
 
 def full_names(entries: str) -> list[str]:
-    """The same, as a graph has them. A name without a namespace is ATen's."""
+    """The entries as full names, such as "aten.add.Tensor". The default namespace is ATen's."""
     return [f"{'aten.' * ('.' not in base)}{base}.{kind}" for base, kind in overloads(entries)]
 
 

@@ -119,7 +119,7 @@ def _tensor(table: Table) -> VkTensor:
 
 
 def _check_lists(reader: Reader, values: list[VkValue]) -> None:
-    """Afterwards a list can be expanded by plain recursion: it is shallow, finite and small."""
+    """Check that every list is shallow, finite and small, so that plain recursion can expand it."""
     lists = {i: value.items for i, value in enumerate(values) if isinstance(value, ValueList)}
     for items in lists.values():
         reader.check_indices(items, len(values), "a list")

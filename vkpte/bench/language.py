@@ -135,7 +135,7 @@ def _feed(peer: RunnerProcess, ids: list[int], start: int) -> tuple[float, np.nd
 
 
 def _time_stock(peer: RunnerProcess, ids: list[int]) -> Sample:
-    """It is charged for the model alone, and not for sampling or text."""
+    """Time the C++ runtime's model calls alone, without sampling or decoding text."""
     prefill, decode = _feed(peer, ids, 0)[0], 0.0
     for step in range(STEPS):
         decode += _feed(peer, [ids[step]], len(ids) + step)[0]
@@ -173,7 +173,7 @@ def _time_eager(model: Any, ids: list[int]) -> Sample:
 def _interleave(
     turns: dict[str, Callable[[], Sample]], runs: int, progress: Callable[[int, int], None]
 ) -> dict[str, Sample]:
-    """Medians, after one turn each to warm up."""
+    """Run each in turn, and return the medians of all but the first round, which warms up."""
     samples: dict[str, list[Sample]] = {kind: [] for kind in turns}
     for kind, sample in take_turns(turns, 1 + runs, progress):
         samples[kind].append(sample)

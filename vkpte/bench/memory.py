@@ -23,7 +23,7 @@ MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "mlp-160x2048")
 _TRIVIAL = "mlp-1x8"
 _MLP_BUDGET = 64 * 2**20
 _LLAMA_BUDGET = 512 * 2**20
-# The baselines hold a second copy of the weights, and a third's room is left for the machine.
+# The baselines hold two copies of the weights, and as much again is left free for the machine.
 _BASELINE_COPIES = 3
 
 

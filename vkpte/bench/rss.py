@@ -29,7 +29,7 @@ def reset_peak() -> int:
 
 
 def _status(pid: int | str, field: str) -> int:
-    """0 for a process that is exiting."""
+    """One field of the process's status in bytes, or 0 if the process is exiting."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     except OSError as error:

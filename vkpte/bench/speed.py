@@ -128,7 +128,7 @@ def _interleave(
     runs: int,
     progress: Callable[[int, int], None],
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Every answer is checked, those of the warm-up too."""
+    """Each runtime's times and its largest error. The warm-up's answers are checked too."""
     times: dict[str, list[float]] = {runtime: [] for runtime in runtimes}
     errors = dict.fromkeys(runtimes, 0.0)
     for runtime, (seconds, outputs) in take_turns(runtimes, _WARM_UP_RUNS + runs, progress):
@@ -140,7 +140,7 @@ def _interleave(
 def take_turns(
     runs: Mapping[str, Callable[[], Result]], rounds: int, progress: Callable[[int, int], None]
 ) -> Iterator[tuple[str, Result]]:
-    """Taking turns spreads the machine's drift over all."""
+    """Run each in turn, so that a change in the machine's speed affects all of them alike."""
     for done in range(1, rounds + 1):
         for name, run in runs.items():
             time.sleep(PAUSE_S)

@@ -29,7 +29,7 @@ def causal_config(source: str) -> Any:
 
 
 def load_model(source: str) -> Any:
-    """In the checkpoint's own dtype."""
+    """Load the model in the checkpoint's own dtype."""
     generation = _generation_config(source)
     with loading(source) as transformers:
         model, found = transformers.AutoModelForCausalLM.from_pretrained(

@@ -34,7 +34,7 @@ def generation_objects(
 
 
 def _try_template(source: bytes, variables: Mapping[str, str]) -> list[str]:
-    """The file still takes raw prompts, so a template that fails is no error."""
+    """A note if the chat template fails. That is no error, as the file still takes raw prompts."""
     try:
         with contextlib.closing(ChatTemplate(source, variables, "given a greeting")) as template:
             template.render([{"role": "user", "content": "Hello"}])

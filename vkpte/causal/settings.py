@@ -75,7 +75,7 @@ def read_settings(model: Any, tokenizer: Any, context: int) -> tuple[Settings, l
 
 
 def _stored(field: str, value: Any) -> Any:
-    """In the one form that the file has for it, of the several that transformers takes."""
+    """The value in the one form that the file stores, of the several that transformers takes."""
     value = _plain(value)
     if field in ("stop_tokens", "forced_bos_token_id", "forced_eos_token_id", "stop_strings"):
         return value if isinstance(value, list) else [value]

@@ -33,7 +33,7 @@ class _Unchecked(Exception):
 
 
 class Check:
-    """Made before the export, so that nothing which export does can reach the model's answers."""
+    """Checks a file. It runs the model before the export, so that export cannot affect that run."""
 
     def __init__(self, reference: CheckReference, options: Options) -> None:
         self._reference: CheckReference | None = reference
@@ -129,7 +129,7 @@ def _require_same(first: Answers, second: Answers) -> None:
 
 
 def _budget(weights: list[StoredWeight]) -> int | None:
-    """A large file streams its weights. One operator's must fit, and its scales in an eighth."""
+    """The budget for checking a large file: twice any weight, and eight times any scales."""
     quantised = {name for weight in weights if is_codes(weight) for name in weight.names}
     needs = (
         weight.size * (8 if quantised.intersection(weight.names) and not is_codes(weight) else 2)

@@ -29,7 +29,7 @@ class CheckCall:
     label: str = ""
     """What to call its outputs in a message, if not by their names."""
     may_be_refused: bool = False
-    """Its sizes are ours to choose, and tracing may have ruled them out."""
+    """The file may refuse this call, because we chose its sizes and tracing may rule them out."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class CheckReference:
     answers: Callable[[], list[Any]]
     """Runs the model itself, and gives what it returns for each call."""
     weights: Mapping[str, Any]
-    """By the names that the file knows them under."""
+    """The model's weights, by the names that they have in the file."""
     precision: str = "fp32"
-    """The coarsest that the model computes in."""
+    """The coarsest precision that the model computes in."""
     is_causal: bool = False
     """Its file computes in float32 whatever the weights' type, and gives logits."""
     breaks_ties: bool = False
@@ -131,7 +131,7 @@ def _copy(values: Any) -> Any:
 
 @contextlib.contextmanager
 def _restoring(state: list[torch.Tensor]) -> Iterator[None]:
-    """The file starts from the values that the buffers have at export."""
+    """Restore the buffers afterwards, because the file starts from their values at export."""
     saved = _copy(state)
     try:
         yield
@@ -142,7 +142,7 @@ def _restoring(state: list[torch.Tensor]) -> Iterator[None]:
 
 
 def _made_up(program: ExportedProgram) -> Any:
-    """At the traced sizes. Integers are 0, the one index that is always in range."""
+    """Random inputs at the traced sizes. Integers are 0, the one index that is always in range."""
     random = torch.Generator().manual_seed(0)
 
     def like(example: Any) -> Any:

@@ -15,7 +15,7 @@ from vulkan_backend.quantise.blocks import dequantised_matrix
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.
 _MATRICES = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "__matmul__": 1}
-# Of a row's largest magnitude, how far rounding can move a weight: half a step, or for int4 the
+# How far rounding can move a weight, as a share of its row's peak: half a step, or for int4 the
 # whole step by which its positive side is short.
 _STEPS = {"int8": 1 / 254, "int4": 1 / 8}
 
@@ -89,7 +89,7 @@ class Rounding:
         )
 
     def name_of(self, weight: torch.Tensor) -> str | None:
-        """None unless this is a view of a weight that the file has quantised."""
+        """The name of the quantised weight that this tensor is a view of, or None."""
         names = [name for name, whole in self._quantised.items() if _is_part(weight, whole)]
         self.seen.update(names)
         return names[0] if names else None

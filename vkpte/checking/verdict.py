@@ -13,10 +13,10 @@ class Verdict:
     device: str | None = None
     inputs: str | None = None
     gap: float | None = None
-    """To the untouched model."""
+    """The gap to the original model."""
     tolerance: float | None = None
     gap_after_rounding: float | None = None
-    """To the model with the file's quantised weights. Where there is one, it is the one judged."""
+    """The gap to the model with the file's quantised weights. If it is set, it decides."""
 
     def __str__(self) -> str:
         if not self.checked:

@@ -30,7 +30,7 @@ def size_option(text: str) -> typer.models.OptionInfo:
 
 
 def check_writable(targets: Iterable[Path | None], sources: Iterable[Path | str]) -> None:
-    """Called before the work, so that its result is not lost, and replaces no other file in use."""
+    """Raise, before the work starts, if a target cannot be written or is another file in use."""
     taken = {os.path.realpath(file) for source in sources for file in _files_of(source)}
     for path in filter(None, targets):
         if os.path.realpath(path) in taken:

@@ -51,7 +51,7 @@ def align(
             # Views come and go between traces, and one is easily taken for another.
             pairs = list(_matched(_computing(old), _computing(new), _KEYS))
             if module not in parents:
-                # However a layer gets there, its last operation gives its output.
+                # A layer's last operation gives its output, even if the earlier ones differ.
                 pairs = [pair for pair in pairs if pair[1] is not new[-1]] + [(old[-1], new[-1])]
         found |= {a.handle: b for a, b in pairs}
     return found

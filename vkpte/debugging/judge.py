@@ -1,7 +1,7 @@
 """Runs the subject and the reference in step, and decides which operators diverge.
 
-Each kind of error takes a run of both: accumulated and own, with each call apart and then fused as
-shipped. Apart, a residual cannot hide a layer's error; fused, the kernels are the ones in use.
+Accumulated errors and each call's own errors take one run each, first unfused and then fused.
+Unfused, a residual cannot hide a layer's error. Fused, the kernels are those of a normal run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -273,12 +273,12 @@ def _worse(old: Error | None, new: Error) -> Error:
 
 
 def _distinct(calls: Sequence[Call]) -> list[Call]:
-    """One for each precision and, of the quantised, each operation; the list must stay short."""
+    """Shorten the list to one call for each precision, and the last few quantised calls."""
     return list({(c.half, c.quantised, c.quantised and c.index): c for c in calls}.values())[-8:]
 
 
 def _stored(values: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """What overflows is held at the limit, so that later operators still have numbers to check."""
+    """`values` in the dtype of `like`. Overflows are clamped, so later calls can be checked."""
     if like.dtype == np.float16 and values.dtype != np.float16:
         most, wide = float(np.finfo(np.float16).max), values.astype(np.float32, copy=False)
         values = np.where(np.isinf(wide), wide, np.clip(wide, -most, most))

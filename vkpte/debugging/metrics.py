@@ -21,7 +21,7 @@ class Error:
     cosine: float
     nans: int
     infinities: int
-    """Both counts are of the device's result."""
+    """`nans` and `infinities` count the elements of the device's result."""
     stray: int
     """Elements that are NaN or infinite on one side, and not the same on the other."""
     peak: float
@@ -33,7 +33,7 @@ class Error:
         return math.inf if self.stray else math.pow(10, min(-self.snr_db / 20, 300))
 
     def exceeds(self, tolerance: float, floor: float = 0.0) -> bool:
-        """A few wrong elements count too. Errors up to `floor` never do."""
+        """Whether the error is above `floor` and too large, overall or in a few elements."""
         spread = self.relative > tolerance and math.sqrt(self.mse) > floor
         return bool(self.stray) or spread or self.max_error > 10 * (tolerance * self.peak + floor)
 

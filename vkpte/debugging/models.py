@@ -57,7 +57,7 @@ def _reference(name: str, model: Any, subject: Subject, structure: Any) -> Eager
 
 
 def _arguments(model: Any, inputs: dict[str, Any], structure: Any) -> Any:
-    """By name where the module knows the names, since it may take others in between."""
+    """The inputs by name if the module has those names, as it may take others between them."""
     accepted = inspect.signature(model.forward).parameters
     named = {
         name for name, p in accepted.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)

@@ -12,7 +12,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def is_nested(inputs: Any) -> bool:
-    """A list of plain numbers is one array, not a nest."""
+    """Whether an argument is a list or dict of tensors. A list of plain numbers is one array."""
     if not isinstance(inputs, Mapping | tuple | list):
         return False
     items = inputs.values() if isinstance(inputs, Mapping) else inputs

@@ -31,7 +31,7 @@ class Pass(Protocol):
 class Reference(Protocol):
     name: str
     table: CallTable
-    """The subject's, with the reference's names for the modules."""
+    """The subject's call table, with the reference's names for the modules."""
     can_follow: bool
     """Whether `Pass.replace` has an effect."""
     notes: list[str]

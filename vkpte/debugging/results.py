@@ -23,9 +23,9 @@ class Row:
     precision: str = "fp32"
     shape: tuple[int, ...] = ()
     accumulated: Error | None = None
-    """With the errors of everything before it."""
+    """The error including that of everything before it."""
     own: Error | None = None
-    """With the same inputs on both sides. None if neither side can be given the other's."""
+    """The error with the same inputs on both sides. None if neither side can take the other's."""
     reason: str = ""
     """Why it counts as diverging, if it does."""
 

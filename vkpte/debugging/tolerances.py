@@ -3,22 +3,22 @@
 from collections.abc import Iterable
 
 OWN = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "int4": 0.5}
-"""For one operator, from the finest precision to the coarsest."""
+"""The tolerance for one operator, from the finest precision to the coarsest."""
 
 OUTPUTS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.15, "int8": 0.3, "int4": 0.9}
-"""For a whole method."""
+"""The tolerance for the outputs of a whole method."""
 
 OUTPUT_FLOOR = 1e-6
-"""An output that should be zero is only rounding noise, on both sides."""
+"""Errors below this never count, because an output that should be zero is only rounding noise."""
 
 HALF_STEP = 2.0**-24
-"""Between the smallest float16 numbers."""
+"""The distance between the smallest float16 numbers."""
 
 GROWTH = 10
 """Where an operator's own error is unknown: how much it may amplify that of its inputs."""
 
 CANCELLATION = 2e-6
-"""Of its input's largest magnitude, what a sum may be off by however small its result."""
+"""How far off a sum may be however small its result, as a share of its input's peak."""
 
 
 def coarsest(precisions: Iterable[str]) -> str:

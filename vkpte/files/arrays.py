@@ -49,7 +49,7 @@ def split_item(item: str) -> tuple[str, str]:
 def read_arguments(
     program: Program, method: str, items: Sequence[str], file: Path | None = None
 ) -> Sequence[Any]:
-    """The same, in the order in which the method takes them. Errors name the program's `file`."""
+    """Read the inputs, in the order in which the method takes them. Errors name `file`."""
     label = f"{file}: method {method!r}" if file else f"the method {method!r}"
     return arrange(program.signature(method).inputs, *read_inputs(items), label)
 
@@ -90,7 +90,7 @@ def _not_arrays(path: str) -> FormatError:
 
 
 def check_destination(path: Path, count: int) -> None:
-    """Called before a run, so that its result is not lost to a wrong name."""
+    """Raise, before a run, if its `count` outputs cannot be written to `path`."""
     if path.suffix not in (".npy", ".npz"):
         raise InputError(f"{path}: the output's name must end in .npz or .npy")
     if path.suffix == ".npy" and count != 1:

@@ -15,7 +15,7 @@ _KINDS = {b"ET": ".pte", b"FT": ".ptd"}
 
 
 def check_kind(target: Path, kind: str | None) -> None:
-    """A .pte or .ptd file, whatever its name, gives way only to another of its own kind."""
+    """Raise if `target` is a .pte or .ptd file, whatever its name, and not of this `kind`."""
     check_target(target)
     if not (target.is_file() and os.access(target, os.R_OK)):
         return

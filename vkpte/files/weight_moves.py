@@ -82,7 +82,7 @@ def split(
 def _weights_to_rewrite(model: Model, output: Path) -> list[StoredWeight]:
     check_kind(output, ".pte")
     model.require_data()
-    model.check_constants()  # Or the new seal would vouch for old damage.
+    model.check_constants()  # Otherwise the new seal would cover old damage.
     return weights_of(model)
 
 

@@ -23,12 +23,12 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """A step is one unit wide, and the top is at 0 of 100."""
+    """A chart in which each step is one unit wide, and y runs from 0 at the top to 100."""
 
     name: str
     title: str
     ticks: list[str]
-    """From the top down."""
+    """The labels of the vertical axis, from the top down."""
     series: list[Series]
 
 

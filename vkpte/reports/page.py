@@ -40,7 +40,7 @@ class Page:
     lines: Sequence[str] = ()
     weights: Sequence[dict[str, Any]] = field(default_factory=list)
     folded: Sequence[str] = ()
-    """A line, and those that show when it is opened."""
+    """A collapsed block: its heading, and then the lines that show when it is opened."""
 
 
 def write_page(path: StrPath, page: Page) -> None:

@@ -80,7 +80,7 @@ def list_steps(
 def _working(
     table: CallTable, comparison: Comparison | None, profile: Profile | None
 ) -> list[Call]:
-    """Without the calls that only declare a constant or a buffer, or name a buffer's new value.
+    """The calls, except those that only declare a constant, a buffer or a buffer's new value.
 
     A language model has a hundred of them, each with an edge as long as the whole graph.
     """

@@ -12,7 +12,7 @@ from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 
 _SAME = 1e-4
-"""Of an output's largest value, how far two ways to compute it may round apart."""
+"""How far two ways to compute an output may round apart, as a share of its largest value."""
 
 
 @dataclass

@@ -20,7 +20,7 @@ _KINDS = {
     _AUDIO: ("AutoFeatureExtractor", MEDIA_FILES, {"input_values", "input_features"}),
 }
 _SPECIAL_TOKENS = 8
-"""Room for those that a tokenizer adds, which it cannot truncate."""
+"""Room for the special tokens that a tokenizer adds, which it cannot truncate."""
 
 
 class Preprocessors:
@@ -36,7 +36,7 @@ class Preprocessors:
                 self._load(kind, name, files)
 
     def run(self, template: Tensors, batch: int, *, padded: bool = False) -> Tensors:
-        """What they give that the model takes, with the lengths that `template` has.
+        """The preprocessors' outputs that the model takes, with the lengths that `template` has.
 
         Every row of text but the first ends in padding. With `padded`, the first does too.
         """

@@ -69,7 +69,7 @@ class _Hashed(Protocol):
 
 
 class _BlobData(FileBackedData):
-    """The store takes only bytes or files. This is a "file" that is the model's own memory."""
+    """Streams a weight from the model's memory. It poses as a file, which the store accepts."""
 
     def __init__(self, blob: _Hashed) -> None:
         self._blob, self._finalizer = blob, None
@@ -124,7 +124,7 @@ def core_decompositions() -> Any:
 
 
 class _Results:
-    """Stands for a delegate's program. ExecuTorch's passes run that only to learn its shapes."""
+    """A stand-in for a delegate's program, which ExecuTorch's passes run only for its shapes."""
 
     def __init__(self, examples: list[Any]) -> None:
         self.examples = examples
@@ -188,7 +188,7 @@ class _MemoryPlanning(MemoryPlanningPass):
 
 
 def _declare_in_rows(module: Any) -> None:
-    """A C++ kernel refuses a permuted result, or writes it in rows all the same."""
+    """Declare permuted results as row-major. A C++ kernel refuses them, or ignores their order."""
     for node in _all_nodes(module):
         for spec in tree_leaves(node.meta.get("spec")) if node.op == "call_function" else ():
             if isinstance(spec, TensorSpec) and not spec.const and _is_permuted(spec.stride):

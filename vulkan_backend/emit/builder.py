@@ -67,7 +67,7 @@ class _Builder:
         literal = self._list(arg) if isinstance(arg, list) else arg
         if isinstance(literal, _UNSTATED):
             literal = None
-        # By text, because 1 == 1.0 == True and 0.0 == -0.0.
+        # Literals are compared as text, because 1 == 1.0 == True and 0.0 == -0.0.
         key = repr(literal)
         if key not in self.indices:
             self._add(key, literal)

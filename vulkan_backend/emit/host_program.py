@@ -25,7 +25,7 @@ def host_program(
     has_cpu_operators: bool,
     data: NamedData,
 ) -> ExportedProgram:
-    """Flat inputs, flat outputs, and only the weights that CPU operators read."""
+    """A program with flat inputs and outputs, and only the weights that CPU operators read."""
     input_specs, state_dict, inputs = [], {}, {}
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     for node, spec in zip(placeholders, original.graph_signature.input_specs, strict=True):

@@ -19,7 +19,7 @@ from vulkan_backend.ir.graph import IrCall, IrTensor
 
 @dataclass
 class Provenance:
-    """Of one compiled partition."""
+    """Which of the model's nodes the calls and values of one compiled partition stand for."""
 
     digest: str
     outline: str
@@ -87,7 +87,7 @@ def _members(partition: Partition, groups: list[list[Node]]) -> list[list[Node]]
 
 
 def checksums(calls: Iterable[Node], weights: Mapping[Node, FxWeight]) -> dict[int, int]:
-    """By handle, of the float weights that the calls read. Widening one changes nothing."""
+    """A checksum by debug handle of the float weights that the calls read, taken in float32."""
     read: dict[int, dict[Node, None]] = {}
     for node in calls:
         for source in node.all_input_nodes:
@@ -134,7 +134,7 @@ def describe_method(
 
 
 def _handle(node: Node) -> int:
-    """0 if it has none."""
+    """The node's debug handle, or 0 if it has none."""
     return int(node.meta.get("debug_handle") or 0)
 
 

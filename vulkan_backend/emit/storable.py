@@ -13,7 +13,7 @@ from vulkan_backend.fx import nodes
 
 
 def refuse_unstorable(host: GraphModule) -> None:
-    """The file's reader refuses them too, but it knows no node to name."""
+    """Raise here, where the node can be named. The file's reader would refuse them too."""
     for node in (node for part in nodes.graph_modules(host) for node in part.graph.nodes):
         for value in nodes.leaves(nodes.example(node)):
             if isinstance(value, torch.Tensor) and (problem := _problem(value)):

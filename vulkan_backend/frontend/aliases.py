@@ -38,7 +38,7 @@ def refuse_overlaps(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
 
 
 def under_one_name(program: ExportedProgram) -> ExportedProgram:
-    """torch cannot functionalise a write to a tensor that has two names, so one gets every use."""
+    """Move all uses of a mutated tensor to one of its names; torch cannot functionalise two."""
     signature = read_signature(program)
     keepers: dict[Hashable, Node] = {}
     for node in _written(program, signature):
@@ -57,7 +57,7 @@ def under_one_name(program: ExportedProgram) -> ExportedProgram:
     for twin, keeper in twins.items():
         copies[twin].replace_all_uses_with(copies[keeper])
         weight = signature.weights[twin]
-        # Nothing reads it now, but it must no longer look like the other.
+        # The unused name gets a tensor of its own, so that torch no longer sees an alias.
         unread = torch.empty_like(weight.tensor)
         if isinstance(weight.tensor, torch.nn.Parameter):
             unread = torch.nn.Parameter(unread, requires_grad=False)

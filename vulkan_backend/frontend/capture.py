@@ -122,9 +122,10 @@ def _custom_objects(model: torch.nn.Module) -> list[str]:
 
 
 def _distinct(inputs: Any) -> Any:
-    """Tracing takes one tensor given twice to mean that the two inputs are always the same.
+    """Clone each example input that shares memory with an earlier one.
 
-    Given a view and its base, it makes the base's sizes dynamic.
+    Given one tensor twice, tracing assumes that the two inputs are always the same. Given a view
+    and its base, it makes the base's sizes dynamic.
     """
     seen: set[int] = set()
 

@@ -18,10 +18,10 @@ from vulkan_backend.ir.constant import chunks, identity
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
-"""Below this, a half has fewer than its 11 bits."""
+"""The smallest normal float16. Smaller numbers have fewer than 11 significant bits."""
 
 KEPT_ELEMENTS = 256
-"""Narrowing an epsilon or a table of frequencies saves nothing and costs accuracy."""
+"""Constants up to this size stay float32: narrowing them saves nothing and costs accuracy."""
 
 _HEADROOM = 16  # For inputs that are larger or smaller than the examples.
 _MAX_ERROR = 2.0**-7  # Sixteen times what rounding a result costs.
@@ -38,7 +38,7 @@ class Float32Values:
     """Nodes whose rounding error a later call would magnify."""
     weights: set[str] = field(default_factory=set)
     states: set[str] = field(default_factory=set)
-    """By the names under which methods share them."""
+    """Mutable buffers, by the names under which the methods share them."""
     problem: str = ""
     """Why the program could not be run, if it could not."""
 
@@ -46,7 +46,7 @@ class Float32Values:
 def find_float32_values(
     program: ExportedProgram, examples: Any, model: Any = None
 ) -> Float32Values:
-    """`program` is functional, and `examples` are its arguments and keyword arguments."""
+    """Run the functional `program` on `examples`, its arguments and keyword arguments."""
     found, signature = Float32Values(), read_signature(program)
     try:
         if examples is None:
@@ -115,7 +115,7 @@ def _moves_data(node: Node) -> bool:
 
 
 def _accumulates(buffer: Node, update: Node) -> bool:
-    """Whether its new value is computed from its old one, so that errors would add up."""
+    """Whether the buffer's new value is computed from its old one, so that errors add up."""
     computed: dict[Node, bool] = {buffer: False}
     for node in buffer.graph.nodes:
         if sources := [computed[source] for source in node.all_input_nodes if source in computed]:
@@ -179,7 +179,7 @@ class _Observer(Interpreter):
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Attention counts as random, for its dropout, but the GPU takes it only without."""
+    """Whether two runs agree. torch tags attention as random, but only its dropout is."""
     op, name = nodes.overload(node), nodes.operator_name(node)
     if op is None or "empty" in name:
         return False
@@ -191,7 +191,7 @@ def _is_float32(value: Any) -> bool:
 
 
 def _used(node: Node, *results: Any) -> Iterator[tuple[Any, ...]]:
-    """Side by side, the results that anything reads."""
+    """For each of the node's results that is read, its value in each of `results`."""
     if not isinstance(results[0], list | tuple):
         yield results
         return

@@ -64,8 +64,8 @@ def _input(name: str, example: Any, declared: Mapping[Any, Any]) -> InputInfo:
                 f"axis {axis} of input '{name}' was traced only for {guard}, and other sizes could "
                 "give wrong answers; declare it as a multiple, such as 4 * Dim('n', max=8)"
             )
-        # Tracing assumes that each Dim is at least 2, so as not to specialise. That makes 8 of
-        # `4 * Dim(min=1)`, and a bound of 2 may stand for any lower one.
+        # Tracing assumes that each Dim is at least 2, so it gives `4 * Dim(min=1)` a lower bound
+        # of 8. The declared bound is used instead, and a bound of 2 may stand for a lower one.
         if not sizes.is_static(size) and sizes.expression(size) in declared:
             low = min(low, int(declared[sizes.expression(size)].lower))
         lows.append(low if low > 2 or sizes.is_static(size) else 0)

@@ -39,7 +39,7 @@ def simplify(graph: Graph) -> None:
 
 
 def _needed_checks(graph: Graph) -> set[Node]:
-    """Those that bound a number which the host takes from data, such as `torch._check(n < 9)`.
+    """The checks that bound a number which comes from data, such as `torch._check(n < 9)`.
 
     ExecuTorch traces the host's program again, and cannot slice by such a number without them.
     """
@@ -96,7 +96,7 @@ def _read_from_storage_order(node: Node) -> None:
 
 
 def _select_by_tensor(node: Node) -> None:
-    """`x[i]`, for a tensor of one integer, is traced as a trip to the host for `i.item()`."""
+    """Keep `x[i]` on the GPU when `i` is a tensor. Tracing turns it into a call to `i.item()`."""
     x, dim, position = nodes.arguments(node).values()
     if getattr(position, "target", None) not in _ITEMS:
         return

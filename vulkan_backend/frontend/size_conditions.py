@@ -21,7 +21,7 @@ from vulkan_backend.compat.sizes import expression
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import user_inputs
 
-# A library asks whether an extent is 0 or 1 only in order to take a shortcut.
+# Library code asks whether a size is 0 or 1 only to take a shortcut, so such guards are dropped.
 _ABOUT_ONE = re.compile(r"((?! or | and |%|[^/]/[^/]).)* (!= \(?(0|1|-1)\)?|>= 2|> 1)")
 _TORCH_FUNCTION = re.compile(r"torch\._?sym_(\w+)")
 
@@ -44,13 +44,13 @@ class InputSizes:
                     self.guards = guards.TraceGuards(size)
         self._texts: dict[Any, str] = {}
         self.relations: list[str] = []
-        """What makes the axes agree: equal sizes for a shared Dim, a multiple for `4 * Dim`."""
+        """Conditions from the Dims: equal sizes for a shared one, a multiple for `4 * Dim`."""
         by_simplicity = sorted(self.axes.items(), key=lambda item: not item[1].is_Symbol)
         others = [(size, expr) for size, expr in by_simplicity if not self._define(size, expr)]
         self.relations += [f"{size_name(*size)} == {self.text(expr)}" for size, expr in others]
 
     def _define(self, size: Size, expr: Any) -> bool:
-        """If the axis is `scale * symbol + shift` for a new symbol, it gives that symbol."""
+        """If the axis is `scale * symbol + shift` for a new symbol, define the symbol by it."""
         shift, term = expr.as_coeff_Add()
         scale, symbol = term.as_coeff_Mul()
         if not symbol.is_Symbol or symbol in self._texts:
@@ -65,14 +65,14 @@ class InputSizes:
         return True
 
     def covers(self, expr: Any) -> bool:
-        """Whether it is about the inputs' sizes alone, and not about strides or data."""
+        """Whether `expr` is about the inputs' sizes alone, and not about strides or data."""
         return bool(expr.free_symbols) and expr.free_symbols <= self._texts.keys()
 
     def text(self, expr: Any) -> str:
         return guards.as_python(expr, self._texts)
 
     def always_holds(self, expr: Any, inputs: Sequence[InputInfo], least: int = 0) -> bool:
-        """Within the bounds that the runtime checks anyway, and for sizes of at least `least`."""
+        """Whether `expr` holds for all sizes of at least `least` within the inputs' bounds."""
         ranges = dict.fromkeys(expr.free_symbols, (least, 2**63))
         for (position, axis), symbol in self.axes.items():
             lows, highs = inputs[position].min_shape, inputs[position].max_shape
@@ -84,7 +84,7 @@ class InputSizes:
 def size_conditions(
     program: ExportedProgram, inputs: Sequence[InputInfo], branches: Iterable[Any] = ()
 ) -> list[str]:
-    """`branches` are further conditions, in the program's symbols, that must be among them."""
+    """The conditions as text. `branches` are further ones to include, in the program's symbols."""
     sizes = InputSizes(program)
     if sizes.guards is None:
         return []

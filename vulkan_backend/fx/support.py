@@ -1,4 +1,4 @@
-"""The one check that the partitioner, the exporter and the graph reader all ask."""
+"""Whether the GPU supports a call. The partitioner, the exporter and the reader all ask here."""
 
 import math
 from typing import Any

@@ -13,7 +13,7 @@ SMALL_BYTES = 1 << 16
 
 @dataclass(eq=False)
 class Constant:
-    """`function` of `sources`. A model's own tensor has no sources, and is never copied."""
+    """The result of `function` on `sources`. A model's own tensor has none, and is never copied."""
 
     function: Callable[..., torch.Tensor]
     sources: tuple["Constant", ...] = ()

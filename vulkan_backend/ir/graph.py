@@ -88,7 +88,7 @@ class IrCall:
 
 @dataclass(eq=False)
 class IrState:
-    """A mutable buffer. Reads of `value` see what it held when the partition was entered."""
+    """A mutable buffer. Reads of `value` see what it held when the partition started."""
 
     name: str
     initial: IrTensor
@@ -103,7 +103,7 @@ class IrGraph:
     calls: list[IrCall] = field(default_factory=list)
     states: list[IrState] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    """For vkpte's runtime. They are written as values that no call reads."""
+    """Messages to vkpte's runtime, which are written as string values that no call reads."""
 
     def results(self) -> list[Value]:
         """The values that outlive the graph."""

@@ -1,4 +1,4 @@
-"""One partition's way from FX nodes to a delegate blob: read, run the passes, build."""
+"""Compile one partition from FX nodes to a delegate blob: read it, run the passes, build it."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace

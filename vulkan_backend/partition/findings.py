@@ -1,4 +1,4 @@
-"""What the partitioner learns from a whole method, on its way to the backend, which sees parts."""
+"""Carries what the partitioner learns of a whole method to the backend, which sees only parts."""
 
 import json
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _KEY = "findings"
 
 
 def observe_by_source(program: ExportedProgram) -> Float32Values:
-    """By the names of the traced nodes, which still tell where ExecuTorch's own came from."""
+    """What must stay float32, named by the traced nodes, to which ExecuTorch's nodes refer back."""
     with quiet(), torch.no_grad():
         functional = decompose(program)
     found, sources = find_float32_values(functional, program.example_inputs), _sources(functional)
@@ -43,7 +43,7 @@ class Findings:
 
     @classmethod
     def of(cls, program: ExportedProgram, observed: Float32Values, options: Options) -> "Findings":
-        """`observed` is from `observe_by_source`."""
+        """The findings for one method. `observed` is the result of `observe_by_source`."""
         found = cls(size_conditions(program, list(map(InputInfo, input_names(program)))))
         if options.precision == "fp16":
             found.float32 = values = find_float32_values(program, None)

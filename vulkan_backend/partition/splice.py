@@ -21,7 +21,7 @@ from vulkan_backend.partition.stages import Stages, assign_stages, is_size, next
 
 
 class Splicer:
-    """`states` maps the buffers that the GPU owns to their updates, or to None if only read."""
+    """Cuts one graph. `states` maps each buffer that the GPU owns to its update, or to None."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor
 
 
 def fuse_cached_attention(graph: IrGraph) -> None:
-    """The kernel then stops at each position. Runs before folding, which would hide the range."""
+    """The fused kernel skips the slots past each position. This must run before folding."""
     producers = graph.producers()
     for call in graph.calls:
         if call.name != "aten.scaled_dot_product_attention.default" or call.args["is_causal"]:

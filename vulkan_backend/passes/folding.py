@@ -10,7 +10,7 @@ from serialization.errors import ExportError, first_line
 from vulkan_backend.ir.constant import SMALL_BYTES, Constant
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, is_constant, map_values
 
-# A large result is a recipe that holds all of its steps at once while it is computed.
+# Computing a large folded constant holds all of its steps in memory, so their number is limited.
 _MAX_DEPTH = 8
 
 Users = Mapping[Value, Sequence[IrCall | None]]
@@ -62,7 +62,7 @@ def _pays(call: IrCall, users: Users, known: Mapping[IrCall | None, int]) -> boo
     for source in (source for source in sources if source.nbytes > SMALL_BYTES):
         if source.constant.depth >= _MAX_DEPTH:
             return False
-        # A large weight may be replaced by what is made of it, but not joined by it.
+        # Fold only if the result replaces the large weight, so that the file does not hold both.
         if not all(user in known for user in users[source]):
             return False
         large = [known[user] for user in users[source] if known[user]]

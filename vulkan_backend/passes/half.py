@@ -31,7 +31,7 @@ from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, is_constant
 
 def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
     for state in graph.states:
-        # Decided from what all methods share, so that they agree on its dtype.
+        # This depends only on what all methods share, so they agree on the buffer's dtype.
         initial = state.initial
         narrows = initial.numel > KEPT_ELEMENTS and state.name not in seen.states
         if state.value.dtype == torch.float32 and narrows and _fits(initial):
@@ -54,7 +54,7 @@ def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
         results = _floats(call.outputs)
         if not results:
             continue
-        # A result without a name is a step towards that of the call's origin.
+        # An intermediate result has no name, and is judged by the node that it leads to.
         names = {result.node or origin.node for result in results for origin in call.origins[-1:]}
         if not seen.wide.isdisjoint(names) or _is_wide(call, wide):
             wide.update(results)

@@ -7,7 +7,7 @@ from vulkan_backend.ir.graph import IrGraph, is_constant
 
 
 def read_narrow_weights(graph: IrGraph) -> None:
-    """The kernels widen each element as they load it, which gives the same numbers."""
+    """Drop the cast. The kernels widen each element as they load it, with the same result."""
     producers = graph.producers()
     for call in graph.calls:
         if call.name not in ("aten.linear.default", "aten.embedding.default"):

@@ -87,7 +87,7 @@ def by_rows(
 
     def compute(*tensors: torch.Tensor) -> torch.Tensor:
         result = torch.empty(count, columns, dtype=dtype)
-        # Each operation is so short that threads would mostly wait, and on a busy machine for long.
+        # Each operation is so short that threads would spend most of their time waiting.
         with one_thread():
             for start in range(0, count, step):
                 result[start : start + step] = function(*(t[start : start + step] for t in tensors))
@@ -102,7 +102,7 @@ def _scales(rows: torch.Tensor, group: int, packed: bool, name: str) -> torch.Te
     extreme = torch.where(-low > high, low, high)
     if not extreme.isfinite().all():
         raise ExportError(f"weight '{name}' holds an infinity or a NaN, which cannot be quantised")
-    # Four bits reach -8 but only +7. A signed scale gives the longer side to the extreme value.
+    # Four bits hold -8 to 7. The scale takes a sign, so that the extreme value maps to -8.
     return extreme / -8 if packed else extreme.abs() / 127
 
 
@@ -112,7 +112,7 @@ def _pack(codes: torch.Tensor) -> torch.Tensor:
 
 
 def nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """A byte for each code, still raised by 8."""
+    """Unpack 4-bit codes into a byte each, which still holds the code plus 8."""
     return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
 
 

@@ -13,7 +13,7 @@ _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
 
 
 def quantise_weights(graph: IrGraph, kind: str, group_size: int) -> dict[IrTensor, Quantised]:
-    """A weight that anything else reads is left alone, since it would be stored twice."""
+    """Quantise each weight that only layers read. Any other would have to be stored twice."""
     chosen = {
         weight: quantise(weight, kind, group_size)
         for weight, users in graph.users().items()
@@ -82,7 +82,7 @@ def _embedding(call: IrCall, weight: Quantised, is_tied: bool) -> IrCall:
         "group_size": weight.group,
         "indices": call.args["indices"],
     }
-    # The stock operator wants its scales the other way round from a linear layer's.
+    # The stock embedding needs transposed scales, so it cannot share them with a linear layer.
     if is_tied or not weight.is_packed or call.output.shape[-1] % INT4_EMBEDDING_STEP:
         return IrCall("vkpte.embedding_quantized.default", args, call.outputs, call.origins)
     scales = derived(torch.t, weight.scales, dtype=torch.float32, shape=weight.scales.shape[::-1])

@@ -15,7 +15,7 @@ _VIEW = "aten.view_copy.default"
 
 
 def lower_torchao(graph: IrGraph) -> None:
-    """Runs before folding, which would turn small codes back into floats."""
+    """This must run before folding, which would turn small quantised weights back into floats."""
     users, found = graph.users(), {}
     for call in graph.calls:
         if call.name == DEQUANTISE and only_layers_read(call.output, users[call.output]):
@@ -26,9 +26,9 @@ def lower_torchao(graph: IrGraph) -> None:
 
 
 def _quantised(call: IrCall) -> Quantised | None:
-    """None if no kernel fits: the zero points must fold into codes of at most eight bits.
+    """The weight in our format, or None if its zero points do not fold into 8-bit codes.
 
-    The runtime then expands the weight on every run.
+    With None, the runtime dequantises the weight on every run.
     """
     codes, scale, zero = call.args["input"], call.args["scale"], call.args["zero_point"]
     (count, depth), (block_rows, group) = codes.shape, call.args["block_size"]

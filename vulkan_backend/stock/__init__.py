@@ -1,1 +1,1 @@
-"""Export for ExecuTorch's own C++ runtime, and the names that keep it from other files."""
+"""All that export knows of ExecuTorch's C++ runtime. `target.py` is the entry point."""

@@ -108,7 +108,7 @@ class _Legaliser:
         try:
             return rewrite(self.writer, call, self._find, self.used)
         except Refused:
-            # The partitioner counted on whatever is made of constants being one.
+            # The partitioner assumed that whatever is computed from constants is a constant too.
             for value in (*call.inputs(), *call.outputs):
                 self._fold(value)
         if is_constant(call.output):

@@ -16,7 +16,7 @@ class _Allocation:
 
 
 def plan_memory(graph: VkGraph) -> None:
-    """Inputs, outputs, weights and state keep their own. The runtime sizes each allocation."""
+    """Assign the shared allocations. Inputs, outputs, weights and state share none."""
 
     last_use = {i: at for at, call in enumerate(graph.chain) for i in graph.leaves(call.args)}
     own = {*graph.input_ids, *graph.output_ids}

@@ -15,14 +15,17 @@ from vulkan_backend.ir.graph import IrCall, IrTensor
 
 
 def prefix_own_forms(built: VkGraph, chain: Sequence[IrCall], sources: Iterable[Node]) -> None:
-    """That runtime then refuses the file at load. `sources` are the partition's FX calls."""
+    """Prefix the calls that C++ would get wrong, so that it refuses the file at load.
+
+    `sources` are the partition's FX calls.
+    """
     resizable = all(map(can_resize, sources))
     for position, (written, call) in enumerate(zip(built.chain, chain, strict=True)):
         if call.name.startswith(PREFIX):
             continue
         values = [*call.inputs(), *call.outputs]
         resized = any(not isinstance(value, IrTensor) or value.dynamic for value in values)
-        # The file says float32 for these, so the table cannot see them.
+        # The file declares bfloat16 tensors as float32, so `judge` cannot tell them apart.
         wide = any(
             isinstance(value, IrTensor) and value.dtype == torch.bfloat16 for value in values
         )
@@ -35,6 +38,6 @@ def prefix_own_forms(built: VkGraph, chain: Sequence[IrCall], sources: Iterable[
 
 
 def can_resize(node: Node) -> bool:
-    """The C++ runtime starts from the bounds, and works sizes out only when an input differs."""
+    """Whether C++ gets the result's sizes right. It assumes the bounds until an input differs."""
     tensors = (v for v in nodes.leaves(nodes.example(node)) if isinstance(v, torch.Tensor))
     return all(sizes.follows_inputs(size) for tensor in tensors for size in tensor.shape)

@@ -32,7 +32,7 @@ def place(graph: IrGraph, options: Options) -> None:
     for call in graph.calls:
         placer.add(call)
     graph.outputs = [placer.held(value, texture=False) for value in graph.outputs]
-    # All new values are in place before any old one goes, since one may be another's.
+    # One buffer's new value may be another's old one, so those are copied before any write.
     old = [state.value for state in graph.states]
     updates = [placer.held(state.update, texture=False) for state in graph.states]
     updates = [placer.copy(new, new.like()) if new in old else new for new in updates]

@@ -32,7 +32,7 @@ def can_prepack(buffer: Node) -> bool:
 
 
 def stays_in_one_partition(buffer: Node, update: Node | None, stages: Stages) -> bool:
-    """If not, the host holds the buffer, and passes it to the delegates that read it."""
+    """Whether one delegate can own the buffer. Otherwise the host holds it and passes it in."""
     if update is None or update.op != "call_function" or not can_prepack(buffer):
         return False
     touching = [update, *buffer.users]

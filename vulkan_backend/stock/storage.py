@@ -26,7 +26,7 @@ def needs_texture(name: str) -> bool:
 
 
 def takes_raw(name: str, slot: str) -> bool:
-    """Whether the operator packs this constant itself. Elementwise ones would, for every call."""
+    """Whether the operator packs this constant itself, so that it needs no prepack call."""
     return slot in "CcQ" or (slot == "E" and name in ("aten.mm.default", "aten.bmm.default"))
 
 

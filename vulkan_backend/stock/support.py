@@ -20,7 +20,7 @@ from vulkan_backend.stock.writing.writer import Refused, Writer
 
 
 def refusal(node: Node, options: Options, constants: Collection[Node] = ()) -> str | None:
-    """For a call that our own runtime takes. `constants` are the nodes known at export."""
+    """Why C++ cannot run a call that our runtime can. `constants` are the nodes known at export."""
     try:
         _try(node, options, constants)
     except Refused as reason:

@@ -9,7 +9,7 @@ import torch
 import runtime_shim
 import vulkan_backend
 
-# Well past any processor's caches.
+# This is far larger than any processor's caches.
 BYTES = 512 * 2**20
 _WIDTH = 2048
 _RUNS = 7

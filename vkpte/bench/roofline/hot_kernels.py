@@ -19,7 +19,7 @@ _HOT = 0.05
 class Ceilings:
     flops_per_second: float
     bytes_per_second: dict[str, float]
-    """By the way in which they were read. The largest is the bandwidth."""
+    """The rate of each way of reading memory. The largest is the bandwidth."""
 
     @classmethod
     def measure(cls, device: str | None) -> "Ceilings":

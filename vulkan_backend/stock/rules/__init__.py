@@ -1,4 +1,4 @@
-"""How each operator is said to the C++ runtime, by family. Importing a module registers it."""
+"""Rules that write each operator as C++ calls, by family. Importing a module registers them."""
 
 import importlib
 import pkgutil

@@ -26,7 +26,7 @@ from vulkan_backend.stock.writing.shapes import (
 )
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
-# Its kernels keep a weight in a 2D texture, whose sides phones limit to this.
+# The runtime keeps a weight in a 2D texture, and phones limit a texture's sides to this.
 _WEIGHT_EXTENT = 16384
 
 
@@ -106,7 +106,7 @@ def _output_size(w: Writer, size: Dim, layer: _Layer, at: int) -> Dim:
 
 
 def _untransposed(w: Writer, x: IrTensor, layer: _Layer) -> tuple[IrTensor, _Layer]:
-    """Zeros between the input's elements, and the kernel turned round."""
+    """The same convolution as a plain one, with zeros between the inputs and a flipped kernel."""
     axes, weight = len(layer.stride), layer.weight
     amounts: list[int] = []
     for at, stride in enumerate(layer.stride):
@@ -132,7 +132,7 @@ def _untransposed(w: Writer, x: IrTensor, layer: _Layer) -> tuple[IrTensor, _Lay
 
 
 def _as_product(w: Writer, x: IrTensor, layer: _Layer) -> IrTensor:
-    """Each output position's window becomes a row."""
+    """Convolve by a matrix product, in which each output position's window is a row."""
     axes, groups = len(layer.stride), layer.groups
     channels, inputs, *kernel = layer.weight.shape
     for at in range(axes):

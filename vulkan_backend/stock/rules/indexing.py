@@ -1,4 +1,4 @@
-"""Reading by index, and writing by it. The runtime has no scatter, so each place finds its own."""
+"""Gathers and scatters. The runtime has no scatter, so each position searches the indices."""
 
 import math
 from typing import Any
@@ -112,7 +112,7 @@ def _scatter_reduce(
     how: str,
     include_self: bool,
 ) -> IrTensor:
-    """The runtime's CPU has no kernel for this one."""
+    """This must run on the GPU, because the runtime has no CPU kernel for it."""
     others = [at for at in range(rank(x)) if at != axis % (rank(x) or 1)]
     if not rank(x) or any(x.shape[at] != index.shape[at] for at in others):
         raise Refused("it has no scatter, and the index must cover the other axes")
@@ -144,7 +144,7 @@ def _scatter_reduce(
 def _bags(
     w: Writer, table: IrTensor, indices: IrTensor, offsets: IrTensor, *args: Any
 ) -> list[Any]:
-    """The runtime's CPU has no kernel for this one either."""
+    """This must run on the GPU, because the runtime has no CPU kernel for it."""
     _, mode, _, weights, has_end, padding = args
     count, width = w.dims(indices)[0], w.dims(table)[1]
     bags = w.size("sub", w.dims(offsets)[0], int(has_end))

@@ -22,7 +22,7 @@ def _softmax(w: Writer, x: IrTensor, axis: int, _: bool) -> IrTensor:
 
 @rule("_log_softmax")
 def _log_softmax(w: Writer, x: IrTensor, axis: int, _: bool) -> IrTensor:
-    """Its own kernel gives 0 for a masked element, where PyTorch gives minus infinity."""
+    """Built from parts, because the runtime's kernel gives 0 where PyTorch gives minus infinity."""
     shifted = below_peak(w, _along_last(w, x, axis))
     result = sub(w, shifted, ar.log(w, total(w, unary(w, "exp", shifted))))
     return reshape(w, swap(w, result, axis, -1), w.dims(x))

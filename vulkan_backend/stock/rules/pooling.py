@@ -109,7 +109,7 @@ def _max_in_textures(w: Writer, x: IrTensor, geometry: Any, ceil_mode: bool) -> 
         return None
     if not w.exact:
         return result
-    # The kernel skips NaN and minus infinity. Pooled marks tell where one of those should win.
+    # The kernel skips NaN and minus infinity. Pooling a mark for each shows where they should win.
     marks = where(
         w, compare(w, "le", x, math.inf), where(w, compare(w, "gt", x, -math.inf), 1, 0, F32), 2
     )

@@ -24,7 +24,7 @@ from vulkan_backend.stock.writing.shapes import (
 )
 from vulkan_backend.stock.writing.writer import Writer, bound
 
-# So many fit a texture on every device. In a buffer, its int8 weights lose their signs.
+# This many columns fit a texture on every device. In a buffer, int8 weights lose their signs.
 _INT8_COLUMNS = 16384
 
 
@@ -33,7 +33,8 @@ def _linear_int8(w: Writer, x: IrTensor, codes: IrTensor, scales: IrTensor) -> I
     x = cast(w, x, working(w, w.result.dtype))
     *batch, depth = w.dims(x)
     height, columns = w.product(batch), codes.shape[0]
-    # It picks a tile at load, for the bound. Only the tallest tile covers any fewer rows.
+    # The runtime picks a tile height at load, from the upper bound. Only its tallest tile is right
+    # for fewer rows too, so the rows are padded to a bound that selects that tile.
     most = bound(height)
     tall = (rows for rows in range(most, most + 12) if rows % 4 == 0 and rows % 3)
     spare = next(tall) - most if w.resized and most > 1 else 0

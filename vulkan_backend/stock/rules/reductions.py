@@ -25,7 +25,7 @@ _MAX_SORTED = 1024
 
 
 def widened(w: Writer, x: IrTensor, like: IrTensor | None = None) -> IrTensor:
-    """Sums in half lose too much, whatever the options say."""
+    """`x` as float32 or int32, whatever the options say, because sums in half lose too much."""
     return cast(w, x, F32 if (like or x).dtype.is_floating_point else I32)
 
 
@@ -107,7 +107,7 @@ def _running_sum(w: Writer, x: IrTensor, axis: int, _dtype: Any) -> IrTensor:
 
 @rule("sort")
 def _sort(w: Writer, x: IrTensor, axis: int, descending: bool) -> list[IrTensor]:
-    """An element's place is the number that come before it. The runtime's CPU cannot sort."""
+    """Sort by counting the elements that precede each one. The runtime's CPU cannot sort."""
     lines = swap(w, with_an_axis(w, x), axis, -1)
     *batch, length = w.dims(lines)
     if lines.shape[-1] > _MAX_SORTED:

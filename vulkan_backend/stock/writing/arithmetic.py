@@ -40,7 +40,7 @@ def _dtype_of(*operands: Any) -> torch.dtype:
 
 
 def binary(w: Writer, name: str, left: Any, right: Any, *extra: Any, gives: Any = None) -> IrTensor:
-    """In the dtype of the first tensor."""
+    """A binary operator, computed in the dtype of the first operand that is a tensor."""
     dtype = _dtype_of(left, right)
     tensors = [as_tensor(w, operand, dtype) for operand in (left, right)]
     dims = broadcast(w, tensors)
@@ -94,7 +94,7 @@ def compare(w: Writer, name: str, left: IrTensor, right: Any) -> IrTensor:
     if name == "ne":
         return negate(w, compare(w, "eq", left, right))
     if name == "eq":
-        # Its own `eq` is true within 1e-5, and has no integer kernel.
+        # The runtime's `eq` is true within 1e-5, and has no integer kernel.
         return both(w, compare(w, "le", left, right), compare(w, "ge", left, right))
     return binary(w, f"{name}.Tensor", left, right, gives=BOOL)
 
@@ -120,7 +120,7 @@ def where(w: Writer, mask: IrTensor, chosen: Any, other: Any, dtype: Any = None)
 
 
 def keeping_nan(w: Writer, x: IrTensor, result: IrTensor) -> IrTensor:
-    """`result` of an operator that turns a NaN in `x` into a number."""
+    """Put the NaNs of `x` back into `result`, after an operator that turned them into numbers."""
     return where(w, compare(w, "le", x, math.inf), result, x) if w.exact else result
 
 

@@ -88,7 +88,7 @@ def in_halves(w: Writer, x: IrTensor, combine: Callable[..., IrTensor], neutral:
 
 
 def running_total(w: Writer, x: IrTensor, axis: int) -> IrTensor:
-    """Each round adds what lies twice as far back."""
+    """A cumulative sum in log2(n) rounds. Each round adds the elements twice as far back."""
     later = [0, 0] * (rank(x) - 1 - axis % rank(x))
     for doubling in range((x.shape[axis] - 1).bit_length()):
         x = add(w, x, pad(w, x, [*later, 2**doubling, -(2**doubling)]))
@@ -110,12 +110,12 @@ def extreme(w: Writer, side: str, x: IrTensor, sees_nan: bool = True) -> IrTenso
 
 
 def below_peak(w: Writer, x: IrTensor) -> IrTensor:
-    """`x` less each row's maximum. A NaN spoils the sum that follows, wherever it is."""
+    """`x` minus each row's maximum. NaNs need no care here, because they reach the later sum."""
     return sub(w, x, extreme(w, "max", x, sees_nan=False))
 
 
 def softmax(w: Writer, x: IrTensor) -> IrTensor:
-    """Its own kernel gives 0 where PyTorch gives NaN."""
+    """Built from parts when exact, because the runtime's kernel gives 0 where PyTorch gives NaN."""
     if rank(x) <= 4 and not w.exact:
         return w.write("aten._softmax.default", x, -1, False, dims=w.dims(x), dtype=x.dtype)
     powers = unary(w, "exp", below_peak(w, x))

@@ -1,4 +1,4 @@
-"""Moving elements about. A constant is moved at export instead."""
+"""Casts, reshapes, slices and other moves of elements. Those of a constant happen at export."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -28,7 +28,7 @@ def bound(size: Dim) -> int:
 
 
 class Writer:
-    """Equal requests give the same value, so rules need not share their work themselves."""
+    """Collects the calls. A repeated request returns the first result again."""
 
     def __init__(self, options: Options, resized: bool) -> None:
         self.options, self.resized = options, resized
@@ -67,7 +67,7 @@ class Writer:
     def attempt(
         self, name: str, *args: Any, dims: Sequence[Dim], dtype: torch.dtype
     ) -> IrTensor | None:
-        """The call, if it needs no help to be right."""
+        """Write the call if the runtime gets it right as it is; otherwise return None."""
         if self._fault(name, args, [self._tensor(dims, dtype)], strict=self.exact):
             return None
         return self.write(name, *args, dims=dims, dtype=dtype)
@@ -81,7 +81,7 @@ class Writer:
         return list(self._dims[x])
 
     def settle(self, x: IrTensor, dynamic: tuple[int, ...]) -> None:
-        """Tracing knows better which axes can change than arithmetic on sizes does."""
+        """Make the axes of `x` static that are not in `dynamic`, which tracing knows better."""
         if set(x.dynamic) - set(dynamic):
             self._dims[x] = [d if at in dynamic else bound(d) for at, d in enumerate(self.dims(x))]
             x.dynamic = tuple(axis for axis in x.dynamic if axis in dynamic)
@@ -173,5 +173,5 @@ class Writer:
 def _key(arg: Any) -> Hashable:
     if isinstance(arg, list | tuple):
         return tuple(map(_key, arg))
-    # By text, because 1 == 1.0 == True.
+    # Literals are compared as text, because 1 == 1.0 == True.
     return arg if isinstance(arg, IrTensor | Size) else repr(arg)
