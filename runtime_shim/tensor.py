@@ -75,16 +75,14 @@ INTEGER_RANGES = {BOOL: (0, 1), Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
 class Storage:
     """`size` elements somewhere on the device. A binding holds whole multiples of `granule`."""
 
-    __slots__ = ("encoding", "granule", "size")
+    __slots__ = ("bits", "encoding", "granule", "nbytes", "size")
 
     def __init__(self, encoding: Encoding, size: int, granule: int = 1) -> None:
         self.encoding = encoding
         self.size = size
         self.granule = granule
-
-    @property
-    def nbytes(self) -> int:
-        return (self.size * self.encoding.bits + 7) // 8
+        self.bits = encoding.bits
+        self.nbytes = (size * self.bits + 7) // 8
 
 
 class Scratch(Storage):
@@ -112,11 +110,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(shapes) == 1:
+        return shapes[0]
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -126,8 +126,10 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
+    """A view. Never change one: it is not frozen only because planning makes so many."""
+
     storage: Storage
     dtype: Encoding
     shape: Shape
@@ -145,13 +147,16 @@ class Tensor:
     @property
     def order(self) -> list[int]:
         """The axes from the largest stride to the smallest."""
-        return sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis]))
+        lengths = [-abs(stride) for stride in self.strides]
+        return sorted(range(len(lengths)), key=lengths.__getitem__)
 
     @property
     def is_contiguous(self) -> bool:
         return self.strided_as(dense_strides(self.shape))
 
     def strided_as(self, strides: Shape) -> bool:
+        if strides == self.strides:
+            return True
         pairs = zip(self.shape, self.strides, strides, strict=True)
         return all(size == 1 or mine == theirs for size, mine, theirs in pairs)
 
@@ -167,13 +172,13 @@ class Tensor:
 
     def axis(self, dim: int) -> int:
         """`dim` counted from the front. As in PyTorch, a scalar has an axis 0."""
-        rank = max(self.rank, 1)
+        rank = len(self.shape) or 1
         if not -rank <= dim < rank:
             raise ValueError(f"axis {dim} is out of range for shape {self.shape}")
         return dim % rank
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
-        if min(shape, default=0) < 0 or len(shape) != len(strides):
+        if (shape and min(shape) < 0) or len(shape) != len(strides):
             raise ValueError(f"{list(shape)} with strides {list(strides)} is not a shape")
         return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
@@ -233,9 +238,11 @@ class Tensor:
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def move(self, source: int, target: int) -> "Tensor":
-        order = list(range(self.rank))
-        order.insert(self.axis(target), order.pop(self.axis(source)))
-        return self.permute(order)
+        source, target = self.axis(source), self.axis(target)
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(target, shape.pop(source))
+        strides.insert(target, strides.pop(source))
+        return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset)
 
     def expand(self, shape: Sequence[int]) -> "Tensor":
         if self.shape == shape:
@@ -289,17 +296,22 @@ def positions(shape: Shape, axis: int) -> Tensor:
     return Tensor(ADDRESSES, I32, shape, tuple(int(a == axis) for a in range(len(shape))))
 
 
-def constant(value: float, dtype: Encoding, shape: Sequence[int] = ()) -> Tensor:
-    """A tensor filled with `value`, converted as PyTorch would."""
+def converted(value: float, dtype: Encoding) -> float:
+    """The number as PyTorch would convert it. Too large a float becomes infinite."""
+    if dtype == F32 and abs(value) < 1e38:
+        return float(np.float32(value))
     if dtype.is_float:
         with np.errstate(over="ignore"):
-            value = float(dtype.numpy.type(value))
-    elif dtype == BOOL:
-        value = int(bool(value))
-    elif dtype == I64:
-        value = int(value)
-    else:
-        span = 2**32 if dtype == I32 else 2**8
-        low = 0 if dtype == Encoding.U8 else -span // 2
-        value = (int(value) - low) % span + low
-    return Tensor(Formula(value), dtype, (), ()).expand(shape)
+            return float(dtype.numpy.type(value))
+    if dtype == BOOL:
+        return int(bool(value))
+    if dtype == I64:
+        return int(value)
+    span = 2**32 if dtype == I32 else 2**8
+    low = 0 if dtype == Encoding.U8 else -span // 2
+    return (int(value) - low) % span + low
+
+
+def constant(value: float, dtype: Encoding, shape: Sequence[int] = ()) -> Tensor:
+    """A tensor filled with `value`."""
+    return Tensor(Formula(converted(value, dtype)), dtype, (), ()).expand(shape)

@@ -127,7 +127,7 @@ class Capture:
         self._index, self.table, self.device = index, index.table, index.device
         self.input_names, self.output_names = index.input_names, index.output_names
         self.context = index.context
-        self.fuses = any(len(stop.calls) > 1 for stop in index.fused.stops)
+        self.fuses = bool(index.fused.stops)
 
     def stops(self, *, fused: bool) -> Iterator[Stop]:
         """Each array is read when it is asked for."""

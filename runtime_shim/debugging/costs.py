@@ -1,15 +1,13 @@
 """The arithmetic and the memory traffic that each dispatch needs at the least."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from runtime_shim.execution.resources import Resources
-from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import Axis, Formula, Tensor
+from runtime_shim.planning.launch import ShaderLaunch
+from runtime_shim.tensor import Formula, Tensor
 
-_EXACT_WORK = ("gemm", "attend")
+_TABLES = ("window", "keys", "values")
 
 
 @dataclass(frozen=True)
@@ -27,43 +25,29 @@ class Cost:
         unread = round(self.cache_bytes * (1 - max(seen)))
         return Cost(round(self.flops * sum(seen) / len(seen)), self.bytes - unread)
 
-
-class CostPlanner(Planner):
-    """Keeps a cost beside each dispatch."""
-
-    def __init__(self, resources: Resources) -> None:
-        super().__init__(resources.limits, resources.weights.piece_bytes, resources.tuned)
-        self.costs: list[Cost] = []
-
-    def dispatch(
-        self,
-        shader: str,
-        threads: int,
-        axes: Sequence[Axis],
-        operands: Mapping[str, Tensor],
-        **named: Any,
-    ) -> None:
-        super().dispatch(shader, threads, axes, operands, **named)
-        if len(self.costs) < len(self.dispatches):
-            self.costs.append(_cost(shader, threads, operands, named))
+    def part(self, fraction: float) -> "Cost":
+        return Cost(round(self.flops * fraction), round(self.bytes * fraction))
 
 
-def _cost(
-    shader: str, threads: int, operands: Mapping[str, Tensor], named: Mapping[str, Any]
-) -> Cost:
+def cost_of(launch: ShaderLaunch) -> Cost:
     """A product counts two operations for each term, and other arithmetic one for each element."""
-    sizes = {}
+    shader, operands, sizes = launch.shader, launch.operands, {}
     for name, tensor in operands.items():
-        # A gather touches one element of its table for each thread.
-        count = min(_distinct(tensor), threads) if name == "window" else _distinct(tensor)
+        # A gather or a scatter touches one element of its table for each thread.
+        is_table = name in _TABLES and shader != "sort"
+        count = min(_distinct(tensor), launch.threads) if is_table else _distinct(tensor)
         sizes[name] = count * tensor.storage.encoding.bits // 8
-    if named.get("has_residual") == 0:
-        del sizes["residual"]  # Only a stand-in, for a binding that must not be empty.
-    if shader.startswith(_EXACT_WORK) and "work" in named:
-        cache = sizes.get("key", 0) + sizes.get("value", 0)
-        return Cost(named["work"], sum(sizes.values()), cache, named.get("keys", 0))
-    moves = shader in ("take", "put") or named.get("OP") == "copy"
-    return Cost(0 if moves else max(t.count for t in operands.values()), sum(sizes.values()))
+    if "residual" in operands and operands["residual"] is operands["result"]:
+        del sizes["residual"]  # Only a stand-in, so that products share a pipeline.
+    total = sum(sizes.values())
+    if shader.startswith("gemm"):
+        return Cost(launch.work, total)
+    if shader in ("attend", "attend_lanes"):
+        return Cost(launch.work, total, sizes["key"] + sizes["value"], launch.arguments["keys"])
+    if shader in ("gather", "scatter", "cache_write"):
+        return Cost(0, total)
+    functions = sum(link.op != "copy" for link in launch.chain) + (shader not in ("map", "chain"))
+    return Cost(functions * max(tensor.count for tensor in operands.values()), total)
 
 
 def _distinct(tensor: Tensor) -> int:

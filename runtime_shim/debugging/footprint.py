@@ -10,11 +10,10 @@ from typing import Any
 from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.device.limits import Limits
 from runtime_shim.execution.segment import piece_of
-from runtime_shim.lowering.fusion import fuse
 from runtime_shim.lowering.graph import Graph
 from runtime_shim.lowering.tracing import Given, Trace, trace
 from runtime_shim.planning.arena import lay_out
-from runtime_shim.planning.planner import Planner
+from runtime_shim.planning.planner import Planner, Worklist
 from runtime_shim.tensor import Scratch
 from runtime_shim.weights.blob import Blob
 from runtime_shim.weights.state import State
@@ -48,15 +47,15 @@ class Moment:
     delegate: int
     call: int
     weights: int
-    """Those loaded so far. They stay."""
+    """The weights that have been loaded so far, which stay resident."""
     activations: int
-    """The live ones. The arena that holds them keeps its largest size."""
+    """The activations that are live. The arena that holds them keeps its largest size."""
     state: int
 
 
 @dataclass
 class Footprint:
-    """In bytes, for the method's largest inputs."""
+    """A method's device memory in bytes, for its largest inputs."""
 
     weights: int = 0
     activations: int = 0
@@ -114,14 +113,16 @@ def _size_guesses(method: pte.PteMethod) -> list[int]:
 
 
 def _largest(graph: Graph, sizes: Sequence[int], limits: Limits) -> Trace:
-    schedule, most = fuse(graph), limits.max_allocation_bytes
+    def planner() -> Planner:
+        return Planner(limits, limits.max_allocation_bytes, {}, Worklist())
+
     first, *others = itertools.islice(_inputs(graph, sizes), _MAX_GUESSES)
     try:
-        return trace(graph, schedule, first, Planner(limits, most, {}))
+        return trace(graph, first, planner())
     except VkpteError:
         for inputs in others:
             with contextlib.suppress(VkpteError):
-                return trace(graph, schedule, inputs, Planner(limits, most, {}))
+                return trace(graph, inputs, planner())
         raise
 
 
@@ -178,10 +179,10 @@ class _Counter:
                 elif isinstance(window.storage, Scratch):
                     live.add(window.storage)
             held = sum(self._rounded(storage.nbytes) for storage in live)
-            if before := moments.get(dispatch.call):
+            if before := moments.get(dispatch.calls[0]):
                 held = max(held, before.activations)
-            moments[dispatch.call] = Moment(
-                position, dispatch.call, total.weights, held, total.state
+            moments[dispatch.calls[0]] = Moment(
+                position, dispatch.calls[0], total.weights, held, total.state
             )
             live.difference_update(storage for storage in uses[at] if last_use[storage] == at)
         total.timeline += moments.values()

@@ -8,7 +8,6 @@ import numpy as np
 from runtime_shim.debugging.calls import call_table
 from runtime_shim.debugging.harness import bind
 from runtime_shim.debugging.probe import Visitor, probe
-from runtime_shim.lowering.fusion import fuse
 from runtime_shim.program import Program
 from serialization.extras.generation import METHOD, SETTINGS, Settings
 
@@ -30,7 +29,7 @@ class LiveRun:
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = [spec.name for spec in signature.outputs]
         self._program = program
-        self.fuses = any(fused.absorbed for item in delegates for fused in fuse(item.graph))
+        self.fuses = bool(delegates)
         self.context = None
         """How many tokens a language model's cache holds."""
         if SETTINGS in program.objects and method == METHOD:

@@ -3,7 +3,6 @@
 The dispatches, their layouts and the reuse of memory are those of a normal run.
 """
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.debugging.harness import harness
+from runtime_shim.debugging.pauses import pauses_of
 from runtime_shim.execution.plan import Plan
 from runtime_shim.execution.resources import Resources
 from runtime_shim.execution.segment import cut
-from runtime_shim.lowering.fusion import Fused, fuse
 from runtime_shim.lowering.graph import Graph
 from runtime_shim.lowering.tracing import Shapes, trace
 from runtime_shim.program import Program
@@ -29,7 +28,7 @@ _NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint
 class Stop:
     delegate: int
     calls: tuple[int, ...]
-    """The call that has just run, then those fused into it. None, at a delegate's inputs."""
+    """The calls that have just run as one, in order. There are none at a delegate's inputs."""
     values: Mapping[int, np.ndarray]
     """By their index in the delegate. A result that takes no memory is left out."""
 
@@ -54,15 +53,6 @@ def probe(
         return runner.outputs(inputs)
 
 
-@dataclass
-class _Step:
-    calls: tuple[int, ...]
-    results: dict[int, Tensor]
-    start: int
-    end: int
-    """Of its dispatches."""
-
-
 class _SteppedPlan(Plan):
     def __init__(
         self,
@@ -72,24 +62,9 @@ class _SteppedPlan(Plan):
         fused: bool,
         stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Any],
     ) -> None:
-        # An overflow is for the visitor to see, and no reason to stop.
-        graph = copy.copy(graph)
-        graph.checked_halves = set()
         planner = resources.planner()
-        steps = [_Step((), {}, 0, 0)]
-
-        def note(call: Fused, values: Mapping[int, Any]) -> None:
-            calls = (call.step.call, *(step.call for step in call.absorbed))
-            results = {index: values.get(index) for index in graph.leaves([call.last.output])}
-            # A buffer gets its new value only when the delegate ends.
-            results = {i: t for i, t in results.items() if i not in graph.named_states}
-            steps.append(_Step(calls, _tensors(results), steps[-1].end, len(planner.dispatches)))
-
-        super().__init__(trace(graph, fuse(graph, fused), shapes, planner, note), resources)
-        steps[0].results = _tensors(
-            dict(zip(graph.source.input_ids, self.trace.inputs, strict=True))
-        )
-        self._steps, self._stop = steps, stop
+        super().__init__(trace(graph, shapes, planner, fused=fused, detailed=True), resources)
+        self._pauses, self._stop = pauses_of(graph, self.trace), stop
         self._last_use = {
             window.storage: at
             for at, dispatch in enumerate(self.trace.dispatches)
@@ -98,15 +73,17 @@ class _SteppedPlan(Plan):
         self._last_use |= dict.fromkeys(self.trace.storages[1], len(self.trace.dispatches))
 
     def replay(self) -> None:
-        for step in self._steps:
-            self._submit(step.start, step.end)
-            held = {index: t for index, t in step.results.items() if self._holds(t, step.end)}
-            replacements = self._stop(step.calls, {i: self._fetch(t) for i, t in held.items()})
-            # A view shares the memory of a result that has had its turn.
-            if step.end > step.start or not step.calls:
-                for index, values in (replacements or {}).items():
-                    self._store(held[index], values)
-        self._submit(self._steps[-1].end, len(self.trace.dispatches))
+        done = 0
+        for pause in self._pauses:
+            self._submit(done, pause.end)
+            done = pause.end
+            held = {index: t for index, t in pause.results.items() if self._holds(t, done)}
+            replacements = self._stop(pause.calls, {i: self._fetch(t) for i, t in held.items()})
+            for index, values in (replacements or {}).items() if pause.is_new else ():
+                self._store(held[index], values)
+        self._submit(done, len(self.trace.dispatches))
+        # An overflow is for the visitor to see, and no reason to stop.
+        self._resources.status.forgive_half_overflow()
 
     def _submit(self, start: int, end: int) -> None:
         self._segments = cut(self.trace.dispatches[start:end], self._resources)
@@ -132,7 +109,3 @@ class _SteppedPlan(Plan):
         offset = tensor.span()[0] * span.itemsize
         self._resources.device.transfer.write(self._find(tensor.storage), offset, span)
         self._resources.device.queue.wait()
-
-
-def _tensors(values: Mapping[int, Any]) -> dict[int, Tensor]:
-    return {index: value for index, value in values.items() if isinstance(value, Tensor)}

@@ -43,6 +43,9 @@ class _Work:
 @dataclass
 class DispatchTime(_Work):
     shader: str
+    continues: bool = False
+    """A dispatch that serves several layers is shared out among them by the size of their results.
+    This marks each share after the first."""
 
 
 @dataclass
@@ -94,7 +97,13 @@ class Profile:
 
     @property
     def dispatches(self) -> list[DispatchTime]:
-        return [dispatch for call in self.calls for dispatch in call.dispatches]
+        """Each one whole, even if layers share it."""
+        whole: list[DispatchTime] = []
+        for share in (share for call in self.calls for share in call.dispatches):
+            if not share.continues:
+                whole.append(DispatchTime(0.0, 0, 0, share.shader))
+            whole[-1].add(share)
+        return whole
 
     @property
     def shaders(self) -> list[DispatchTime]:
@@ -181,7 +190,7 @@ def _add_kernel(samples: _Samples, position: int, name: str, seconds: float) -> 
 
 
 def _medians(runs: list[_Samples]) -> _Samples:
-    """Over the runs that took the same branches as the last."""
+    """The median times, over the runs that took the same branches as the last."""
     paths = [[(delegate, s.calls, s.shader) for delegate, s in run] for run in runs]
     alike = [run for run, path in zip(runs, paths, strict=True) if path == paths[-1]]
     return [
@@ -192,14 +201,18 @@ def _medians(runs: list[_Samples]) -> _Samples:
 
 def _by_call(samples: _Samples, table: CallTable) -> list[CallTime]:
     known, calls = table.by_place(), list[CallTime]()
-    for delegate, (indices, shader, seconds, cost) in samples:
+    for delegate, (indices, shader, seconds, cost, continues) in samples:
         if delegate == CPU:
             calls.append(CallTime(seconds, 0, 0, CPU, indices[0], shader))
             continue
         if not calls or (calls[-1].delegate, calls[-1].call) != (delegate, indices[0]):
-            first, *rest = (known[delegate, index] for index in indices)
+            first = known[delegate, indices[0]]
             place = delegate, first.index, first.operator, first.module, first.source
-            calls.append(CallTime(0.0, 0, 0, *place, [call.operator for call in rest]))
-        calls[-1].dispatches.append(DispatchTime(seconds, cost.flops, cost.bytes, shader))
+            calls.append(CallTime(0.0, 0, 0, *place))
+        if len(indices) > 1:  # Of a call's dispatches, the last one has what was fused into it.
+            calls[-1].fused = [known[delegate, index].operator for index in indices[1:]]
+        calls[-1].dispatches.append(
+            DispatchTime(seconds, cost.flops, cost.bytes, shader, continues)
+        )
         calls[-1].add(calls[-1].dispatches[-1])
     return calls

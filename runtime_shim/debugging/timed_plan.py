@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime_shim.debugging.costs import Cost, CostPlanner
+from runtime_shim.debugging.costs import Cost, cost_of
 from runtime_shim.device.timing import TimedRecording
 from runtime_shim.execution.plan import Plan, Value
 from runtime_shim.execution.resources import Resources
 from runtime_shim.execution.segment import cut
-from runtime_shim.lowering.fusion import Fused, fuse
-from runtime_shim.lowering.graph import Graph
+from runtime_shim.lowering.graph import Graph, Step
 from runtime_shim.lowering.tracing import Shapes, trace
+from runtime_shim.planning.launch import Share
 
 
 class Sample(NamedTuple):
@@ -23,6 +23,8 @@ class Sample(NamedTuple):
     shader: str
     seconds: float
     cost: Cost
+    continues: bool = False
+    """Whether it is a further share of the dispatch before it."""
 
 
 class TimedPlan(Plan):
@@ -35,10 +37,11 @@ class TimedPlan(Plan):
         shapes: Shapes,
         resources: Resources,
     ) -> None:
-        planner, schedule = CostPlanner(resources), fuse(graph)
-        super().__init__(trace(graph, schedule, shapes, planner), resources)
-        self._report, self._costs, self._graph = report, planner.costs, graph
-        self._fused = {fused.step.call: fused for fused in schedule}
+        super().__init__(trace(graph, shapes, resources.planner(), detailed=True), resources)
+        assert self.trace.details is not None
+        self._launches = self.trace.details.launches
+        self._report, self._graph = report, graph
+        self._steps = {step.call: step for step in graph.steps}
         self._seconds: list[float] = []
         adapter, dispatches = resources.device.adapter, self.trace.dispatches
         if adapter.timestamp_ns:
@@ -55,14 +58,16 @@ class TimedPlan(Plan):
         outputs = super().run(inputs, describe_call, keep_as)
         given = dict(zip(self._graph.source.input_ids, inputs, strict=True))
         samples = []
-        for item, seconds, cost in zip(
-            self.trace.dispatches, self._seconds, self._costs, strict=True
-        ):
-            fused = self._fused.get(item.call)
-            calls = (item.call, *(step.call for step in fused.absorbed)) if fused else (item.call,)
-            if cost.slots and fused:
-                cost = cost.filled_to(_positions(fused, given))
-            samples.append(Sample(calls, item.kernel.shader, seconds, cost))
+        for launch, seconds in zip(self._launches, self._seconds, strict=True):
+            cost = cost_of(launch)
+            if cost.slots:
+                cost = cost.filled_to(_positions(self._steps[launch.calls[0]], given))
+            shares = launch.shares or [Share(launch.calls, 1)]
+            for number, (calls, size) in enumerate(shares):
+                part = size / sum(share.size for share in shares)
+                samples.append(
+                    Sample(calls, launch.shader, seconds * part, cost.part(part), number > 0)
+                )
         self._report(samples)
         return outputs
 
@@ -78,8 +83,8 @@ class TimedPlan(Plan):
             self._seconds += timed or [time.perf_counter() - started]
 
 
-def _positions(fused: Fused, inputs: dict[int, Value]) -> list[int]:
+def _positions(step: Step, inputs: dict[int, Value]) -> list[int]:
     """How far a cached attention reads, where an input says so."""
-    if fused.step.name != "cached_attention.default" or fused.step.args[3] not in inputs:
+    if step.name != "cached_attention.default" or step.args[3] not in inputs:
         return []
-    return [int(position) for position in np.ravel(inputs[fused.step.args[3]])]
+    return [int(position) for position in np.ravel(inputs[step.args[3]])]

@@ -27,16 +27,18 @@ class Limits:
     """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
     max_loop: int
     """The most iterations of a shader's loops. Mesa 22 silently leaves them after 65,535 in all."""
-    max_bindings: int = 8
-    """The most storage buffers in a dispatch. Vulkan promises four; shaders need up to eight."""
+    max_bindings: int = 16
+    """The most storage buffers in a dispatch. Vulkan promises four; shaders use up to 16."""
     max_work: int = 1 << 33
-    """The most arithmetic operations in a dispatch. A larger product or attention is split."""
+    """The most arithmetic operations in a dispatch. A larger launch is split."""
     variant: str = ""
     """The matrix-product kernel to use wherever it can be."""
     staging: bool = False
     """Copy through a staging buffer even where device memory can be mapped."""
     noncoherent: bool = False
     """Flush and invalidate even where memory is coherent."""
+    unfused: bool = False
+    """Dispatch every launch by itself."""
 
     @property
     def lanes(self) -> bool:

@@ -8,10 +8,9 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.plan import Plan, Progress, Value
 from runtime_shim.execution.resources import Resources
-from runtime_shim.lowering.fusion import fuse
 from runtime_shim.lowering.graph import Graph, device_dtype, host_dtype
 from runtime_shim.lowering.tracing import Given, Shapes, Trace, trace
-from runtime_shim.planning.planner import BudgetError, Planner
+from runtime_shim.planning.planner import BudgetError
 from runtime_shim.weights.packing import narrowed
 from runtime_shim.weights.residency import PIECES_IN_BUDGET
 from serialization.errors import FormatError, InputError, VkpteError
@@ -35,7 +34,6 @@ class Delegate:
         self._peers = peers
         self._make_plan = make_plan
         self._resources = resources
-        self._schedule = fuse(graph)
         self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
         self._sizes = graph.inputs_used_as_sizes()
         values = graph.source.values
@@ -138,7 +136,7 @@ class Delegate:
 
     def _new_plan(self, shapes: Shapes) -> Plan:
         resources = self._resources
-        return Plan(trace(self.graph, self._schedule, shapes, resources.planner()), resources)
+        return Plan(trace(self.graph, shapes, resources.planner()), resources)
 
     def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
         """The smallest memory budget with which every delegate of the program can be planned.
@@ -152,8 +150,8 @@ class Delegate:
             if given is None:
                 continue
             try:
-                planner = Planner(resources.limits, piece_bytes, resources.tuned)
-                trace(delegate.graph, delegate._schedule, given, planner)
+                planner = resources.planner()._replace(piece_bytes=piece_bytes)
+                trace(delegate.graph, given, planner)
             except BudgetError as error:
                 if error.piece_bytes > piece_bytes:
                     piece_bytes = error.piece_bytes

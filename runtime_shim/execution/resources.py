@@ -11,7 +11,7 @@ from runtime_shim.execution.arena import Arena
 from runtime_shim.execution.journal import Journal
 from runtime_shim.execution.status import Status
 from runtime_shim.execution.watchdog import speed_of, submit_bound_ms
-from runtime_shim.planning.planner import Planner
+from runtime_shim.planning.planner import Planner, Worklist
 from runtime_shim.weights.residency import Residency, SharedWeights, StreamedWeights
 
 
@@ -39,7 +39,7 @@ class Resources:
         self.submits = 0
 
     def planner(self) -> Planner:
-        return Planner(self.limits, self.weights.piece_bytes, self.tuned)
+        return Planner(self.limits, self.weights.piece_bytes, self.tuned, Worklist())
 
     def submit(self, recordings: Sequence[Recording]) -> int:
         """Submit a plan's recordings together, and return the queue's ticket."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device.recording import Command, Recording
 from runtime_shim.execution.resources import Resources
-from runtime_shim.planning.planner import OPERAND_BYTES, OPERANDS_AT, Dispatch, Window
+from runtime_shim.planning.bindings import Window
+from runtime_shim.planning.encoder import OPERAND_BYTES, OPERANDS_AT, Dispatch
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.residency import Piece
 from runtime_shim.weights.weight import Weight
@@ -37,7 +38,9 @@ def cut(
     segments: list[Segment] = []
     held = 0
     for dispatch in dispatches:
-        windows = [w for w in dispatch.windows if w and isinstance(w.storage, Weight)]
+        windows = [
+            w for w in dict.fromkeys(dispatch.windows) if w and isinstance(w.storage, Weight)
+        ]
         pieces = dict.fromkeys(piece_of(window, weights.piece_bytes) for window in windows)
         size = sum(round_up(piece.size, resources.device.limits.alignment) for piece in pieces)
         seconds = resources.speed.seconds(dispatch)

@@ -9,12 +9,13 @@ from serialization.errors import InputError
 _FAILURE = struct.Struct("<4i")
 _PROGRESS = struct.Struct("<i")
 _CLEAR = bytes(_FAILURE.size + _PROGRESS.size)
+_HALF_OVERFLOW = 4
 _MESSAGES = {  # By the codes in common.glsl.
     1: "index {value} is out of range for an axis of size {limit}",
     2: "an int64 result does not fit the device's 32-bit integers",
     3: "integer division by zero",
-    4: "a result of {number:.3g} is past float16's 65,504; export again with example inputs like "
-    "these, or without precision='fp16'",
+    _HALF_OVERFLOW: "a result of {number:.3g} is past float16's 65,504; export again with "
+    "example inputs like these, or without precision='fp16'",
 }
 
 
@@ -32,6 +33,11 @@ class Status:
         """How many dispatches have run. After Ctrl-C, only the device knows."""
         self._words.invalidate()
         return int(_PROGRESS.unpack_from(self.progress.mapped)[0])
+
+    def forgive_half_overflow(self) -> None:
+        self._words.invalidate()
+        if _FAILURE.unpack_from(self.failure.mapped)[0] == _HALF_OVERFLOW:
+            self.clear()
 
     def check(self, describe_call: Callable[[int], str]) -> None:
         """Raise the first failure of a run that has ended."""

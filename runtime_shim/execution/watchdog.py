@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from serialization.errors import InputError
 
 if TYPE_CHECKING:  # `load()` imports this module even where there is no Vulkan loader.
-    from runtime_shim.planning.planner import Dispatch
+    from runtime_shim.planning.encoder import Dispatch
 
 DEFAULT_SUBMIT_MS = 400
 _VARIABLE = "VKPTE_MAX_SUBMIT_MS"
@@ -31,7 +31,7 @@ class Speed:
         """A cautious estimate: arithmetic and memory traffic are assumed not to overlap."""
         # A gather or a scatter binds a whole table, but touches only a few of its rows.
         most = _MAX_BYTES_PER_OPERATION * dispatch.work
-        traffic = sum([min(window.size, most) for window in dispatch.windows if window])
+        traffic = sum([min(window.size, most) for window in set(dispatch.windows) if window])
         return (
             self.seconds_per_dispatch
             + dispatch.work / self.operations_per_second

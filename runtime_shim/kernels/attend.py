@@ -5,6 +5,7 @@ from typing import Any
 from runtime_shim.kernels.elementwise import copy_of
 from runtime_shim.kernels.matrix import in_memory_as_float32
 from runtime_shim.kernels.splitting import Operands, shared_cuts, split
+from runtime_shim.planning.launch import WORKGROUP
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor, merged_axes
 
@@ -39,9 +40,12 @@ def attend(
     if not lanes:
         spread = 64 if planner.limits.gpu and position.count < _GPU_THREADS // 8 else 8
         parts = max(spread, -(-keys * 2 * depth // planner.limits.max_loop))
+        if parts <= WORKGROUP:
+            parts = 1 << (parts - 1).bit_length()  # A whole team, which joins its own sums.
     floats = min(_MAX_PARTIALS, planner.limits.max_binding_bytes // 16)
     most = planner.limits.max_work // (4 * keys)
-    most = most if lanes else min(most, floats // parts)
+    if parts > WORKGROUP:
+        most = min(most, floats // parts)
     for piece in split(planner, operands, shared_cuts(list(operands), rank), most):
         _dispatch(planner, piece, scale, 0 if lanes else parts)
 
@@ -58,11 +62,18 @@ def _dispatch(planner: Planner, piece: Operands, scale: float, parts: int) -> No
     shared: dict[str, Any] = {"keys": keys, "key_stride": key.strides[-2], "scale": scale}
     shared |= {"work": 4 * count * keys * depth, "DEPTH": depth, "RANK": len(axes)}
     if not parts:
-        planner.dispatch("attend_lanes", 8 * count, axes, piece, workgroup=8, count=count, **shared)
+        planner.launch("attend_lanes", 8 * count, axes, piece, workgroup=8, count=count, **shared)
         return
-    operands = {**piece, "partial": planner.empty((count, parts, depth + 2), F32)}
     threads = count * parts
-    planner.dispatch("attend", threads, axes, operands, count=threads, parts=parts, **shared)
+    shared |= {"count": threads, "parts": parts}
+    if parts <= WORKGROUP:
+        planner.launch("attend", threads, axes, piece, TEAM=parts, **shared)
+        return
+    inputs = {name: tensor for name, tensor in piece.items() if name != "result"}
+    partial = planner.empty((count, parts, depth + 2), F32)
+    planner.launch("attend", threads, axes, {**inputs, "partial": partial}, **shared)
     axes, threads = merged_axes(rows, walked[-1:]), count * depth
     sizes: dict[str, Any] = {"count": threads, "parts": parts, "depth": depth, "RANK": len(axes)}
-    planner.dispatch("attend_merge", threads, axes, operands, **sizes)
+    planner.launch(
+        "attend_merge", threads, axes, {"result": piece["result"], "partial": partial}, **sizes
+    )

@@ -2,8 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from runtime_shim.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.kernels.splitting import in_fours, shared_cuts, split, walk
+from runtime_shim.planning.chain import Chain, Link, in_registers, tensors_of
+from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import (
     BOOL,
@@ -18,15 +22,14 @@ from runtime_shim.tensor import (
     Tensor,
     broadcast_shape,
     constant,
+    converted,
 )
-from runtime_shim.weights.state import State
+from runtime_shim.weights.state import Backup, State
 
 Operand = Tensor | float
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BY_OPERANDS = {*COMPARISONS, "matches", "copy"}
 _AS_FLOATS = {"isnan", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"}
-_FAILING = {"index", "floor_divide", "trunc_divide", "fmod", "remainder"}
-_NAMES = ("result", "first", "second", "third")
 _WIDER = {
     F16: (F32,),
     BOOL: (I32, I64),
@@ -36,17 +39,47 @@ _WIDER = {
 }
 
 
+@dataclass(kw_only=True, eq=False)
+class Map(Launch):
+    """A chain of elementwise functions over operands that all have the result's shape."""
+
+    chain: Chain
+
+    @classmethod
+    def of(cls, result: Tensor, chain: Chain, **fields: Any) -> "Map":
+        inputs = {f"input{number}": tensor for number, tensor in enumerate(tensors_of(chain))}
+        return cls(operands={"result": result, **inputs}, chain=chain, **fields)
+
+    def split(self, planner: Planner) -> None:
+        result, *inputs = self.operands.values()
+        chain = in_registers(self.chain, {tensor: at for at, tensor in enumerate(inputs)})
+        can_fail = any(link.can_fail for link in chain)
+        for piece in split(planner, self.operands, shared_cuts(list(self.operands), result.rank)):
+            axes, count = walk(list(piece.values()), result.rank), piece["result"].count
+            planner.launch(
+                "map" if len(chain) == 1 else "chain",
+                count,
+                in_fours(axes),
+                piece,
+                chain=chain,
+                can_fail=can_fail,
+                work=count * 16 * len(chain),
+                count=count,
+                RANK=len(axes),
+            )
+
+
 def compute(planner: Planner, op: str, dtype: Encoding, *operands: Operand) -> Tensor:
     """A new tensor. It is laid out like an operand, so channels-last stays channels-last."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    shape = broadcast_shape((), *(tensor.shape for tensor in tensors))
-    whole = [t for t in tensors if t.shape == shape and math.prod(_real_shape(t)) == t.count]
-    result = planner.empty(shape, dtype, whole[0].order if whole else None)
+    shape = broadcast_shape(*{tensor.shape for tensor in tensors} or [()])
+    whole = next((t for t in tensors if t.shape == shape and not _is_broadcast(t)), None)
+    result = planner.empty(shape, dtype, whole.order if whole else None)
     return compute_into(planner, op, result, *operands)
 
 
 def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) -> Tensor:
-    """`op` is a case of map.comp. It works on integers if the result, or for a comparison both
+    """`op` is a case of formulas.glsl. It works on integers if the result, or for a comparison both
     operands, are integers."""
     integer = op not in _AS_FLOATS and not result.dtype.is_float
     if op in _BY_OPERANDS:
@@ -55,31 +88,23 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
         # Any 32-bit integer compares with such a number as it does with infinity.
         integer = False
         operands = tuple(math.inf * beyond if (beyond := _past_int32(o)) else o for o in operands)
-    inputs = [
-        _as_tensor(operand, integer, result.dtype).expand(result.shape) for operand in operands
-    ]
-    if isinstance(result.storage, State) and result.count:
+    sources = tuple([_as_source(operand, integer, result) for operand in operands])
+    if not result.count:
+        return result
+    if isinstance(result.storage, State):
         old = copy_of(planner, result)
-        planner.note_backup(result.storage, result.addresses(), constant(0, I32), old)
-    named = dict(zip(_NAMES, (result, *inputs), strict=False))
-    for piece in split(planner, named, shared_cuts(list(named), result.rank)):
-        axes, count = walk(list(piece.values()), result.rank), piece["result"].count
-        planner.dispatch(
-            "map",
-            count,
-            axes,
-            piece,
-            can_fail=result.storage.encoding == I64 or (integer and op in _FAILING),
-            count=count,
-            RANK=len(axes),
-            OP=op,
-            INTEGER=integer,
-        )
+        backup = Backup(result.storage, result.addresses(), constant(0, I32), old)
+        planner.worklist.backups.append(backup)
+    # The store rounds a float to the result's type.
+    encoding = F32 if result.dtype.is_float else result.storage.encoding
+    link = Link(op, sources, integer, encoding, planner.call.calls[0])
+    planner.record(Map.of(result, (link,), **planner.origin))
     return result
 
 
-def _real_shape(tensor: Tensor) -> list[int]:
-    return [size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride]
+def _is_broadcast(tensor: Tensor) -> bool:
+    axes = zip(tensor.shape, tensor.strides, strict=True)
+    return any(size > 1 and not stride for size, stride in axes)
 
 
 def is_float(operand: Operand) -> bool:
@@ -98,12 +123,12 @@ def _past_int32(operand: Operand) -> int:
     return (value > INT_MAX) - (value < INT_MIN)
 
 
-def _as_tensor(operand: Operand, integer: bool, result: Encoding) -> Tensor:
+def _as_source(operand: Operand, integer: bool, result: Tensor) -> Operand:
     value = scalar_of(operand)
     if value is None:
         assert isinstance(operand, Tensor)
-        return operand
-    return constant(value, (I64 if result == I64 else I32) if integer else F32)
+        return operand.expand(result.shape)
+    return converted(value, (I64 if result.dtype == I64 else I32) if integer else F32)
 
 
 def copy_into(planner: Planner, target: Tensor, source: Operand) -> Tensor:

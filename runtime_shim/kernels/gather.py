@@ -1,13 +1,15 @@
 """Reading and writing at computed addresses. A bad index is reported, and never followed."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from runtime_shim.kernels.elementwise import Operand, compute
 from runtime_shim.kernels.splitting import Cut, Operands, shared_cuts, split, walk
+from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import I32, I64, INT_MAX, Tensor, constant
-from runtime_shim.weights.state import State
+from runtime_shim.weights.state import Backup, State
 from serialization.errors import UnsupportedError
 
 _NO_OFFSET = constant(0, I32)
@@ -30,36 +32,74 @@ def offsets_of(planner: Planner, indices: Sequence[Tensor], strides: Sequence[in
 
 def _computed_once(planner: Planner, op: str, index: Tensor, *others: Operand) -> Tensor:
     """Every layer of a decoder writes its cache at the same positions."""
-    key = op, index, *others
-    if key not in planner.known_indices or isinstance(index.storage, State):
-        planner.known_indices[key] = compute(planner, op, I32, index, *others)
-    return planner.known_indices[key]
+    return planner.once(lambda: compute(planner, op, I32, index, *others), index, op, *others)
 
 
-def take(planner: Planner, result: Tensor, x: Tensor, places: Tensor, offsets: Tensor) -> Tensor:
+def gather_at(
+    planner: Planner, result: Tensor, x: Tensor, places: Tensor, offsets: Tensor
+) -> Tensor:
     """result = x's storage at places + offsets, where `places` is made from `x.addresses()`."""
-    _addressed(planner, "take", "result", result, x, places, offsets)
+    _addressed(planner, "gather", "result", result, x, places, offsets)
     return result
 
 
-def put(
+def scatter_at(
     planner: Planner, x: Tensor, values: Tensor, places: Tensor, offsets: Tensor, how: str = "last"
 ) -> Tensor:
-    """Fold `values` into x's storage at places + offsets. Only "last" can write float16."""
+    """Reduce `values` into x's storage at places + offsets. Only "last" can write float16.
+
+    What it overwrites in a mutable buffer is backed up, so that a failed run can be undone.
+    """
     values = values.expand(places.shape)
-    if isinstance(x.storage, State) and places.count:
-        old = take(planner, planner.empty(places.shape, x.dtype), x, places, offsets)
-        planner.note_backup(x.storage, places, offsets, old)
-    fails = x.dtype == I64
-    _addressed(planner, "put", "value", values, x, places, offsets, can_fail=fails, FOLD=how)
+    if not isinstance(x.storage, State) or not places.count:
+        _scatter(planner, x, values, places, offsets, how)
+        return x
+    old = planner.empty(places.shape, x.dtype)
+    planner.worklist.backups.append(Backup(x.storage, places, offsets, old))
+    operands = {"value": values, "window": x, "offset": offsets.expand(places.shape)}
+    if how == "last" and offsets.count == 1:
+        operands["old"] = old
+    else:
+        gather_at(planner, old, x, places, offsets)
+    if how == "last":
+        planner.record(Scatter(operands=operands, places=places, **planner.origin))
+    else:
+        _scatter(planner, x, values, places, offsets, how)
     return x
+
+
+@dataclass(kw_only=True, eq=False)
+class Scatter(Launch):
+    """Overwrites part of a mutable buffer.
+
+    With one index, no two threads meet, so each can save what it overwrites in the operand `old`.
+    """
+
+    places: Tensor
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return "window", "old"
+
+    def split(self, planner: Planner) -> None:
+        x, offsets = self.operands["window"], self.operands["offset"]
+        if "old" in self.operands:
+            gather_at(planner, self.operands["old"], x, self.places, offsets)
+        _scatter(planner, x, self.operands["value"], self.places, offsets, "last")
+
+
+def _scatter(
+    planner: Planner, x: Tensor, values: Tensor, places: Tensor, offsets: Tensor, how: str
+) -> None:
+    fails = x.dtype == I64
+    _addressed(planner, "scatter", "value", values, x, places, offsets, can_fail=fails, REDUCE=how)
 
 
 def index_along(planner: Planner, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Pick along one axis with a vector of indices that are known to be in range."""
     offsets = offsets_of(planner, [index], [x.strides[axis]]).with_trailing(x.rank - 1 - axis)
     places = x.addresses().with_axis(axis, index.shape, [0])
-    return take(planner, planner.empty(places.shape, x.dtype, x.order), x, places, offsets)
+    return gather_at(planner, planner.empty(places.shape, x.dtype, x.order), x, places, offsets)
 
 
 def _windows(planner: Planner, x: Tensor) -> Iterator[Operands]:
@@ -87,7 +127,7 @@ def _addressed(
         operands = {name: dense, "place": relative, "offset": offsets.expand(dense.shape)}
         for piece in split(planner, operands, shared_cuts(list(operands), dense.rank)):
             axes, count = walk(list(piece.values()), dense.rank), piece[name].count
-            planner.dispatch(
+            planner.launch(
                 shader,
                 count,
                 axes,

@@ -22,7 +22,7 @@ class Matrix:
     scales: Tensor | None = None
     """For integer data: float32 [groups, columns]."""
     group: int = 0
-    """Values of a column that share a scale."""
+    """How many values of a column share one scale."""
     varies: bool = False
     """Whether the length of a column may be a dynamic size."""
 
@@ -56,7 +56,7 @@ def in_memory_as_float32(x: Tensor) -> bool:
 
 
 def matrix_of(planner: Planner, w: Tensor) -> Matrix:
-    """From [batch..., columns, k]."""
+    """Packs `w`, which is [batch..., columns, k], while it loads or else on the device."""
     weight, (*batch, columns, depth) = stored_weight(w), w.shape
     if weight is None or not weight.encoding.is_float:
         return repacked(planner, w, len(batch))

@@ -1,16 +1,20 @@
 """Softmax and normalisation along the last axis."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from runtime_shim.kernels.elementwise import compute, copy_into
-from runtime_shim.kernels.fold import reduce
-from runtime_shim.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.kernels.reduce import reduce
+from runtime_shim.kernels.splitting import Operands, in_fours, shared_cuts, split, walk
 from runtime_shim.kernels.variants import team_shader
-from runtime_shim.planning.planner import Planner, as_float32
-from runtime_shim.tensor import BOOL, F32, Tensor
+from runtime_shim.planning.chain import Chain, in_registers, tensors_of
+from runtime_shim.planning.launch import Launch
+from runtime_shim.planning.planner import Planner
+from runtime_shim.tensor import BOOL, F32, Tensor, converted
 
 _GPU_TEAM = 32
+_OPERANDS = ("result", "source", "extra", "bias", "first", "second")
 
 
 def rows(
@@ -31,39 +35,69 @@ def rows(
         return result
     given = {"result": result, "source": x, "extra": extra, "bias": bias}
     operands = {name: t.expand(x.shape) for name, t in given.items() if t is not None}
-    size, outer = x.shape[-1], x.rank - 1
-    team = _GPU_TEAM if planner.limits.gpu and abs(x.strides[-1]) == 1 else 1
-    lines = [t.view([size], t.strides[-1:]) for t in operands.values()]
-    if 3 * size > team * planner.limits.max_loop or not all(map(planner.fits, lines)):
+    if 3 * x.shape[-1] > _team(planner, x) * planner.limits.max_loop or not lines_fit(
+        planner, operands
+    ):
         composed = _normalised if kind.endswith("norm") else _softmax
         return copy_into(planner, result, composed(planner, kind, x, amount, extra, bias))
-    for piece in split(planner, operands, shared_cuts(list(operands), outer)):
-        axes, count = (
-            walk([piece.get(name) for name in given], outer),
-            piece["result"].count // size,
-        )
-        strides: dict[str, Any] = {f"{name}_stride": t.strides[-1] for name, t in piece.items()}
-        planner.dispatch(
-            team_shader("rows", planner.limits, team),
-            count * team,
-            axes,
-            piece,
-            work=count * size * 32,
-            count=count,
-            size=size,
-            amount=as_float32(amount),
-            RANK=len(axes),
-            ROWS=kind,
-            TEAM=team,
-            **strides,
-        )
+    planner.record(
+        Rows(operands=operands, kind=kind, amount=converted(amount, F32), **planner.origin)
+    )
     return result
+
+
+@dataclass(kw_only=True, eq=False)
+class Rows(Launch):
+    kind: str
+    amount: float
+    chain: Chain = ()
+    """What a norm applies to its result. Its tensors are the operands `first` and `second`."""
+
+    def split(self, planner: Planner) -> None:
+        x = self.operands["source"]
+        size, outer, team = x.shape[-1], x.rank - 1, _team(planner, x)
+        chain = in_registers(self.chain, {t: at for at, t in enumerate(tensors_of(self.chain))})
+        walked = _OPERANDS if "first" in self.operands else _OPERANDS[:4]
+        for piece in split(planner, self.operands, shared_cuts(list(self.operands), outer)):
+            axes, count = (
+                walk([piece.get(name) for name in walked], outer),
+                piece["result"].count // size,
+            )
+            strides: dict[str, Any] = {
+                f"{name}_stride": piece[name].strides[-1] if name in piece else 0
+                for name in _OPERANDS
+            }
+            planner.launch(
+                team_shader("rows", planner.limits, team),
+                count * team,
+                in_fours(axes),
+                piece,
+                chain=chain,
+                work=count * size * 32,
+                count=count,
+                size=size,
+                amount=self.amount,
+                RANK=len(axes),
+                ROWS=self.kind,
+                TEAM=team,
+                **strides,
+            )
+
+
+def lines_fit(planner: Planner, operands: Operands) -> bool:
+    """Whether one row of each operand fits a binding."""
+    return all(planner.fits(t.view(t.shape[-1:], t.strides[-1:])) for t in operands.values())
+
+
+def _team(planner: Planner, x: Tensor) -> int:
+    """How many threads share a row."""
+    return _GPU_TEAM if planner.limits.gpu and abs(x.strides[-1]) == 1 else 1
 
 
 def _softmax(
     planner: Planner, kind: str, x: Tensor, scale: float, mask: Tensor | None, _: object
 ) -> Tensor:
-    """From general kernels, for rows too long for one thread."""
+    """A softmax made of general kernels, for rows that are too long for one thread."""
     last = [x.rank - 1]
     x = compute(planner, "fma", F32, x, scale, mask if mask and mask.dtype.is_float else 0.0)
     if mask and not mask.dtype.is_float:

@@ -9,6 +9,7 @@ from serialization.rounding import round_up
 
 Operands = Mapping[str, Tensor]
 _MAX_THREADS = 1 << 27
+_WORK_PER_ELEMENT = 16
 
 
 class Cut(NamedTuple):
@@ -22,11 +23,13 @@ def split(
     planner: Planner,
     operands: Operands,
     cuts: Sequence[Cut],
-    most: int = _MAX_THREADS,
+    most: int | None = None,
     fitting: bool = True,
 ) -> Iterator[Operands]:
     """Halve until every operand fits, and the first has at most `most` elements if it can."""
     first = next(iter(operands))
+    if most is None:
+        most = min(_MAX_THREADS, planner.limits.max_work // _WORK_PER_ELEMENT)
     if operands[first].count == 0:
         return
     unfit = next((name for name, t in operands.items() if fitting and not planner.fits(t)), None)
@@ -69,4 +72,11 @@ def walk(tensors: Sequence[Tensor | None], rank: int) -> list[Axis]:
     assert lead is not None
     order = [axis for axis in lead.order if axis < rank]
     strides = [[t.strides[axis] if t else 0 for axis in order] for t in tensors]
-    return merged_axes([lead.shape[axis] for axis in order], strides) or [(1, ())]
+    return merged_axes([lead.shape[axis] for axis in order], strides) or [(1, (0,) * len(tensors))]
+
+
+def in_fours(axes: Sequence[Axis]) -> Sequence[Axis]:
+    """A shader's axis has four strides. The operands after those get a second list of the axes."""
+    if len(axes[0][1]) <= 4:
+        return axes
+    return [(size, strides[at : at + 4]) for at in (0, 4) for size, strides in axes]

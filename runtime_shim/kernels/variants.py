@@ -13,13 +13,13 @@ class Variant:
     name: str
     shader: str
     tile: int
-    """Rows of a unit of work."""
+    """How many rows one unit of work makes."""
     step: int
     """The most values of k in one unrolled step."""
     threads: int
-    """To a unit."""
+    """How many threads share one unit."""
     panels: int = 1
-    """Of a unit."""
+    """How many panels of 16 columns one unit makes."""
     workgroup: int = 64
     team: int = 1
     feature: str | None = None
@@ -80,13 +80,14 @@ class Problem:
         return 2 * math.prod((self.batch, self.rows, self.columns, self.depth))
 
     def candidates(self, limits: Limits) -> list[Variant]:
-        return [
-            variant
-            for variant in VARIANTS.values()
-            if (variant.feature is None or variant.feature in limits.features)
+        return [variant for variant in VARIANTS.values() if self._allows(variant, limits)]
+
+    def _allows(self, variant: Variant, limits: Limits) -> bool:
+        return (
+            (variant.feature is None or variant.feature in limits.features)
             and (self.halves or not variant.halves)
             and not (self.depthwise and variant.staged)
-        ]
+        )
 
     def choose(self, limits: Limits, tuned: str | None = None) -> Variant:
         """The forced variant, the tuned one, or the first that suits this class of device."""
@@ -100,10 +101,10 @@ class Problem:
             order = ["registers-4"]
         else:  # "half" rounds each product, so only tuning, which checks the answer, picks it.
             order = ["cooperative", "shared", "registers"]
-        usable = {variant.name: variant for variant in self.candidates(limits)}
-        return next(usable[name] for name in (limits.variant, tuned, *order) if name in usable)
+        named = (VARIANTS[name] for name in (limits.variant, tuned, *order) if name in VARIANTS)
+        return next(variant for variant in named if self._allows(variant, limits))
 
 
 def team_shader(name: str, limits: Limits, team: int) -> str:
-    """Of a shader that includes team.glsl, the form for this device."""
+    """The name of this device's form of a shader that includes team.glsl."""
     return f"{name}_subgroups" if team > 1 and SUBGROUPS in limits.features else name

@@ -1,20 +1,23 @@
-"""Walks a graph with real input shapes, and collects the dispatches that its operators plan."""
+"""Walks a graph with real input shapes, lets its operators record launches, and lowers those."""
 
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from runtime_shim.kernels.elementwise import cast, copy_into, copy_of
-from runtime_shim.kernels.epilogue import Epilogue
 from runtime_shim.kernels.gemm import Product
-from runtime_shim.kernels.sharing import share_pipelines
 from runtime_shim.kernels.variants import Problem
-from runtime_shim.lowering.fusion import Fused
-from runtime_shim.lowering.graph import Graph, device_dtype
+from runtime_shim.lowering.encoding import encode_all, split_all
+from runtime_shim.lowering.fusion import LaunchList, fuse
+from runtime_shim.lowering.fusion.launch_list import FusedCopy
+from runtime_shim.lowering.graph import Graph, Step, device_dtype
+from runtime_shim.lowering.in_place import in_place_calls
 from runtime_shim.operators import OPERATORS
-from runtime_shim.planning.planner import Dispatch, Planner
+from runtime_shim.planning.encoder import Dispatch
+from runtime_shim.planning.launch import Launch, ShaderLaunch
+from runtime_shim.planning.planner import CallContext, Planner
 from runtime_shim.tensor import I64, Scratch, Shape, Storage, Tensor
 from runtime_shim.weights.state import Backup, State
 from serialization.errors import FormatError, InputError, VkpteError
@@ -36,6 +39,17 @@ Shapes = tuple[Given | int, ...]
 
 
 @dataclass(frozen=True)
+class Details:
+    """What the debuggers need to know of a trace."""
+
+    launches: Sequence[ShaderLaunch]
+    """One for each dispatch."""
+    results: Mapping[int, Mapping[int, Tensor]]
+    """By call, its results by their index in the graph. Fusion may leave some of them unwritten."""
+    fused_copies: Mapping[Storage, FusedCopy]
+
+
+@dataclass(frozen=True)
 class Trace:
     inputs: list[Tensor | int]
     outputs: list[Tensor | int]
@@ -43,47 +57,74 @@ class Trace:
     dispatches: list[Dispatch]
     products: Mapping[Problem, Product]
     backups: Sequence[Backup] = ()
+    details: Details | None = None
 
     @property
     def storages(self) -> tuple[list[Storage], list[Storage]]:
         """Of the inputs that are tensors, and of the tensors that outlive the dispatches."""
-        saved = [tensor for backup in self.backups for tensor in (backup.offsets, backup.values)]
-        return _storages(self.inputs), _storages([*self.outputs, *saved])
+        return _storages(self.inputs), _outliving(self.outputs, self.backups)
 
 
 def _storages(values: Sequence[Tensor | int]) -> list[Storage]:
     return [value.storage for value in values if isinstance(value, Tensor)]
 
 
+def _outliving(outputs: Sequence[Tensor | int], backups: Sequence[Backup]) -> list[Storage]:
+    return _storages(
+        [*outputs, *(t for backup in backups for t in (backup.offsets, backup.values))]
+    )
+
+
 def trace(
     graph: Graph,
-    schedule: Sequence[Fused],
     inputs: Sequence[Given | int],
     planner: Planner,
-    after_call: Callable[[Fused, Mapping[int, Any]], None] | None = None,
+    *,
+    fused: bool = True,
+    detailed: bool = False,
 ) -> Trace:
-    """`after_call` is given each call once it is planned, and every value so far by its index."""
-    tracer = _Tracer(graph, planner)
-    where = graph.label
+    tracer, worklist = _Tracer(graph, planner), planner.worklist
+    where: int | str = graph.label
+
+    def note(launch: Launch) -> None:
+        nonlocal where
+        where = launch.calls[0]
+
     try:
         given = [tracer.input(i, v) for i, v in zip(graph.source.input_ids, inputs, strict=True)]
-        for fused in schedule:
-            where = graph.describe(fused.step.call)
-            tracer.call(fused)
-            if after_call:
-                after_call(fused, tracer.results)
+        results = {}
+        for step in graph.steps:
+            where = step.call
+            results[step.call] = tracer.call(step)
         where = f"{graph.label}, outputs"
         outputs = [tracer.output(index) for index in graph.source.output_ids]
         tracer.write_states()
-    except VkpteError as error:
-        error.args = (f"{where}: {error}",)
-        raise
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from None
-    except _MALFORMED as error:
-        raise FormatError(f"{where} has arguments that do not suit it: {error!r}") from error
-    dispatches = share_pipelines(planner.dispatches)
-    return Trace(given, outputs, dispatches, planner.products, planner.backups)
+        launches = LaunchList(planner, _outliving(outputs, worklist.backups))
+        if fused and not planner.limits.unfused:
+            fuse(launches)
+        shader_launches = split_all(planner, launches, note)
+        dispatches = encode_all(planner, shader_launches, note)
+    except (VkpteError, ValueError, *_MALFORMED) as error:
+        place = graph.describe(where) if isinstance(where, int) else where
+        if isinstance(error, VkpteError):
+            error.args = (f"{place}: {error}",)
+            raise
+        if isinstance(error, ValueError):
+            raise InputError(f"{place}: {error}") from None
+        raise FormatError(f"{place} has arguments that do not suit it: {error!r}") from error
+    details = Details(shader_launches, results, launches.fused_copies) if detailed else None
+    backups = _with_ready(worklist.backups, dispatches)
+    return Trace(given, outputs, dispatches, worklist.products, backups, details)
+
+
+def _with_ready(backups: Sequence[Backup], dispatches: Sequence[Dispatch]) -> list[Backup]:
+    ends = {
+        window.storage: end
+        for end, dispatch in enumerate(dispatches if backups else (), 1)
+        for window in dispatch.windows
+        if window and window.written
+    }
+    return [replace(backup, ready=ends[backup.values.storage]) for backup in backups]
 
 
 class _Tracer:
@@ -91,8 +132,9 @@ class _Tracer:
         self._graph = graph
         self._values = graph.source.values
         self._planner = planner
+        self._in_place = in_place_calls(graph) if graph.states else set()
         self.results: dict[int, Any] = dict(graph.known)
-        self._updates: dict[State, Tensor] = {}
+        self._updates: dict[State, tuple[Planner, Tensor]] = {}
 
     def input(self, index: int, given: Given | int) -> Tensor | int:
         value = self._values[index]
@@ -100,42 +142,45 @@ class _Tracer:
             self._check_bounds(value, given.shape, "an input")
             tensor = self.results[index] = self._planner.empty(given.shape, device_dtype(value))
             if given.elements is not None:
-                self._planner.host_values[tensor.storage] = given.elements
+                self._planner.worklist.host_values[tensor.storage] = given.elements
         else:
             self.results[index] = given
         result: Tensor | int = self.results[index]
         return result
 
-    def call(self, fused: Fused) -> None:
-        planner, operator = self._planner, OPERATORS[fused.step.name]
-        outputs = list(self._graph.leaves([fused.last.output]))
+    def call(self, step: Step) -> dict[int, Tensor]:
+        """Returns the results that are tensors, but for a named buffer's new value."""
+        graph = self._graph
+        outputs = list(graph.leaves([step.output]))
         declared = [self._values[index] for index in outputs]
-        planner.call, planner.in_place = fused.step.call, fused.in_place
-        planner.dtypes = [device_dtype(v) if isinstance(v, VkTensor) else I64 for v in declared]
-        planner.bounds = next((v.dims for v in declared if isinstance(v, VkTensor)), ())
-        planner.wanted = [self._graph.readers[index] > 0 for index in outputs]
-        planner.checks_halves = not self._graph.checked_halves.isdisjoint(outputs)
-        extra = {}
-        if fused.absorbed:
-            residual = None if fused.residual is None else self._read(fused.residual)
-            extra["epilogue"] = Epilogue(residual, fused.activation)
-        results = operator.function(planner, *map(self._read, fused.step.args), **extra)
-        results = results if isinstance(results, list | tuple) else [results]
+        tensors_declared = [value for value in declared if isinstance(value, VkTensor)]
+        planner = self._planner = self._planner.for_call(
+            CallContext(
+                calls=(step.call,),
+                checks_halves=not graph.checked_halves.isdisjoint(outputs),
+                dtypes=[device_dtype(v) if isinstance(v, VkTensor) else I64 for v in declared],
+                bounds=tensors_declared[0].dims if tensors_declared else (),
+                wanted=[graph.readers[index] > 0 for index in outputs],
+                in_place=step.call in self._in_place,
+            )
+        )
+        results = OPERATORS[step.name].function(planner, *map(self._read, step.args))
+        results = results if isinstance(results, (list, tuple)) else [results]
         if len(results) != len(outputs):
             raise FormatError(f"it gives {len(results)} results, not {len(outputs)}")
+        tensors = {}
         for index, value, result in zip(outputs, declared, results, strict=True):
             if isinstance(result, Tensor) and isinstance(value, VkTensor):
-                if self._graph.readers[index] or index in self._graph.states:
+                if graph.readers[index] or index in graph.states:
                     self._check_bounds(value, result.shape, "its result")
-                    self._assign(index, cast(planner, result, device_dtype(value)))
+                    result = cast(planner, result, device_dtype(value))
+                    if index in graph.states:
+                        self._updates[graph.states[index]] = planner, result
+                    if index not in graph.named_states:
+                        self.results[index] = tensors[index] = result
             elif isinstance(result, int | float):
                 self.results[index] = result
-
-    def _assign(self, index: int, tensor: Tensor) -> None:
-        if index in self._graph.states:
-            self._updates[self._graph.states[index]] = tensor
-        if index not in self._graph.named_states:
-            self.results[index] = tensor
+        return tensors
 
     def _read(self, index: int, nested: bool = False) -> Any:
         if index in self.results:
@@ -171,9 +216,10 @@ class _Tracer:
 
     def write_states(self) -> None:
         """All write-backs act at once, so a new value that views a buffer is copied out first."""
-        planner = self._planner
-        planner.checks_halves = False  # Each new value already has its buffer's dtype.
-        changed = {state: new for state, new in self._updates.items() if new != state.tensor}
-        safe = {s: copy_of(planner, t) if t.storage in changed else t for s, t in changed.items()}
-        for state, new in safe.items():
+        changed = {state: pair for state, pair in self._updates.items() if pair[1] != state.tensor}
+        safe = [
+            (planner, state, copy_of(planner, new) if new.storage in changed else new)
+            for state, (planner, new) in changed.items()
+        ]
+        for planner, state, new in safe:
             copy_into(planner, state.tensor, new)

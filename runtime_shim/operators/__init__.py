@@ -5,7 +5,7 @@ import pkgutil
 
 from runtime_shim.operators.registry import OPERATORS, canonical_name
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = ["OPERATORS", "canonical_name"]

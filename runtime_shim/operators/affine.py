@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
-from runtime_shim.kernels.fold import reduce
+from runtime_shim.kernels.reduce import reduce
 from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, INTEGER_RANGES, Encoding, Tensor
@@ -183,7 +183,7 @@ def choose_per_tensor(
     planner: Planner, x: Tensor, low: int, high: int, eps: float, _dtype: None
 ) -> list[Tensor]:
     found = _parameters(planner, x, range(x.rank), low, high, eps, "least")
-    return [reshape(planner, t, [1] * len(planner.bounds)) for t in found]
+    return [reshape(planner, t, [1] * len(planner.call.bounds)) for t in found]
 
 
 @operator(*_names("choose_qparams_per_token_asymmetric", "default"))
@@ -211,6 +211,6 @@ def choose_per_block(
     inner = range(1, blocks.rank, 2)
     found = _parameters(planner, blocks, inner, low, high, eps or _EPSILON, _ANCHORS[mapping_type])
     shape = list(blocks.shape[::2])
-    if len(planner.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
+    if len(planner.call.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
         shape = [n for n, size in zip(shape, block_size, strict=True) if n > 1 or size == 1]
     return [reshape(planner, t, shape) for t in found]

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import copy_into, copy_of, pad_into, reshape
-from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
 from runtime_shim.kernels.gemm import Form, gemm
 from runtime_shim.kernels.matrix import (
     Matrix,
@@ -43,7 +42,6 @@ def convolution(
     transposed: bool,
     output_padding: Sizes,
     groups: int,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     if not planner.dtype.is_float:
         raise UnsupportedError("convolution of integers is not supported")
@@ -55,18 +53,15 @@ def convolution(
     if transposed:
         extra = per_axis(output_padding, spatial)
         y = _transposed(planner, pixels, weight, bias, stride, padding, dilation, extra, groups)
-        return epilogue.apply(planner, y.move(-1, 1))
+        return y.move(-1, 1)
 
     geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     sizes = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in geometry]
     result = planner.empty((x.shape[0], *sizes, weight.shape[0]), planner.dtype)
-    fused = epilogue if epilogue.suits(result.move(-1, 1)) else NO_EPILOGUE
-    residual = fused.residual and fused.residual.move(1, -1)
-    finish = dataclasses.replace(fused, residual=residual)
     kind = _depthwise if weight.shape[1] == 1 < groups else _grouped
     if result.count:
-        kind(planner, result, pixels, weight, bias, stride, padding, dilation, groups, finish)
-    return result.move(-1, 1) if fused is epilogue else epilogue.apply(planner, result.move(-1, 1))
+        kind(planner, result, pixels, weight, bias, stride, padding, dilation, groups)
+    return result.move(-1, 1)
 
 
 def _padded(planner: Planner, x: Tensor, before: Sizes, after: Sizes, channels: int) -> Tensor:
@@ -111,7 +106,6 @@ def _grouped(
     padding: Sizes,
     dilation: Sizes,
     groups: int,
-    epilogue: Epilogue,
 ) -> None:
     kernel = weight.shape[2:]
     pixels = _padded(planner, pixels, padding, padding, pixels.shape[-1])
@@ -120,14 +114,12 @@ def _grouped(
     merge = groups == 1 and dilation[-1] == 1
     if merge:
         a = a.view((*a.shape[:-2], kernel[-1] * a.shape[-1]), (*a.strides[:-2], 1))
-    residual = epilogue.residual and _by_group(epilogue.residual, groups)
     gemm(
         planner,
         _by_group(result, groups),
         a,
         _matrix(planner, weight, groups, kernel[-1] if merge else 1),
         bias and _by_group(bias, groups),
-        dataclasses.replace(epilogue, residual=residual),
         Form(batch_rank=1, tap_rank=len(kernel) - merge),
     )
 
@@ -142,7 +134,6 @@ def _depthwise(
     padding: Sizes,
     dilation: Sizes,
     groups: int,
-    epilogue: Epilogue,
 ) -> None:
     columns, _, *kernel = weight.shape
     if columns > groups:  # Each output channel gets its own copy of its input channel.
@@ -152,7 +143,7 @@ def _depthwise(
     a = _patches(pixels, result.shape[1:-1], kernel, stride, dilation)
     matrix = _matrix(planner, weight, 1, kernel[-1])
     matrix = dataclasses.replace(matrix, data=matrix.data.select(0, 0))
-    gemm(planner, result, a, matrix, bias, epilogue, Form(tap_rank=len(kernel) - 1, depthwise=True))
+    gemm(planner, result, a, matrix, bias, Form(tap_rank=len(kernel) - 1, depthwise=True))
 
 
 def _transposed(

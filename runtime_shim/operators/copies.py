@@ -74,7 +74,7 @@ def select_scatter(planner: Planner, x: Tensor, source: Tensor, dim: int, index:
 
 def writable(planner: Planner, x: Tensor) -> Tensor:
     """The call's first argument, as memory that it may change."""
-    in_place = planner.in_place and x.dtype == planner.dtype
+    in_place = planner.call.in_place and x.dtype == planner.dtype
     return x if in_place else copy_of(planner, x, planner.dtype)
 
 

@@ -1,11 +1,12 @@
 """What a language model's decoder adds: rotary embedding, and attention over a cache."""
 
 from runtime_shim.kernels.attend import attend
-from runtime_shim.kernels.elementwise import compute, compute_into, copy_of, reshape
+from runtime_shim.kernels.elementwise import compute, copy_of
+from runtime_shim.kernels.rotary import Rotary
 from runtime_shim.operators.attention import attention
 from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import BOOL, F32, Tensor, iota
+from runtime_shim.tensor import BOOL, Tensor, iota
 
 _MAX_DEPTH = 256  # A thread holds a whole head in registers.
 
@@ -37,16 +38,10 @@ def cached_attention(
     return result
 
 
-def rotated(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor, pair_axis: int) -> Tensor:
-    """`pair_axis`, counted from the end, has size two. A pair (a, b) turns towards (-b, a)."""
-    signs = iota(2, -1, 2).with_trailing(-1 - pair_axis)
-    turned = compute(planner, "product", F32, x.flip(x.axis(pair_axis)), sin, signs)
-    result = planner.empty(x.shape, planner.dtype, x.order)
-    return compute_into(planner, "fma", result, x, cos, turned)
-
-
 @operator("rotary.default")
 def rotary(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x * cos + rotate_half(x) * sin."""
-    halves, cos, sin = (t.expand(x.shape).unflatten(-1, 2, x.shape[-1] // 2) for t in (x, cos, sin))
-    return reshape(planner, rotated(planner, halves, cos, sin, -2), x.shape)
+    result = planner.empty(x.shape, planner.dtype, x.order)
+    tables = {"cosine": cos.expand(x.shape), "sine": sin.expand(x.shape)}
+    planner.record(Rotary(operands={"result": result, "x": x, **tables}, **planner.origin))
+    return result

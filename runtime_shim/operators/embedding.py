@@ -3,9 +3,9 @@
 import math
 
 from runtime_shim.kernels.elementwise import compute, copy_of, reshape
-from runtime_shim.kernels.fold import running_sum
-from runtime_shim.kernels.gather import checked, offsets_of, put, take
+from runtime_shim.kernels.gather import checked, gather_at, offsets_of, scatter_at
 from runtime_shim.kernels.matrix import matrix_of, stored_weight
+from runtime_shim.kernels.reduce import running_sum
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MIN, Encoding, Tensor, constant
@@ -18,7 +18,7 @@ def table_rows(planner: Planner, table: Tensor, valid: Tensor, dtype: Encoding) 
     """The rows of a strided table at checked indices."""
     offsets = offsets_of(planner, [valid], table.strides[:1]).unsqueeze(-1)
     places = table.addresses().with_axis(0, valid.shape, [0] * valid.rank)
-    return take(planner, planner.empty(places.shape, dtype), table, places, offsets)
+    return gather_at(planner, planner.empty(places.shape, dtype), table, places, offsets)
 
 
 def panel_rows(planner: Planner, data: Tensor, valid: Tensor, dtype: Encoding) -> Tensor:
@@ -28,7 +28,7 @@ def panel_rows(planner: Planner, data: Tensor, valid: Tensor, dtype: Encoding) -
     shape = (*valid.shape, length // per_word, per_word)
     places = data.addresses().view(shape, (*[0] * valid.rank, PANEL * per_word, 1))
     whole = data.view([data.storage.size], [1])
-    rows = take(planner, planner.empty(shape, dtype), whole, places, offsets.with_trailing(2))
+    rows = gather_at(planner, planner.empty(shape, dtype), whole, places, offsets.with_trailing(2))
     return reshape(planner, rows, (*valid.shape, length))
 
 
@@ -64,7 +64,9 @@ def embedding_bag(
     # An index's bag is the number of offsets up to its position, less one.
     starts = copy_of(planner, constant(0, I32, [count + 1]))
     nowhere = starts.addresses().view(offsets.shape, [0])
-    put(planner, starts, constant(1, I32), nowhere, checked(planner, offsets, count + 1), "sum")
+    scatter_at(
+        planner, starts, constant(1, I32), nowhere, checked(planner, offsets, count + 1), "sum"
+    )
     bag = compute(planner, "sub", I32, running_sum(planner, starts.narrow(0, 0, count), I32), 1)
     if padding_idx >= 0:
         padding = compute(planner, "eq", BOOL, indices, padding_idx)
@@ -75,7 +77,7 @@ def embedding_bag(
         total = copy_of(planner, constant(start, F32, (bags, values.shape[1])))
         places = total.addresses().with_axis(0, [count], [0])
         jumps = offsets_of(planner, [bag], total.strides[:1]).unsqueeze(-1)
-        return put(planner, total, values, places, jumps, how)
+        return scatter_at(planner, total, values, places, jumps, how)
 
     rows = _lookup(planner, weight, indices, F32)
     if per_sample_weights:

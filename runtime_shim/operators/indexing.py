@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import Operand, compute, copy_of, reshape
-from runtime_shim.kernels.gather import checked, index_along, offsets_of, put, take
+from runtime_shim.kernels.gather import checked, gather_at, index_along, offsets_of, scatter_at
 from runtime_shim.operators.copies import writable
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
@@ -22,7 +22,7 @@ from runtime_shim.tensor import (
 )
 from serialization.errors import UnsupportedError
 
-_FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 _MASKS = (BOOL, Encoding.U8)
 
 
@@ -46,7 +46,7 @@ def _indexed(
 @aten("index.Tensor")
 def index(planner: Planner, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     places, offsets = _indexed(planner, x, indices)
-    return take(planner, planner.empty(places.shape, planner.dtype), x, places, offsets)
+    return gather_at(planner, planner.empty(places.shape, planner.dtype), x, places, offsets)
 
 
 @aten("index_select")
@@ -76,7 +76,7 @@ def gather(
     planner: Planner, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
 ) -> Tensor:
     result = planner.empty(index.shape, planner.dtype)
-    return take(planner, result, x, *_along(planner, x, dim, index)) if index.count else result
+    return gather_at(planner, result, x, *_along(planner, x, dim, index)) if index.count else result
 
 
 def _accumulator(planner: Planner, x: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def index_put(
     places, offsets = _indexed(planner, result, indices)
     while values.rank > places.rank:
         values = values.select(0, 0)
-    return put(planner, result, values, places, offsets, "sum" if accumulate else "last")
+    return scatter_at(planner, result, values, places, offsets, "sum" if accumulate else "last")
 
 
 def _scatter(
@@ -108,7 +108,7 @@ def _scatter(
     for axis in range(source.rank):
         source = source.narrow(axis, 0, index.shape[axis] if index.rank else 1)
     source = source if index.rank else reshape(planner, source, ())
-    return put(planner, result, source, *_along(planner, result, dim, index), how)
+    return scatter_at(planner, result, source, *_along(planner, result, dim, index), how)
 
 
 @aten("scatter.src", "scatter.value")
@@ -137,7 +137,7 @@ def scatter_reduce(
     reduce: str,
     include_self: bool,
 ) -> Tensor:
-    result, how = _accumulator(planner, x), _FOLDS[reduce]
+    result, how = _accumulator(planner, x), _REDUCTIONS[reduce]
     if not include_self:
         _scatter(planner, result, dim, index, _identity(how, result.dtype), "last")
     _scatter(planner, result, dim, index, source, how)

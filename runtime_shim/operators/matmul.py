@@ -3,10 +3,9 @@
 import math
 
 from runtime_shim.kernels.elementwise import compute, compute_into, copy_into
-from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
-from runtime_shim.kernels.fold import reduce
 from runtime_shim.kernels.gemm import Form, gemm
 from runtime_shim.kernels.matrix import matrix_of
+from runtime_shim.kernels.reduce import reduce
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
@@ -20,7 +19,6 @@ def _product(
     weight: Tensor,
     bias: Tensor | None,
     dtype: Encoding,
-    epilogue: Epilogue,
 ) -> Tensor:
     """[batch..., rows..., k] by [batch..., columns, k]."""
     if x.shape[-1] != weight.shape[-1]:
@@ -28,12 +26,12 @@ def _product(
     result = planner.empty((*x.shape[:-1], weight.shape[-2]), dtype)
     if dtype.is_float and (bias is None or bias.rank < 2):
         form = Form(batch_rank=weight.rank - 2)
-        return gemm(planner, result, x, matrix_of(planner, weight), bias, epilogue, form)
+        return gemm(planner, result, x, matrix_of(planner, weight), bias, form)
     if dtype.is_float:
         gemm(planner, result, x, matrix_of(planner, weight), form=Form(weight.rank - 2))
     else:
         _integer_product(planner, result, x, weight)
-    return epilogue.apply(planner, compute(planner, "add", dtype, result, bias) if bias else result)
+    return compute(planner, "add", dtype, result, bias) if bias else result
 
 
 def _integer_product(planner: Planner, result: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -54,19 +52,16 @@ def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     if weight.rank == 1:
-        y = _product(planner, x, weight.unsqueeze(0), None, planner.dtype, NO_EPILOGUE).select(
-            -1, 0
-        )
-        return epilogue.apply(planner, compute(planner, "add", y.dtype, y, bias) if bias else y)
-    return _product(planner, x, weight, bias, planner.dtype, epilogue)
+        y = _product(planner, x, weight.unsqueeze(0), None, planner.dtype).select(-1, 0)
+        return compute(planner, "add", y.dtype, y, bias) if bias else y
+    return _product(planner, x, weight, bias, planner.dtype)
 
 
 @aten("mm", "bmm")
-def mm(planner: Planner, x: Tensor, other: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
-    return _product(planner, x, other.move(-1, -2), None, planner.dtype, epilogue)
+def mm(planner: Planner, x: Tensor, other: Tensor) -> Tensor:
+    return _product(planner, x, other.move(-1, -2), None, planner.dtype)
 
 
 @aten("addmm")
@@ -77,12 +72,11 @@ def addmm(
     other: Tensor,
     beta: float,
     alpha: float,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     weight = other.move(-1, -2)
     if alpha == 1 and beta in (0, 1):
-        return _product(planner, x, weight, bias if beta else None, planner.dtype, epilogue)
+        return _product(planner, x, weight, bias if beta else None, planner.dtype)
     wide = F32 if planner.dtype.is_float else planner.dtype
-    product = _product(planner, x, weight, None, wide, NO_EPILOGUE)
+    product = _product(planner, x, weight, None, wide)
     shift = compute(planner, "mul", wide, bias, beta) if beta else 0  # beta=0 ignores NaNs too.
-    return epilogue.apply(planner, compute(planner, "fma", planner.dtype, product, alpha, shift))
+    return compute(planner, "fma", planner.dtype, product, alpha, shift)

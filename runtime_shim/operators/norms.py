@@ -28,7 +28,7 @@ _register_softmax("log_softmax")
 
 def _statistics(planner: Planner, lines: Tensor, eps: float, shape: Sequence[int]) -> Results:
     """The mean and inverse deviation of each line, if anything reads them."""
-    if not any(planner.wanted[1:]):
+    if not any(planner.call.wanted[1:]):
         return [None, None]
     mean, variance = moments(planner, lines, [lines.rank - 1])
     return [reshape(planner, t, shape) for t in (mean, inverse_deviation(planner, variance, eps))]

@@ -1,4 +1,4 @@
-"""Elementwise operators. The formulas are the cases of map.comp."""
+"""Elementwise operators. The formulas are the cases of formulas.glsl."""
 
 import math
 from collections.abc import Sequence

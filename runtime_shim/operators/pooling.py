@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime_shim.kernels.elementwise import compute
-from runtime_shim.kernels.fold import bindable_lines, reduce
-from runtime_shim.kernels.gather import offsets_of, take
+from runtime_shim.kernels.gather import gather_at, offsets_of
+from runtime_shim.kernels.reduce import bindable_lines, reduce
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.operators.convolution import Sizes, per_axis
 from runtime_shim.operators.registry import aten
@@ -68,7 +68,7 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
     for piece in split(planner, operands, cuts[:axis] + cuts[axis + 1 :]):
         starts = piece["source"].with_axis(axis, [outputs], [0])
         axes, count = walk([piece["result"], starts, piece["position"]], x.rank), starts.count
-        planner.dispatch(
+        planner.launch(
             "pool",
             count,
             axes,
@@ -92,16 +92,16 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
 def _maxima(planner: Planner, x: Tensor, passes: Sequence[_Pass]) -> list[Tensor | None]:
     index, inner = None, 1
     for window in passes:
-        if len(planner.wanted) > 1 and planner.wanted[1]:
+        if len(planner.call.wanted) > 1 and planner.call.wanted[1]:
             chosen = _pool(planner, x, window, "argmax", I32)
             if index is not None:  # Carry the winner's position along the axes already pooled.
                 places = index.addresses().with_axis(window.axis, [window.outputs], [0])
                 offsets = offsets_of(planner, [chosen], [index.strides[window.axis]])
-                index = take(planner, planner.empty(chosen.shape, I32), index, places, offsets)
+                index = gather_at(planner, planner.empty(chosen.shape, I32), index, places, offsets)
             index = compute(planner, "fma", I32, chosen, inner, index or 0)
             inner *= x.shape[window.axis]
         x = _pool(planner, x, window, "max", x.dtype)
-    return [x, index][: len(planner.dtypes)]
+    return [x, index][: len(planner.call.dtypes)]
 
 
 def _register(spatial: int) -> None:

@@ -1,7 +1,6 @@
 """Linear layers and embeddings whose weights stay int8 or int4 on the device."""
 
 from runtime_shim.kernels.elementwise import compute, copy_into, pad_into, reshape
-from runtime_shim.kernels.epilogue import NO_EPILOGUE, Epilogue
 from runtime_shim.kernels.gather import checked
 from runtime_shim.kernels.gemm import gemm
 from runtime_shim.kernels.matrix import (
@@ -44,13 +43,12 @@ def quantised_product(
     scales: Tensor,
     group: int,
     bias: Tensor | None,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     """Stock files pad the codes' rows and the scales' and bias's columns; those are left out."""
     columns, depth = data.shape
     if not depth - 8 < x.shape[-1] <= depth:
         raise ValueError(f"{x.shape[-1]} input features meet a weight with {depth}")
-    columns = min(columns, planner.bounds[-1])
+    columns = min(columns, planner.call.bounds[-1])
     scales = widened(_by_group(scales))
     group = depth if scales.shape[0] == 1 else group
     scales = scales.narrow(0, 0, -(-x.shape[-1] // group)).narrow(1, 0, columns)
@@ -62,7 +60,7 @@ def quantised_product(
         x = pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
     result = planner.empty((*x.shape[:-1], columns), planner.dtype)
     matrix = Matrix(data.narrow(0, 0, columns), scales, group)
-    return gemm(planner, result, x, matrix, bias and bias.narrow(0, 0, columns), epilogue)
+    return gemm(planner, result, x, matrix, bias and bias.narrow(0, 0, columns))
 
 
 @operator("linear_quantized.default", "et_vk.linear_q4gsw.default", "et_vk.q4gsw_linear.default")
@@ -73,9 +71,8 @@ def linear(
     scales: Tensor,
     group_size: int,
     bias: Tensor | None,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    return quantised_product(planner, x, packed_codes(codes), scales, group_size, bias, epilogue)
+    return quantised_product(planner, x, packed_codes(codes), scales, group_size, bias)
 
 
 @aten("_weight_int8pack_mm")
@@ -86,9 +83,8 @@ def linear_per_channel(
     codes: Tensor,
     scales: Tensor,
     bias: Tensor | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    return linear(planner, x, codes, scales, 0, bias, epilogue)
+    return linear(planner, x, codes, scales, 0, bias)
 
 
 @operator("et_vk.linear_qcs4w.default")
@@ -98,7 +94,7 @@ def linear_int4_per_channel(planner: Planner, x: Tensor, codes: Tensor, scales: 
 
 def _lookup(planner: Planner, data: Tensor, scales: Tensor, group: int, indices: Tensor) -> Tensor:
     """`scales` is [rows, groups]."""
-    width, groups = planner.bounds[-1], scales.shape[1]
+    width, groups = planner.call.bounds[-1], scales.shape[1]
     valid = checked(planner, indices, min(data.shape[0], scales.shape[0]))
     codes = panel_rows(planner, data, valid, F32).narrow(-1, 0, width)
     factors = table_rows(planner, scales, valid, F32)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import cast, compute, copy_of, reshape
-from runtime_shim.kernels.fold import reduce, running_sum
+from runtime_shim.kernels.reduce import reduce, running_sum
 from runtime_shim.kernels.rows import moments
 from runtime_shim.kernels.splitting import shared_cuts, split
 from runtime_shim.operators.registry import aten
@@ -55,7 +55,7 @@ def _register_extreme(how: str) -> None:
         axes = _axes(x, dim)
         best = reduce(planner, x, axes, how, x.dtype)
         index = constant(0, I32, best.shape)
-        if axes and planner.wanted[-1]:  # The first position that holds the extreme, or a NaN.
+        if axes and planner.call.wanted[-1]:  # The first position that holds the extreme, or a NaN.
             hits = compute(planner, "matches", BOOL, x, best)
             found = compute(planner, "where", I32, hits, positions(x.shape, axes[0]), INT_MAX)
             index = reduce(planner, found, axes, "min", I32)
@@ -107,7 +107,7 @@ def sort(planner: Planner, x: Tensor, dim: int, descending: bool) -> list[Tensor
         for level in range(1, (size - 1).bit_length() + 1):
             # Mirror each block, then compare at halving distances.
             for mask in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
-                planner.dispatch(
+                planner.launch(
                     "sort",
                     count,
                     (),

@@ -1,6 +1,5 @@
 """The table from operator names to the functions that plan them."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,7 +15,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Operator:
     function: Callable[..., Any]
     """Takes the planner and then the schema's arguments, and returns the result or results."""
-    takes_epilogue: bool
     mutates: tuple[int, ...]
     """The arguments that it writes to."""
 
@@ -26,10 +24,9 @@ OPERATORS: dict[str, Operator] = {}
 
 def operator(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        takes_epilogue = "epilogue" in inspect.signature(function).parameters
         for name in names:
             assert name not in OPERATORS, name
-            OPERATORS[name] = Operator(function, takes_epilogue, mutates)
+            OPERATORS[name] = Operator(function, mutates)
         return function
 
     return register

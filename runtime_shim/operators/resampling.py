@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import Operand, compute, copy_of
-from runtime_shim.kernels.gather import index_along, offsets_of, take
+from runtime_shim.kernels.gather import gather_at, index_along, offsets_of
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MIN, Tensor, constant, iota
@@ -123,7 +123,7 @@ class _GridAxis:
         return self._of("clamp", position, 0, self._size - 1)
 
     def _index(self, position: Tensor) -> Tensor:
-        """Outside the image it is the index that `take` skips."""
+        """Outside the image it is the index that a gather skips."""
         clipped = self._of("clamp", position, 0, self._size - 1)
         inside = compute(self._planner, "eq", BOOL, position, clipped)
         return compute(self._planner, "where", I32, inside, clipped, INT_MIN)
@@ -154,7 +154,7 @@ def grid_sampler(
         offsets = offsets_of(planner, [index for index, _ in corner], x.strides[2:])
         zeros = copy_of(planner, constant(0, F32, places.shape))
         total = compute(
-            planner, "fma", F32, take(planner, zeros, x, places, offsets), weight, total
+            planner, "fma", F32, gather_at(planner, zeros, x, places, offsets), weight, total
         )
     assert isinstance(total, Tensor)
     return total

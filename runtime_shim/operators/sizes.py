@@ -18,10 +18,10 @@ def size(planner: Planner, x: Tensor, dim: int) -> int:
 @operator("et_vk.select_as_symint.default")
 def element(planner: Planner, x: Tensor, dim: int, index: int) -> int:
     """An input's element as a size. Each new value is a new plan."""
-    if x.storage not in planner.host_values:
+    if x.storage not in planner.worklist.host_values:
         raise UnsupportedError("only an element of an input can be used as a size")
     picked = x.select(dim, index % x.shape[dim])
-    return planner.host_values[x.storage][picked.offset]
+    return planner.worklist.host_values[x.storage][picked.offset]
 
 
 @operator("_assert_scalar.default", "aten._assert_scalar.default")

@@ -122,10 +122,10 @@ def split_with_sizes(planner: Planner, x: Tensor, sizes: Sequence[int], dim: int
 
 @aten("split_copy.Tensor")
 def split(planner: Planner, x: Tensor, split_size: int, dim: int) -> list[Tensor]:
-    starts = (part * split_size for part in range(len(planner.dtypes)))
+    starts = (part * split_size for part in range(len(planner.call.dtypes)))
     return [slice_(planner, x, dim, start, start + split_size, 1) for start in starts]
 
 
 @aten("unbind_copy.int")
 def unbind(planner: Planner, x: Tensor, dim: int) -> list[Tensor]:
-    return [x.select(dim, index) for index in range(len(planner.dtypes))]
+    return [x.select(dim, index) for index in range(len(planner.call.dtypes))]

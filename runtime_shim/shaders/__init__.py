@@ -2,6 +2,7 @@
 
 import functools
 import json
+import struct
 from dataclasses import dataclass
 from importlib import resources
 
@@ -17,8 +18,15 @@ class Shader:
     """Name to specialisation id."""
     cases: dict[str, int]
     """The values of constants that select a `case`, such as OP_ADD."""
+    links: int
+    """How long a chain of elementwise functions it can apply."""
     source_sha256: str
     spirv_sha256: str
+
+    @functools.cached_property
+    def layout(self) -> struct.Struct:
+        """Of the arguments, which are padded to a multiple of four."""
+        return struct.Struct(f"<{''.join(self.arguments.values())}{-len(self.arguments) % 4 * 4}x")
 
 
 @functools.cache

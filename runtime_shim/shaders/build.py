@@ -27,7 +27,7 @@ def _expanded(path: Path) -> str:
 
 def _describe(source: Path, spirv: bytes) -> Shader:
     text = _expanded(source)
-    declared = re.findall(r"^(INPUT|OUTPUT)\(\d, (\w+)\)", text, re.MULTILINE)
+    declared = re.findall(r"^(INPUT|OUTPUT)\(\d+, (\w+)\)", text, re.MULTILINE)
     arguments = text.replace("\\\n", "").partition("#define ARGUMENTS")[2].partition("\n")[0]
     constants = re.findall(r"constant_id = (\d+)\) const \w+ (\w+)", text)
     cases = sorted(set(re.findall(r"\bcase ([A-Z]\w+):", text)))
@@ -37,6 +37,7 @@ def _describe(source: Path, spirv: bytes) -> Shader:
         arguments={name: kind[0] for kind, name in re.findall(r"(int|float) (\w+);", arguments)},
         constants={name: int(number) for number, name in constants},
         cases={name: number for number, name in enumerate(cases)},
+        links=max(map(int, re.findall(r"^#define CHAIN_LINKS (\d+)", text, re.M)), default=0),
         source_sha256=hashlib.sha256(text.encode()).hexdigest(),
         spirv_sha256=hashlib.sha256(spirv).hexdigest(),
     )
@@ -44,10 +45,21 @@ def _describe(source: Path, spirv: bytes) -> Shader:
 
 def _compile(source: Path) -> bytes:
     compiler = shutil.which("glslc") or sys.exit("glslc 2024 or later is needed (package shaderc)")
-    cases = [f"-D{name}={number}" for name, number in _describe(source, b"").cases.items()]
-    command = [compiler, "-O", "-Werror", "--target-env=vulkan1.1", *cases, str(source), "-o", "-"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-    return done.stdout if done.returncode == 0 else sys.exit(f"{source.name} does not compile")
+    optimiser = shutil.which("spirv-opt") or sys.exit("spirv-opt is needed (package spirv-tools)")
+    shader = _describe(source, b"")
+    numbers = shader.cases | {"OPERANDS": len(shader.operands)}
+    defines = [f"-D{name}={number}" for name, number in numbers.items()]
+    code = b""
+    for command in (
+        [compiler, "-O", "-Werror", "--target-env=vulkan1.1", *defines, str(source)],
+        # pruning.py relies on ids that are numbered in order of appearance.
+        [optimiser, "--target-env=vulkan1.1", "--compact-ids", "-"],
+    ):
+        done = subprocess.run(
+            [*command, "-o", "-"], input=code, stdout=subprocess.PIPE, check=False
+        )
+        code = done.stdout if done.returncode == 0 else sys.exit(f"{source.name} does not compile")
+    return code
 
 
 def update(folder: Path = FOLDER, *, write: bool = True) -> list[str]:

@@ -14,8 +14,11 @@ struct Axis {
 };
 
 layout(binding = 0, std140) uniform Parameters {
-    ivec4 launch;       // workgroups in all, along x, along y; the call, for error reports
-    ivec4 operands[8];  // first element; device address, low and high
+    ivec4 launch;              // workgroups in all, along x, along y; the call, for error reports
+    ivec4 operands[OPERANDS];  // first element; device address, low and high
+#ifdef CHAIN_LINKS
+    ivec4 links[CHAIN_LINKS];  // the bits of three numbers; the call
+#endif
     ARGUMENTS
     Axis axes[16];
 };
@@ -76,12 +79,13 @@ uint half_bits(float x) {
 
 // The first failure of a run is kept for the host. The codes match status.py.
 const uint BAD_INDEX = 1u, OVERFLOW = 2u, ZERO_DIVISION = 3u, HALF_OVERFLOW = 4u;
+int current_call = launch.w;  // A fused kernel changes it as it goes from call to call.
 void fail(uint code, int value, int limit);
 #define STATUS(n)                                                                                \
     layout(binding = n + 1, std430) buffer status_buffer { uint status[4]; };                    \
     void fail(uint code, int value, int limit) {                                                 \
         if (atomicCompSwap(status[0], 0u, code) != 0u) return;                                   \
-        status[1] = uint(launch.w);                                                              \
+        status[1] = uint(current_call);                                                          \
         status[2] = uint(value);                                                                 \
         status[3] = uint(limit);                                                                 \
     }
@@ -113,7 +117,7 @@ uint float_word(int encoding, float x) {
 // Indices are relative to the operand's first element. A scalar's bits travel in its place, and an
 // IOTA's elements are their own indices.
 #define OPERAND(n, name, access)                                                                 \
-    layout(constant_id = n) const int name##_encoding = ABSENT;                                  \
+    layout(constant_id = 64 + n) const int name##_encoding = ABSENT;                             \
     layout(binding = n + 1, std430) access buffer name##_buffer { uint name##_words[]; };        \
     int name##_base() { return operands[n].x; }                                                  \
     uint name##_word(int i) {                                                                    \
@@ -143,6 +147,21 @@ uint float_word(int encoding, float x) {
             atomicOr(name##_words[i >> 1], checked_half(x) << (16 * (i & 1)));                   \
         } else {                                                                                 \
             name##_words[i] = float_word(name##_encoding, x);                                    \
+        }                                                                                        \
+    }                                                                                            \
+    /* For threads that may meet at one element, whose halves a store would mix. */              \
+    void name##_replace(int i, float x) {                                                        \
+        if (name##_encoding == F16) {                                                            \
+            i += name##_base();                                                                  \
+            uint shift = 16 * (i & 1), bits = checked_half(x) << shift;                          \
+            uint seen = atomicOr(name##_words[i >> 1], 0u), old;                                 \
+            do {                                                                                 \
+                old = seen;                                                                      \
+                uint word = old & ~(0xffffu << shift) | bits;                                    \
+                seen = atomicCompSwap(name##_words[i >> 1], old, word);                          \
+            } while (seen != old);                                                               \
+        } else {                                                                                 \
+            name##_store(i, x);                                                                  \
         }                                                                                        \
     }                                                                                            \
     void name##_store(int i, int x) {                                                            \

@@ -18,11 +18,19 @@ void multiply_staged();
 void store_block();
 
 void store_sum(int row, int column, float sum) {
-    if (first_row + row >= rows || first_column + column >= columns) return;
+    if (first_row + row >= rows || first_column + column >= own_columns) return;
     int n = first_column + column, at = row_at[row].x + n;
-    if (has_residual != 0) sum += residual_float(at);
-    result_store(at, activate(sum + bias_float(batch.w + n * bias_stride)));
+    if (adds_residual != 0) sum += residual_float(at);
+    store_result(at, n, sum + own_bias(batch, n));
 }
+
+#define STAGE_COLUMN(words)                                                                      \
+    [[unroll]] for (k = 0; k < DEPTH; k++) {                                                     \
+        float w = 0.0;                                                                           \
+        int own = word + (k >> word_shift(b_encoding)) * PANEL;                                  \
+        if (k < length) w = float_in(b_encoding, words[own], k);                                 \
+        staged_b[k * BLOCK_COLUMNS + me] = Staged(w * scale);                                    \
+    }
 
 // `at` is (k, offset in a, word in a panel) of the first of `length` values. The rest are zeros.
 void add_products(ivec3 at, int length) {
@@ -32,14 +40,12 @@ void add_products(ivec3 at, int length) {
         float x = k < length ? a_float(row_at[mine].y + at.y + k) : 0.0;
         staged_a[mine * DEPTH + k] = Staged(x);
     }
-    int column = min(first_column + me, panels * PANEL - 1);
+    int column = min(first_column + me, (own_columns - 1) | (PANEL - 1));
     int word = panel_start(batch, column / PANEL) + at.z + column % PANEL;
-    float scale = GROUP > 0 ? scales_float(at.x / GROUP * scale_stride + column) : 1.0;
-    [[unroll]] for (k = 0; k < DEPTH; k++) {
-        float w = 0.0;
-        if (k < length) w = float_in(b_encoding, b_words[word + (k >> word_shift(b_encoding)) * PANEL], k);
-        staged_b[k * BLOCK_COLUMNS + me] = Staged(w * scale);
-    }
+    float scale = GROUP > 0 ? own_scale(at.x / GROUP * own_scale_stride + column) : 1.0;
+    if (sibling == 0) STAGE_COLUMN(b_words)
+    else if (sibling == 1) STAGE_COLUMN(b1_words)
+    else STAGE_COLUMN(b2_words)
     barrier();
     multiply_staged();
     barrier();
@@ -48,12 +54,10 @@ void add_products(ivec3 at, int length) {
 void sum_block() {
     int unit = min(group_index(), units - 1), blocks = (panels + 3) / 4;
     int me = int(gl_LocalInvocationID.x);
-    first_column = unit % blocks * BLOCK_COLUMNS;
+    first_column = choose_sibling(unit % blocks * 4) * PANEL;
     first_row = group_index() < units ? unit / blocks % tiles * BLOCK_ROWS : rows;
     batch = locate(unit / blocks / tiles, 0, BATCH_RANK);
-    if (me < BLOCK_ROWS) {
-        row_at[me] = batch.xy + locate(min(first_row + me, rows - 1), ROW_AXES, ROW_RANK).xy;
-    }
+    if (me < BLOCK_ROWS) row_at[me] = row_start(batch, first_row + me);
     barrier();
     // Each tap's tail follows the whole steps, as one short step.
     int end = last_step + (TAIL && tail_start < run ? taps : 0);

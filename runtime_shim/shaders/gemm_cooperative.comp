@@ -9,13 +9,14 @@
 #define Staged float16_t
 #include "gemm_block.glsl"
 
-layout(constant_id = 17) const int SIDE = 16;
+// Validation layer 1.3.290 misreads this constant if its id is below the number of constants given.
+layout(constant_id = 100) const int SIDE = 16;
 layout(constant_id = 18) const int SQUARES = 4;  // of the block, to each subgroup
 
 #define Square(type, use) coopmat<type, gl_ScopeSubgroup, SIDE, SIDE, use>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 Square(float, gl_MatrixUseAccumulator) sums[SQUARES];
-shared float finished[BLOCK_ROWS * BLOCK_COLUMNS];
+shared float summed[BLOCK_ROWS * BLOCK_COLUMNS];
 
 // The row and column where one of this subgroup's squares begins.
 ivec2 corner(int square) {
@@ -39,12 +40,12 @@ void multiply_staged() {
 void store_block() {
     [[unroll]] for (int s = 0; s < SQUARES; s++) {
         ivec2 at = corner(s);
-        coopMatStore(sums[s], finished, at.x * BLOCK_COLUMNS + at.y, BLOCK_COLUMNS, ROW_MAJOR);
+        coopMatStore(sums[s], summed, at.x * BLOCK_COLUMNS + at.y, BLOCK_COLUMNS, ROW_MAJOR);
     }
     barrier();
     int column = int(gl_LocalInvocationID.x);
     for (int row = 0; row < BLOCK_ROWS; row++) {
-        store_sum(row, column, finished[row * BLOCK_COLUMNS + column]);
+        store_sum(row, column, summed[row * BLOCK_COLUMNS + column]);
     }
 }
 

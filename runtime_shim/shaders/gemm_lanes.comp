@@ -27,11 +27,12 @@ Columns scale_columns(int at) { return a_columns(scales_address, at); }
 void main() {
     int unit = group_index();
     if (unit >= units) return;
-    a_address = cursor_at(address_of(1), a_base());
-    b_address = address_of(2);
-    scales_address = cursor_at(address_of(5), scales_base());
     // Tiles change fastest, so that a panel stays in the cache.
-    int tile = unit % tiles, panel = unit / tiles % panels;
+    int tile = unit % tiles, panel = choose_sibling(unit / tiles % panels);
+    a_address = cursor_at(address_of(1), a_base());
+    b_address = address_of(OWN(2, 8, 12));
+    int scales = OWN(5, 10, 14);
+    scales_address = cursor_at(address_of(scales), operands[scales].x);
     ivec4 batch = locate(unit / tiles / panels, 0, BATCH_RANK);
     sum_tile(batch, tile, panel, 0, 1);
     store_tile(batch, panel * PANEL + int(gl_SubgroupInvocationID), 8);

@@ -1,7 +1,13 @@
 // The interface that all matrix-product kernels share:
 //
-//     result[batch, row, n] = activation(sum of a[batch, row, tap, k] * b[batch, n, tap, k]
-//                                        + bias[batch, n] + residual[batch, row, n])
+//     result[batch, row, n] = chain(clamp(sum of a[batch, row, tap, k] * b[batch, n, tap, k]
+//                                         + bias[batch, n] + residual[batch, row, n]))
+//
+// The chain may read `residual` too, and `column`, which has one value for each n. The clamp and the
+// residual are arguments, and the chain can be skipped, so that many products share one pipeline.
+//
+// With SIBLINGS, up to three products of the same `a` are made at once. Their panels are numbered
+// one after the other, and the operands of the second and third end in 1 and 2.
 //
 // A convolution is this product with its kernel positions as taps, over a padded channels-last
 // input. With DEPTHWISE, column n reads channel n of `a`, and k steps by `pitch`.
@@ -15,7 +21,11 @@
 //   TAP_RANK tap axes and the axis of steps  (k, a, words of b)
 #define ARGUMENTS int units; int rows; int columns; int tiles; int panels; int panel_words; \
     int first_step; int last_step; int taps; int tail_start; int run; int pitch; \
-    int has_residual; int only_clamps; int bias_stride; int scale_stride; float low; float high;
+    int adds_residual; int skips_chain; int bias_stride; int column_stride; float low; float high; \
+    int scale_stride; int row_stride; \
+    int first_panel1; int columns1; int scale_stride1; int call1; \
+    int first_panel2; int columns2; int scale_stride2; int call2;
+#define CHAIN_LINKS 4
 #include "common.glsl"
 #include "math.glsl"
 
@@ -27,7 +37,7 @@ layout(constant_id = 12) const bool TAIL = false;
 layout(constant_id = 13) const int TILE = 4;  // rows to a thread
 layout(constant_id = 14) const bool DEPTHWISE = false;
 layout(constant_id = 15) const int GROUP = 0;  // values of k to a scale, if b is quantised
-layout(constant_id = 16) const int ACTIVATION = 0;
+layout(constant_id = 16) const bool SIBLINGS = false;
 
 OUTPUT(0, result)
 INPUT(1, a)
@@ -35,28 +45,62 @@ INPUT(2, b)
 INPUT(3, bias)
 INPUT(4, residual)
 INPUT(5, scales)
-STATUS(6)
+INPUT(6, column)
+OUTPUT(7, result1)
+INPUT(8, b1)
+INPUT(9, bias1)
+INPUT(10, scales1)
+OUTPUT(11, result2)
+INPUT(12, b2)
+INPUT(13, bias2)
+INPUT(14, scales2)
+STATUS(15)
+#include "epilogue.glsl"
 
 const int PANEL = 16;
 const int ROW_AXES = BATCH_RANK, TAP_AXES = BATCH_RANK + ROW_RANK;
 
-// The first word of a panel, from the start of b's binding.
+// Which of the siblings this thread works on, and that one's arguments.
+int sibling = 0, own_columns = columns, own_scale_stride = scale_stride, own_row_stride = 1;
+#define OWN(first, second, third) (sibling == 0 ? (first) : sibling == 1 ? (second) : (third))
+
+// Turns a panel's number among all into its number in its own product.
+int choose_sibling(int panel) {
+    if (!SIBLINGS) return panel;
+    sibling = int(panel >= first_panel1) + int(panel >= first_panel2);
+    own_columns = OWN(columns, columns1, columns2);
+    own_scale_stride = OWN(scale_stride, scale_stride1, scale_stride2);
+    own_row_stride = OWN(row_stride, columns1, columns2);
+    current_call = OWN(launch.w, call1, call2);
+    return panel - OWN(0, first_panel1, first_panel2);
+}
+
+float own_scale(int at) { return OWN(scales_float(at), scales1_float(at), scales2_float(at)); }
+
+float own_bias(ivec4 batch, int n) {
+    int at = batch.w + n * bias_stride;
+    return OWN(bias_float(at), bias1_float(at), bias2_float(at));
+}
+
+// The first word of a panel, from the start of its b's binding.
 int panel_start(ivec4 batch, int panel) {
-    return ((b_base() + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
+    int base = OWN(b_base(), b1_base(), b2_base());
+    return ((base + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
 }
 
-// No activation is a clamp to infinity, any pipeline can clamp instead, and the residual is a flag.
-// All three save pipelines.
-float activate(float x) {
+// Where a row begins in the result and in a.
+ivec2 row_start(ivec4 batch, int row) {
+    ivec2 at = locate(min(row, rows - 1), ROW_AXES, ROW_RANK).xy;
+    return batch.xy + ivec2(at.x * own_row_stride, at.y);
+}
+
+// `x` is the sum for column n, with its bias and residual.
+void store_result(int at, int n, float x) {
     x = x < low ? low : x > high ? high : x;
-    if (ACTIVATION == ACTIVATION_CLAMP || only_clamps != 0) return x;
-    switch (ACTIVATION) {
-    case ACTIVATION_CLAMP: break;
-    case ACTIVATION_GELU: return gelu(x);
-    case ACTIVATION_GELU_TANH: return gelu_tanh(x);
-    case ACTIVATION_HARDSWISH: return x * hardsigmoid(x);
-    case ACTIVATION_SILU: return x * sigmoid(x);
+    if (LINKS > 0) {
+        if (skips_chain == 0) x = finished(x, residual_float(at), column_float(n * column_stride));
     }
-    return x;
+    if (sibling == 0) result_store(at, x);
+    else if (sibling == 1) result1_store(at, x);
+    else result2_store(at, x);
 }
-

@@ -9,6 +9,8 @@ layout(constant_id = 18) const int TEAM = 1;
 
 layout(binding = 2, std430) readonly buffer a_vector_buffer { vec4 a_vectors[]; };
 layout(binding = 3, std430) readonly buffer b_vector_buffer { uvec4 b_vectors[]; };
+layout(binding = 9, std430) readonly buffer b1_vector_buffer { uvec4 b1_vectors[]; };
+layout(binding = 13, std430) readonly buffer b2_vector_buffer { uvec4 b2_vectors[]; };
 
 #define Columns vec4
 #define Words uvec4
@@ -18,8 +20,12 @@ int quad;  // Which four columns of the panel.
 
 Cursor a_cursor(int offset) { return a_base() + offset; }
 Cursor b_cursor(int word) { return word; }
-Words b_columns(Cursor at, int ahead) { return b_vectors[(at >> 2) + (ahead >> 2) + quad]; }
 Columns a_columns(Cursor at, int ahead) { return a_vectors[((at + ahead) >> 2) + quad]; }
+
+Words b_columns(Cursor at, int ahead) {
+    int i = (at >> 2) + (ahead >> 2) + quad;
+    return OWN(b_vectors[i], b1_vectors[i], b2_vectors[i]);
+}
 
 float a_value(Cursor at, int ahead) {
     if (ALIGNED) return a_vectors[(at >> 2) + (ahead >> 2)][ahead & 3];
@@ -28,7 +34,7 @@ float a_value(Cursor at, int ahead) {
 
 Columns scale_columns(int at) {
     at += quad * WIDTH;
-    return Columns(scales_float(at), scales_float(at + 1), scales_float(at + 2), scales_float(at + 3));
+    return Columns(own_scale(at), own_scale(at + 1), own_scale(at + 2), own_scale(at + 3));
 }
 
 #include "gemm_tile.glsl"
@@ -36,10 +42,20 @@ Columns scale_columns(int at) {
 void main() {
     int thread = THREAD_INDEX, slice = thread % TEAM, wanted = thread / TEAM / 4;
     if (TEAM == 1 && wanted >= units) return;
-    int unit = min(wanted, units - 1), panel = unit % panels, tile = unit / panels % tiles;
+    int unit = min(wanted, units - 1), panel = choose_sibling(unit % panels), tile = unit / panels % tiles;
     quad = thread / TEAM % 4;
     ivec4 batch = locate(unit / panels / tiles, 0, BATCH_RANK);
-    sum_tile(batch, tile, panel, slice, TEAM);
+    // Each sibling has its own copy of the loop, so that no load in it has to choose a buffer.
+    if (sibling == 0) {
+        sibling = 0;
+        sum_tile(batch, tile, panel, slice, TEAM);
+    } else if (sibling == 1) {
+        sibling = 1;
+        sum_tile(batch, tile, panel, slice, TEAM);
+    } else {
+        sibling = 2;
+        sum_tile(batch, tile, panel, slice, TEAM);
+    }
     [[unroll]] for (int r = 0; r < TILE; r++) {
         [[unroll]] for (int c = 0; c < WIDTH; c++) sums[r][c] = team_fold(sums[r][c], false);
     }

@@ -21,7 +21,7 @@ void accumulate(ivec3 at, int panel, int length, int k_in_word) {
     Cursor inputs[TILE], words = b_cursor(at.z);
     [[unroll]] for (int r = 0; r < TILE; r++) inputs[r] = a_cursor(row_at[r].y + at.y);
     Columns scale = Columns(1.0), partial = Columns(0.0);
-    if (GROUP > 0) scale = scale_columns(at.x / GROUP * scale_stride + panel * PANEL);
+    if (GROUP > 0) scale = scale_columns(at.x / GROUP * own_scale_stride + panel * PANEL);
     [[unroll]] for (int k = 0; k < length; k++) {
         Words packed = b_columns(words, (k >> word_shift(b_encoding)) * PANEL);
         Columns weights = weights_in(packed, k + k_in_word);
@@ -40,7 +40,7 @@ void accumulate(ivec3 at, int panel, int length, int k_in_word) {
 // Sum every `slices`-th step, from step `slice`.
 void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
     [[unroll]] for (int r = 0; r < TILE; r++) {
-        row_at[r] = batch.xy + locate(min(tile * TILE + r, rows - 1), ROW_AXES, ROW_RANK).xy;
+        row_at[r] = row_start(batch, tile * TILE + r);
         sums[r] = Columns(0.0);
     }
     ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, panel_start(batch, panel));
@@ -67,14 +67,14 @@ void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
 // The thread's columns are `column`, `column + spacing`, and so on.
 void store_tile(ivec4 batch, int column, int spacing) {
     [[unroll]] for (int c = 0; c < WIDTH; c++, column += spacing) {
-        if (column >= columns) continue;
+        if (column >= own_columns) continue;
         // Past the last row, row_at repeats it, so those sums read and store what it does.
-        if (has_residual != 0) {
+        if (adds_residual != 0) {
             [[unroll]] for (int r = 0; r < TILE; r++) sums[r][c] += residual_float(row_at[r].x + column);
         }
-        float shift = bias_float(batch.w + column * bias_stride);
+        float shift = own_bias(batch, column);
         [[unroll]] for (int r = 0; r < TILE; r++) {
-            result_store(row_at[r].x + column, activate(sums[r][c] + shift));
+            store_result(row_at[r].x + column, column, sums[r][c] + shift);
         }
     }
 }

@@ -7,7 +7,9 @@ pipeline of what it threw away. One general shader with many cases stays cheap t
 import operator
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+
+import numpy as np
 
 Instruction = list[int]
 """An opcode, then its operands."""
@@ -19,7 +21,7 @@ _FUNCTION_END, _DECORATE, _SPEC_ID, _BINDING = 56, 71, 1, 33
 _ON_RESULTS = 0, 42  # RelaxedPrecision and NoContraction, which go with their instruction.
 _PHI, _LOOP_MERGE, _SELECTION_MERGE, _LABEL, _BRANCH, _IF, _SWITCH = range(245, 252)
 _UNREACHABLE = 255
-_HEADER_WORDS, _LABEL_WORD = 5, 2 << 16 | _LABEL
+_ID_BOUND, _HEADER_WORDS, _LABEL_WORD = 3, 5, 2 << 16 | _LABEL
 _MERGES = _LOOP_MERGE, _SELECTION_MERGE
 # Conditions compare only small non-negative numbers, so signedness needs no care.
 _FOLDS: dict[int, Callable[..., int]] = {
@@ -33,8 +35,12 @@ _FOLDS: dict[int, Callable[..., int]] = {
     175: operator.ge,
     177: operator.lt,
     179: operator.le,
+    195: operator.rshift,
+    199: operator.and_,
 }
+_OR, _AND, _SELECT = 166, 167, 169
 _SMALL = 1 << 31
+_LARGEST_LITERAL = 255
 
 
 def prune(code: bytes, constants: Mapping[int, int], bindings: Sequence[int]) -> bytes:
@@ -43,38 +49,63 @@ def prune(code: bytes, constants: Mapping[int, int], bindings: Sequence[int]) ->
     What the source declares at binding `n` moves to `bindings[n]`.
     """
     words = memoryview(code).cast("I")
-    starts = [at for at in _positions(words, _HEADER_WORDS, len(words)) if words[at] == _LABEL_WORD]
-    spans = {words[start + 1]: (start, end) for start, end in pairwise([*starts, len(words) - 1])}
-    preamble = _parse(words, _HEADER_WORDS, starts[0])
+    first = next(
+        at for at in _positions(words, _HEADER_WORDS, len(words)) if words[at] == _LABEL_WORD
+    )
+    # From there on, no operand looks like a label: ids are smaller, and constants come before.
+    assert words[_ID_BOUND] < _LABEL_WORD
+    starts = np.flatnonzero(np.asarray(words[first:]) == _LABEL_WORD) + first
+    preamble = _parse(words, _HEADER_WORDS, first)
     for instruction in preamble:
         if instruction[0] == _DECORATE and instruction[2] == _BINDING:
             instruction[3] = bindings[instruction[3]]
     known = _known_constants(preamble, constants)
-    sources: dict[int, set[int]] = {next(iter(spans)): set()}  # Each live block's predecessors.
-    live: dict[int, list[Instruction]] = {}
-    for label, span in spans.items():  # Blocks follow their predecessors, but for back edges.
-        if label in sources:
-            block = _parse(words, *span)
+    sources: dict[int, set[int]] = {words[first + 1]: set()}  # Each live block's predecessors.
+    blocks: dict[int, list[Instruction]] = {}
+    merges: set[int] = set()
+    # Blocks follow their predecessors, but for back edges.
+    for start, end in pairwise(chain(starts.data, [len(words) - 1])):
+        if (label := words[start + 1]) in sources:
+            block = _parse(words, start, end)
             _fold(block, sources[label], known)
-            live[label] = _with_known_exit(block, known)
-            for target in _targets(live[label][-1]):
+            block = blocks[label] = _with_known_exit(block, known)
+            merges.update(block[-2][1:2] if block[-2][0] in _MERGES else ())
+            for target in _targets(block[-1]):
                 sources.setdefault(target, set()).add(label)
-
-    merges = {block[-2][1] for block in live.values() if block[-2][0] in _MERGES}
-    kept: list[Instruction] = []
-    for label in spans:
-        if label in live:
-            kept += (_phi_from(i, sources[label]) if i[0] == _PHI else i for i in live[label])
         elif label in merges:
-            kept += [[_LABEL, label], [_UNREACHABLE]]
+            blocks[label] = [[_LABEL, label], [_UNREACHABLE]]
+
+    for block in reversed(blocks.values()):
+        _unwrap_switch(block, blocks)
+    kept = [
+        _phi_from(i, sources[label]) if i[0] == _PHI else i
+        for label, block in blocks.items()
+        for i in block
+    ]
     results = {i[2] for i in kept if len(i) > 2}
     preamble = [
         i for i in preamble if i[0] != _DECORATE or i[2] not in _ON_RESULTS or i[1] in results
     ]
     pruned = array("I", words[:_HEADER_WORDS])
+    pruned[_ID_BOUND] = _renumber(kept, words[_ID_BOUND])
     for instruction in (*preamble, *kept, [_FUNCTION_END]):
         pruned.extend((len(instruction) << 16 | instruction[0], *instruction[1:]))
     return pruned.tobytes()
+
+
+def _renumber(body: list[Instruction], bound: int) -> int:
+    """Closes the gaps between the ids, since a driver allocates a table as long as their bound.
+
+    build.py numbers ids in order of appearance, so those above the first label's occur only in the
+    body. The body's literals are all small, so there a large operand is an id.
+    """
+    least = max(body[0][1], _LARGEST_LITERAL) + 1
+    numbers: dict[int, int] = {}
+    for instruction in body:
+        for at in range(1, len(instruction)):
+            if least <= instruction[at] < bound:
+                instruction[at] = numbers.setdefault(instruction[at], least + len(numbers))
+    return least + len(numbers)
 
 
 def _positions(words: memoryview, at: int, end: int) -> Iterator[int]:
@@ -110,6 +141,12 @@ def _known_constants(preamble: list[Instruction], given: Mapping[int, int]) -> d
 def _evaluate(opcode: int, result: int, operands: list[int], known: dict[int, int]) -> None:
     if opcode in _FOLDS and all(operand in known for operand in operands):
         known[result] = int(_FOLDS[opcode](*(known[operand] for operand in operands)))
+    elif opcode in (_OR, _AND) and (opcode == _OR) in map(known.get, operands):
+        known[result] = opcode == _OR  # One operand decides it.
+    elif opcode == _SELECT and operands[0] in known:
+        chosen = operands[1 if known[operands[0]] else 2]
+        if chosen in known:
+            known[result] = known[chosen]
 
 
 def _fold(block: list[Instruction], sources: set[int], known: dict[int, int]) -> None:
@@ -133,6 +170,19 @@ def _with_known_exit(block: list[Instruction], known: dict[int, int]) -> list[In
     # A switch stays, with one way out, since nested blocks may break to its end.
     cases = dict(zip(last[3::2], last[4::2], strict=True))
     return [*block[:-1], [_SWITCH, last[1], cases.get(known[last[1]], last[2])]]
+
+
+def _unwrap_switch(block: list[Instruction], blocks: Mapping[int, list[Instruction]]) -> None:
+    """A switch with one way out, which leads straight to its end, becomes a plain branch."""
+    if block[-1][0] != _SWITCH or len(block[-1]) > 3:
+        return
+    end, label = block[-2][1], block[-1][2]
+    while label != end:
+        merge, last = blocks[label][-2:]
+        if last[0] != _BRANCH or merge[0] in _MERGES:
+            return
+        label = last[1]
+    block[-2:] = [[_BRANCH, block[-1][2]]]
 
 
 def _targets(last: Instruction) -> list[int]:

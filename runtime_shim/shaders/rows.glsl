@@ -1,6 +1,7 @@
 // Softmax and normalisation of rows, each by a team of threads.
 #define ARGUMENTS int count; int size; int result_stride; int source_stride; \
-    int extra_stride; int bias_stride; float amount;
+    int extra_stride; int bias_stride; int first_stride; int second_stride; float amount;
+#define CHAIN_LINKS 4
 #include "common.glsl"
 #include "math.glsl"
 
@@ -13,12 +14,16 @@ OUTPUT(0, result)
 INPUT(1, source)
 INPUT(2, extra)  // a softmax's mask, or a norm's weight
 INPUT(3, bias)
-STATUS(4)
+INPUT(4, first)  // what a norm's chain reads
+INPUT(5, second)
+STATUS(6)
+#include "epilogue.glsl"
 #include "team.glsl"
 
 ivec4 at, strides;
-int first, last;
-#define EACH for (int k = first; k < last; k += TEAM)
+ivec2 chain_at;
+int start, end;
+#define EACH for (int k = start; k < end; k += TEAM)
 #define X source_float(at.y + k * strides.y)
 
 float score(int k, float scale) {
@@ -57,7 +62,12 @@ void normalise(bool centred) {
     EACH {
         float y = (X - mean) * factor;
         if (extra_encoding != ABSENT) y *= extra_float(at.z + k * strides.z);
-        result_store(at.x + k * strides.x, y + bias_float(at.w + k * strides.w));
+        y += bias_float(at.w + k * strides.w);
+        if (LINKS > 0) {
+            ivec2 own = chain_at + k * ivec2(first_stride, second_stride);
+            y = finished(y, first_float(own.x), second_float(own.y));
+        }
+        result_store(at.x + k * strides.x, y);
     }
 }
 
@@ -66,8 +76,10 @@ void main() {
     if (TEAM == 1 && row >= count) return;
     at = locate(min(row, count - 1), 0, RANK);
     strides = ivec4(result_stride, source_stride, extra_stride, bias_stride);
-    first = TEAM == 1 ? 0 : int(gl_LocalInvocationID.x) % TEAM;
-    last = TEAM == 1 || row < count ? size : 0;
+    // An axis has four strides, so a second list of the same axes follows the first.
+    chain_at = first_encoding == ABSENT ? ivec2(0) : locate(min(row, count - 1), RANK, RANK).xy;
+    start = TEAM == 1 ? 0 : int(gl_LocalInvocationID.x) % TEAM;
+    end = TEAM == 1 || row < count ? size : 0;
     switch (ROWS) {
     case ROWS_SOFTMAX: softmax(false, false); break;
     case ROWS_ATTENTION: softmax(false, true); break;

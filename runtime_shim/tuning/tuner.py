@@ -11,8 +11,9 @@ from runtime_shim.device.tuning_cache import add_choices
 from runtime_shim.execution.plan import Plan
 from runtime_shim.execution.resources import Resources
 from runtime_shim.kernels.elementwise import copy_of
-from runtime_shim.kernels.gemm import Product, multiply
+from runtime_shim.kernels.gemm import Product
 from runtime_shim.kernels.variants import BASELINE, Problem, Variant
+from runtime_shim.lowering.encoding import dispatches_of
 from runtime_shim.lowering.tracing import Trace
 from runtime_shim.program import Program
 from runtime_shim.tensor import F16, F32, Formula, Scratch, Tensor
@@ -109,12 +110,12 @@ def _measure(
 ) -> tuple[np.ndarray, float]:
     planner = resources.planner()
     for _ in range(repeats):
-        multiply(planner, product, variant)
-    timed = len(planner.dispatches)
+        planner.record(product.replace(variant=variant))
+    timed = dispatches_of(planner)
     answer = copy_of(planner, product.operands["result"], F32)
     tensors: list[Tensor | int] = [tensor for tensor, _ in inputs]
-    whole = Plan(Trace(tensors, [answer], planner.dispatches, {}), resources)
-    product_only = Plan(Trace(tensors, [], planner.dispatches[:timed], {}), resources)
+    whole = Plan(Trace(tensors, [answer], dispatches_of(planner), {}), resources)
+    product_only = Plan(Trace(tensors, [], timed, {}), resources)
     try:
         (values,) = whole.run([array for _, array in inputs], str)
         product_only.run([array for _, array in inputs], str)

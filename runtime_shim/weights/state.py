@@ -65,5 +65,5 @@ class Backup:
     offsets: Tensor
     """Adding these to `places` gives the elements' addresses. INT_MIN marks one that is skipped."""
     values: Tensor
-    ready: int
+    ready: int = 0
     """How many of the plan's dispatches must have run for `values` to be complete."""

@@ -36,8 +36,8 @@ def scale_kernel(monkeypatch, operator, factor):
     """A planted fault: the runtime's result for that operator is off by a factor."""
     right = OPERATORS[name := canonical_name(operator)]
 
-    def function(planner, *args, **epilogue):
-        result = right.function(planner, *args, **epilogue)
+    def function(planner, *args):
+        result = right.function(planner, *args)
         compute_into(planner, "mul", result, result, factor)
         return result
 

@@ -1,4 +1,4 @@
-"""Small random graphs against eager PyTorch. `VKPTE_EXAMPLES=2000` makes it a long run.
+"""Small random graphs against eager PyTorch, fused and not. `VKPTE_EXAMPLES=2000` runs many.
 
 Values are small multiples of 1/4 and the operators keep them exact, so that comparisons, ties and
 casts have one right answer. Inexact operators come only last.
@@ -23,6 +23,11 @@ MAX_LENGTH = 21
 
 def weight(*shape):
     return (torch.arange(torch.Size(shape).numel()) * 7 % 5 - 2).float().view(shape)
+
+
+def siblings(x, n):
+    products = [F.linear(x, weight(width, x.shape[-1])) for width in (3, 17 * n, 16)]
+    return torch.cat([products[0].amax(-1, keepdim=True), products[1].flip(-1), products[2]], -1)
 
 
 # Each takes two earlier values, an axis of the first, and a small number.
@@ -58,6 +63,8 @@ EXACT = {
     "index": lambda x, y, d, n: x[torch.tensor([0, -1, 0])],
     "matmul": lambda x, y, d, n: x.float() @ y.float().transpose(-1, -2),
     "linear": lambda x, y, d, n: F.linear(x.float(), weight(7 * n, x.shape[-1])).relu(),
+    "siblings": lambda x, y, d, n: siblings(x.float(), n),
+    "residual": lambda x, y, d, n: F.linear(x.float(), weight(*x.shape[-1:] * 2)) * n + y,
     "conv": lambda x, y, d, n: F.conv1d(x.float(), weight(5, x.shape[-2], n), padding=1),
     "pool": lambda x, y, d, n: F.max_pool1d(x.float(), n, padding=n // 2),
 }
@@ -129,6 +136,7 @@ def test_random_graph(tmp_path, seed):
         assume(False)  # PyTorch itself cannot keep this graph dynamic.
     report = vulkan_backend.export(traced, None, tmp_path / "m.pte")
     assert not report.cpu_operators
-    with load(tmp_path / "m.pte", DEVICES[device]) as program:
-        for run in runs:
-            assert_matches(program.run(*run), model(*run))
+    for fusion in ("", "unfused"):
+        with load(tmp_path / "m.pte", f"{DEVICES[device]},{fusion}") as program:
+            for run in runs:
+                assert_matches(program.run(*run), model(*run))

@@ -8,6 +8,7 @@ import torch
 
 from runtime_shim.debugging.calls import call_table
 from runtime_shim.kernels.elementwise import compute_into
+from runtime_shim.kernels.gemm import Product
 from runtime_shim.operators import OPERATORS, canonical_name
 from serialization.model import Model
 from vkpte.debugging import compare
@@ -42,15 +43,28 @@ def wrong_kernel(path, module, operator, only_fused=False):
     name = canonical_name(call.operator)
     right = OPERATORS[name]
 
-    def function(planner, *args, **epilogue):
-        results = right.function(planner, *args, **epilogue)
-        if planner.call == call.index and (epilogue or not only_fused):
-            result = results[0] if isinstance(results, list | tuple) else results
-            part = result.narrow(-1, 0, -(-result.shape[-1] // 8))
-            compute_into(planner, "mul", part, part, 0.9)
+    def spoil(planner, result):
+        part = result.narrow(-1, 0, -(-result.shape[-1] // 8))
+        compute_into(planner, "mul", part, part, 0.9)
+
+    def function(planner, *args):
+        results = right.function(planner, *args)
+        if planner.call.calls == (call.index,):
+            spoil(planner, results[0] if isinstance(results, list | tuple) else results)
         return results
 
-    with mock.patch.dict(OPERATORS, {name: dataclasses.replace(right, function=function)}):
+    def split(launch, planner):
+        split_product(launch, planner)
+        if len(launch.calls) > 1 and launch.calls[0] == call.index:
+            spoil(planner, launch.operands["result"])
+            planner.worklist.launches.pop().split(planner)
+
+    split_product = Product.split
+    with (
+        mock.patch.object(Product, "split", split)
+        if only_fused
+        else mock.patch.dict(OPERATORS, {name: dataclasses.replace(right, function=function)})
+    ):
         yield
 
 

@@ -83,7 +83,7 @@ def test_an_edited_header_makes_its_shaders_stale(tmp_path):
     folder = shutil.copytree(build.FOLDER, tmp_path / "shaders")
     assert build.update(folder, write=False) == []
     (folder / "combine.glsl").write_text("// changed\n")
-    assert build.update(folder, write=False) == ["fold", "fold_subgroups", "put"]
+    assert build.update(folder, write=False) == ["reduce", "reduce_subgroups", "scatter"]
 
 
 @settings(derandomize=True, max_examples=100, database=None, deadline=None)

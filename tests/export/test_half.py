@@ -140,6 +140,11 @@ def test_a_running_total_keeps_its_digits_in_every_method(tmp_path):
         assert program.run(total, method="peek")[0].tolist() == [2] * 300
 
 
+def hiding():
+    """The tanh would hide an infinity. The flip keeps it from being fused with the layer before."""
+    return Model(lambda m, x: x.flip(-1).tanh())
+
+
 OVERFLOWS = {
     "a product": lambda: nn.Linear(24, 24),
     "a convolution": lambda: nn.Conv1d(20, 20, 3),
@@ -153,8 +158,7 @@ OVERFLOWS = {
 @pytest.mark.parametrize("force", ["", "gpu", "max_bindings=4,features="])
 @pytest.mark.parametrize("kind", OVERFLOWS)
 def test_an_overflow_at_run_time_names_its_layer(kind, force, tmp_path):
-    # The tanh would hide an infinity.
-    model, x = nn.Sequential(nn.Identity(), OVERFLOWS[kind](), nn.Tanh()).eval(), rn(20, 24)
+    model, x = nn.Sequential(nn.Identity(), OVERFLOWS[kind](), hiding()).eval(), rn(20, 24)
     export(model, (x,), tmp_path / "m.pte", precision="fp16")
     with load(tmp_path / "m.pte", force) as program:
         with pytest.raises(InputError, match=r"in layer '1'.*past float16's 65,504"):
@@ -162,8 +166,13 @@ def test_an_overflow_at_run_time_names_its_layer(kind, force, tmp_path):
         assert_within(program.run(x), model(x), HALF["tolerance"])
 
 
+def test_a_value_that_is_fused_away_cannot_overflow(tmp_path):
+    model = nn.Sequential(nn.Linear(24, 24), nn.Tanh())
+    check(tmp_path, model, rn(3, 24), later=[(rn(3, 24) * 1e7,)], **HALF)
+
+
 def test_an_overflow_in_a_file_for_the_stock_target(tmp_path):
-    model = nn.Sequential(nn.Linear(24, 24), nn.Linear(24, 24), nn.Tanh()).eval()
+    model = nn.Sequential(nn.Linear(24, 24), nn.Linear(24, 24), hiding()).eval()
     model[1].weight.data *= 100
     export(model, (x := rn(20, 24),), tmp_path / "m.pte", precision="fp16", target="stock")
     with load(tmp_path / "m.pte") as program, pytest.raises(InputError, match="in layer '1'"):

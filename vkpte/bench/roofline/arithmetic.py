@@ -8,8 +8,9 @@ import numpy as np
 from runtime_shim.device import open_device
 from runtime_shim.execution.plan import Plan
 from runtime_shim.execution.resources import Resources
+from runtime_shim.lowering.encoding import dispatches_of
 from runtime_shim.lowering.tracing import Trace
-from runtime_shim.planning.planner import Planner
+from runtime_shim.planning.planner import Planner, Worklist
 from runtime_shim.tensor import F32
 from serialization import DeviceError
 
@@ -21,9 +22,9 @@ def measure(wanted: str | None) -> float:
     """Floating-point operations per second."""
     device = open_device(wanted)
     threads = 1 << (20 if device.limits.gpu else 16)
-    planner = Planner(device.limits, device.limits.max_binding_bytes, {})
+    planner = Planner(device.limits, device.limits.max_binding_bytes, {}, Worklist())
     result = planner.empty([threads], F32)
-    planner.dispatch(
+    planner.launch(
         "multiply_add",
         threads,
         [],
@@ -38,7 +39,7 @@ def measure(wanted: str | None) -> float:
     with (
         device.exclusive(),
         closing(Resources(device, None)) as resources,
-        closing(Plan(Trace([], [result], planner.dispatches, {}), resources)) as plan,
+        closing(Plan(Trace([], [result], dispatches_of(planner), {}), resources)) as plan,
     ):
         (sums,) = plan.run([], str)
         times = timeit.repeat(plan.replay, repeat=_RUNS, number=1)

@@ -1,4 +1,4 @@
 #version 450
 #extension GL_KHR_shader_subgroup_shuffle : require
 #define SUBGROUPS
-#include "fold.glsl"
+#include "reduce.glsl"

@@ -3,11 +3,12 @@
 from typing import Any
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, reshape
-from runtime_shim.kernels.epilogue import Activation, Epilogue
+from runtime_shim.kernels.rotary import rotation
 from runtime_shim.operators.attention import attention
 from runtime_shim.operators.convolution import Sizes, convolution
 from runtime_shim.operators.copies import cat
-from runtime_shim.operators.decoding import cached_attention, rotary, rotated
+from runtime_shim.operators.decoding import cached_attention, rotary
+from runtime_shim.operators.pointwise import clamp
 from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor, iota
@@ -66,9 +67,9 @@ def update_and_attend(
 
 def _rotate_pairs(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = x.unflatten(-1, x.shape[-1] // 2, 2)
-    return reshape(
-        planner, rotated(planner, pairs, cos.unsqueeze(-1), sin.unsqueeze(-1), -1), x.shape
-    )
+    result = planner.empty(pairs.shape, planner.dtype, pairs.order)
+    planner.record(rotation(planner, result, pairs, cos.unsqueeze(-1), sin.unsqueeze(-1), -1))
+    return reshape(planner, result, x.shape)
 
 
 @operator("et_vk.apply_rotary_emb.default")
@@ -109,14 +110,13 @@ def grid_priors(planner: Planner, x: Tensor, stride: int, offset: float) -> Tens
     return reshape(planner, result, (height * width, 2))
 
 
-def _clamp(low: float | None, high: float | None) -> Epilogue:
-    return Epilogue(activation=Activation.clamp(low, high))
+def _clamped(planner: Planner, x: Tensor, low: float | None, high: float | None) -> Tensor:
+    return x if low is None and high is None else clamp(planner, x, low, high)
 
 
 @operator("et_vk.conv_with_clamp.default", "conv_with_clamp.default")
 def convolution_with_clamp(planner: Planner, *args: Any) -> Tensor:
-    arguments: list[Any] = [*args[:-2], _clamp(*args[-2:])]
-    return convolution(planner, *arguments)
+    return _clamped(planner, convolution(planner, *args[:-2]), *args[-2:])
 
 
 operator("et_vk.conv2d_gemm.default")(convolution)
@@ -136,4 +136,4 @@ def convolution_1d(
     high: float | None,
 ) -> Tensor:
     geometry = stride, padding, dilation, False, [0], groups
-    return convolution(planner, x, weight, bias, *geometry, _clamp(low, high))
+    return _clamped(planner, convolution(planner, x, weight, bias, *geometry), low, high)

@@ -1,11 +1,11 @@
-// Each thread folds one line of `steps` elements. With SCAN it stores every partial result.
+// Each thread reduces one line of `steps` elements. With SCAN it stores every partial result.
 #define ARGUMENTS int count; int steps; int source_stride; int result_stride; float scale;
 #include "common.glsl"
 #include "math.glsl"
 
 layout(local_size_x = 64) in;
 layout(constant_id = 8) const int RANK = 1;
-layout(constant_id = 9) const int FOLD = 0;
+layout(constant_id = 9) const int REDUCE = 0;
 layout(constant_id = 10) const bool SCAN = false;
 layout(constant_id = 11) const int TEAM = 1;  // More only for sums of floats.
 
@@ -17,7 +17,7 @@ const bool WIDE = result_encoding == I64;
 #include "combine.glsl"
 #include "team.glsl"
 
-#define FOLD_LINE(type, load, finish)                                   \
+#define REDUCE_LINE(type, load, finish)                                   \
     type total = load(at.y);                                            \
     for (int k = 1; k < last; k++) {                                    \
         if (SCAN) result_store(at.x + (k - 1) * write_step, total);     \
@@ -44,8 +44,8 @@ void main() {
     ivec4 at = locate(i, 0, RANK);
     int last = steps, read_step = source_stride, write_step = result_stride;
     if (holds_floats(result_encoding)) {
-        FOLD_LINE(float, source_float, total * scale)
+        REDUCE_LINE(float, source_float, total * scale)
     } else {
-        FOLD_LINE(int, source_int, total)
+        REDUCE_LINE(int, source_int, total)
     }
 }

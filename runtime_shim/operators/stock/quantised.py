@@ -76,7 +76,7 @@ def linear_int8(
     bias: Tensor | None,
     activation: str,
 ) -> Tensor:
-    planner.dtypes = [F32]
+    planner = planner.giving(F32)
     x = dequantised(planner, x, input_scale, input_zero)
     y = linear_per_channel(planner, x, codes, scales, bias)
     return _finished(planner, y, output_scale, output_zero, activation)
@@ -100,7 +100,7 @@ def convolution_int8_weights(
 
     With an `output_padding`, it is transposed.
     """
-    outputs, inputs = planner.bounds[1], x.shape[1] // groups
+    outputs, inputs = planner.call.bounds[1], x.shape[1] // groups
     if codes.rank == 3:
         codes = codes.move(-1, 0).unsqueeze(-1)
     else:
@@ -164,7 +164,7 @@ def convolution_int8(
     activation: str = "none",
     output_padding: Sizes | None = None,
 ) -> Tensor:
-    planner.dtypes = [F32]
+    planner = planner.giving(F32)
     x = dequantised(planner, x, input_scale, input_zero)
     geometry = kernel_size, stride, padding, dilation, groups, output_padding
     y = convolution_int8_weights(planner, x, codes, scales, bias, *geometry)

@@ -17,7 +17,7 @@ _IDENTITIES = {"sum": 0, "prod": 1}
 def reduce(
     planner: Planner, x: Tensor, axes: Sequence[int], how: str, dtype: Encoding, mean: bool = False
 ) -> Tensor:
-    """Fold `axes` by sum, prod, max or min. They stay in the result, with size 1."""
+    """Reduce `axes` by sum, prod, max or min. They stay in the result, with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     total = math.prod(x.shape[axis] for axis in axes)
     if total == 0:
@@ -28,15 +28,15 @@ def reduce(
     x = x.permute(kept + [axis for axis in x.order if axis in axes])
     outer = x.shape[: len(kept)]
     while (lines := x.try_reshape((*outer, math.prod(x.shape[len(kept) :])))) is None:
-        x = _fold_lines(planner, x, how, _partial_dtype(dtype), 1.0)
-    result = _fold_lines(planner, lines, how, dtype, 1 / total if mean else 1.0)
+        x = _reduce_lines(planner, x, how, _partial_dtype(dtype), 1.0)
+    result = _reduce_lines(planner, lines, how, dtype, 1 / total if mean else 1.0)
     for axis in sorted(axes):
         result = result.unsqueeze(axis)
     return result
 
 
 def running_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
-    """Along the last axis."""
+    """The cumulative sum along the last axis."""
     length = x.shape[-1]
     if length <= _CHUNK:
         result = planner.empty(x.shape, dtype)
@@ -66,7 +66,7 @@ def _partial_dtype(dtype: Encoding) -> Encoding:
     return F32 if dtype.is_float else dtype
 
 
-def _fold_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, scale: float) -> Tensor:
+def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, scale: float) -> Tensor:
     while (length := x.shape[-1]) > _CHUNK:
         chunks, rest = divmod(length, _CHUNK)
         partial = planner.empty((*x.shape[:-1], chunks + bool(rest)), _partial_dtype(dtype))
@@ -96,8 +96,8 @@ def _dispatch(
     for piece in split(planner, operands, shared_cuts(list(operands), outer)):
         axes = walk([piece["result"], piece["source"]], outer)
         count = piece["source"].count // steps
-        planner.dispatch(
-            team_shader("fold", planner.limits, team),
+        planner.launch(
+            team_shader("reduce", planner.limits, team),
             count * team,
             axes,
             piece,
@@ -109,7 +109,7 @@ def _dispatch(
             result_stride=result.strides[-1] if scan else 0,
             scale=scale,
             RANK=len(axes),
-            FOLD=how,
+            REDUCE=how,
             SCAN=scan,
             TEAM=team,
         )

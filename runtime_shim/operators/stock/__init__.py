@@ -1,0 +1,1 @@
+"""The operators that only files from ExecuTorch's own Vulkan exporter call."""

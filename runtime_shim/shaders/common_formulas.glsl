@@ -1,0 +1,22 @@
+// The cases of of_floats() that a product or a norm can also apply to its result.
+case OP_ABS: return abs(a);
+case OP_ADD: return a + b;
+case OP_CLAMP: return clamp_or_nan(a, b, c);
+case OP_COPY: return a;
+case OP_DIV: return a / b;
+case OP_EXP: return exp_of(a);
+case OP_FMA: return a * b + c;
+case OP_GELU: return gelu(a);
+case OP_GELU_TANH: return gelu_tanh(a);
+case OP_HARDSIGMOID: return hardsigmoid(a);
+case OP_HARDSWISH: return a * hardsigmoid(a);
+case OP_LEAKY_RELU: return a > 0.0 ? a : a * b;
+case OP_MAXIMUM: return max_or_nan(a, b);
+case OP_MINIMUM: return min_or_nan(a, b);
+case OP_MUL: return a * b;
+case OP_NEG: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
+case OP_SIGMOID: return sigmoid(a);
+case OP_SILU: return a * sigmoid(a);
+case OP_SUB: return a - b;
+case OP_TANH: return tanh_of(a);
+case OP_WHERE: return a != 0.0 ? b : c;
