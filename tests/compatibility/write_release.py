@@ -64,6 +64,11 @@ class Read(Add):
         return self.total - x
 
 
+class Masked(nn.Module):
+    def forward(self, x, mask):
+        return (x * mask).unflatten(1, (-1, 2)).amax(-1)
+
+
 def record(path, steps):
     """`steps` are (method, eager model, inputs), run in order."""
     calls = [
@@ -101,6 +106,12 @@ def write(folder):
     for kind in ("int8", "int4"):
         model = nn.Sequential(nn.Embedding(12, 32), nn.Linear(32, 9))
         sample(kind, model, ids[0], reference=dequantised(model, kind), quantize=kind)
+
+    # Conditions on sizes, and an input that the recorded call omits.
+    x, pairs = torch.randn(1, 6), {1: 2 * Dim("pairs", min=1, max=8)}
+    examples = x, vulkan_backend.optional(torch.ones(1, 6), 1)
+    vulkan_backend.export(Masked(), examples, folder / "masked.pte", dynamic_shapes=(pairs, pairs))
+    record(folder / "masked", [("forward", lambda x: Masked()(x, 1), (x[:, :2],))])
 
     total, x = torch.arange(3.0), (torch.randn(3),)
     methods = {"add": Add(total), "read": Read(total)}
