@@ -2,8 +2,11 @@
 
 const float PI = 3.14159265358979, LN2 = 0.693147180559945;
 
+// Mesa 22 miscompiles a merge of two words under a constant mask on CPUs with AVX-512, so this
+// flips the sign where it differs.
 float with_sign(float size, float of) {
-    return uintBitsToFloat(floatBitsToUint(size) & 0x7fffffffu | floatBitsToUint(of) & 0x80000000u);
+    int bits = floatBitsToInt(size);
+    return intBitsToFloat((bits < 0) != (floatBitsToInt(of) < 0) ? bits ^ INT_MIN : bits);
 }
 
 float max_or_nan(float a, float b) { return is_nan(a) || is_nan(b) ? NAN : max(a, b); }
