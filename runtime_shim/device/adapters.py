@@ -116,7 +116,6 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         memory_bytes=max(kind.heap_bytes for kind in types if kind.flags & local),
         max_binding_bytes=limits.maxStorageBufferRange,
     )
-    features, subgroup_size, matrix_side = offered(handle, extensions)
     return Adapter(
         handle=handle,
         info=info,
@@ -126,9 +125,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
             max_allocation_bytes=sizes.maxMemoryAllocationSize,
             max_bindings=limits.maxPerStageDescriptorStorageBuffers,
             max_groups=min(limits.maxComputeWorkGroupCount),
-            features=features,
-            subgroup_size=subgroup_size,
-            matrix_side=matrix_side,
+            **offered(handle, extensions)._asdict(),
             gpu=info.kind != "software",
             max_loop=60_000 if info.kind == "software" else 1 << 24,
             alignment=max(

@@ -52,7 +52,7 @@ class Device:
             teardown.callback(lambda: vk.vkDestroyDevice(self.handle, None))
             teardown.callback(self.memory.close)
             self.pipelines = teardown.enter_context(
-                closing(Pipelines(self.handle, adapter.cache_id))
+                closing(Pipelines(self.handle, adapter.cache_id, limits))
             )
             self.queue = teardown.enter_context(closing(Queue(self.handle, adapter.queue_family)))
             self._teardown = teardown.pop_all()

@@ -4,10 +4,10 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from runtime_shim.device.features import LANES
+from runtime_shim.device.features import LANES, Offer
 from serialization.errors import InputError
 
-_FACTS = "subgroup_size", "matrix_side"
+_FACTS = *(name for name in Offer._fields if name != "features"), "avoided"
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class Limits:
     features: frozenset[str]
     """The optional features in use."""
     subgroup_size: int
+    """Of the shaders that use subgroups, which are always full."""
     matrix_side: int
-    """The rows and columns of a cooperative matrix, or 0 if the device has none."""
+    """The rows of a cooperative matrix, or 0 if the device has none."""
     gpu: bool
     """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
     max_loop: int
@@ -39,6 +40,13 @@ class Limits:
     """Flush and invalidate even where memory is coherent."""
     unfused: bool = False
     """Dispatch every launch by itself."""
+    matrix_columns: int = 16
+    matrix_depth: int = 16
+    """With `matrix_side`, the shape of a product of cooperative matrices."""
+    requires_subgroup_size: bool = False
+    """Whether pipelines ask for `subgroup_size`. Otherwise it is the device's default."""
+    avoided: frozenset[str] = frozenset()
+    """The matrix-product kernels that are known to be wrong on this device."""
 
     @property
     def lanes(self) -> bool:

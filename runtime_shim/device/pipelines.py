@@ -12,13 +12,16 @@ import numpy as np
 import platformdirs
 
 from runtime_shim.device.headroom import require_headroom
+from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
-from runtime_shim.shaders import spirv
+from runtime_shim.shaders import manifest, spirv
+from runtime_shim.shaders.half_storage import without_half_storage
 from runtime_shim.shaders.pruning import prune
-from serialization.errors import FileError
+from serialization.errors import DeviceError, FileError
 from serialization.io.atomic import atomic_write
 
 _DIGEST_BYTES = 32
+_FULL_SUBGROUPS = 2  # VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 
 
 def cache_folder() -> Path:
@@ -47,18 +50,26 @@ class Pipeline:
 class Pipelines:
     """A device's compiled kernels."""
 
-    def __init__(self, device: Any, cache_id: str) -> None:
+    def __init__(self, device: Any, cache_id: str, limits: Limits) -> None:
         self._device = device
+        self._limits = limits
         self._path = cache_folder() / f"pipelines-{cache_id}.bin"
         self._pipelines: dict[Kernel, Pipeline] = {}
         self._layouts: dict[int, tuple[Any, Any]] = {}
         self.compile_seconds = 0.0
         saved = self._read_cache()
         self._saved_bytes, self._saved_count = len(saved), 0
-        data = vk.ffi.from_buffer(saved)
+        try:
+            self._cache = self._open_cache(saved)
+        except DeviceError:  # A driver may refuse a cache that it should have ignored.
+            self._cache, self._saved_bytes = self._open_cache(b""), 0
+
+    def _open_cache(self, saved: bytes) -> Any:
+        # Some drivers fail on a pointer to no data.
+        data = vk.ffi.from_buffer(saved) if saved else None
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=data)
         with checked("opening the pipeline cache"):
-            self._cache = vk.vkCreatePipelineCache(device, info, None)
+            return vk.vkCreatePipelineCache(self._device, info, None)
 
     def __len__(self) -> int:
         return len(self._pipelines)
@@ -74,7 +85,10 @@ class Pipelines:
 
     def _compile(self, kernel: Kernel) -> Pipeline:
         set_layout, layout = self._layout(max(kernel.routes))
-        code = prune(spirv(kernel.shader), dict(kernel.constants), (0, *kernel.routes))
+        shader, constants = manifest()[kernel.shader], dict(kernel.constants)
+        code = prune(spirv(kernel.shader), constants, (0, *kernel.routes))
+        if not constants.get(shader.constants["HALF_STORAGE"]):
+            code = without_half_storage(code)
         values = np.array([value for _, value in kernel.constants], np.int32)
         entries = [
             vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)
@@ -85,8 +99,13 @@ class Pipelines:
         special = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=values.nbytes, pData=data)
         source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         module = vk.vkCreateShaderModule(self._device, source, None)
+        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+            requiredSubgroupSize=self._limits.subgroup_size
+        )
         try:
             stage = vk.VkPipelineShaderStageCreateInfo(
+                pNext=size if shader.subgroups and self._limits.requires_subgroup_size else None,
+                flags=_FULL_SUBGROUPS if shader.subgroups else 0,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName="main",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runtime_shim.device.features import COOPERATIVE, FLOAT16, LANES, SUBGROUPS
 from runtime_shim.device.limits import Limits
-from serialization.errors import InputError
+from serialization.errors import DeviceError, InputError
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Problem:
     def _allows(self, variant: Variant, limits: Limits) -> bool:
         return (
             (variant.feature is None or variant.feature in limits.features)
+            and variant.name not in limits.avoided
             and (self.halves or not variant.halves)
             and not (self.depthwise and variant.staged)
         )
@@ -102,7 +103,10 @@ class Problem:
         else:  # "half" rounds each product, so only tuning, which checks the answer, picks it.
             order = ["cooperative", "shared", "registers"]
         named = (VARIANTS[name] for name in (limits.variant, tuned, *order) if name in VARIANTS)
-        return next(variant for variant in named if self._allows(variant, limits))
+        for variant in (*named, *VARIANTS.values()):
+            if self._allows(variant, limits):
+                return variant
+        raise DeviceError("`vkpte doctor` found every matrix-product kernel wrong on this device")
 
 
 def team_shader(name: str, limits: Limits, team: int) -> str:

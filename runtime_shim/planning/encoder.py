@@ -4,6 +4,7 @@ import functools
 import struct
 from typing import NamedTuple
 
+from runtime_shim.device.features import STORAGE16
 from runtime_shim.device.pipelines import Kernel
 from runtime_shim.planning.bindings import Window, routes_of, window_of
 from runtime_shim.planning.chain import Link
@@ -56,6 +57,8 @@ def encode(launch: ShaderLaunch, planner: Planner) -> Dispatch:
     if stores_halves and launch.checks_halves:
         can_fail = True
         constants.append((shader.constants["CHECKS_HALVES"], 1))
+    if stores_halves and STORAGE16 in limits.features:
+        constants.append((shader.constants["HALF_STORAGE"], 1))
     if launch.arguments.keys() != shader.arguments.keys():
         name = min(launch.arguments.keys() ^ shader.arguments.keys())
         problem = "needs the" if name in shader.arguments else "has no"

@@ -20,6 +20,8 @@ class Shader:
     """The values of constants that select a `case`, such as OP_ADD."""
     links: int
     """How long a chain of elementwise functions it can apply."""
+    subgroups: bool
+    """Whether it needs full subgroups of a known size."""
     source_sha256: str
     spirv_sha256: str
 

@@ -29,7 +29,7 @@ float sums[DEPTH];
 
 void store_as_team(int result_at, bool is_real, float top, float total) {
     float fade = exp_of(top - team_fold(top, true)), whole = team_fold(total * fade, false);
-    int me = int(gl_LocalInvocationID.x), member = me % TEAM;
+    int me = LOCAL_INDEX, member = me % TEAM;
     [[unroll]] for (int start = 0; start < DEPTH; start += SLAB) {
         [[unroll]] for (int d = 0; d < SLAB; d++) {
             slabs[me * SLAB + d] = sums[min(start + d, DEPTH - 1)] * fade;

@@ -38,6 +38,7 @@ def _describe(source: Path, spirv: bytes) -> Shader:
         constants={name: int(number) for number, name in constants},
         cases={name: number for number, name in enumerate(cases)},
         links=max(map(int, re.findall(r"^#define CHAIN_LINKS (\d+)", text, re.M)), default=0),
+        subgroups="GL_KHR_shader_subgroup" in text,
         source_sha256=hashlib.sha256(text.encode()).hexdigest(),
         spirv_sha256=hashlib.sha256(spirv).hexdigest(),
     )

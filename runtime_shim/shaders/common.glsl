@@ -6,6 +6,7 @@
 // by name.
 
 #extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
 
 // One axis of an iteration space: (size, magic, shift) and the strides of up to four operands.
 struct Axis {
@@ -137,21 +138,30 @@ uint float_word(int encoding, float x) {
 
 #define INPUT(n, name) OPERAND(n, name, readonly)
 
-// Two halves share a word and may belong to different threads, hence the atomics.
+// Set where the device has 16-bit storage and a result needs it. Otherwise half_storage.py removes
+// it, and since two halves share a word and may belong to different threads, stores are atomic.
+layout(constant_id = 30) const bool HALF_STORAGE = false;
+
 #define OUTPUT(n, name)                                                                          \
     OPERAND(n, name, )                                                                           \
+    layout(binding = n + 1, std430) buffer name##_half_buffer { uint16_t name##_halves[]; };     \
     void name##_store(int i, float x) {                                                          \
         i += name##_base();                                                                      \
         if (name##_encoding == F16) {                                                            \
-            atomicAnd(name##_words[i >> 1], 0xffff0000u >> (16 * (i & 1)));                      \
-            atomicOr(name##_words[i >> 1], checked_half(x) << (16 * (i & 1)));                   \
+            uint bits = checked_half(x);                                                         \
+            if (HALF_STORAGE) {                                                                  \
+                name##_halves[i] = uint16_t(bits);                                               \
+            } else {                                                                             \
+                atomicAnd(name##_words[i >> 1], 0xffff0000u >> (16 * (i & 1)));                  \
+                atomicOr(name##_words[i >> 1], bits << (16 * (i & 1)));                          \
+            }                                                                                    \
         } else {                                                                                 \
             name##_words[i] = float_word(name##_encoding, x);                                    \
         }                                                                                        \
     }                                                                                            \
     /* For threads that may meet at one element, whose halves a store would mix. */              \
     void name##_replace(int i, float x) {                                                        \
-        if (name##_encoding == F16) {                                                            \
+        if (name##_encoding == F16 && !HALF_STORAGE) {                                           \
             i += name##_base();                                                                  \
             uint shift = 16 * (i & 1), bits = checked_half(x) << shift;                          \
             uint seen = atomicOr(name##_words[i >> 1], 0u), old;                                 \
@@ -175,7 +185,15 @@ int group_index() {
     return id.x + launch.y * (id.y + launch.z * id.z);
 }
 
-#define THREAD_INDEX (group_index() * int(gl_WorkGroupSize.x) + int(gl_LocalInvocationID.x))
+// A thread's place in its workgroup. Vulkan does not say which local ids share a subgroup, so a
+// shader that defines SUBGROUPS numbers its threads by their lanes. Its pipeline asks for full
+// subgroups, without which gl_SubgroupSize may be more than the lanes that run.
+#ifdef SUBGROUPS
+#define LOCAL_INDEX int(gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
+#else
+#define LOCAL_INDEX int(gl_LocalInvocationID.x)
+#endif
+#define THREAD_INDEX (group_index() * int(gl_WorkGroupSize.x) + LOCAL_INDEX)
 
 // The operands' offsets at step i of the row-major space made of `rank` axes from `first`.
 // Division is a multiplication by the host's magic number: dividing is slow on every device.

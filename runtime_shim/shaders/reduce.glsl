@@ -26,7 +26,7 @@ const bool WIDE = result_encoding == I64;
     result_store(at.x + (last - 1) * write_step, finish);
 
 void sum_as_team() {
-    int line = THREAD_INDEX / TEAM, member = int(gl_LocalInvocationID.x) % TEAM;
+    int line = THREAD_INDEX / TEAM, member = LOCAL_INDEX % TEAM;
     ivec4 at = locate(min(line, count - 1), 0, RANK);
     float total = 0.0;
     for (int k = member; k < steps; k += TEAM) total += source_float(at.y + k * source_stride);

@@ -78,7 +78,7 @@ void main() {
     strides = ivec4(result_stride, source_stride, extra_stride, bias_stride);
     // An axis has four strides, so a second list of the same axes follows the first.
     chain_at = first_encoding == ABSENT ? ivec2(0) : locate(min(row, count - 1), RANK, RANK).xy;
-    start = TEAM == 1 ? 0 : int(gl_LocalInvocationID.x) % TEAM;
+    start = TEAM == 1 ? 0 : LOCAL_INDEX % TEAM;
     end = TEAM == 1 || row < count ? size : 0;
     switch (ROWS) {
     case ROWS_SOFTMAX: softmax(false, false); break;

@@ -9,12 +9,12 @@ float team_join(float a, float b, bool maximum) { return maximum ? max(a, b) : a
 float team_fold(float value, bool maximum) {
     if (TEAM == 1) return value;
 #ifdef SUBGROUPS
-    uint joined = min(uint(TEAM), gl_SubgroupSize), me = gl_LocalInvocationID.x;
+    uint joined = min(uint(TEAM), gl_SubgroupSize), me = LOCAL_INDEX;
     for (uint apart = 1u; apart < joined; apart *= 2u) {
         value = team_join(value, subgroupShuffleXor(value, apart), maximum);
     }
 #else
-    uint joined = 1u, me = gl_LocalInvocationID.x;
+    uint joined = 1u, me = LOCAL_INDEX;
 #endif
     for (uint apart = joined; apart < TEAM; apart *= 2u) {
         team_values[me] = value;
