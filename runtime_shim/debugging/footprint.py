@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from runtime_shim.weights.weight import Weight
 from serialization import VkpteError, pte
 from serialization.model import Model, find_method
 from serialization.rounding import round_up
-from serialization.vk.graph import VkBytes, VkTensor
+from serialization.vk.graph import VkBytes, VkGraph, VkTensor
 
 TYPICAL = Limits(
     max_binding_bytes=1 << 30,
@@ -74,21 +74,30 @@ class Footprint:
 def predict_memory(model: Model, method: str = "forward", limits: Limits = TYPICAL) -> Footprint:
     """What `program.stats.peak_device_bytes` will be after a run on the largest inputs."""
     found = find_method(model, method)
-    counter, states, blobs = _Counter(limits), dict[str, State](), dict[Hashable, Blob]()
+    counter, graph_of = _Counter(limits), graph_maker(model)
     sizes = _size_guesses(found)
     for position, source in delegate_graphs(model, found).items():
-
-        def blob_of(constant: VkBytes, position: int = position) -> Blob:
-            key = constant.named_key or f"{position}:{constant.offset}"
-            return blobs.setdefault(key, Blob(_unread(constant, model), key, (), False))
-
         try:
-            graph = Graph(source, f"{model.origin}: delegate at {position}", blob_of, states)
+            graph = graph_of(source, position)
             counter.add(position, _largest(graph, sizes, limits), id(source))
         except VkpteError as error:
             counter.total.unplanned.append(str(error))
             counter.total.weights += sum(constant.length for constant in source.constants)
     return counter.total
+
+
+def graph_maker(model: Model) -> Callable[[VkGraph, int], Graph]:
+    """Makes a method's delegates, by position, into graphs that can be planned with no device."""
+    states, blobs = dict[str, State](), dict[Hashable, Blob]()
+
+    def graph_of(source: VkGraph, position: int) -> Graph:
+        def blob_of(constant: VkBytes) -> Blob:
+            key = constant.named_key or f"{position}:{constant.offset}"
+            return blobs.setdefault(key, Blob(_unread(constant, model), key, (), False))
+
+        return Graph(source, f"{model.origin}: delegate at {position}", blob_of, states)
+
+    return graph_of
 
 
 @dataclass
