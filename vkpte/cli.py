@@ -40,6 +40,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(devices.devices)
+app.command()(devices.doctor)
 app.command()(export.export)
 app.command()(run.run)
 app.command()(generate.generate)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from runtime_shim.device.adapters import Adapter, choose
+from runtime_shim.device.avoidance import read_avoidance
 from runtime_shim.device.features import FeatureChain
 from runtime_shim.device.headroom import require_headroom, software_device_bytes
 from runtime_shim.device.instance import instance
@@ -89,11 +90,16 @@ class Device:
             self._teardown.close()
 
 
-def open_device(wanted: int | str | None = None) -> Device:
-    """Open a device by index or name. It stays open, with its pipelines, until the process ends."""
+def open_device(wanted: int | str | None = None, *, avoiding: bool = True) -> Device:
+    """Open a device by index or name. It stays open, with its pipelines, until the process ends.
+
+    With `avoiding`, its limits rule out the kernels that `vkpte doctor` found wrong.
+    """
     with _opening:
         adapter = choose(wanted)
         limits = forced(adapter.limits)
+        if avoiding:
+            limits = read_avoidance(adapter).applied_to(limits)
         key = adapter.info.index, limits
         if key in _open and _open[key].queue.lost:
             _open.pop(key).close()

@@ -1,9 +1,12 @@
-"""`vkpte devices`."""
+"""`vkpte devices` and `vkpte doctor`."""
 
 import dataclasses
+from typing import Annotated
 
-from vkpte.commands.options import Json
-from vkpte.output import print_json, print_table, size_text
+import typer
+
+from vkpte.commands.options import Device, Json
+from vkpte.output import print_json, print_table, progress, say, size_text
 
 
 def devices(as_json: Json = False) -> None:
@@ -29,3 +32,41 @@ def devices(as_json: Json = False) -> None:
             for device in found
         ],
     )
+
+
+def doctor(
+    device: Device = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FAMILY", help="Only this family of kernels. Repeatable."),
+    ] = None,
+    speed: Annotated[bool, typer.Option(help="Also measure each family's speed.")] = True,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Check nothing, and stop avoiding any kernel.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check this device's kernels against known answers, and measure them.
+
+    It exits with 1 on a wrong answer, and later loads avoid the kernel that gave it.
+    """
+    from runtime_shim.device.adapters import choose
+    from runtime_shim.device.avoidance import Avoidance, write_avoidance
+    from vkpte.doctor.report import diagnose, print_report
+
+    if forget:
+        adapter = choose(device)
+        write_avoidance(adapter, Avoidance())
+        if as_json:
+            print_json({"avoided": Avoidance().as_lists()})
+        else:
+            say(f"No kernel is avoided on {adapter.info.name}")
+        return
+    with progress("Checking kernels") as advance:
+        diagnosis = diagnose(device, only or (), speed, advance)
+    if as_json:
+        print_json(diagnosis.as_json())
+    else:
+        print_report(diagnosis)
+    if not diagnosis.healthy:
+        raise typer.Exit(1)

@@ -1,0 +1,173 @@
+"""`vkpte doctor` on a sound driver, and on one with a planted fault."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import vulkan_backend
+from runtime_shim.device import device as devices
+from runtime_shim.device import open_device, pipelines
+from runtime_shim.device.avoidance import Avoidance, avoidance_path, write_avoidance
+from runtime_shim.device.features import SUBGROUPS
+from runtime_shim.shaders import manifest
+from serialization import DeviceLostError, FileError
+from tests.comparing import assert_matches
+from tests.harness import Function, engine_of, load
+from vkpte.doctor import examination, report, speed
+from vkpte.doctor.checks import CHECKS
+from vkpte.doctor.exercise import Exercise
+
+_ADD, _SUBTRACT = (5 << 16 | opcode for opcode in (129, 131))  # OpFAdd and OpFSub.
+
+
+@pytest.fixture(autouse=True)
+def _own_devices_and_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("VKPTE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(devices, "_open", opened := {})
+    yield
+    for device in opened.values():
+        device.close()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Makes the named shaders subtract where they should add."""
+    sound = pipelines.spirv
+
+    def planted(*shaders):
+        def spirv(name):
+            words = np.frombuffer(sound(name), np.uint32).copy()
+            if name in shaders:
+                words[words == _ADD] = _SUBTRACT
+            return words.tobytes()
+
+        monkeypatch.setattr(pipelines, "spirv", spirv)
+        while devices._open:
+            devices._open.popitem()[1].close()
+
+    return planted
+
+
+def keep_only(monkeypatch, *names):
+    tasks = [task for task in CHECKS if task.name in names]
+    assert len(tasks) == len(names)
+    monkeypatch.setattr(report, "CHECKS", tasks)
+
+
+def traced(path, model, x, force=""):
+    """The plan of a new load, once its answer has been found right."""
+    with load(path, force) as program:
+        assert_matches(program.run(x), model(x))
+        (trace,) = engine_of(program).delegates[0].traces()
+        return trace
+
+
+def test_a_wrong_variant_is_reported_then_avoided_until_it_is_forgotten(
+    vkpte, plant, monkeypatch, tmp_path
+):
+    keep_only(monkeypatch, "linear, 133x160 float32 by float32")
+    model, x = torch.nn.Linear(160, 139), torch.randn(133, 160)
+    path = vulkan_backend.export(model, (x,), tmp_path / "m.pte").path
+    (product,) = traced(path, model, x).products.values()
+    plant(product.variant.shader)
+    with pytest.raises(AssertionError):
+        traced(path, model, x)
+
+    result = vkpte("doctor", "--no-speed")
+    assert result.status == 1
+    assert f"as {product.variant.name}): " in result.out
+    assert "vkpte doctor --forget" in result.out
+    (other,) = traced(path, model, x).products.values()
+    assert other.variant.shader != product.variant.shader
+    assert open_device().limits.features == open_device(avoiding=False).limits.features
+
+    assert vkpte("doctor", "--forget").status == 0
+    with pytest.raises(AssertionError):
+        traced(path, model, x)
+
+
+def test_the_feature_of_a_wrong_kernel_is_dropped_until_it_is_right(
+    vkpte, plant, monkeypatch, tmp_path
+):
+    if SUBGROUPS not in open_device().limits.features:
+        pytest.skip("the device has no subgroups of a known size")
+    keep_only(monkeypatch, "softmax")
+    model, x = Function(lambda x: x.softmax(-1)), torch.randn(5, 777)
+    path = vulkan_backend.export(model, (x,), tmp_path / "m.pte").path
+    plant(*(name for name, shader in manifest().items() if shader.subgroups))
+    with pytest.raises(AssertionError):
+        traced(path, model, x, "gpu")
+
+    result = vkpte("doctor", "--no-speed", "--json")
+    found = json.loads(result.out)
+    assert (result.status, found["healthy"]) == (1, False)
+    assert SUBGROUPS in found["avoided"]["features"]
+    assert all(check["remedy"] for check in found["checks"] if check["fault"])
+    traced(path, model, x, "gpu")
+
+    plant()
+    assert vkpte("doctor", "--no-speed", "--only", "rows", "--json").json["avoided"]["features"]
+    assert not vkpte("doctor", "--no-speed", "--json").json["avoided"]["features"]
+    assert SUBGROUPS in open_device().limits.features
+
+
+def test_a_fault_that_nothing_avoids_costs_no_kernel(vkpte, plant, monkeypatch):
+    keep_only(monkeypatch, "chain")
+    plant(*manifest())
+    result = vkpte("doctor", "--no-speed")
+    assert (result.status, "Nothing avoids it." in result.out) == (1, True)
+    assert not avoidance_path(open_device().adapter).exists()
+
+
+def test_a_lost_device_is_a_finding_and_the_checks_go_on(vkpte, monkeypatch):
+    keep_only(monkeypatch, "exp", "log")
+    run = examination.Plan.run
+
+    def lose_once(plan, *_):
+        monkeypatch.setattr(examination.Plan, "run", run)
+        plan._resources.device.queue.lost = True
+        raise DeviceLostError("the device was lost")
+
+    monkeypatch.setattr(examination.Plan, "run", lose_once)
+    checks = json.loads(vkpte("doctor", "--no-speed", "--json").out)["checks"]
+    assert {check["check"]: check["fault"] for check in checks} == {
+        "exp": "the device was lost",
+        "log": "",
+    }
+
+
+def test_speeds_are_held_against_the_devices_ceilings(vkpte, monkeypatch):
+    monkeypatch.setattr(speed, "_stream_bytes", lambda _: 1 << 20)
+    speeds = vkpte("doctor", "--only", "stores", "--json").json["speed"]
+    (rate,) = speeds["rates"]
+    assert rate["bytes_per_second"] * rate["seconds"] == pytest.approx(16 * 4096 * 6)
+    share = rate["bytes_per_second"] / speeds["bytes_per_second"]
+    assert (rate["limit"], rate["limit_share"]) == ("bandwidth", share)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1.001])
+def test_one_stray_value_is_a_fault(value):
+    exercise = Exercise(0)
+    exercise.expect(exercise.input(np.ones(9, np.float32)), lambda: np.ones(9))
+    assert not exercise.fault([np.ones(9)])
+    assert exercise.fault([np.array([1] * 8 + [value])]).startswith("1 of 9 values are wrong; [8]")
+
+
+@pytest.mark.parametrize("content", ["{", "[]", '{"variants": "row", "features": []}'])
+def test_a_damaged_record_stops_loads_until_the_doctor_runs(vkpte, monkeypatch, content):
+    keep_only(monkeypatch, "exp")
+    adapter = open_device().adapter
+    write_avoidance(adapter, Avoidance(frozenset({"a variant of a later release"})))
+    open_device()
+    avoidance_path(adapter).write_text(content)
+    with pytest.raises(FileError, match="run `vkpte doctor` again"):
+        open_device()
+    assert vkpte("doctor", "--no-speed").status == 0
+    open_device()
+
+
+def test_an_unknown_family_is_refused(vkpte):
+    result = vkpte("doctor", "--only", "liver")
+    assert (result.status, "no family is named 'liver'; they are " in result.err) == (1, True)

@@ -1,0 +1,140 @@
+"""Runs each check on every kernel that could serve it, and finds what to avoid if one is wrong."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from runtime_shim.device import open_device
+from runtime_shim.device.avoidance import Avoidance
+from runtime_shim.device.limits import Limits
+from runtime_shim.device.pipelines import Kernel
+from runtime_shim.execution.plan import Plan
+from runtime_shim.execution.resources import Resources
+from runtime_shim.kernels.variants import Problem
+from runtime_shim.lowering.tracing import Trace
+from serialization import DeviceError, DeviceMemoryError, InputError
+from vkpte.doctor.checks import Task
+
+
+@dataclass
+class Finding:
+    """One check on one choice of kernels."""
+
+    family: str
+    check: str
+    shaders: list[str]
+    variants: list[str]
+    fault: str
+    """Empty if the answer was right."""
+    remedy: str = ""
+    """What has to be avoided for the answer to be right. Empty if nothing helps."""
+
+
+@contextmanager
+def resources_of(wanted: str | None, avoiding: bool) -> Iterator[Resources]:
+    """The device is looked up each time, so that one which was lost is opened anew."""
+    device = open_device(wanted, avoiding=avoiding)
+    with device.exclusive(), closing(Resources(device, None)) as resources:
+        yield resources
+
+
+@contextmanager
+def plan_of(trace: Trace, resources: Resources) -> Iterator[Plan]:
+    with closing(Plan(trace, resources)) as plan:
+        try:
+            yield plan
+        finally:
+            resources.device.queue.drain()
+
+
+class Examination:
+    def __init__(self, wanted: str | None) -> None:
+        self._wanted = wanted
+        self._limits = open_device(wanted, avoiding=False).limits
+        self._seeds = itertools.count()
+        self._findings: dict[tuple[str, tuple[Kernel, ...]], Finding] = {}
+        self._covered: set[tuple[str, str]] = set()
+        self.avoidance = Avoidance()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def run(self, tasks: Sequence[Task], progress: Callable[[int, int], None]) -> None:
+        """What is avoided brings other kernels into use, so the tasks are repeated for those."""
+        before = None
+        while before != self.avoidance:
+            before = self.avoidance
+            for done, task in enumerate(tasks, 1):
+                for limits in self._kernel_sets():
+                    problems = self._check(task, limits)
+                if task.topic:
+                    self._check_variants(task, problems)
+                progress(done, len(tasks))
+
+    def _kernel_sets(self) -> Iterator[Limits]:
+        """Those that this device would use, and on a CPU also those that a GPU would.
+
+        Each comes with and without the optional features.
+        """
+        for gpu in dict.fromkeys([self._limits.gpu, True]):
+            yield dataclasses.replace(self._limits, gpu=gpu, features=frozenset())
+            yield dataclasses.replace(self._limits, gpu=gpu)
+
+    def _check_variants(self, task: Task, problems: Sequence[Problem]) -> None:
+        limits = self.avoidance.applied_to(self._limits)
+        for variant in (v for problem in problems for v in problem.candidates(limits)):
+            if (task.topic, variant.name) not in self._covered:
+                self._check(task, dataclasses.replace(limits, variant=variant.name))
+
+    def _check(self, task: Task, limits: Limits) -> list[Problem]:
+        limits = self.avoidance.applied_to(limits)
+        finding, problems = self._attempt(task, limits)
+        if finding.fault and (remedy := self._remedy(task, limits, finding)):
+            self.avoidance |= remedy
+        return problems
+
+    def _remedy(self, task: Task, limits: Limits, finding: Finding) -> Avoidance:
+        """The least that makes the answer right: some variants, one feature, or all features."""
+        wrong, variants = [finding], frozenset[str]()
+        remedy = Avoidance()
+        while not remedy and not variants.issuperset(wrong[-1].variants):
+            variants = variants.union(wrong[-1].variants)
+            try:
+                other, _ = self._attempt(task, Avoidance(variants).applied_to(limits))
+            except DeviceError:  # No variant is left.
+                break
+            if other.fault:
+                wrong.append(other)
+            else:
+                remedy = Avoidance(variants)
+        for features in (*({name} for name in sorted(limits.features)), limits.features):
+            without = Avoidance(features=frozenset(features))
+            if not remedy and not self._attempt(task, without.applied_to(limits))[0].fault:
+                remedy = without
+        for each in wrong:
+            each.remedy = each.remedy or str(remedy)
+        return remedy
+
+    def _attempt(self, task: Task, limits: Limits) -> tuple[Finding, list[Problem]]:
+        """Kernels that have had this task already are not run again."""
+        exercise = task.exercise(next(self._seeds))
+        with resources_of(self._wanted, avoiding=False) as resources:
+            limits = dataclasses.replace(limits, max_work=resources.limits.max_work)
+            trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
+            kernels = tuple(dispatch.kernel for dispatch in trace.dispatches)
+            variants = sorted({product.variant.name for product in trace.products.values()})
+            self._covered.update((task.topic, name) for name in variants)
+            if (key := (task.name, kernels)) not in self._findings:
+                try:
+                    with plan_of(trace, resources) as plan:
+                        fault = exercise.fault(plan.run(exercise.inputs, "call {}".format))
+                except DeviceMemoryError:
+                    raise  # It says nothing about the kernel.
+                except (DeviceError, InputError) as error:
+                    fault = str(error)
+                shaders = sorted({kernel.shader for kernel in kernels})
+                self._findings[key] = Finding(task.family, task.name, shaders, variants, fault)
+        return self._findings[key], list(trace.products)

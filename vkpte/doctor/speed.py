@@ -1,0 +1,133 @@
+"""Times each family of kernels, against the device's own arithmetic and bandwidth."""
+
+import dataclasses
+import math
+import timeit
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime_shim.device import Device, open_device
+from vkpte.bench.roofline import arithmetic
+from vkpte.doctor import elements, products, rows
+from vkpte.doctor.checks import HALF, Task
+from vkpte.doctor.examination import plan_of, resources_of
+
+_RUNS = 3
+_RUN_SECONDS = 0.02  # Quicker work is repeated, so that submitting it is a small part of the time.
+_MOST_REPEATS = 64
+_WIDTH = 4096
+
+
+@dataclass(frozen=True)
+class Rate:
+    family: str
+    work: str
+    shaders: list[str]
+    seconds: float
+    flops_per_second: float
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Speeds:
+    flops_per_second: float
+    """Of a shader that only multiplies and adds."""
+    bytes_per_second: float
+    """Of the driver's own copy or of a float32 matrix-vector product, whichever is faster."""
+    rates: list[Rate]
+
+    def nearest_limit(self, rate: Rate) -> tuple[str, float]:
+        """The ceiling that the rate comes closest to, and its share of it."""
+        shares = {
+            "arithmetic": rate.flops_per_second / self.flops_per_second,
+            "bandwidth": rate.bytes_per_second / self.bytes_per_second,
+        }
+        return max(shares.items(), key=lambda item: item[1])
+
+
+def measure(
+    wanted: str | None, families: Collection[str], progress: Callable[[int, int], None]
+) -> Speeds:
+    """With the kernels that a load would use now."""
+    device = open_device(wanted)
+    stream = Task(
+        "", "", products.linear, (1, _stream_bytes(device) // 4 // _WIDTH, _WIDTH, "float32")
+    )
+    bandwidth = max(_copy_rate(wanted), _rate(wanted, stream).bytes_per_second)
+    tasks, rates = [task for task in _tasks(device) if task.family in families], []
+    for task in tasks:
+        rates.append(_rate(wanted, task))
+        progress(len(rates), len(tasks))
+    return Speeds(arithmetic.measure(wanted), bandwidth, rates)
+
+
+def _stream_bytes(device: Device) -> int:
+    """More than most devices' caches hold, and little enough for a small device's memory."""
+    most = 1 << (26 if device.info.kind == "software" else 28)
+    return min(most, device.info.memory_bytes // 16, device.limits.max_allocation_bytes)
+
+
+def _tasks(device: Device) -> list[Task]:
+    side = {"software": 512, "discrete": 2048}.get(device.info.kind, 1024)
+    lines = _stream_bytes(device) // 4 // _WIDTH
+    tasks = []
+    for weights, bits in zip(products.WEIGHT_TYPES, (32, 16, 16, 8, 4), strict=True):
+        dtype = HALF if weights == "float16" else np.float32
+        for count, columns, depth in (side, side, side), (1, lines * 32 // bits, _WIDTH):
+            name = f"linear, {count}x{columns}x{depth} {weights}"
+            tasks.append(
+                Task("products", name, products.linear, (count, columns, depth, weights, dtype))
+            )
+    few, keys = lines // 4, 2 * lines
+    return [
+        *tasks,
+        Task(
+            "products", f"3x3 convolution, {side // 8}x56x56", products.convolution, (side // 8, 56)
+        ),
+        Task("attention", f"causal, 8x{side}x64", rows.attention, (8, side, 64, True)),
+        Task("attention", f"decode, 16x{keys}x64", rows.cached_attention, (16, 1, keys, 64)),
+        Task("rows", f"softmax, {few}x{_WIDTH}", rows.softmax, (few, _WIDTH)),
+        Task("rows", f"layer norm, {few}x{_WIDTH}", rows.layer_norm, (few, _WIDTH)),
+        Task("reductions", f"sum, {2 * few}x{_WIDTH}", rows.total, (2 * few, _WIDTH)),
+        Task("elementwise", f"chain, {few}x{_WIDTH}", elements.gate, (few, _WIDTH)),
+        Task("indexing", f"gather, {few}x{_WIDTH}", elements.lookup, (few, _WIDTH)),
+        Task("stores", f"float16, {few}x{_WIDTH}", elements.narrowing, (few, _WIDTH)),
+    ]
+
+
+def _rate(wanted: str | None, task: Task) -> Rate:
+    exercise = task.exercise(0)
+    with resources_of(wanted, avoiding=True) as resources:
+        trace = exercise.trace(resources.planner())
+
+        def seconds_each(repeats: int) -> float:
+            repeated = dataclasses.replace(trace, dispatches=trace.dispatches * repeats)
+            with plan_of(repeated, resources) as plan:
+                plan.run(exercise.inputs, str)
+                return min(timeit.repeat(plan.replay, repeat=_RUNS, number=1)) / repeats
+
+        seconds = seconds_each(1)
+        if seconds < _RUN_SECONDS / 4:
+            seconds = seconds_each(min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS))
+    shaders = sorted({dispatch.kernel.shader for dispatch in trace.dispatches})
+    rates = exercise.flops / seconds, exercise.nbytes / seconds
+    return Rate(task.family, task.name, shaders, seconds, *rates)
+
+
+def _copy_rate(wanted: str | None) -> float:
+    """Bytes read and written in a second, with no shader of ours."""
+    with resources_of(wanted, avoiding=True) as resources:
+        device = resources.device
+        size = _stream_bytes(device)
+        source, target = (resources.pool.allocate(size) for _ in range(2))
+        # Pages that were never written may all be one page of zeros.
+        device.transfer.write(source, 0, np.ones(size, np.uint8))
+
+        def copy() -> None:
+            for _ in range(4):
+                device.transfer.copy(source, target)
+            device.queue.wait()
+
+        return 8 * size / min(timeit.repeat(copy, repeat=_RUNS, number=1))
