@@ -7,11 +7,13 @@ from typing import Any
 from runtime_shim.device.features import offered
 from runtime_shim.device.instance import API_VERSION, instance
 from runtime_shim.device.limits import Limits
-from runtime_shim.device.native import INSTALL_HINT, checked, vk
+from runtime_shim.device.native import checked, vk
+from runtime_shim.device.systems import install_hint
 from serialization.errors import DeviceError
 
 # By VkPhysicalDeviceType, in order of preference.
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}
+_DOZEN = "Microsoft Direct3D12"  # How the names begin that Mesa's Vulkan on Direct3D gives.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Adapter:
     queue_family: int
     extensions: frozenset[str]
     memory_types: tuple[MemoryType, ...]
+    max_allocations: int
+    """How many blocks of memory may exist at once."""
     cache_id: str
     """Names this device's cache files. It differs between devices and between driver builds."""
     timestamp_ns: float
@@ -77,9 +81,14 @@ def _adapters() -> list[Adapter]:
             handles = []
         found = [a for index, handle in enumerate(handles) if (a := _describe(index, handle))]
     if not found:
-        raise DeviceError(f"no Vulkan 1.1 device with compute support was found: {INSTALL_HINT}")
-    rank = list(_KINDS.values())
-    return sorted(found, key=lambda a: (rank.index(a.info.kind), -a.info.memory_bytes))
+        raise DeviceError(f"no Vulkan 1.1 device with compute support was found: {install_hint()}")
+    return sorted(found, key=lambda adapter: _rank(adapter.info))
+
+
+def _rank(info: DeviceInfo) -> tuple[int, ...]:
+    """A wrapper of another API comes after every native driver of a GPU, whatever it claims."""
+    kind = list(_KINDS.values()).index(info.kind)
+    return info.kind == "software", info.name.startswith(_DOZEN), kind, -info.memory_bytes
 
 
 def _describe(index: int, handle: Any) -> Adapter | None:
@@ -105,7 +114,9 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         MemoryType(i, kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size)
         for i, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
     )
-    local = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    if not types:
+        return None
+    local = [kind for kind in types if kind.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT]
     version = basic.apiVersion
     info = DeviceInfo(
         index=index,
@@ -113,7 +124,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         kind=_KINDS.get(basic.deviceType, "other"),
         driver=driver_text.decode(errors="replace").strip() or f"{basic.driverVersion:#x}",
         api_version=f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}",
-        memory_bytes=max(kind.heap_bytes for kind in types if kind.flags & local),
+        memory_bytes=max(kind.heap_bytes for kind in local or types),
         max_binding_bytes=limits.maxStorageBufferRange,
     )
     return Adapter(
@@ -138,6 +149,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         queue_family=compute[0],
         extensions=extensions,
         memory_types=types,
+        max_allocations=limits.maxMemoryAllocationCount,
         cache_id=f"{basic.vendorID:x}-{basic.deviceID:x}-{basic.driverVersion:x}-"
         + bytes(list(basic.pipelineCacheUUID)).hex(),
         timestamp_ns=limits.timestampPeriod if families[compute[0]].timestampValidBits else 0.0,

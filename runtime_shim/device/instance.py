@@ -2,10 +2,12 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 from runtime_shim.device.headroom import LIBRARY_BYTES, require_headroom
-from runtime_shim.device.native import INSTALL_HINT, checked, vk
+from runtime_shim.device.native import checked, vk
+from runtime_shim.device.systems import install_hint
 from serialization.errors import DeviceError
 
 API_VERSION = (1 << 22) | (1 << 12)
@@ -18,8 +20,13 @@ validation_messages: list[str] = []
 
 class Instance:
     def __init__(self) -> None:
+        if sys.maxsize < 1 << 32:
+            # The binding declares every handle as a pointer, though most have 64 bits everywhere.
+            raise DeviceError(
+                "this Python is a 32-bit one; running on Vulkan needs a 64-bit Python"
+            )
         if vk is None:
-            raise DeviceError(f"no Vulkan loader library was found: {INSTALL_HINT}")
+            raise DeviceError(f"no Vulkan loader library was found: {install_hint()}")
         self.pid = os.getpid()
         self.validating = os.environ.get("VKPTE_VALIDATE", "0") not in ("", "0")
         self.validation_version = 0
@@ -30,7 +37,7 @@ class Instance:
                 # The loader gives the same error when it had no room to load a driver, so check
                 # that first.
                 require_headroom("loading a Vulkan driver", LIBRARY_BYTES)
-                raise DeviceError(f"no Vulkan driver was found: {INSTALL_HINT}") from None
+                raise DeviceError(f"no Vulkan driver was found: {install_hint()}") from None
             except vk.VkErrorLayerNotPresent:
                 raise DeviceError(
                     "VKPTE_VALIDATE is set but the Khronos validation layer is not installed "

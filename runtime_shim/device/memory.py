@@ -1,5 +1,6 @@
 """Device memory: blocks, and pools that sub-allocate them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from serialization.rounding import round_up
 
 _LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8  # VkMemoryPropertyFlagBits
 _BLOCK_BYTES = 16 << 20
+_WINDOW_PARTS = 16  # One block may take this part of a small heap beside a large one.
+_PROMISED_BLOCKS = 4096
 
 
 class Memory:
@@ -23,23 +26,25 @@ class Memory:
         self.handle = handle
         self.limits = limits
         self._types = adapter.memory_types
+        self.max_blocks = adapter.max_allocations
         self.blocks: set[Block] = set()
         self.allocations = 0
         self.used_bytes = 0
         self.peak_bytes = 0
 
-    def ranked_types(self, allowed: int, host: bool) -> list[MemoryType]:
-        """The memory types to try, best first."""
+    def ranked_types(self, allowed: int, host: bool, size: int = 0) -> list[MemoryType]:
+        """The memory types to try for `size` bytes, best first."""
         plain = _LOCAL | _VISIBLE | _COHERENT | _CACHED
         types = [t for t in self._types if allowed >> t.index & 1 and not t.flags & ~plain]
+        # A discrete GPU's mappable heap may be 256 MiB, and its driver needs that too.
+        largest = max((t.heap_bytes for t in types if t.flags & _LOCAL), default=0)
+        windows = [t for t in types if t.flags & _LOCAL and t.heap_bytes < largest]
+        types = [t for t in types if size <= t.heap_bytes // (_WINDOW_PARTS if t in windows else 1)]
         if host:
             types = [t for t in types if t.flags & _VISIBLE]
             return sorted(types, key=lambda t: (not t.flags & _CACHED, -t.heap_bytes))
-        # Heap size comes before mappability: a discrete GPU's mappable heap may be 256 MiB.
-        return sorted(
-            types,
-            key=lambda t: (not t.flags & _LOCAL, -t.heap_bytes, -(t.flags & (_VISIBLE | _CACHED))),
-        )
+        types.sort(key=lambda t: -(t.flags & (_VISIBLE | _CACHED)))
+        return sorted(types, key=lambda t: (t in windows, not t.flags & _LOCAL, -t.heap_bytes))
 
     def count(self, change: int) -> None:
         self.used_bytes += change
@@ -62,6 +67,11 @@ class Block:
         self.cached = False
         self.address = 0
         self._coherent = True
+        if len(memory.blocks) >= memory.max_blocks:
+            raise DeviceMemoryError(
+                f"the Vulkan device allows {memory.max_blocks:,} allocations, and all are in use; "
+                "close programs or drop device arrays"
+            )
         try:
             with checked(f"allocating {size:,} bytes"):
                 self._create(size, host)
@@ -86,7 +96,7 @@ class Block:
             flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
         self.buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(size=size, usage=usage), None)
         needs = vk.vkGetBufferMemoryRequirements(device, self.buffer)
-        for kind in self._owner.ranked_types(needs.memoryTypeBits, host):
+        for kind in self._owner.ranked_types(needs.memoryTypeBits, host, needs.size):
             info = vk.VkMemoryAllocateInfo(
                 pNext=flags, allocationSize=needs.size, memoryTypeIndex=kind.index
             )
@@ -213,10 +223,20 @@ class Pool:
             block_bytes = min(self._block_bytes, left) // limits.alignment * limits.alignment
             if block_bytes < size:
                 return None
-        block = Block(self._memory, block_bytes, self._host)
+        block = self._new_block(block_bytes)
         self._blocks.append(block)
         block.free.take(size)
         return self._hand_out(block, 0, size)
+
+    def _new_block(self, size: int) -> Block:
+        """Once a quarter of the device's allocations are used, blocks grow with the pool."""
+        memory = self._memory
+        crowded = 4 * len(memory.blocks) >= min(memory.max_blocks, _PROMISED_BLOCKS)
+        times = min(self.used_bytes // 32, memory.limits.max_allocation_bytes) // size
+        if crowded and times > 1 and self._capacity is None:
+            with suppress(DeviceMemoryError):
+                return Block(memory, times * size, self._host)
+        return Block(memory, size, self._host)
 
     def _hand_out(self, block: Block, offset: int, size: int) -> Allocation:
         self.used_bytes += size

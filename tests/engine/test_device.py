@@ -52,7 +52,8 @@ def test_a_discrete_gpu_gets_its_large_heap_and_cached_readback():
         MemoryType(index, flags, size << 20)
         for index, (flags, size) in enumerate([(7, 256), (1, 8000), (6, 16000), (14, 16000)])
     )
-    adapter = SimpleNamespace(memory_types=(small_mappable, large_local, uncached, cached))
+    types = small_mappable, large_local, uncached, cached
+    adapter = SimpleNamespace(memory_types=types, max_allocations=4096)
     memory = Memory(None, adapter, open_device().limits)
     assert memory.ranked_types(0b1111, host=False)[0] is large_local
     assert memory.ranked_types(0b1111, host=True)[0] is cached
