@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -18,9 +18,13 @@ class AtomicGroup:
 
     Each keeps the mode of the file that it replaces. A symbolic link is replaced and not followed,
     since what it points to may be shared, as in Hugging Face's cache.
+
+    Windows cannot replace a file that is open. So where a target may be among the files that are
+    being read, `close_sources` must close those; it is called once everything has been written.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, close_sources: Callable[[], object] | None = None) -> None:
+        self._close_sources = close_sources
         self._pending: list[tuple[Path, Path]] = []
 
     @contextlib.contextmanager
@@ -44,6 +48,8 @@ class AtomicGroup:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if error_type is None:
+                if self._close_sources:
+                    self._close_sources()
                 for temporary, target in self._pending:
                     with write_errors(target):
                         os.replace(temporary, target)
@@ -54,9 +60,11 @@ class AtomicGroup:
 
 
 @contextlib.contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: StrPath, close_sources: Callable[[], object] | None = None
+) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` when the block ends without an error."""
-    with AtomicGroup() as group, group.write(path) as file:
+    with AtomicGroup(close_sources) as group, group.write(path) as file:
         yield file
 
 

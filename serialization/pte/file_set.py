@@ -5,7 +5,7 @@ import glob
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from serialization.errors import FileError
@@ -29,10 +29,14 @@ def split_into_shards(
 
 
 def write_files(
-    path: Path, program: PteFile, embedded: list[Entry], data_files: Mapping[Path, list[Entry]]
+    path: Path,
+    program: PteFile,
+    embedded: list[Entry],
+    data_files: Mapping[Path, list[Entry]],
+    close_sources: Callable[[], object] | None = None,
 ) -> None:
     """`embedded` takes the place of the program's own named data."""
-    with AtomicGroup() as group:
+    with AtomicGroup(close_sources) as group:
         for data_path, entries in data_files.items():
             with group.write(data_path) as file:
                 write_ptd(file, entries)
@@ -63,7 +67,7 @@ def _keep_spare(path: Path) -> None:
     spare = spare_path(path)
     try:
         os.link(path, spare)
-    except OSError:
+    except (OSError, AttributeError):  # Python on Android has no `link`.
         try:
             shutil.copy(path, spare)
         except OSError as error:

@@ -89,7 +89,9 @@ def merge(
     with contextlib.ExitStack() as stack, progress("Merging", in_bytes=True) as advance:
         opened = [stack.enter_context(open_weights(f, data or (), complete=True)) for f in files]
         weights = [weight for each in opened for weight in each]
-        written = weight_moves.write_weights(output, weights, _sources(weights, data), advance)
+        written = weight_moves.write_weights(
+            output, weights, _sources(weights, data), advance, stack.close
+        )
     _report([output], written, as_json)
 
 
@@ -104,16 +106,15 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show which weights differ between two files."""
-    with (
-        open_weights(old, data or ()) as before,
-        open_weights(new, data or (), complete=output is not None) as after,
-    ):
+    with contextlib.ExitStack() as stack:
+        before = stack.enter_context(open_weights(old, data or ()))
+        after = stack.enter_context(open_weights(new, data or (), complete=output is not None))
         rows = weight_files.compare(before, after)
         fresh = [weight for status, weight in rows if status in ("changed", "added")]
         if output:
             with progress("Writing", in_bytes=True) as advance:
                 sources = _sources([*before, *after], data)
-                weight_moves.write_weights(_ptd_name(output), fresh, sources, advance)
+                weight_moves.write_weights(_ptd_name(output), fresh, sources, advance, stack.close)
     if as_json:
         print_json([{"status": status, **_record(weight)} for status, weight in rows])
         return

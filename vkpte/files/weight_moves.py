@@ -24,7 +24,11 @@ Progress = Callable[[int, int], None]
 
 
 def write_weights(
-    path: Path, weights: Iterable[StoredWeight], sources: Iterable[Path], progress: Progress
+    path: Path,
+    weights: Iterable[StoredWeight],
+    sources: Iterable[Path],
+    progress: Progress,
+    close_sources: Callable[[], object],
 ) -> list[StoredWeight]:
     """Write a .ptd that holds each key once, and return what it holds."""
     unique: dict[str, StoredWeight] = {}
@@ -38,14 +42,14 @@ def write_weights(
             )
     content = list(unique.values())
     check_weights_kept(path, content, sources)
-    with atomic_write(path) as file:
+    with atomic_write(path, close_sources) as file:
         write_ptd(file, _entries(content, progress))
     return content
 
 
 def embed(model: Model, output: Path, progress: Progress) -> list[StoredWeight]:
     weights = _weights_to_rewrite(model, output)
-    with atomic_write(output) as file:
+    with atomic_write(output, model.close) as file:
         rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
     return weights
 
@@ -75,7 +79,7 @@ def split(
     for path, entries in shards.items():
         content = [weights[entry.key] for entry in entries]
         check_weights_kept(path, content, sources, output, weights if in_place else ())
-    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards)
+    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards, model.close)
     return moved, paths
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, Protocol
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
@@ -22,6 +21,7 @@ with quiet():
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
     from executorch.exir._serialize._cord import FileBackedData
     from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir._serialize.generated.executorch_flatbuffer.CompileSpec import CompileSpecT
     from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
     from executorch.exir.backend.compile_spec_schema import CompileSpec
     from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
@@ -37,6 +37,8 @@ with quiet():
     )
     from executorch.exir.tracer import _default_decomposition_table
     from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+_ALIGN, _pack = "align", CompileSpecT.Pack
 
 __all__ = [
     "BackendDetails",
@@ -112,10 +114,17 @@ def alignment_spec() -> CompileSpec:
     """An empty compile spec that makes the .pte's flatbuffer end on a 16-byte boundary.
 
     ExecuTorch aligns each blob relative to the first segment, which with `segment_alignment=1`
-    starts where the flatbuffer ends. A flatbuffer is padded to its most strictly aligned vector,
-    and the builder gives a numpy vector its dtype's alignment.
+    starts where the flatbuffer ends. A flatbuffer is padded to its most strictly aligned part,
+    and only the method that packs this spec gets to see the builder.
     """
-    return CompileSpec("align", np.empty(0, np.longdouble))
+    CompileSpecT.Pack = _pack_aligned
+    return CompileSpec(_ALIGN, b"")
+
+
+def _pack_aligned(spec: Any, builder: Any) -> Any:
+    if spec.key == _ALIGN:
+        builder.Prep(ALIGNMENT, 0)
+    return _pack(spec, builder)
 
 
 def core_decompositions() -> Any:
