@@ -28,8 +28,8 @@ def reduce(
     x = x.permute(kept + [axis for axis in x.order if axis in axes])
     outer = x.shape[: len(kept)]
     while (lines := x.try_reshape((*outer, math.prod(x.shape[len(kept) :])))) is None:
-        x = _reduce_lines(planner, x, how, _partial_dtype(dtype), 1.0)
-    result = _reduce_lines(planner, lines, how, dtype, 1 / total if mean else 1.0)
+        x = _reduce_lines(planner, x, how, _partial_dtype(dtype), 1)
+    result = _reduce_lines(planner, lines, how, dtype, total if mean else 1)
     for axis in sorted(axes):
         result = result.unsqueeze(axis)
     return result
@@ -66,7 +66,7 @@ def _partial_dtype(dtype: Encoding) -> Encoding:
     return F32 if dtype.is_float else dtype
 
 
-def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, scale: float) -> Tensor:
+def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, divisor: int) -> Tensor:
     while (length := x.shape[-1]) > _CHUNK:
         chunks, rest = divmod(length, _CHUNK)
         partial = planner.empty((*x.shape[:-1], chunks + bool(rest)), _partial_dtype(dtype))
@@ -82,12 +82,12 @@ def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, scale:
         x = partial
     order = [axis for axis in x.order if axis < x.rank - 1]
     result = planner.empty(x.shape[:-1], dtype, order)
-    _dispatch(planner, result.unsqueeze(-1), x, how, scale=scale)
+    _dispatch(planner, result.unsqueeze(-1), x, how, divisor=divisor)
     return result
 
 
 def _dispatch(
-    planner: Planner, result: Tensor, x: Tensor, how: str, scan: bool = False, scale: float = 1.0
+    planner: Planner, result: Tensor, x: Tensor, how: str, scan: bool = False, divisor: int = 1
 ) -> None:
     steps, outer = x.shape[-1], x.rank - 1
     operands = {"source": bindable_lines(planner, x, steps), "result": result}
@@ -107,7 +107,7 @@ def _dispatch(
             steps=steps,
             source_stride=piece["source"].strides[-1],
             result_stride=result.strides[-1] if scan else 0,
-            scale=scale,
+            divisor=float(divisor),
             RANK=len(axes),
             REDUCE=how,
             SCAN=scan,

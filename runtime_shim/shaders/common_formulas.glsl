@@ -3,7 +3,7 @@ case OP_ABS: return abs(a);
 case OP_ADD: return a + b;
 case OP_CLAMP: return clamp_or_nan(a, b, c);
 case OP_COPY: return a;
-case OP_DIV: return a / b;
+case OP_DIV: return divide(a, b);
 case OP_EXP: return exp_of(a);
 case OP_FMA: return a * b + c;
 case OP_GELU: return gelu(a);

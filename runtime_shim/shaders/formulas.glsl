@@ -32,9 +32,9 @@ float of_floats(int op, float a, float b, float c) {
     case OP_LE: return float(a <= b);
     case OP_LERP: return c == 0.0 ? a : a + c * (b - a);
     case OP_LOG: return log_of(a);
-    case OP_LOG10: return log_of(a) * 0.4342944819;
+    case OP_LOG10: return log10_of(a);
     case OP_LOG1P: return log1p_of(a);
-    case OP_LOG2: return a > 1.5 && !is_inf(a) || a > 0.0 && a <= 0.5 ? log2(a) : log_of(a) / LN2;
+    case OP_LOG2: return log2_of(a);
     case OP_LOGICAL_AND: return float(a != 0.0 && b != 0.0);
     case OP_LOGICAL_NOT: return float(a == 0.0);
     case OP_LOGICAL_OR: return float(a != 0.0 || b != 0.0);
@@ -45,11 +45,11 @@ float of_floats(int op, float a, float b, float c) {
     case OP_POW: return pow_of(a, b);
     case OP_PRODUCT: return a * b * c;
     case OP_QUANTISE: return roundEven(a * b) + c;
-    case OP_RECIPROCAL: return 1.0 / a;
+    case OP_RECIPROCAL: return divide(1.0, a);
     case OP_REMAINDER: return remainder_of(a, b);
     case OP_ROUND: return roundEven(a);
     case OP_ROUND_BFLOAT16: return round_mantissa(a, 16);
-    case OP_RSQRT: return 1.0 / sqrt_of(a);
+    case OP_RSQRT: return divide(1.0, sqrt_of(a));
     case OP_SIGN: return float(a > 0.0) - float(a < 0.0);
     case OP_SIN: return sine(a, 0);
     case OP_SINH: return 0.5 * (expm1_of(a) - expm1_of(-a));
@@ -58,7 +58,7 @@ float of_floats(int op, float a, float b, float c) {
     case OP_SQUARED_DIFFERENCE: return (a - b) * (a - b);
     case OP_TAN: return sine(a, 0) / sine(a, 1);
     case OP_TRUNC: return trunc(a);
-    case OP_TRUNC_DIVIDE: return trunc(a / b);
+    case OP_TRUNC_DIVIDE: return trunc(divide(a, b));
     }
     return NAN;
 }

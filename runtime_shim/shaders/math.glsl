@@ -15,6 +15,26 @@ float clamp_or_nan(float x, float low, float high) {
     return min_or_nan(max_or_nan(x, low), high);
 }
 
+// a - n b without rounding the product. Both factors are split into halves.
+float minus_multiple(float a, float n, float b) {
+    float n1 = round_mantissa(n, 12), b1 = round_mantissa(b, 12);
+    precise float n2 = n - n1, b2 = b - b1;
+    precise float rest = (((a - n1 * b1) - n1 * b2) - n2 * b1) - n2 * b2;
+    return rest;
+}
+
+// Vulkan lets a / b be 2.5 ULP off, so that trunc(x / x) may be 0. One step on the exact remainder
+// gives the nearest float. Operands near either end of the range are scaled to keep it exact.
+float divide(float a, float b) {
+    const float BIG = 18446744073709551616.0;  // 2^64
+    float least = min(abs(a), abs(b)), most = max(abs(a), abs(b));
+    float scale = least < 1.0 / BIG ? BIG : most > BIG ? 1.0 / 4294967296.0 : 1.0;
+    precise float top = a * scale, bottom = b * scale;
+    precise float rough = top / bottom;
+    precise float fine = rough + minus_multiple(top, rough, bottom) / bottom;
+    return rough == 0.0 || is_nan(fine) || is_inf(fine) ? rough : fine;
+}
+
 float exp_of(float x) {
     float y = exp(clamp(x, -87.3, 88.0)) * (x > 88.0 ? 1.0 + (x - 88.0) * (x - 86.0) / 2.0 : 1.0);
     return is_nan(x) ? NAN : x > 88.72 ? INF : x < -87.3 ? 0.0 : y;
@@ -26,42 +46,83 @@ float expm1_of(float x) {
     return abs(x) < 0.35 ? x * series : exp_of(x) - 1.0;
 }
 
-// log((1 + s) / (1 - s)) for small s.
-float log_ratio(float s) {
-    float series = 0.0;
-    [[unroll]] for (int n = 11; n > 0; n -= 2) series = series * s * s + 2.0 / n;
-    return s * series;
+// log(1 + f) for small f, as 2 atanh(s) with s = f / (2 + f). Its first term, 2s, is written as
+// f - s f, so that the error of the division hardly counts.
+float log_near_one(float f) {
+    float s = f / (2.0 + f), series = 0.0;
+    [[unroll]] for (int n = 11; n > 1; n -= 2) series = (series + 2.0 / n) * s * s;
+    return f - s * (f - series);
 }
 
-float log_of(float x) {
-    if (is_nan(x) || x < 0.0) return NAN;
-    if (x == 0.0 || is_inf(x)) return x == 0.0 ? -INF : INF;
-    return abs(x - 1.0) < 0.3 ? log_ratio((x - 1.0) / (x + 1.0)) : log(x);
+// Vulkan promises log only to 3 ULP, or 2^-21 near 1. This one is exact at the powers of its base.
+// `of_two` is the logarithm of 2 in two parts, the first short, and `of_e` is that of e.
+float logarithm_of(float x, vec2 of_two, float of_e) {
+    bool is_tiny = x < 1e-30;  // A device may keep subnormals, which have no exponent to read.
+    int bits = floatBitsToInt(is_tiny ? x * 16777216.0 : x);
+    int exponent = (bits - floatBitsToInt(0.70710678)) >> 23;
+    float small = log_near_one(intBitsToFloat(bits - (exponent << 23)) - 1.0);
+    float twos = float(is_tiny ? exponent - 24 : exponent);
+    precise float y = twos * of_two.x + (twos * of_two.y + small * of_e);
+    return is_nan(x) || x < 0.0 ? NAN : x == 0.0 ? -INF : is_inf(x) ? INF : y;
 }
 
-float log1p_of(float x) { return abs(x) < 0.3 ? log_ratio(x / (x + 2.0)) : log_of(1.0 + x); }
-float sqrt_of(float x) { return x < 0.0 ? NAN : sqrt(x); }
-float sigmoid(float x) { return 1.0 / (1.0 + exp_of(-x)); }
+float log_of(float x) { return logarithm_of(x, vec2(0.693145751953125, 1.42860682e-6), 1.0); }
+float log2_of(float x) { return logarithm_of(x, vec2(1.0, 0.0), 1.0 / LN2); }
+float log10_of(float x) { return logarithm_of(x, vec2(0.301025390625, 4.60503898e-6), 0.434294482); }
+float log1p_of(float x) { return abs(x) < 0.3 ? log_near_one(x) : log_of(1.0 + x); }
+
+// Refined like divide(), so that the root of a square is whole.
+float sqrt_of(float x) {
+    precise float rough = sqrt(x);
+    precise float fine = rough + minus_multiple(x, rough, rough) * 0.5 / rough;
+    return x < 0.0 ? NAN : x < 1e-23 || is_nan(fine) || is_inf(fine) ? rough : fine;
+}
+
+// Even 1 / 1 may be inexact, and this and tanh_of() must end at 1 and never pass it.
+float sigmoid(float x) {
+    float divisor = 1.0 + exp_of(-x);
+    return divisor == 1.0 ? 1.0 : 1.0 / divisor;
+}
 
 // The built-in gives NaN for large arguments on Mali, AMD and MoltenVK.
 float tanh_of(float x) {
     float e = expm1_of(2.0 * min(abs(x), 20.0));
-    return is_nan(x) ? NAN : with_sign(e / (e + 2.0), x);
+    return is_nan(x) ? NAN : with_sign(abs(x) > 9.0 ? 1.0 : min(e / (e + 2.0), 1.0), x);
+}
+
+// The fraction of a turn in |x| radians, in 64 bits, for |x| from 0.5 up. Integers are exact at
+// any size, and a compiler cannot merge their terms as it may those of floats.
+uvec2 turns_in(float x) {
+    // The bits of 1 / (2 pi). Those that only make whole turns at x's exponent are skipped.
+    const uint bits[8] = {0u,          0x28be60dbu, 0x9391054au, 0x7f09d5f4u,
+                          0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau};
+    uint skipped = (floatBitsToUint(x) >> 23 & 255u) - 118u, shift = skipped & 31u;
+    uvec4 words = uvec4(bits[0], bits[1], bits[2], bits[3]);
+    [[unroll]] for (uint n = 1u; n < 5u; n++) {
+        words = skipped >= 32u * n ? uvec4(words.yzw, bits[n + 3u]) : words;
+    }
+    uvec3 window = words.xyz << shift | words.yzw >> 1 >> (31u - shift), high, low;
+    umulExtended(window, uvec3((floatBitsToUint(x) & 0x7fffffu) + 0x800000u), high, low);
+    uint lower = low.y + high.z;
+    return uvec2(low.x + high.y + uint(lower < low.y), lower);
 }
 
 // Vulkan promises sin and cos only to 2^-11, and only within one turn. This is sin(x + q pi/2).
 float sine(float x, int quarters) {
-    float n = roundEven(x * (2.0 / PI));
-    precise float r = fma(-n, 1.5703125, x);  // pi/2 in three parts, the first two short
-    r = fma(-n, 4.837512969970703125e-4, r);
-    r = fma(-n, 7.54978995489188e-8, r);
-    int quadrant = int(n - 4.0 * floor(n * 0.25)) + quarters;
-    float square = min(r * r, 1.0), odd = 1.0, even = 1.0;
+    uvec2 turns = turns_in(x);
+    uint nearest = (turns.x + (1u << 29)) >> 30;
+    turns.x -= nearest << 30;
+    bool is_short = int(turns.x) < 0, is_small = abs(x) < PI / 4.0;
+    vec2 rest = vec2(is_short ? ~turns : turns);
+    float r = (rest.x + rest.y * (1.0 / 4294967296.0)) * (PI / 2147483648.0);
+    r = is_small ? x : is_short != (x < 0.0) ? -r : r;
+    int quadrant = (is_small ? 0 : x < 0.0 ? -int(nearest) : int(nearest)) + quarters;
+    float square = r * r, odd = 1.0, even = 1.0;
     [[unroll]] for (int k = 10; k > 0; k -= 2) {
         odd = 1.0 - odd * square * (1.0 / (k * (k + 1)));
         even = 1.0 - even * square * (1.0 / (k * (k - 1)));
     }
-    float y = (quadrant & 1) == 0 ? clamp(r, -1.0, 1.0) * odd : even;
+    float y = (quadrant & 1) == 0 ? r * odd : even;
     return is_nan(x) || is_inf(x) ? NAN : (quadrant & 2) == 0 ? y : -y;
 }
 
@@ -117,23 +178,16 @@ float pow_of(float x, float y) {
     bool whole = y == trunc(y), odd = whole && abs(y) < 16777216.0 && (int(y) & 1) == 1;
     if (x < 0.0 && !whole && !is_inf(x)) return NAN;
     float size = exp_of(y * log_of(abs(x)));
-    if (whole && abs(y) < 16.0) {  // By squaring, so that 2 ** 3 is exactly 8.
+    // By squaring, so that 2 ** 30 is exact. A long run of squares magnifies a fraction's error.
+    if (whole && abs(y) < (x == trunc(x) ? 128.0 : 16.0)) {
         float power = abs(x), product = 1.0;
-        [[unroll]] for (int bit = 1; bit < 16; bit *= 2) {
+        [[unroll]] for (int bit = 1; bit < 128; bit *= 2) {
             product *= (int(abs(y)) & bit) != 0 ? power : 1.0;
             power *= power;
         }
-        size = y < 0.0 ? 1.0 / product : product;
+        size = y < 0.0 ? divide(1.0, product) : product;
     }
     return odd ? with_sign(size, x) : size;
-}
-
-// a - n b without rounding the product, where n is whole. Both factors are split into halves.
-float minus_multiple(float a, float n, float b) {
-    float n1 = round_mantissa(n, 12), b1 = round_mantissa(b, 12);
-    precise float n2 = n - n1, b2 = b - b1;
-    precise float rest = (((a - n1 * b1) - n1 * b2) - n2 * b1) - n2 * b2;
-    return rest;
 }
 
 // C's fmod: the result has the sign of a.
@@ -142,7 +196,7 @@ float fmod_of(float a, float b) {
     float rest = abs(a), step = abs(b);
     if (rest < step) return a;
     [[unroll]] for (int pass = 0; pass < 2; pass++) {
-        rest = minus_multiple(rest, floor(rest / step), step);
+        rest = minus_multiple(rest, floor(divide(rest, step)), step);
     }
     rest += rest < 0.0 ? step : 0.0;
     return with_sign(rest >= step ? rest - step : rest, a);
@@ -156,10 +210,10 @@ float remainder_of(float a, float b) {
 
 float floor_divide(float a, float b) {
     if (b == 0.0) return a / b;
-    float rest = fmod_of(a, b), quotient = roundEven((a - rest) / b);
+    float rest = fmod_of(a, b), quotient = roundEven(divide(a - rest, b));
     return rest != 0.0 && (rest < 0.0) != (b < 0.0) ? quotient - 1.0 : quotient;
 }
 
 float gelu(float x) { return 0.5 * x * erfc_of(-0.7071067812 * x); }
 float gelu_tanh(float x) { return x * sigmoid(1.595769122 * (x + 0.044715 * x * x * x)); }
-float hardsigmoid(float x) { return clamp_or_nan(x + 3.0, 0.0, 6.0) / 6.0; }
+float hardsigmoid(float x) { return clamp_or_nan((x + 3.0) * (1.0 / 6.0), 0.0, 1.0); }

@@ -3,6 +3,7 @@
 #define ARGUMENTS int count; int size; int outputs; int source_stride; \
     int kernel; int stride; int padding; int dilation;
 #include "common.glsl"
+#include "math.glsl"
 
 layout(local_size_x = 64) in;
 layout(constant_id = 8) const int RANK = 1;
@@ -47,7 +48,7 @@ void main() {
         break;
     case POOL_ARGMAX: result_store(at.x, best_at); break;
     case POOL_SUM: result_store(at.x, sum); break;
-    case POOL_MEAN: result_store(at.x, sum / float(end - start)); break;
-    case POOL_MEAN_WITH_PADDING: result_store(at.x, sum / float(padded)); break;
+    case POOL_MEAN: result_store(at.x, divide(sum, float(end - start))); break;
+    case POOL_MEAN_WITH_PADDING: result_store(at.x, divide(sum, float(padded))); break;
     }
 }

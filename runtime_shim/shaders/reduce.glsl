@@ -1,5 +1,5 @@
 // Each thread reduces one line of `steps` elements. With SCAN it stores every partial result.
-#define ARGUMENTS int count; int steps; int source_stride; int result_stride; float scale;
+#define ARGUMENTS int count; int steps; int source_stride; int result_stride; float divisor;
 #include "common.glsl"
 #include "math.glsl"
 
@@ -17,6 +17,8 @@ const bool WIDE = result_encoding == I64;
 #include "combine.glsl"
 #include "team.glsl"
 
+float divided(float total) { return divisor == 1.0 ? total : divide(total, divisor); }
+
 #define REDUCE_LINE(type, load, finish)                                   \
     type total = load(at.y);                                            \
     for (int k = 1; k < last; k++) {                                    \
@@ -31,7 +33,7 @@ void sum_as_team() {
     float total = 0.0;
     for (int k = member; k < steps; k += TEAM) total += source_float(at.y + k * source_stride);
     total = team_fold(total, false);
-    if (member == 0 && line < count) result_store(at.x, total * scale);
+    if (member == 0 && line < count) result_store(at.x, divided(total));
 }
 
 void main() {
@@ -44,7 +46,7 @@ void main() {
     ivec4 at = locate(i, 0, RANK);
     int last = steps, read_step = source_stride, write_step = result_stride;
     if (holds_floats(result_encoding)) {
-        REDUCE_LINE(float, source_float, total * scale)
+        REDUCE_LINE(float, source_float, divided(total))
     } else {
         REDUCE_LINE(int, source_int, total)
     }
