@@ -42,7 +42,7 @@ def cost_of(launch: ShaderLaunch) -> Cost:
     total = sum(sizes.values())
     if shader.startswith("gemm"):
         return Cost(launch.work, total)
-    if shader in ("attend", "attend_lanes"):
+    if shader in ("attend", "attend_tile", "attend_lanes"):
         return Cost(launch.work, total, sizes["key"] + sizes["value"], launch.arguments["keys"])
     if shader in ("gather", "scatter", "cache_write"):
         return Cost(0, total)

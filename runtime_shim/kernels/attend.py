@@ -1,79 +1,182 @@
-"""Attention whose cost follows the filled part of a cache; see attend.comp."""
+"""Flash attention, which stores no scores. attention_terms.py describes the operands."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
-from runtime_shim.kernels.elementwise import copy_of
-from runtime_shim.kernels.matrix import in_memory_as_float32
-from runtime_shim.kernels.splitting import Operands, shared_cuts, split
-from runtime_shim.planning.launch import WORKGROUP
+from runtime_shim.kernels.attention_terms import (
+    SHARED,
+    Scoring,
+    row_axes,
+    row_cuts,
+    seen_keys,
+    with_keys,
+    with_rows,
+    within_bindings,
+)
+from runtime_shim.kernels.splitting import Operands, shared_cuts, split, walk
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import F32, Tensor, merged_axes
+from runtime_shim.tensor import F32, Encoding, Tensor
+from serialization.errors import UnsupportedError
+from serialization.rounding import round_up
 
-_GPU_THREADS = 4096
+_FEW_ROWS = 16  # With fewer to a head of keys, most of a tile would be idle.
+_MAX_COLUMNS = 256  # Of the sums that a workgroup keeps in registers.
 _MAX_PARTIALS = 1 << 20
+_BUSY_THREADS = 1 << 14  # A GPU with fewer is mostly idle, so then the keys are split as well.
 
 
-def attend(
-    planner: Planner,
-    result: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    position: Tensor,
-    scale: float,
+class _Tiling(NamedTuple):
+    shader: str
+    workgroup: int
+    rows: int
+    step: int
+    """How many keys a workgroup takes at a time."""
+    loops: int
+    """The iterations in a step, for a driver that unrolls nothing."""
+    least_keys: int
+    """A part with fewer would cost more to start and to merge than it saves."""
+    constants: dict[str, Any]
+
+
+def attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
+    rank = operands["result"].rank - 1
+    # The heads of a group become neighbours, so that a tile's rows see much the same keys.
+    operands = {
+        name: tensor if name in SHARED else tensor.move(rank - 2, rank - 1)
+        for name, tensor in within_bindings(planner, operands).items()
+    }
+    columns = operands["value"].shape[-1]
+    for start in range(0, columns, _MAX_COLUMNS):
+        count = min(_MAX_COLUMNS, columns - start)
+        band = {name: operands[name].narrow(-1, start, count) for name in ("value", "result")}
+        _attend(planner, with_rows({**operands, **band}), scoring)
+
+
+def _tiling(length: int, group: int, depth: int, columns: int) -> _Tiling:
+    if length * group < _FEW_ROWS and depth <= _MAX_COLUMNS:
+        rows = -(-group // -(-group // 8))
+        held = 2 if rows <= 4 and max(depth, columns) > 32 else 1
+        width = max(8, 1 << (-(-max(depth, columns) // (4 * held)) - 1).bit_length())
+        keys = 8 if rows <= 4 else 4
+        loops = keys * (2 * held + 3 * rows * (held + 1)) + 64
+        constants = {"ROWS": rows, "WIDTH": width, "HELD": held, "KEYS": keys}
+        return _Tiling("attend", 64, rows, 64 // width * keys, loops, 256, constants)
+    width = 8 if columns <= 128 else 16
+    held = -(-columns // (4 * width))
+    loops = depth // 2 + 4 * width * (held + 2)
+    constants = {"WIDTH": width, "HELD": held}
+    return _Tiling("attend_tile", 128, 512 // width, 4 * width, loops, 512, constants)
+
+
+def _attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
+    limits, rows = planner.limits, operands["rows"]
+    (keys, depth), columns = operands["key"].shape[-2:], operands["value"].shape[-1]
+    tiling = _tiling(rows.shape[-2], rows.shape[-1], depth, columns)
+    span = _bindable_keys(planner, operands)
+    # The ends of a workgroup's work take about as many iterations as two steps.
+    longest = max(limits.max_loop // tiling.loops - 2, 1) * tiling.step
+    parts = -(-span // longest)
+    if limits.gpu:
+        threads = _blocks(rows, tiling) * tiling.workgroup
+        parts = max(parts, min(_BUSY_THREADS // threads, span // tiling.least_keys))
+    all_parts = parts * -(-keys // span)
+    if max(all_parts, depth // 2) > limits.max_loop:
+        raise UnsupportedError(f"{keys:,} keys of {depth:,} need longer loops than the device runs")
+    most = limits.max_work // (2 * span * (round_up(depth, 32) + round_up(columns, 32)))
+    if all_parts > 1:
+        floats = min(_MAX_PARTIALS, limits.max_binding_bytes // 8)
+        most = min(most, floats // (all_parts * (columns + 2)))
+    # No part may be longer than the loops allow.
+    tiling = tiling._replace(least_keys=min(tiling.least_keys, longest))
+    for piece in split(planner, operands, row_cuts(operands), most, fitting=False):
+        start, count = seen_keys(piece, keys)
+        if all_parts == 1:
+            _dispatch(planner, with_keys(piece, start, count), scoring, tiling, start, 0)
+            continue
+        starts = range(start, start + count, span)
+        partial = planner.empty((*piece["rows"].shape, len(starts), parts * (columns + 2)), F32)
+        inputs = {name: tensor for name, tensor in piece.items() if name != "sink"}
+        for number, at in enumerate(starts):
+            own = with_keys(inputs, at, min(span, start + count - at))
+            _dispatch(
+                planner, {**own, "result": partial.select(-2, number)}, scoring, tiling, at, parts
+            )
+        _merge(planner, piece, partial, scoring)
+
+
+def _bindable_keys(planner: Planner, operands: Operands) -> int:
+    """How many of one head's keys, values and biases fit a binding, wherever they start."""
+    count: int = operands["key"].shape[-2]
+    for name, axes in (("key", 2), ("value", 2), ("bias", 1)):
+        if (x := operands.get(name)) is None or planner.fits(x):
+            continue
+        room = (planner.binding_bytes(x.storage) - planner.limits.alignment - 128) * 8
+        across = (x.shape[-1] - 1) * abs(x.strides[-1]) if axes == 2 else 0
+        fitting = (room // x.storage.bits - across) // max(abs(x.strides[-axes]), 1)
+        count = min(count, max(fitting, 1))
+    return count
+
+
+def _blocks(rows: Tensor, tiling: _Tiling) -> int:
+    return math.prod(rows.shape[:-2]) * -(-math.prod(rows.shape[-2:]) // tiling.rows)
+
+
+def _loads_in_fours(x: Tensor) -> bool:
+    is_stored = x.storage.encoding in (F32, Encoding.F16, Encoding.BF16)
+    starts = x.offset, x.shape[-1], *x.strides[:-1]
+    return is_stored and x.strides[-1] == 1 and all(n % 4 == 0 for n in starts)
+
+
+def _dispatch(
+    planner: Planner, operands: Operands, scoring: Scoring, tiling: _Tiling, start: int, parts: int
 ) -> None:
-    """`result` and `query` are [rows..., depth], and `position` is [rows...].
+    for piece in split(planner, operands, row_cuts(operands), operands["rows"].count):
+        rows, key, value, axes = piece["rows"], piece["key"], piece["value"], row_axes(piece)
+        (keys, depth), columns = key.shape[-2:], value.shape[-1]
+        loads: dict[str, Any] = {}
+        for name in ("query", *SHARED):
+            loads[f"{name}_step"] = piece[name].strides[-1]
+            loads[f"{name.upper()}_ALIGNED"] = _loads_in_fours(piece[name])
+        planner.launch(
+            tiling.shader,
+            _blocks(rows, tiling) * max(parts, 1) * tiling.workgroup,
+            axes,
+            {name: tensor for name, tensor in piece.items() if name != "rows"},
+            workgroup=tiling.workgroup,
+            work=2 * rows.count * keys * (depth + columns),
+            shared_rows=math.prod(rows.shape[-2:]),
+            keys=keys,
+            key_start=start,
+            parts=parts,
+            least_keys=tiling.least_keys,
+            key_stride=key.strides[-2],
+            value_stride=value.strides[-2],
+            bias_stride=piece["bias"].strides[-1] if "bias" in piece else 0,
+            RANK=len(axes) // 2,
+            DEPTH=depth,
+            VALUE_DEPTH=columns,
+            **loads,
+            **scoring.arguments,
+            **tiling.constants,
+        )
 
-    `key` and `value` are [rows..., keys, depth], with equal strides and neighbouring depth.
-    """
-    if query.strides[-1] != 1:
-        query = copy_of(planner, query)
-    (keys, depth), rank = key.shape[-2:], position.rank
-    operands = {"result": result, "query": query, "key": key, "value": value, "position": position}
-    lanes = (
-        planner.limits.lanes
-        and depth % 8 == 0
-        and keys <= 8 * planner.limits.max_loop
-        and all(map(_loads_as_vectors, (query, key, value)))
-    )
-    parts = 1
-    if not lanes:
-        spread = 64 if planner.limits.gpu and position.count < _GPU_THREADS // 8 else 8
-        parts = max(spread, -(-keys * 2 * depth // planner.limits.max_loop))
-        if parts <= WORKGROUP:
-            parts = 1 << (parts - 1).bit_length()  # A whole team, which joins its own sums.
-    floats = min(_MAX_PARTIALS, planner.limits.max_binding_bytes // 16)
-    most = planner.limits.max_work // (4 * keys)
-    if parts > WORKGROUP:
-        most = min(most, floats // parts)
-    for piece in split(planner, operands, shared_cuts(list(operands), rank), most):
-        _dispatch(planner, piece, scale, 0 if lanes else parts)
 
-
-def _loads_as_vectors(x: Tensor) -> bool:
-    return in_memory_as_float32(x) and all(n % 4 == 0 for n in (x.offset, *x.strides[:-1]))
-
-
-def _dispatch(planner: Planner, piece: Operands, scale: float, parts: int) -> None:
-    key, rows = piece["key"], piece["position"].shape
-    (keys, depth), count = key.shape[-2:], piece["position"].count
-    walked = [piece[name].strides[: len(rows)] for name in ("query", "key", "position", "result")]
-    axes = merged_axes(rows, walked)
-    shared: dict[str, Any] = {"keys": keys, "key_stride": key.strides[-2], "scale": scale}
-    shared |= {"work": 4 * count * keys * depth, "DEPTH": depth, "RANK": len(axes)}
-    if not parts:
-        planner.launch("attend_lanes", 8 * count, axes, piece, workgroup=8, count=count, **shared)
-        return
-    threads = count * parts
-    shared |= {"count": threads, "parts": parts}
-    if parts <= WORKGROUP:
-        planner.launch("attend", threads, axes, piece, TEAM=parts, **shared)
-        return
-    inputs = {name: tensor for name, tensor in piece.items() if name != "result"}
-    partial = planner.empty((count, parts, depth + 2), F32)
-    planner.launch("attend", threads, axes, {**inputs, "partial": partial}, **shared)
-    axes, threads = merged_axes(rows, walked[-1:]), count * depth
-    sizes: dict[str, Any] = {"count": threads, "parts": parts, "depth": depth, "RANK": len(axes)}
-    planner.launch(
-        "attend_merge", threads, axes, {"result": piece["result"], "partial": partial}, **sizes
-    )
+def _merge(planner: Planner, operands: Operands, partial: Tensor, scoring: Scoring) -> None:
+    rank, depth = operands["rows"].rank, operands["result"].shape[-1]
+    merged = {"result": operands["result"], "partial": partial}
+    merged |= {"sink": operands["sink"]} if "sink" in operands else {}
+    for piece in split(planner, merged, shared_cuts(list(merged), rank)):
+        axes = walk(list(piece.values()), rank)
+        count = piece["result"].count // depth * -(-depth // 4)
+        planner.launch(
+            "attend_merge",
+            count,
+            axes,
+            piece,
+            work=4 * piece["partial"].count,
+            count=count,
+            parts=math.prod(partial.shape[-2:]) // (depth + 2),
+            depth=depth,
+            unseen=scoring.unseen,
+            RANK=len(axes),
+        )

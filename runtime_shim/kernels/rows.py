@@ -1,6 +1,5 @@
 """Softmax and normalisation along the last axis."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from runtime_shim.kernels.variants import team_shader
 from runtime_shim.planning.chain import Chain, in_registers, tensors_of
 from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import BOOL, F32, Tensor, converted
+from runtime_shim.tensor import F32, Tensor, converted
 
 _GPU_TEAM = 32
 _OPERANDS = ("result", "source", "extra", "bias", "first", "second")
@@ -22,15 +21,11 @@ def rows(
     kind: str,
     result: Tensor,
     x: Tensor,
-    amount: float,
+    amount: float = 0.0,
     extra: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`kind` is a case of rows.glsl.
-
-    For the softmaxes `amount` scales the input and `extra` is a mask, added or boolean. For the
-    norms `amount` is epsilon and `extra` the weight.
-    """
+    """`kind` is a case of rows.glsl. For the norms, `amount` is epsilon and `extra` the weight."""
     if x.count == 0:
         return result
     given = {"result": result, "source": x, "extra": extra, "bias": bias}
@@ -94,25 +89,16 @@ def _team(planner: Planner, x: Tensor) -> int:
     return _GPU_TEAM if planner.limits.gpu and abs(x.strides[-1]) == 1 else 1
 
 
-def _softmax(
-    planner: Planner, kind: str, x: Tensor, scale: float, mask: Tensor | None, _: object
-) -> Tensor:
+def _softmax(planner: Planner, kind: str, x: Tensor, *_: object) -> Tensor:
     """A softmax made of general kernels, for rows that are too long for one thread."""
     last = [x.rank - 1]
-    x = compute(planner, "fma", F32, x, scale, mask if mask and mask.dtype.is_float else 0.0)
-    if mask and not mask.dtype.is_float:
-        x = compute(planner, "where", F32, mask, x, -math.inf)
     top = reduce(planner, x, last, "max", F32)
     shifted = compute(planner, "sub", F32, x, top)
     powers = compute(planner, "exp", F32, shifted)
     total = reduce(planner, powers, last, "sum", F32)
     if kind == "log_softmax":
         return compute(planner, "sub", F32, shifted, compute(planner, "log", F32, total))
-    result = compute(planner, "div", F32, powers, total)
-    if kind == "attention":
-        masked = compute(planner, "eq", BOOL, top, -math.inf)
-        result = compute(planner, "where", F32, masked, 0.0, result)
-    return result
+    return compute(planner, "div", F32, powers, total)
 
 
 def moments(planner: Planner, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ def _register_softmax(kind: str) -> None:
     def softmax(planner: Planner, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
         result = planner.empty(x.shape, planner.dtype, x.order)
         target, source = (t.move(dim, -1) if x.rank else t.unsqueeze(0) for t in (result, x))
-        rows(planner, kind, target, source, 1.0)
+        rows(planner, kind, target, source)
         return result
 
 

@@ -1,73 +1,144 @@
 #version 450
-// Attention over a cache, with an online softmax: a query sees keys 0 to its position, and reads no
-// others. Each of `parts` threads takes every `parts`-th key of one query, and gets DEPTH weighted
-// sums, a total weight and a largest score. If they are one TEAM, they join those themselves.
-// Otherwise they leave them in `partial`, for attend_merge.
+// Attention of a few rows, as in decoding, where reading the keys and values is all the cost.
 //
-// The axes' strides are those of (query, key and value, position, result).
-#define ARGUMENTS int count; int keys; int key_stride; int parts; float scale;
-#include "common.glsl"
-#include "math.glsl"
+// A workgroup takes ROWS rows. Its threads form teams of WIDTH, which lie across a head and hold HELD
+// vectors of it each, and a team takes KEYS keys in a step. Each team keeps its own online softmax, and
+// they are joined at the end.
+#include "attention.glsl"
 
 layout(local_size_x = 64) in;
-layout(constant_id = 8) const int RANK = 1;
-layout(constant_id = 9) const int DEPTH = 64;
-layout(constant_id = 10) const int TEAM = 1;
+layout(constant_id = 15) const int ROWS = 1;
+layout(constant_id = 16) const int WIDTH = 8;
+layout(constant_id = 17) const int HELD = 2;
+layout(constant_id = 18) const int KEYS = 8;
 
-OUTPUT(0, partial)
-INPUT(1, query)
-INPUT(2, key)
-INPUT(3, value)
-INPUT(4, position)
-OUTPUT(5, result)
-STATUS(6)
-#include "team.glsl"
+const int TEAMS = 64 / WIDTH, STEP = TEAMS * KEYS;
+// To finish scores and results, a thread looks after one row, as one of its CREW.
+const int SEATS = ROWS > 4 ? 8 : ROWS > 2 ? 4 : ROWS, CREW = 64 / SEATS;
 
-const int SLAB = 16;  // Sums that a thread shares at a time.
-shared float slabs[SLAB * 64];
-float sums[DEPTH];
+// The threads' shares of each score, padded against bank conflicts. At the end, their sums.
+const int SHARES = STEP * ROWS * (WIDTH + 1), SUMS = 64 * ROWS * HELD * 4;
+shared float shares[SHARES > SUMS ? SHARES : SUMS];
+shared float scores[STEP * ROWS];
+shared vec2 softmaxes[TEAMS * ROWS];
 
-void store_as_team(int result_at, bool is_real, float top, float total) {
-    float fade = exp_of(top - team_fold(top, true)), whole = team_fold(total * fade, false);
-    int me = LOCAL_INDEX, member = me % TEAM;
-    [[unroll]] for (int start = 0; start < DEPTH; start += SLAB) {
-        [[unroll]] for (int d = 0; d < SLAB; d++) {
-            slabs[me * SLAB + d] = sums[min(start + d, DEPTH - 1)] * fade;
+vec4 queries[ROWS * HELD], sums[ROWS * HELD];
+float tops[ROWS], totals[ROWS];
+int team, member, seat, hand;
+
+void multiply_keys(int key_at, int start, int end) {
+    [[unroll]] for (int k = 0; k < KEYS; k++) {
+        int slot = k * TEAMS + team, at = key_at + min(start + slot, end - 1) * key_stride;
+        vec4 held[HELD];
+        [[unroll]] for (int h = 0; h < HELD; h++) held[h] = key_quad(at, member + h * WIDTH);
+        [[unroll]] for (int r = 0; r < ROWS; r++) {
+            float share = 0.0;
+            [[unroll]] for (int h = 0; h < HELD; h++) share += dot(queries[r * HELD + h], held[h]);
+            shares[(slot * ROWS + r) * (WIDTH + 1) + member] = share;
         }
-        barrier();
-        for (int d = member; is_real && d < min(SLAB, DEPTH - start); d += TEAM) {
+    }
+}
+
+void finish_scores(int start, ivec2 range, int bias_at) {
+    for (int slot = hand; seat < ROWS && slot < STEP; slot += CREW) {
+        int at = slot * ROWS + seat;
+        float product = 0.0;
+        [[unroll]] for (int m = 0; m < WIDTH; m++) product += shares[at * (WIDTH + 1) + m];
+        scores[at] = score_of(product, start + slot, range, bias_at);
+    }
+}
+
+void add_values(int value_at, int start, int end) {
+    float weights[KEYS * ROWS];
+    [[unroll]] for (int r = 0; r < ROWS; r++) {
+        float top = tops[r];
+        [[unroll]] for (int k = 0; k < KEYS; k++) {
+            weights[k * ROWS + r] = scores[(k * TEAMS + team) * ROWS + r];
+            top = max(top, weights[k * ROWS + r]);
+        }
+        float fade = weight_of(tops[r], top);
+        tops[r] = top, totals[r] *= fade;
+        [[unroll]] for (int h = 0; h < HELD; h++) sums[r * HELD + h] *= fade;
+    }
+    [[unroll]] for (int k = 0; k < KEYS; k++) {
+        int key = start + k * TEAMS + team, at = value_at + min(key, end - 1) * value_stride;
+        vec4 held[HELD];
+        [[unroll]] for (int h = 0; h < HELD; h++) {
+            held[h] = mix(vec4(0.0), value_quad(at, member + h * WIDTH), bvec4(key < end));
+        }
+        [[unroll]] for (int r = 0; r < ROWS; r++) {
+            float weight = weight_of(weights[k * ROWS + r], tops[r]);
+            totals[r] += weight;
+            [[unroll]] for (int h = 0; h < HELD; h++) {
+                sums[r * HELD + h] = fma(vec4(weight), held[h], sums[r * HELD + h]);
+            }
+        }
+    }
+}
+
+// The shares were last read before the last barrier, so the sums can take their place.
+void join_teams() {
+    const int COLUMNS = WIDTH * HELD * 4;
+    [[unroll]] for (int r = 0; r < ROWS; r++) {
+        if (member == 0) softmaxes[team * ROWS + r] = vec2(tops[r], totals[r]);
+        [[unroll]] for (int h = 0; h < HELD; h++) {
+            int at = (team * ROWS + r) * COLUMNS + (member + h * WIDTH) * 4;
+            [[unroll]] for (int d = 0; d < 4; d++) shares[at + d] = sums[r * HELD + h][d];
+        }
+    }
+    barrier();
+    int row = first_row + seat;
+    if (row <= last_row) {
+        float top = LOWEST, total = 0.0, fades[TEAMS];
+        [[unroll]] for (int t = 0; t < TEAMS; t++) {
+            fades[t] = softmaxes[t * ROWS + seat].x;
+            top = max(top, fades[t]);
+        }
+        [[unroll]] for (int t = 0; t < TEAMS; t++) {
+            fades[t] = weight_of(fades[t], top);
+            total += fades[t] * softmaxes[t * ROWS + seat].y;
+        }
+        float factor = finish_row(row, top, total, hand == 0);
+        int at = result_start(row);
+        for (int d = hand; d < VALUE_DEPTH; d += CREW) {
             float sum = 0.0;
-            for (int other = 0; other < TEAM; other++) sum += slabs[(me - member + other) * SLAB + d];
-            result_store(result_at + start + d, whole == 0.0 ? 0.0 : sum / whole);
+            [[unroll]] for (int t = 0; t < TEAMS; t++) {
+                sum = fma(fades[t], shares[(t * ROWS + seat) * COLUMNS + d], sum);
+            }
+            result_store(at + d, sum * factor);
         }
-        barrier();
     }
 }
 
 void main() {
-    int i = THREAD_INDEX;
-    if (TEAM == 1 && i >= count) return;
-    ivec4 at = locate(min(i, count - 1) / parts, 0, RANK);
-    float q[DEPTH], top = -3.0e38, total = 0.0;  // Finite: no keys must merge as zero.
-    [[unroll]] for (int d = 0; d < DEPTH; d++) q[d] = query_float(at.x + d) * scale, sums[d] = 0.0;
-    int last = i < count ? min(position_int(at.z), keys - 1) : -1, step = parts, stride = key_stride;
-    for (int k = i % step; k <= last; k += step) {
-        int row = at.y + k * stride;
-        float score = 0.0;
-        [[unroll]] for (int d = 0; d < DEPTH; d++) score = fma(q[d], key_float(row + d), score);
-        float highest = max(top, score);
-        float fade = exp_of(top - highest), weight = exp_of(score - highest);
-        [[unroll]] for (int d = 0; d < DEPTH; d++) {
-            sums[d] = fma(weight, value_float(row + d), sums[d] * fade);
-        }
-        total = total * fade + weight, top = highest;
+    if (!find_task(ROWS)) return;
+    int me = LOCAL_INDEX;
+    team = me / WIDTH, member = me % WIDTH, seat = me / CREW, hand = me % CREW;
+    ivec2 range = NO_KEYS;
+    [[unroll]] for (int r = 0; r < ROWS; r++) {
+        range = joined(range, range_at(modifiers_at(min(first_row + r, last_row))));
     }
-    if (TEAM > 1) {
-        store_as_team(at.w, i < count, top, total);
+    range = part_of(range, STEP);
+    if (parts > 0 && range.x >= range.y) {  // A merge reads no sums of a part without weight.
+        if (first_row + me <= last_row) finish_row(first_row + me, LOWEST, 0.0, true);
         return;
     }
-    int start = i * (DEPTH + 2);
-    [[unroll]] for (int d = 0; d < DEPTH; d++) partial_store(start + d, sums[d]);
-    partial_store(start + DEPTH, total);
-    partial_store(start + DEPTH + 1, top);
+    [[unroll]] for (int r = 0; r < ROWS; r++) {
+        int at = tensors_at(min(first_row + r, last_row)).y;
+        tops[r] = LOWEST, totals[r] = 0.0;
+        [[unroll]] for (int h = 0; h < HELD; h++) {
+            queries[r * HELD + h] = query_quad(at, member + h * WIDTH);
+            sums[r * HELD + h] = vec4(0.0);
+        }
+    }
+    ivec4 at = tensors_at(first_row), own = modifiers_at(min(first_row + seat, last_row));
+    ivec2 own_range = range_at(own);
+    for (int start = range.x; start < range.y; start += STEP) {
+        multiply_keys(at.z, start, range.y);
+        barrier();
+        finish_scores(start, own_range, own.x);
+        barrier();
+        add_values(at.w, start, range.y);
+    }
+    join_teams();
 }

@@ -12,7 +12,7 @@ layout(constant_id = 10) const int TEAM = 1;
 
 OUTPUT(0, result)
 INPUT(1, source)
-INPUT(2, extra)  // a softmax's mask, or a norm's weight
+INPUT(2, extra)  // a norm's weight
 INPUT(3, bias)
 INPUT(4, first)  // what a norm's chain reads
 INPUT(5, second)
@@ -26,23 +26,15 @@ int start, end;
 #define EACH for (int k = start; k < end; k += TEAM)
 #define X source_float(at.y + k * strides.y)
 
-float score(int k, float scale) {
-    float mask = extra_float(at.z + k * strides.z);
-    if (holds_floats(extra_encoding)) return X * scale + mask;
-    return mask != 0.0 ? X * scale : -INF;
-}
-
-void softmax(bool logarithm, bool masked_rows_are_zero) {
-    float scale = amount, top = -INF, sum = 0.0;
-    EACH top = max(top, score(k, scale));
+void softmax(bool logarithm) {
+    float top = source_float(at.y), sum = 0.0;
+    EACH top = max(top, X);
     top = team_fold(top, true);
-    bool empty = masked_rows_are_zero && top == -INF;
-    if (empty) top = 0.0;
-    EACH sum += exp_of(score(k, scale) - top);
+    EACH sum += exp_of(X - top);
     sum = team_fold(sum, false);
-    float factor = logarithm ? log_of(sum) : empty ? 0.0 : 1.0 / sum;
+    float factor = logarithm ? log_of(sum) : 1.0 / sum;
     EACH {
-        precise float shifted = score(k, scale) - top;
+        precise float shifted = X - top;
         result_store(at.x + k * strides.x, logarithm ? shifted - factor : exp_of(shifted) * factor);
     }
 }
@@ -81,9 +73,8 @@ void main() {
     start = TEAM == 1 ? 0 : LOCAL_INDEX % TEAM;
     end = TEAM == 1 || row < count ? size : 0;
     switch (ROWS) {
-    case ROWS_SOFTMAX: softmax(false, false); break;
-    case ROWS_ATTENTION: softmax(false, true); break;
-    case ROWS_LOG_SOFTMAX: softmax(true, false); break;
+    case ROWS_SOFTMAX: softmax(false); break;
+    case ROWS_LOG_SOFTMAX: softmax(true); break;
     case ROWS_LAYER_NORM: normalise(true); break;
     case ROWS_RMS_NORM: normalise(false); break;
     }

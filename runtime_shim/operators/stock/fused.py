@@ -4,10 +4,10 @@ from typing import Any
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, reshape
 from runtime_shim.kernels.rotary import rotation
-from runtime_shim.operators.attention import attention
+from runtime_shim.operators.attention import attention, cached_attention
 from runtime_shim.operators.convolution import Sizes, convolution
 from runtime_shim.operators.copies import cat
-from runtime_shim.operators.decoding import cached_attention, rotary
+from runtime_shim.operators.decoding import rotary
 from runtime_shim.operators.pointwise import clamp
 from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
