@@ -190,7 +190,7 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
 # Export is never asked to delegate these. Its passes write them, or ExecuTorch's exporter does, or
 # a model has them before it is decomposed.
 _OTHERS: list[tuple[Any, ...]] = [
-    ("et_vk.rms_norm", Trait.BOUNDED),
+    ("et_vk.rms_norm vkpte.attention", Trait.BOUNDED),
     (
         "_weight_int8pack_mm vkpte.linear_quantized et_vk.linear_q4gsw et_vk.linear_qcs4w",
         Trait.SUMS,

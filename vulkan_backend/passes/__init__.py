@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
+from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
-from vulkan_backend.passes.cached_attention import fuse_cached_attention
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
@@ -32,7 +32,7 @@ def run(
         remove_identities,
         lower_torchao,
         read_narrow_weights,
-        fuse_cached_attention,
+        fuse_attention,
         fold_constants,
         matmul_to_linear,
         fold_batch_norm,

@@ -16,8 +16,8 @@ from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.stages import assign_stages
 from vulkan_backend.partition.target import Target
+from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
-from vulkan_backend.passes.cached_attention import fuse_cached_attention
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.quantise.blocks import Quantised
@@ -30,7 +30,7 @@ from vulkan_backend.stock.notes import caller_notes
 from vulkan_backend.stock.placement import place
 
 # These passes write operators that the C++ runtime does not have.
-_SKIPPED = (fuse_cached_attention, fuse_rotary, lower_bfloat16)
+_SKIPPED = (fuse_attention, fuse_rotary, lower_bfloat16)
 
 
 class StockTarget(Target):
