@@ -91,8 +91,8 @@ class Scatter(Launch):
 def _scatter(
     planner: Planner, x: Tensor, values: Tensor, places: Tensor, offsets: Tensor, how: str
 ) -> None:
-    fails = x.dtype == I64
-    _addressed(planner, "scatter", "value", values, x, places, offsets, can_fail=fails, REDUCE=how)
+    constants: dict[str, Any] = {"REDUCE": how, "POOLS": planner.limits.gpu and how != "last"}
+    _addressed(planner, "scatter", "value", values, x, places, offsets, x.dtype == I64, **constants)
 
 
 def index_along(planner: Planner, x: Tensor, axis: int, index: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from runtime_shim.kernels.elementwise import cast, compute, copy_of, reshape
+from runtime_shim.kernels.elementwise import cast, compute, reshape
 from runtime_shim.kernels.reduce import reduce, running_sum
 from runtime_shim.kernels.rows import moments
-from runtime_shim.kernels.splitting import shared_cuts, split
+from runtime_shim.kernels.sort import first_in_order
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import BOOL, F32, I32, INT_MAX, Tensor, constant, positions
+from runtime_shim.tensor import BOOL, I32, INT_MAX, Tensor, constant, positions
 
 Dims = int | Sequence[int] | None
 
@@ -94,34 +94,13 @@ def cumsum(planner: Planner, x: Tensor, dim: int, dtype: None = None) -> Tensor:
 
 @aten("sort")
 def sort(planner: Planner, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
-    if x.rank == 0:
-        return [x, constant(0, I32)]
-    lines = x.move(dim, -1)
-    size = lines.shape[-1]
-    operands = {
-        "keys": copy_of(planner, lines, F32 if x.dtype.is_float else x.dtype),
-        "indices": copy_of(planner, positions(lines.shape, x.rank - 1)),
-    }
-    for piece in split(planner, operands, shared_cuts(list(operands), x.rank - 1)):
-        count = piece["keys"].count
-        for level in range(1, (size - 1).bit_length() + 1):
-            # Mirror each block, then compare at halving distances.
-            for mask in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
-                planner.launch(
-                    "sort",
-                    count,
-                    (),
-                    piece,
-                    count=count,
-                    size=size,
-                    partner_mask=mask,
-                    descending=int(descending),
-                )
-    return [tensor.move(-1, dim) for tensor in operands.values()]
+    return topk(planner, x, x.shape[dim] if x.rank else 1, dim, descending, True)
 
 
 @aten("topk")
 def topk(
     planner: Planner, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool
 ) -> list[Tensor]:
-    return [t.narrow(dim, 0, k) if t.rank else t for t in sort(planner, x, dim, largest)]
+    if x.rank == 0:
+        return [x, constant(0, I32)]
+    return [t.move(-1, dim) for t in first_in_order(planner, x.move(dim, -1), k, largest)]

@@ -169,7 +169,8 @@ layout(constant_id = 30) const bool HALF_STORAGE = false;
                 old = seen;                                                                      \
                 uint word = old & ~(0xffffu << shift) | bits;                                    \
                 seen = atomicCompSwap(name##_words[i >> 1], old, word);                          \
-            } while (seen != old);                                                               \
+                /* If another thread has just replaced this half, that one counts as later. */   \
+            } while (seen != old && ((seen ^ old) >> shift & 0xffffu) == 0u);                    \
         } else {                                                                                 \
             name##_store(i, x);                                                                  \
         }                                                                                        \

@@ -35,7 +35,7 @@ void main() {
         if (holds_floats(source_encoding)) {
             float x = source_float(at.y + k * read_step);
             sum += x;
-            if (x > best || is_nan(x)) best = x, best_at = k;
+            if (k == start || x > best || is_nan(x)) best = x, best_at = k;
         } else {
             int x = source_int(at.y + k * read_step);
             if (x > best_int) best_int = x, best_at = k;
