@@ -8,7 +8,7 @@ from runtime_shim.device.native import vk
 LANES = "lanes"
 """Buffer device addresses, on a CPU driver that compiles them as lanes.glsl expects."""
 SUBGROUPS = "subgroups"
-"""Shuffles within subgroups that are full and of a known size."""
+"""Shuffles and quads within subgroups that are full and of a known size."""
 STORAGE16 = "storage16"
 FLOAT16 = "float16"
 COOPERATIVE = "cooperative"
@@ -53,7 +53,8 @@ _NEEDS: dict[str, tuple[set[str], Members]] = {
     ),
 }
 _FIRST_COOPERATIVE_LAYER = 1 << 22 | 3 << 12 | 255
-_SHUFFLE, _HALF, _FLOAT, _SUBGROUP_SCOPE = 0x10, 0, 1, 3  # From the Vulkan registry.
+_SHUFFLE_AND_QUAD, _HALF, _FLOAT, _SUBGROUP_SCOPE = 0x90, 0, 1, 3  # From the Vulkan registry.
+_COOPERATIVE_BYTES = 24 << 10  # Of shared memory, in gemm_cooperative.
 _SMALLEST_WORKGROUP, _LARGEST_WORKGROUP = 64, 128  # Of the shaders that use subgroups.
 
 
@@ -106,8 +107,11 @@ def offered(physical: Any, extensions: frozenset[str]) -> Offer:
     is_cpu = device.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
     suits = {
         LANES: is_cpu and size == 8 and device.driverVersion >> 22 >= 26,
-        SUBGROUPS: bool(subgroup.supportedOperations & _SHUFFLE) and size <= _SMALLEST_WORKGROUP,
-        COOPERATIVE: bool(shape) and 8 <= size <= _SMALLEST_WORKGROUP,
+        SUBGROUPS: not _SHUFFLE_AND_QUAD & ~subgroup.supportedOperations
+        and 4 <= size <= _SMALLEST_WORKGROUP,
+        COOPERATIVE: bool(shape)
+        and shape[0] <= size <= _SMALLEST_WORKGROUP
+        and device.limits.maxComputeSharedMemorySize >= _COOPERATIVE_BYTES,
     }
     features = frozenset(name for name in names if chain.has(name) and suits.get(name, True))
     return Offer(features, size, bool(required), *shape)

@@ -40,6 +40,8 @@ class Limits:
     """Flush and invalidate even where memory is coherent."""
     unfused: bool = False
     """Dispatch every launch by itself."""
+    rounding: bool = False
+    """Let a product with narrow weights round its input to float16 or int8."""
     matrix_columns: int = 16
     matrix_depth: int = 16
     """With `matrix_side`, the shape of a product of cooperative matrices."""

@@ -55,6 +55,12 @@ def in_memory_as_float32(x: Tensor) -> bool:
     return x.storage.encoding == F32 and not isinstance(x.storage, Formula)
 
 
+def in_memory_as_floats(x: Tensor) -> bool:
+    return x.storage.encoding in (F32, Encoding.F16, Encoding.BF16) and not isinstance(
+        x.storage, Formula
+    )
+
+
 def matrix_of(planner: Planner, w: Tensor) -> Matrix:
     """Packs `w`, which is [batch..., columns, k], while it loads or else on the device."""
     weight, (*batch, columns, depth) = stored_weight(w), w.shape

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import copy_into, copy_of, pad_into, reshape
-from runtime_shim.kernels.gemm import Form, gemm
+from runtime_shim.kernels.gemm import gemm, input_dtype
+from runtime_shim.kernels.gemm_launches import Form
 from runtime_shim.kernels.matrix import (
     Matrix,
-    in_memory_as_float32,
+    in_memory_as_floats,
     prepacked,
     repacked,
     stored_weight,
@@ -65,13 +66,15 @@ def convolution(
 
 
 def _padded(planner: Planner, x: Tensor, before: Sizes, after: Sizes, channels: int) -> Tensor:
-    """Dense float32 [batch, pixels..., channels]. Channels past those of `x` stay unset."""
+    """Dense [batch, pixels..., channels]. Channels past those of `x` stay unset."""
     sizes = [n + b + a for n, b, a in zip(x.shape[1:-1], before, after, strict=True)]
     shape = (x.shape[0], *sizes, channels)
     # Vector loads need the first element on a multiple of four.
-    if shape == x.shape and x.is_contiguous and in_memory_as_float32(x) and x.offset % 4 == 0:
+    dtype = input_dtype(x, planner.limits)
+    in_memory = in_memory_as_floats(x) and x.storage.encoding == dtype
+    if shape == x.shape and x.is_contiguous and in_memory and x.offset % 4 == 0:
         return x
-    target = planner.empty(shape, F32).narrow(-1, 0, x.shape[-1])
+    target = planner.empty(shape, dtype).narrow(-1, 0, x.shape[-1])
     return pad_into(planner, target, x, (0, *before, 0), 0).with_dtype(x.dtype)
 
 
@@ -114,13 +117,18 @@ def _grouped(
     merge = groups == 1 and dilation[-1] == 1
     if merge:
         a = a.view((*a.shape[:-2], kernel[-1] * a.shape[-1]), (*a.strides[:-2], 1))
+    window = merge and (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1)
     gemm(
         planner,
         _by_group(result, groups),
         a,
         _matrix(planner, weight, groups, kernel[-1] if merge else 1),
         bias and _by_group(bias, groups),
-        Form(batch_rank=1, tap_rank=len(kernel) - merge),
+        Form(
+            batch_rank=1,
+            tap_rank=len(kernel) - merge,
+            window=window and min(result.shape[1:-1]) >= 4,
+        ),
     )
 
 

@@ -3,7 +3,8 @@
 import math
 
 from runtime_shim.kernels.elementwise import compute, compute_into, copy_into
-from runtime_shim.kernels.gemm import Form, gemm
+from runtime_shim.kernels.gemm import gemm
+from runtime_shim.kernels.gemm_launches import Form
 from runtime_shim.kernels.matrix import matrix_of
 from runtime_shim.kernels.reduce import reduce
 from runtime_shim.operators.registry import aten

@@ -1,72 +1,82 @@
-// Matrix products for GPUs with fast shared memory. A workgroup of 64 makes 32 rows by four panels:
-// it stages up to 16 values of k from both operands, and all its threads multiply from there.
+// A workgroup makes a block of TILE rows by PANELS panels, DEPTH values of k at a time. Its threads
+// load each step into registers while they multiply the last one, and then stage it in shared
+// memory.
 //
-// The including shader defines Staged, the type in shared memory, and then multiply_staged(), which
-// adds the staged products to its sums, and store_block().
+// The including shader defines DEPTH, and then the four functions that are declared below.
+#include "gemm_loads.glsl"
 
-layout(local_size_x = 64) in;
-const int BLOCK_ROWS = 32, BLOCK_COLUMNS = 64, DEPTH = 16;
+layout(constant_id = 19) const int THREADS = 64;
+layout(local_size_x_id = 19) in;
+layout(constant_id = 20) const int PANELS = 4;
+const int BLOCK_COLUMNS = PANELS * PANEL;
 
-shared Staged staged_a[BLOCK_ROWS * DEPTH];     // [row][k]
-shared Staged staged_b[DEPTH * BLOCK_COLUMNS];  // [k][column]
-shared ivec2 row_at[BLOCK_ROWS];                // in the result, and in a
-
+shared int result_rows[TILE];
 ivec4 batch;
 int first_row, first_column;
 
+// `at` is (k, offset in a, word in a panel) of the first of `length` values. The rest are zeros.
+void load_step(ivec3 at, int length);
+void stage_step(int length);
 void multiply_staged();
 void store_block();
 
-void store_sum(int row, int column, float sum) {
-    if (first_row + row >= rows || first_column + column >= own_columns) return;
-    int n = first_column + column, at = row_at[row].x + n;
-    if (adds_residual != 0) sum += residual_float(at);
-    store_result(at, n, sum + own_bias(batch, n));
+int block_row_in_a(int row) { return row_start(batch, first_row + row).y; }
+
+// Columns past the end stand for those of the last panel. Their sums are never stored.
+int column_to_read(int column) {
+    return min(first_column + column, ((own_columns - 1) & -PANEL) + column % PANEL);
 }
 
-#define STAGE_COLUMN(words)                                                                      \
-    [[unroll]] for (k = 0; k < DEPTH; k++) {                                                     \
-        float w = 0.0;                                                                           \
-        int own = word + (k >> word_shift(b_encoding)) * PANEL;                                  \
-        if (k < length) w = float_in(b_encoding, words[own], k);                                 \
-        staged_b[k * BLOCK_COLUMNS + me] = Staged(w * scale);                                    \
-    }
+int column_in_b(int column) { return panel_start(batch, column / PANEL) + column % PANEL; }
 
-// `at` is (k, offset in a, word in a panel) of the first of `length` values. The rest are zeros.
-void add_products(ivec3 at, int length) {
-    int me = int(gl_LocalInvocationID.x), k = me % DEPTH;
-    [[unroll]] for (int row = 0; row < BLOCK_ROWS; row += 64 / DEPTH) {
-        int mine = row + me / DEPTH;
-        float x = k < length ? a_float(row_at[mine].y + at.y + k) : 0.0;
-        staged_a[mine * DEPTH + k] = Staged(x);
-    }
-    int column = min(first_column + me, (own_columns - 1) | (PANEL - 1));
-    int word = panel_start(batch, column / PANEL) + at.z + column % PANEL;
-    float scale = GROUP > 0 ? own_scale(at.x / GROUP * own_scale_stride + column) : 1.0;
-    if (sibling == 0) STAGE_COLUMN(b_words)
-    else if (sibling == 1) STAGE_COLUMN(b1_words)
-    else STAGE_COLUMN(b2_words)
-    barrier();
-    multiply_staged();
-    barrier();
+// Values k to k + 3 of the step that starts at `at`. Nothing past `length` is read.
+uvec4 load_four(int at, int k, int length) {
+    bool whole = !TAIL && STEP == DEPTH;
+    if (ALIGNED) return load_a(at + (whole || k < length ? k : 0), 0);
+    ivec4 own = at + min(k + ivec4(0, 1, 2, 3), length - 1);
+    return floatBitsToUint(vec4(a_float(own.x), a_float(own.y), a_float(own.z), a_float(own.w)));
 }
 
-void sum_block() {
-    int unit = min(group_index(), units - 1), blocks = (panels + 3) / 4;
-    int me = int(gl_LocalInvocationID.x);
-    first_column = choose_sibling(unit % blocks * 4) * PANEL;
-    first_row = group_index() < units ? unit / blocks % tiles * BLOCK_ROWS : rows;
+vec4 unpack_four(uvec4 loaded, int k, int length) {
+    vec4 x = ALIGNED ? unpack_a(loaded) : uintBitsToFloat(loaded);
+    if (!TAIL && STEP == DEPTH) return x;
+    return mix(vec4(0.0), x, lessThan(k + ivec4(0, 1, 2, 3), ivec4(length)));
+}
+
+void store_in_block(int row, int column, float sum) {
+    if (first_row + row < rows) store_sum(batch, result_rows[row], first_column + column, sum);
+}
+
+// Returns false in the spare workgroups that a grid of several axes may have.
+bool find_block(out Steps steps) {
+    int unit = group_index(), blocks = (panels + PANELS - 1) / PANELS;
+    if (unit >= units) return false;
+    first_column = choose_sibling(unit % blocks * PANELS) * PANEL;
+    first_row = unit / blocks % tiles * TILE;
     batch = locate(unit / blocks / tiles, 0, BATCH_RANK);
-    if (me < BLOCK_ROWS) row_at[me] = row_start(batch, first_row + me);
-    barrier();
-    // Each tap's tail follows the whole steps, as one short step.
-    int end = last_step + (TAIL && tail_start < run ? taps : 0);
+    steps = steps_of(unit / blocks / tiles);
+    for (int row = LOCAL_INDEX; row < TILE; row += THREADS) {
+        result_rows[row] = row_start(batch, first_row + row).x;
+    }
+    return true;
+}
+
+// Each tap's tail follows the whole steps, as one short step.
+void sum_block(Steps steps) {
+    int end = steps.last + (TAIL && tail_start < run ? steps.tails : 0);
     ivec3 tail = ivec3(tail_start, tail_start, (tail_start >> word_shift(b_encoding)) * PANEL);
-    for (int i = first_step; i < end; i++) {
-        bool whole = i < last_step;
-        ivec3 at = whole ? locate(i, TAP_AXES, TAP_RANK + 1).xyz
-                         : locate(i - last_step, TAP_AXES, TAP_RANK).xyz + tail;
-        add_products(at, whole ? STEP : run - tail_start);
+    for (int i = steps.first; i <= end; i++) {
+        bool whole = !TAIL || i < steps.last;
+        int length = whole ? STEP : run - tail_start;
+        if (i < end) {
+            load_step(whole ? locate(i, TAP_AXES, TAP_RANK + 1).xyz
+                            : locate(i - steps.last, TAP_AXES, TAP_RANK).xyz + tail, length);
+        }
+        if (i > steps.first) multiply_staged();
+        barrier();
+        if (i == end) break;
+        stage_step(length);
+        barrier();
     }
     store_block();
 }

@@ -1,55 +1,67 @@
 #version 450
-// gemm_block.glsl on matrix units: float16 operands and float32 sums, in squares of SIDE.
+// gemm_block.glsl on matrix units: float16 operands and float32 sums. The subgroups stand in two
+// columns, and each makes DOWN by ACROSS of the device's M by N matrices.
 #pragma use_vulkan_memory_model
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
+#define SUBGROUPS
 #include "gemm_operands.glsl"
-#define Staged float16_t
-#include "gemm_block.glsl"
+#define Staged4 f16vec4
+const int DEPTH = 32;
+#include "gemm_staging.glsl"
 
-// Validation layer 1.3.290 misreads this constant if its id is below the number of constants given.
-layout(constant_id = 100) const int SIDE = 16;
-layout(constant_id = 18) const int SQUARES = 4;  // of the block, to each subgroup
+// Validation layer 1.3.290 misreads these if their ids are below the number of constants given.
+layout(constant_id = 100) const int M = 16;
+layout(constant_id = 101) const int N = 16;
+layout(constant_id = 102) const int K = 16;
+layout(constant_id = 18) const int SUBGROUP_COUNT = 4;
+const int DOWN = TILE / M / (SUBGROUP_COUNT / 2), ACROSS = BLOCK_COLUMNS / N / 2;
 
-#define Square(type, use) coopmat<type, gl_ScopeSubgroup, SIDE, SIDE, use>
+#define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
-Square(float, gl_MatrixUseAccumulator) sums[SQUARES];
-shared float summed[BLOCK_ROWS * BLOCK_COLUMNS];
-
-// The row and column where one of this subgroup's squares begins.
-ivec2 corner(int square) {
-    int index = int(gl_SubgroupID) * SQUARES + square, across = BLOCK_COLUMNS / SIDE;
-    return ivec2(index / across, index % across) * SIDE;
-}
+#define OWN_ROW (int(gl_SubgroupID) / 2 * DOWN * M)
+#define OWN_COLUMN (int(gl_SubgroupID) % 2 * ACROSS * N)
+Sums sums[DOWN * ACROSS];
+shared float summed[SUBGROUP_COUNT * M * N];
 
 void multiply_staged() {
-    [[unroll]] for (int k = 0; k < DEPTH; k += SIDE) {
-        [[unroll]] for (int s = 0; s < SQUARES; s++) {
-            Square(float16_t, gl_MatrixUseA) left;
-            Square(float16_t, gl_MatrixUseB) right;
-            ivec2 at = corner(s);
-            coopMatLoad(left, staged_a, at.x * DEPTH + k, DEPTH, ROW_MAJOR);
-            coopMatLoad(right, staged_b, k * BLOCK_COLUMNS + at.y, BLOCK_COLUMNS, ROW_MAJOR);
-            sums[s] = coopMatMulAdd(left, right, sums[s]);
+    // Unrolled, this takes eight times as long to compile where matrices are small.
+    [[dont_unroll]] for (int k = 0; k < DEPTH; k += K) {
+        coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> right[ACROSS];
+        [[unroll]] for (int c = 0; c < ACROSS; c++) {
+            coopMatLoad(right[c], staged_b, k * QUADS + (OWN_COLUMN + c * N) / 4, QUADS, ROW_MAJOR);
+        }
+        [[unroll]] for (int r = 0; r < DOWN; r++) {
+            coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> left;
+            coopMatLoad(left, staged_a, (OWN_ROW + r * M) * FOURS + k / 4, FOURS, ROW_MAJOR);
+            [[unroll]] for (int c = 0; c < ACROSS; c++) {
+                sums[r * ACROSS + c] = coopMatMulAdd(left, right[c], sums[r * ACROSS + c]);
+            }
         }
     }
 }
 
+// Which lane holds which sum is the device's secret, so they pass through shared memory.
 void store_block() {
-    [[unroll]] for (int s = 0; s < SQUARES; s++) {
-        ivec2 at = corner(s);
-        coopMatStore(sums[s], summed, at.x * BLOCK_COLUMNS + at.y, BLOCK_COLUMNS, ROW_MAJOR);
-    }
-    barrier();
-    int column = int(gl_LocalInvocationID.x);
-    for (int row = 0; row < BLOCK_ROWS; row++) {
-        store_sum(row, column, summed[row * BLOCK_COLUMNS + column]);
+    int own = int(gl_SubgroupID) * M * N;
+    [[dont_unroll]] for (int s = 0; s < DOWN * ACROSS; s++) {
+        coopMatStore(sums[0], summed, own, N, ROW_MAJOR);
+        [[unroll]] for (int next = 1; next < DOWN * ACROSS; next++) sums[next - 1] = sums[next];
+        barrier();
+        int row = OWN_ROW + s / ACROSS * M, column = OWN_COLUMN + s % ACROSS * N;
+        for (int i = int(gl_SubgroupInvocationID); i < M * N; i += int(gl_SubgroupSize)) {
+            store_in_block(row + i / N, column + i % N, summed[own + i]);
+        }
+        barrier();
     }
 }
 
 void main() {
-    [[unroll]] for (int s = 0; s < SQUARES; s++) sums[s] = Square(float, gl_MatrixUseAccumulator)(0.0);
-    sum_block();
+    Steps steps;
+    if (!find_block(steps)) return;
+    prepare_staging();
+    [[unroll]] for (int s = 0; s < DOWN * ACROSS; s++) sums[s] = Sums(0.0);
+    sum_block(steps);
 }

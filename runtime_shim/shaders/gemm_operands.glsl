@@ -15,12 +15,16 @@
 // `b` is in panels of 16 columns: [panel][tap][word of k][16]. The sum runs in steps of STEP values
 // of k, and with TAIL, what is left of each tap follows one value at a time.
 //
+// Where a result is too small to occupy a GPU, the sum is cut into parts of `part_steps` steps. They
+// are the outermost batch axis, and gemm_join adds them up.
+//
 // The axes, with the meaning of their strides:
 //   BATCH_RANK batch axes  (result, a, b, bias)
 //   ROW_RANK row axes      (result, a)
 //   TAP_RANK tap axes and the axis of steps  (k, a, words of b)
 #define ARGUMENTS int units; int rows; int columns; int tiles; int panels; int panel_words; \
     int first_step; int last_step; int taps; int tail_start; int run; int pitch; \
+    int part_steps; int part_batches; \
     int adds_residual; int skips_chain; int bias_stride; int column_stride; float low; float high; \
     int scale_stride; int row_stride; \
     int first_panel1; int columns1; int scale_stride1; int call1; \
@@ -34,7 +38,7 @@ layout(constant_id = 9) const int ROW_RANK = 1;
 layout(constant_id = 10) const int TAP_RANK = 0;
 layout(constant_id = 11) const int STEP = 4;
 layout(constant_id = 12) const bool TAIL = false;
-layout(constant_id = 13) const int TILE = 4;  // rows to a thread
+layout(constant_id = 13) const int TILE = 4;  // rows in a unit of work
 layout(constant_id = 14) const bool DEPTHWISE = false;
 layout(constant_id = 15) const int GROUP = 0;  // values of k to a scale, if b is quantised
 layout(constant_id = 16) const bool SIBLINGS = false;
@@ -75,7 +79,22 @@ int choose_sibling(int panel) {
     return panel - OWN(0, first_panel1, first_panel2);
 }
 
-float own_scale(int at) { return OWN(scales_float(at), scales1_float(at), scales2_float(at)); }
+// Gives each sibling its own copy of the code, so that no load in it has to choose a buffer.
+#define FOR_SIBLING(call)                                                                        \
+    if (sibling == 0) sibling = 0, call;                                                         \
+    else if (sibling == 1) sibling = 1, call;                                                    \
+    else sibling = 2, call
+
+// The steps of one part of the sum. The last part also has the tail of each tap.
+struct Steps {
+    int first, last, tails;
+};
+
+Steps steps_of(int batch_index) {
+    int first = first_step + batch_index / part_batches * part_steps;
+    int last = min(first + part_steps, last_step);
+    return Steps(first, last, last == last_step ? taps : 0);
+}
 
 float own_bias(ivec4 batch, int n) {
     int at = batch.w + n * bias_stride;
@@ -95,12 +114,24 @@ ivec2 row_start(ivec4 batch, int row) {
 }
 
 // `x` is the sum for column n, with its bias and residual.
-void store_result(int at, int n, float x) {
+float result_of(int at, int n, float x) {
     x = x < low ? low : x > high ? high : x;
     if (LINKS > 0) {
         if (skips_chain == 0) x = finished(x, residual_float(at), column_float(n * column_stride));
     }
+    return x;
+}
+
+void store_result(int at, int n, float x) {
+    x = result_of(at, n, x);
     if (sibling == 0) result_store(at, x);
     else if (sibling == 1) result1_store(at, x);
     else result2_store(at, x);
+}
+
+// Stores the bare sum for column n of the row at `row`, if there is such a column.
+void store_sum(ivec4 batch, int row, int n, float sum) {
+    if (n >= own_columns) return;
+    if (adds_residual != 0) sum += residual_float(row + n);
+    store_result(row + n, n, sum + own_bias(batch, n));
 }

@@ -1,4 +1,5 @@
 #version 450
+#extension GL_KHR_shader_subgroup_quad : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 #define SUBGROUPS
-#include "gemm_registers.glsl"
+#include "gemm_team.glsl"

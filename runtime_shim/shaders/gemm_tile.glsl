@@ -37,22 +37,20 @@ void accumulate(ivec3 at, int panel, int length, int k_in_word) {
     if (TILE == 1) sums[0] = fma(partial, scale, sums[0]);
 }
 
-// Sum every `slices`-th step, from step `slice`.
-void sum_tile(ivec4 batch, int tile, int panel, int slice, int slices) {
+void sum_tile(ivec4 batch, int tile, int panel) {
     [[unroll]] for (int r = 0; r < TILE; r++) {
         row_at[r] = row_start(batch, tile * TILE + r);
         sums[r] = Columns(0.0);
     }
     ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, panel_start(batch, panel));
-    int i = first_step + slice, end = last_step;
+    int i = first_step, end = last_step;
     // Every loop tests at the bottom; lanes.glsl says why. Without a tail there is always a step.
-    if (!TAIL && slices == 1 || i < end) {
+    if (!TAIL || i < end) {
         do {
             accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, panel, STEP, 0);
-            i += slices;
-        } while (i < end);
+        } while (++i < end);
     }
-    if (!TAIL || slice > 0 || taps == 0 || tail_start == run) return;
+    if (!TAIL || taps == 0 || tail_start == run) return;
     int tap = 0;
     do {
         ivec3 at = start + locate(tap, TAP_AXES, TAP_RANK).xyz;

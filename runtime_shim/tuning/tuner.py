@@ -64,12 +64,12 @@ def _race(problem: Problem, product: Product, resources: Resources) -> Tuned:
     default = problem.choose(limits)
     expected, _ = _measure(product, inputs, BASELINE, 1, resources)
     rounds = product.operands["result"].dtype == F16
-    allowed = (4e-3 if rounds else 1e-4) * np.abs(expected).max()
     seconds, wrong = {}, []
     for variant in problem.candidates(limits):
         if variant.tile == 1 and problem.rows > 4 and variant != default:
             continue  # It reads every weight once for each row.
         answer, seconds[variant.name] = _measure(product, inputs, variant, repeats, resources)
+        allowed = max(4e-3 if rounds else 1e-4, variant.rounding_error) * np.abs(expected).max()
         if not np.abs(answer - expected).max() <= allowed:
             wrong.append(variant.name)
     scores = {

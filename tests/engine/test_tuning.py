@@ -38,7 +38,7 @@ def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, vkp
         assert json.loads(choices_path(device).read_text()) == {PROBLEM: result["winner"]}
     add_choices(device, {PROBLEM: "shared"})
     with load(path) as program:
-        assert shaders_of(program) == {"gemm_shared"}
+        assert shaders_of(program) <= {"gemm_shared", "gemm_shared_subgroups"}
     choices_path(device).write_text("[damaged")
     with load(path) as program:
         assert shaders_of(program) < {"gemm", "gemm_lanes"}

@@ -58,9 +58,10 @@ def test_layers(kind, group, width, outputs, operators, tmp_path):
 def test_every_variant_takes_quantised_weights(kind, tmp_path):
     model = layers(72, 20)
     report = export(model, (IDS,), tmp_path / "m.pte", quantize=kind)
-    for name in harness.VARIANTS:
-        with harness.load(report.path, harness.VARIANT_DEVICES[name]) as program:
-            assert_within(program.run(IDS), dequantised(model, kind)(IDS), 1e-5)
+    for name, variant in harness.VARIANTS.items():
+        with harness.load(report.path, f"rounding,variant={name}") as program:
+            allowed = variant.rounding_error or 1e-5
+            assert_within(program.run(IDS), dequantised(model, kind)(IDS), allowed)
 
 
 @pytest.mark.parametrize(("kind", "group", "levels"), [("int8", 2048, 254), ("int4", 32, 8)])

@@ -4,7 +4,7 @@ import torch
 from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
 from tests.operators.cases import CASES, PRODUCTS
 
-FOR_HALVES = ["half", "cooperative"]
+FOR_HALVES = ["half", "cooperative", "cooperative-128"]
 
 
 def run(name, devices, folder):

@@ -96,6 +96,8 @@ CHECKS = [
         for name, build, *arguments in lines
     ),
     *_linears(),
+    Task("products", "long sums of one row", products.linear, (1, 21, 8224, "int4")),
+    Task("products", "long sums", products.linear, (37, 21, 1056, "float32")),
     Task("products", "three linears of one row", products.sibling_linears, (1, 96)),
     Task("products", "three linears", products.sibling_linears, (37, 96)),
     Task("products", "batched, with an epilogue", products.batched_product, (3, 37, 21, 45), "bmm"),

@@ -84,7 +84,7 @@ class Examination:
             yield dataclasses.replace(self._limits, gpu=gpu)
 
     def _check_variants(self, task: Task, problems: Sequence[Problem]) -> None:
-        limits = self.avoidance.applied_to(self._limits)
+        limits = dataclasses.replace(self.avoidance.applied_to(self._limits), rounding=True)
         for variant in (v for problem in problems for v in problem.candidates(limits)):
             if (task.topic, variant.name) not in self._covered:
                 self._check(task, dataclasses.replace(limits, variant=variant.name))
@@ -125,12 +125,16 @@ class Examination:
             limits = dataclasses.replace(limits, max_work=resources.limits.max_work)
             trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
             kernels = tuple(dispatch.kernel for dispatch in trace.dispatches)
-            variants = sorted({product.variant.name for product in trace.products.values()})
+            used = [product.variant for product in trace.products.values()]
+            variants = sorted({variant.name for variant in used})
+            rounding = max((variant.rounding_error for variant in used), default=0)
             self._covered.update((task.topic, name) for name in variants)
             if (key := (task.name, kernels)) not in self._findings:
                 try:
                     with plan_of(trace, resources) as plan:
-                        fault = exercise.fault(plan.run(exercise.inputs, "call {}".format))
+                        fault = exercise.fault(
+                            plan.run(exercise.inputs, "call {}".format), rounding
+                        )
                 except DeviceMemoryError:
                     raise  # It says nothing about the kernel.
                 except (DeviceError, InputError) as error:

@@ -121,11 +121,11 @@ class Exercise:
         graph = Graph(self._source, "a check", blob_of, {})
         return trace(graph, [Given(array.shape) for array in self.inputs], planner)
 
-    def fault(self, outputs: Sequence[Any]) -> str:
+    def fault(self, outputs: Sequence[Any], rounding: float = 0) -> str:
         """What is wrong with the outputs, or nothing. Errors count against the largest value."""
         for output, answer in zip(outputs, self._answers, strict=True):
             got, want = np.asarray(output, np.float64), np.asarray(answer.compute(), np.float64)
-            wrong = ~(np.abs(got - want) <= answer.tolerance * np.abs(want).max())
+            wrong = ~(np.abs(got - want) <= max(answer.tolerance, rounding) * np.abs(want).max())
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())
                 return (

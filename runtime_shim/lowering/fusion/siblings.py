@@ -3,7 +3,9 @@
 import math
 from collections.abc import Hashable
 
-from runtime_shim.kernels.gemm import MAX_SIBLINGS, OWN_OPERANDS, Product
+from runtime_shim.kernels.gemm import Product
+from runtime_shim.kernels.gemm_launches import MAX_SIBLINGS, OWN_OPERANDS
+from runtime_shim.kernels.variants import Winograd
 from runtime_shim.lowering.fusion.launch_list import LaunchList
 from runtime_shim.planning.launch import Share
 from runtime_shim.weights.weight import Weight
@@ -64,7 +66,8 @@ def _is_simple(launches: LaunchList, product: Product) -> bool:
     return (
         isinstance(operands["b"].storage, Weight)
         and "residual" not in operands
-        and not (product.chain or form.depthwise or product.varies)
+        and not (product.chain or form.depthwise or product.varies or product.variant.parts > 1)
+        and not isinstance(product.variant, Winograd)
         and math.prod(operands["result"].shape[: form.batch_rank]) == 1
         and operands["result"].is_contiguous
         and (bias is None or bias.strides[-1] == 1)

@@ -1,0 +1,6 @@
+#version 450
+#extension GL_KHR_shader_subgroup_basic : require
+#define SUBGROUPS
+#include "gemm_operands.glsl"
+#define Staged4 vec4
+#include "gemm_staged_tile.glsl"

@@ -1,0 +1,180 @@
+// The matrix product for a few rows, whose time is that of reading the weights.
+//
+// A workgroup makes TILE rows by one panel, as a team of quads that share the sums. A quad's threads
+// read the panel's 16 columns as 64 neighbouring bytes, and a pair of quads takes turns at the
+// words of a step, so that eight threads read a whole cache line.
+#include "gemm_operands.glsl"
+#include "gemm_loads.glsl"
+
+layout(constant_id = 22) const int THREADS = 64;
+layout(local_size_x_id = 22) in;
+const int TEAM = THREADS / 4;
+layout(constant_id = 19) const int JOINED = 1;  // How many of a team's quads are in one subgroup.
+layout(constant_id = 20) const int PAIR = 1;    // 1 where a step cannot be halved.
+layout(constant_id = 21) const int PER_WORD = 1;
+const int OWN_STEP = STEP / PAIR;  // A quad's values of k in a step.
+const int QUARTER = (OWN_STEP + 3) / 4;
+
+shared vec4 team_sums[TILE * THREADS];
+vec4 sums[TILE];
+int row_at[TILE];  // in a
+int in_quad;
+// The thread's first step, as (k, offset in a, word of b). Each `at` below is counted from it, so
+// that most of an address is worked out once.
+ivec3 own;
+int own_rows[TILE];  // Where that step's values of a begin.
+
+// How far a quad's value v is from its first.
+int k_of(int v) { return (v & -PER_WORD) * PAIR + (v & PER_WORD - 1); }
+
+uvec4 own_words(int at, int v) { return load_b(own.z, at + v / PER_WORD * PAIR * PANEL); }
+
+// Value v of the `count` that the thread reads in each step, from `first`.
+float own_a(int first, int at, int v, int count) {
+    bool in_fours = ALIGNED && count % 4 == 0 && (PAIR == 1 || PER_WORD >= 4);
+    return in_fours ? unpack_a(load_a(first, at + (k_of(v) & ~3)))[v & 3] : a_float(first + at + k_of(v));
+}
+
+#ifdef SUBGROUPS
+// A quad needs the same values of a, so each of its threads loads a quarter of them.
+const bool SHARES_A = OWN_STEP % 4 == 0;
+float quarter[TILE * QUARTER];
+
+void load_quarters(int at) {
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+        [[unroll]] for (int v = 0; v < QUARTER; v++) {
+            quarter[r * QUARTER + v] = own_a(own_rows[r], at, v, QUARTER);
+        }
+    }
+}
+
+float from_quad(float x, int thread) {
+    if (thread < 2) return thread == 0 ? subgroupQuadBroadcast(x, 0) : subgroupQuadBroadcast(x, 1);
+    return thread == 2 ? subgroupQuadBroadcast(x, 2) : subgroupQuadBroadcast(x, 3);
+}
+#else
+const bool SHARES_A = false;
+#endif
+
+float a_value(int r, int at, int v, float factor) {
+#ifdef SUBGROUPS
+    if (SHARES_A) return from_quad(quarter[r * QUARTER + v % QUARTER] * factor, v / QUARTER);
+#endif
+    return own_a(own_rows[r], at, v, OWN_STEP) * factor;
+}
+
+float sum_of_a(int at) {
+#ifdef SUBGROUPS
+    if (SHARES_A) {
+        float sum = quarter[0];
+        [[unroll]] for (int v = 1; v < QUARTER; v++) sum += quarter[v];
+        sum += subgroupQuadSwapHorizontal(sum);
+        return sum + subgroupQuadSwapVertical(sum);
+    }
+#endif
+    float sum = 0.0;
+    [[unroll]] for (int v = 0; v < OWN_STEP; v++) sum += a_value(0, at, v, 1.0);
+    return sum;
+}
+
+// One row by int4 codes, which are stored plus 8. One mask leaves four codes as whole bytes, which
+// GPUs convert in one instruction. The odd codes are then 16 times too large, and `a` makes up for it.
+vec4 int4_products(ivec3 at) {
+    vec4 total = vec4(-8.0 * sum_of_a(at.y));
+    [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
+        bool odd = (v & 1) != 0;
+        uvec4 bytes = own_words(at.z, v) & (odd ? 0xf0f0f0f0u : 0x0f0f0f0fu);
+        vec4 codes = vec4(bytes >> (v >> 1 & 3) * 8 & 255u);
+        total = fma(vec4(a_value(0, at.y, v, odd ? 0.0625 : 1.0)), codes, total);
+    }
+    return total;
+}
+
+vec4 scales_at(int k, int column) {
+    if (GROUP == 0) return vec4(1.0);
+    return load_scales(column, int(uint(k) / uint(GROUP)) * own_scale_stride);
+}
+
+void add_step(ivec3 at, int column) {
+#ifdef SUBGROUPS
+    if (SHARES_A) load_quarters(at.y);
+#endif
+    vec4 scale = scales_at(own.x + at.x, column);
+    if (TILE == 1 && b_encoding == PACKED_I4) {
+        sums[0] = fma(int4_products(at), scale, sums[0]);
+        return;
+    }
+    vec4 partial[TILE];
+    [[unroll]] for (int r = 0; r < TILE; r++) partial[r] = GROUP > 0 ? vec4(0.0) : sums[r];
+    [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
+        vec4 weights = unpack_b(own_words(at.z, v), v);
+        [[unroll]] for (int r = 0; r < TILE; r++) {
+            partial[r] = fma(vec4(a_value(r, at.y, v, 1.0)), weights, partial[r]);
+        }
+    }
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+        sums[r] = GROUP > 0 ? fma(partial[r], scale, sums[r]) : partial[r];
+    }
+}
+
+void add_steps(ivec4 batch, Steps steps, int panel, int member) {
+    int column = panel * PANEL + in_quad * 4;
+    ivec3 start = ivec3(0, 0, panel_start(batch, panel) + in_quad * 4);
+    // The pairs of a subgroup read one stretch of memory from end to end, side by side.
+    const int SIDE_BY_SIDE = JOINED > PAIR ? JOINED : PAIR, STRETCHES = TEAM / SIDE_BY_SIDE;
+    int share = (steps.last - steps.first + STRETCHES - 1) / STRETCHES;
+    int first = steps.first + member / SIDE_BY_SIDE * share, last = min(first + share, steps.last);
+    own = start + member % PAIR * ivec3(0, PER_WORD, PANEL);
+    int i = first + member % SIDE_BY_SIDE / PAIR, apart = SIDE_BY_SIDE / PAIR;
+    ivec3 step = ivec3(STEP, STEP, STEP / PER_WORD * PANEL);
+    int first_shared = SHARES_A ? k_of(in_quad * QUARTER) : 0;
+    int end = (last - i) * STEP;
+    if (TAP_RANK == 0) own += i * step;  // Then additions can take the place of multiplications.
+    [[unroll]] for (int r = 0; r < TILE; r++) own_rows[r] = row_at[r] + own.y + first_shared;
+    if (TAP_RANK > 0) {
+        for (; i < last; i += apart) add_step(locate(i, TAP_AXES, TAP_RANK + 1).xyz, column);
+    } else {
+        for (ivec3 at = ivec3(0); at.x < end; at += apart * step) add_step(at, column);
+    }
+    if (!TAIL) return;
+    int left = run - tail_start;
+    for (int i = member; i < steps.tails * left; i += TEAM) {
+        int k = tail_start + i % left;
+        ivec3 at = start + locate(i / left, TAP_AXES, TAP_RANK).xyz;
+        vec4 weights = unpack_b(load_b(at.z, (k >> word_shift(b_encoding)) * PANEL), k);
+        weights *= scales_at(k, column);
+        [[unroll]] for (int r = 0; r < TILE; r++) sums[r] += a_float(row_at[r] + at.y + k) * weights;
+    }
+}
+
+void main() {
+    int me = LOCAL_INDEX, unit = group_index();
+    if (unit >= units) return;
+    int panel = choose_sibling(unit % panels);
+    int first_row = unit / panels % tiles * TILE, batch_index = unit / panels / tiles;
+    ivec4 batch = locate(batch_index, 0, BATCH_RANK);
+    in_quad = me & 3;
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+        row_at[r] = row_start(batch, first_row + r).y;
+        sums[r] = vec4(0.0);
+    }
+    FOR_SIBLING(add_steps(batch, steps_of(batch_index), panel, me >> 2));
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+#ifdef SUBGROUPS
+        [[unroll]] for (uint apart = 4; apart < 4 * JOINED; apart *= 2) {
+            sums[r] += subgroupShuffleXor(sums[r], apart);
+        }
+#endif
+        team_sums[r * THREADS + me] = sums[r];
+    }
+    barrier();
+    // Each thread now finishes whole results, so that neighbours store neighbours.
+    for (int i = me; i < min(TILE, rows - first_row) * PANEL; i += THREADS) {
+        int r = i >> 4, column = i & 15;
+        float sum = 0.0;
+        [[unroll]] for (int quad = 0; quad < TEAM; quad += JOINED) {
+            sum += team_sums[r * THREADS + quad * 4 + (column >> 2)][column & 3];
+        }
+        store_sum(batch, row_start(batch, first_row + r).x, panel * PANEL + column, sum);
+    }
+}

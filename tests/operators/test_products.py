@@ -1,0 +1,136 @@
+"""The matrix-product kernels that GPUs get: which is chosen, and that each is right."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from runtime_shim.debugging import profile
+from runtime_shim.debugging.footprint import TYPICAL
+from runtime_shim.device.features import COOPERATIVE, DOT, SUBGROUPS
+from runtime_shim.kernels.variants import VARIANTS, Staged, Problem, Team
+from tests.comparing import assert_matches
+from tests.harness import DEVICES, Function, load
+from vkpte.doctor import products
+from vkpte.doctor.examination import plan_of, resources_of
+from vkpte.doctor.exercise import Exercise
+from vulkan_backend import export
+
+GPU = dataclasses.replace(TYPICAL, gpu=True, features=frozenset({SUBGROUPS}), subgroup_size=32)
+FOR_GPUS = [name for name, variant in VARIANTS.items() if isinstance(variant, Team | Staged)]
+
+
+def run(build, *arguments, **forced):
+    """Asserts that the answer is right, and returns its variant, shaders and limits."""
+    exercise = Exercise(0)
+    build(exercise, *arguments)
+    with resources_of(None, avoiding=False) as resources:
+        limits = dataclasses.replace(resources.limits, gpu=True, **forced)
+        trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
+        with plan_of(trace, resources) as plan:
+            outputs = plan.run(exercise.inputs, str)
+    (variant,) = (product.variant for product in trace.products.values())
+    assert not exercise.fault(outputs, variant.rounding_error), arguments
+    return variant, [dispatch.kernel.shader for dispatch in trace.dispatches], limits
+
+
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_each_variant_at_random_sizes(name):
+    draw, wanted = random.Random(name), VARIANTS[name]
+    kinds = {"": products.WEIGHT_TYPES, "f16": products.WEIGHT_TYPES[1:], "i8": ("int8", "int4")}
+    for weights in draw.sample(kinds[wanted.rounds_to], 2):
+        depth = 32 * draw.randint(1, 9) if weights == "int4" else draw.randint(1, 300)
+        sizes = draw.randint(1, 2 * wanted.tile + 1), draw.randint(1, 150), depth
+        variant, _, limits = run(products.linear, *sizes, weights, variant=name, rounding=True)
+        assert (variant.name == name) == (wanted.feature in (None, *limits.features))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "weights"), [(1, 8231, "float32"), (5, 8224, "int4"), (37, 1031, "bfloat16")]
+)
+def test_workgroups_share_the_long_sums_of_a_narrow_result(rows, depth, weights):
+    variant, shaders, _ = run(products.linear, rows, 21, depth, weights)
+    assert variant.parts == 2
+    assert shaders[-2:] == [variant.shader, "gemm_join"]
+
+
+def test_a_float16_input_is_not_widened_first():
+    variant, shaders, _ = run(products.linear, 70, 48, 64, "int4", np.float16)
+    assert shaders == [variant.shader]
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights", "halves", "changes", "name"),
+    [
+        (1, "packed_i4", False, {}, "row-subgroups"),
+        (1, "packed_i4", False, {"features": frozenset()}, "row-team"),
+        (3, "f32", False, {}, "subgroups-4"),
+        (15, "f32", False, {}, "subgroups-8"),
+        (512, "f32", False, {}, "shared-128"),
+        (512, "packed_i4", False, {"features": {COOPERATIVE, DOT}}, "shared-128"),
+        (512, "packed_i4", True, {"features": {COOPERATIVE, DOT}}, "cooperative-128"),
+        (512, "bf16", False, {"features": {COOPERATIVE}, "rounding": True}, "cooperative-128"),
+        (512, "packed_i8", False, {"features": {DOT}, "rounding": True}, "dot"),
+        (512, "f32", False, {"features": {COOPERATIVE, DOT}, "rounding": True}, "shared-128"),
+    ],
+)
+def test_the_choice_on_a_gpu_rounds_only_where_it_may(rows, weights, halves, changes, name):
+    problem = Problem(1, rows, 2048, 2048, weights, halves, False)
+    assert problem.choose(dataclasses.replace(GPU, **changes)).name == name
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "chosen"),
+    [(56, 64, True), (28, 128, True), (14, 256, False), (224, 3, False), (256, 1024, False)],
+)
+def test_winograd_is_chosen_where_it_saves_time_in_little_memory(side, channels, chosen):
+    problem = Problem(1, side * side, max(channels, 64), 9 * channels, "f32", False, False, True)
+    assert (problem.choose(GPU).name == "winograd") == chosen
+
+
+class Residual(nn.Module):
+    def __init__(self, channels, columns, padding, after):
+        super().__init__()
+        self.convolution = nn.Conv2d(channels, columns, 3, padding=padding)
+        self.after = after
+
+    def forward(self, x, residual):
+        return self.after(self.convolution(x) + residual.permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "columns", "padding", "after", "options", "device"),
+    [
+        ((1, 8, 8, 8), 16, 1, torch.relu, {}, ""),
+        ((3, 5, 9, 14), 19, 0, nn.functional.silu, {}, DEVICES["least Vulkan"]),
+        ((2, 3, 23, 17), 7, 2, torch.relu, {}, DEVICES["minimal"]),
+        ((1, 7, 13, 6), 33, 1, torch.tanh, {"precision": "fp16"}, "gpu"),
+    ],
+)
+def test_winograd(shape, columns, padding, after, options, device, tmp_path):
+    torch.manual_seed(0)
+    model = Residual(shape[1], columns, padding, after).requires_grad_(False)
+    sizes = [size + 2 * padding - 2 for size in shape[2:]]
+    inputs = torch.randn(shape), torch.randn(shape[0], *sizes, columns)
+    report = export(model, inputs, tmp_path / "m.pte", **options)
+    with load(report.path, f"{device},variant=winograd") as program:
+        assert_matches(program.run(*inputs), model(*inputs), 4e-3 if options else 2e-5)
+        shaders = [dispatch.shader for dispatch in profile(program, inputs, runs=1).dispatches]
+    assert shaders.count("winograd_weights") == 1
+    assert (shaders.count("winograd_sums") > 1) == (device == DEVICES["minimal"])
+
+
+def test_winograd_takes_computed_weights_and_leaves_other_convolutions(tmp_path):
+    def convolutions(x, w):
+        others = {"stride": 2}, {"dilation": (2, 1)}
+        return [nn.functional.conv2d(x, w, **options) for options in ({}, *others)]
+
+    inputs = torch.randn(1, 4, 12, 12), torch.randn(5, 4, 3, 3)
+    report = export(Function(convolutions), inputs, tmp_path / "m.pte")
+    with load(report.path, "variant=winograd") as program:
+        assert_matches(program.run(*inputs), convolutions(*inputs), 2e-5)
+        shaders = [dispatch.shader for dispatch in profile(program, inputs, runs=1).dispatches]
+    assert shaders.count("winograd_sums") == 1
