@@ -25,6 +25,9 @@ def test_speed_times_both_runtimes(vkpte):
     assert eager["vkpte_ratio"] == ours["median_s"] / eager["median_s"]
     assert ours["first_answer_s"] > ours["median_s"]
     assert ours["kernels"][0]["shader"].startswith("gemm")
+    for_gpus = ours["gpu_kernels"] or ours
+    assert for_gpus["kernels"][0]["shader"] in ("gemm_subgroups", "gemm_team")
+    assert for_gpus["processor_s"] > 0
 
 
 def test_the_tables_are_printed(vkpte):

@@ -17,12 +17,15 @@ def test_the_shapes_have_llamas_parameter_counts(name, count):
 def test_speed_covers_each_weight_type(chat, vkpte, monkeypatch):
     monkeypatch.setattr(bandwidth, "BYTES", 2**22)
     monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
-    (result,) = vkpte("bench", "speed", "-l", chat.parent, "--runs", 1, "--json").json["generation"]
+    options = ["-l", chat.parent, "--runs", 1, "--no-llama-cpp", "--json"]
+    (result,) = vkpte("bench", "speed", *options).json["generation"]
     *ours, eager = result["results"]
     assert [row["weights"] for row in ours] == ["fp32", "bf16", "int8", "int4"]
     sizes = [row["weight_bytes"] for row in ours]
     assert sizes == sorted(set(sizes), reverse=True)
     assert all(row["bandwidth_share"] > 0 for row in ours)
+    for row in ours:
+        assert (row["gpu_kernels"] or row)["decode_tokens_per_processor_second"] > 0
     assert eager["decode_tokens_per_second"] > 0
 
 

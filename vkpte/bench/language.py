@@ -1,4 +1,4 @@
-"""Times a language model's prefill and decode at each weight type, beside eager PyTorch."""
+"""Times a language model's prefill and decode at each weight type, beside other runtimes."""
 
 import contextlib
 import copy
@@ -18,8 +18,10 @@ from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
 from serialization.extras.generation import METHOD
 from vkpte.bench.dequantised import dequantised
+from vkpte.bench.kernel_sets import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.models import PRETRAINED
 from vkpte.bench.roofline.hot_kernels import hot_kernels
+from vkpte.bench.runtimes import llama_cpp
 from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
 from vkpte.causal import checkpoint, export_causal
@@ -28,6 +30,8 @@ from vkpte.causal.widening import in_float32
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
 PROMPT_TOKENS, STEPS = 128, 32
+_TICK_S = 0.01
+_LLAMA_CPP_TOLERANCE = 0.02  # It rounds activations and its cache to 16 bits, or to 8.
 
 Sample = dict[str, float]
 
@@ -41,17 +45,35 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
     ids = tokenizer.encode(prompt)
     rows: dict[str, dict[str, Any]] = {}
     turns: dict[str, Callable[[], Sample]] = {}
+    generators: dict[str, Generator] = {}
+    kernel_sets: dict[str, Any] = {"vkpte": contextlib.nullcontext}
+    kernel_sets |= {GPU_KERNELS: gpu_kernels} if has_own_kernels(setting.device) else {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         for kind in WEIGHT_TYPES:
             path = Path(folder, f"{kind}.pte")
             expected = _export(model, tokenizer, kind, path, ids)
-            generator = stack.enter_context(Generator(path, device=setting.device))
-            error = relative_error([Decoder(generator.program, name).feed(ids)], [expected])
-            if not error <= TOLERANCE:
-                raise VkpteError(f"{name}: {kind} is {error:.1e} from eager, so its time is void")
-            size = generator.program.stats.weight_bytes
-            rows[kind] = {"runtime": "vkpte", "weights": kind, "weight_bytes": size, "error": error}
-            turns[kind] = partial(_time_generator, generator, prompt)
+            for runtime, kernel_set in kernel_sets.items():
+                key = kind + runtime.removeprefix("vkpte")
+                with kernel_set():
+                    generator = stack.enter_context(Generator(path, device=setting.device))
+                error = relative_error([Decoder(generator.program, name).feed(ids)], [expected])
+                if not error <= TOLERANCE:
+                    raise VkpteError(
+                        f"{name}: {key} is {error:.1e} from eager, so its time is void"
+                    )
+                rows[key] = {"runtime": runtime, "weights": kind, "error": error}
+                rows[key]["weight_bytes"] = generator.program.stats.weight_bytes
+                generators[key], turns[key] = generator, partial(_time_generator, generator, prompt)
+        if setting.llama_cpp and llama_cpp.can_convert(model) and generator.program.device:
+            path = Path(folder, "q4_0.gguf")
+            expected = _last_logits(llama_cpp.convert(model, path), ids)
+            server = llama_cpp.Server(path, generator.program.device, len(ids) + 2 * STEPS)
+            stack.enter_context(contextlib.closing(server))
+            error = _gap_of_likeliest(server.top_log_probabilities(ids), expected)
+            rows["llama.cpp"] = {"runtime": "llama.cpp", "weights": "Q4_0", "error": error}
+            rows["llama.cpp"] |= {"weight_bytes": path.stat().st_size}
+            rows["llama.cpp"] |= {"right": error <= _LLAMA_CPP_TOLERANCE}
+            turns["llama.cpp"] = partial(_time_llama_cpp, server, ids)
         if setting.stock:
             path = Path(folder, "stock.pte")
             # Its attention reads the whole cache, so it gets no more than it needs.
@@ -70,14 +92,18 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
         # Last, since it writes to the cache behind the generator's back.
         steps = {"prefill": _inputs(ids, 0), "decode": _inputs(ids[-1:], len(ids))}
         kernels = {
-            f"{kind} {step}": hot_kernels(generator.program, inputs, setting.ceilings, METHOD)
+            f"{key} {step}": hot_kernels(generator.program, inputs, setting.ceilings, METHOD)
+            for key, generator in generators.items()
+            if rows[key]["weights"] == "int4"
             for step, inputs in steps.items()
         }
-    for kind, row in rows.items():
-        row |= medians[kind]
-        if row["runtime"] == "vkpte":
+    for key, row in rows.items():
+        row |= medians[key]
+        if key in generators:
             read = row["weight_bytes"] * row["decode_tokens_per_second"]
             row["bandwidth_share"] = read / setting.ceilings.bandwidth
+    for kind in WEIGHT_TYPES:
+        rows[kind]["gpu_kernels"] = rows.pop(kind + GPU_KERNELS.removeprefix("vkpte"), None)
     sizes = {"prompt_tokens": len(ids), "steps": STEPS}
     return {"model": name, **sizes, "kernels": kernels, "results": list(rows.values())}
 
@@ -104,24 +130,56 @@ def _export(
         buffer.data = original
     quantize = kind if kind.startswith("int") else None
     export_causal(stored, tokenizer, path, forward=False, quantize=quantize, **options)
-    reference = dequantised(in_float32(stored), kind) if quantize else in_float32(stored)
+    return _last_logits(
+        dequantised(in_float32(stored), kind) if quantize else in_float32(stored), ids
+    )
+
+
+def _last_logits(model: Any, ids: list[int]) -> Any:
     with torch.inference_mode():
-        return reference(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
+        return model(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
+
+
+def _gap_of_likeliest(log_probabilities: dict[int, float], logits: np.ndarray) -> float:
+    """Like `relative_error`, for a runtime that shows only its likeliest tokens."""
+    expected = torch.from_numpy(logits).log_softmax(0)[list(log_probabilities)].numpy()
+    return float(np.abs(expected - list(log_probabilities.values())).max() / np.abs(logits).max())
 
 
 def _time_generator(generator: Generator, prompt: str) -> Sample:
     complete = partial(generator.generate, raw=True, temperature=0)
     complete("?", max_tokens=1)  # Otherwise the cache would already hold the prompt.
+    before = time.process_time()
     first = complete(prompt, max_tokens=1)
     # Now it does, so this call is decode steps alone. The thread sleeps while the device works.
-    started, busy = time.perf_counter(), time.thread_time()
+    started, busy, between = time.perf_counter(), time.thread_time(), time.process_time()
     steps = len(complete(prompt, max_tokens=STEPS).tokens)
     seconds, busy = time.perf_counter() - started, time.thread_time() - busy
     fed = first.prompt_tokens - first.cached_tokens
     return {
         "prefill_tokens_per_second": fed / first.prefill_seconds,
         "decode_tokens_per_second": steps / seconds,
+        "prefill_tokens_per_processor_second": fed / (between - before),
+        "decode_tokens_per_processor_second": steps / (time.process_time() - between),
         "python_share": busy / seconds,
+    }
+
+
+def _time_llama_cpp(server: llama_cpp.Server, ids: list[int]) -> Sample:
+    """In two calls like ours. With the prompt in its cache, it too feeds the last token again."""
+    before = server.processor_seconds()
+    prefill = server.complete(ids, 1, cached=False)["timings"]
+    between = server.processor_seconds()
+    decode = server.complete(ids, STEPS, cached=True)["timings"]
+    if decode["prompt_n"] != 1:
+        raise VkpteError("llama.cpp did not keep the prompt in its cache; use --no-llama-cpp")
+    # A process's time is counted in ticks, so a tiny model can seem to take none.
+    busy = max(between - before, _TICK_S), max(server.processor_seconds() - between, _TICK_S)
+    return {
+        "prefill_tokens_per_second": 1e3 * len(ids) / prefill["prompt_ms"],
+        "decode_tokens_per_second": 1e3 * STEPS / (decode["prompt_ms"] + decode["predicted_ms"]),
+        "prefill_tokens_per_processor_second": len(ids) / busy[0],
+        "decode_tokens_per_processor_second": STEPS / busy[1],
     }
 
 

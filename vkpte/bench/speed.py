@@ -18,6 +18,7 @@ import runtime_shim
 import vulkan_backend
 from serialization import VkpteError
 from vkpte.bench import models
+from vkpte.bench.kernel_sets import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.roofline.hot_kernels import Ceilings, hot_kernels
 from vkpte.bench.runtimes import ncnn_conversion
 from vkpte.bench.runtimes.runner_process import RunnerProcess
@@ -33,7 +34,8 @@ PAUSE_S = 0.05
 FOR_STOCK: dict[str, Any] = {"target": "stock", "fast_math": True}
 
 Result = TypeVar("Result")
-Timed = Callable[[], tuple[float, list[np.ndarray]]]
+Timed = Callable[[], tuple[float, float, list[np.ndarray]]]
+"""Returns the seconds that passed, the processor's seconds in all threads, and the outputs."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Setting:
     ncnn: bool
     stock_files: Path | None = None
     """A folder with MODEL.pte from ExecuTorch's own exporter, for its runtime."""
+    llama_cpp: bool = False
 
     @property
     def stock(self) -> bool:
@@ -73,6 +76,12 @@ def measure(
             "vkpte": f"{len(report.cpu_operators)} CPU calls" if report.cpu_operators else "",
             "eager": f"CPU, {torch.get_num_threads()} threads",
         }
+        programs = {"vkpte": program}
+        if program.device and has_own_kernels(device):
+            with gpu_kernels():
+                other = stack.enter_context(runtime_shim.load(report.path, device=device))
+            programs[GPU_KERNELS], notes[GPU_KERNELS] = other, "VKPTE_FORCE=gpu"
+            runtimes[GPU_KERNELS] = _timed(lambda: other.run(*arrays))
         files: dict[str, dict[str, Any]] = {}
         if setting.ncnn and program.device and name.startswith(("mlp", "resnet-50")):
             shape = ncnn_conversion.convert(model, torch.from_numpy(arrays[0]), Path(folder))
@@ -86,22 +95,24 @@ def measure(
             notes["stock"] = "its own export" if setting.stock_file(name) else 'target="stock"'
         for runtime, options in files.items():
             process = stack.enter_context(contextlib.closing(RunnerProcess(runtime, **options)))
-            runtimes[runtime] = partial(process.run, arrays)
+            runtimes[runtime] = partial(_run_peer, process, arrays)
             notes.setdefault(runtime, process.note)
-        times, errors = _interleave(runtimes, eager(), setting.runs, progress)
-        if not (error := errors["vkpte"]) <= TOLERANCE:
-            raise VkpteError(f"{name}: vkpte is {error:.1e} from eager, so its time is void")
-        kernels = {"vkpte": hot_kernels(program, arrays, setting.ceilings)}
+        times, busy, errors = _interleave(runtimes, eager(), setting.runs, progress)
+        for ours in programs:
+            if not (error := errors[ours]) <= TOLERANCE:
+                raise VkpteError(f"{name}: {ours} is {error:.1e} from eager, so its time is void")
+        kernels = {key: hot_kernels(p, arrays, setting.ceilings) for key, p in programs.items()}
         starts = _start_up({"vkpte": {"path": report.path, "device": device}, **files}, arrays)
 
     medians = {runtime: statistics.median(samples) for runtime, samples in times.items()}
-    return [
-        {
+    rows: dict[str, dict[str, Any]] = {
+        runtime: {
             "model": name,
             "runtime": runtime,
             "median_s": medians[runtime],
             "min_s": min(samples),
             "max_s": max(samples),
+            "processor_s": statistics.median(busy[runtime]),
             "vkpte_ratio": medians["vkpte"] / medians[runtime],
             "first_answer_s": starts.get(runtime),
             "error": errors[runtime],
@@ -110,16 +121,26 @@ def measure(
             "kernels": kernels.get(runtime, []),
         }
         for runtime, samples in times.items()
-    ]
+    }
+    rows["vkpte"]["gpu_kernels"] = rows.pop(GPU_KERNELS, None)
+    return list(rows.values())
 
 
 def _timed(run: Callable[[], list[np.ndarray]]) -> Timed:
-    def timed() -> tuple[float, list[np.ndarray]]:
-        started = time.perf_counter()
+    def timed() -> tuple[float, float, list[np.ndarray]]:
+        started, busy = time.perf_counter(), time.process_time()
         outputs = run()
-        return time.perf_counter() - started, outputs
+        return time.perf_counter() - started, time.process_time() - busy, outputs
 
     return timed
+
+
+def _run_peer(
+    peer: RunnerProcess, inputs: list[np.ndarray]
+) -> tuple[float, float, list[np.ndarray]]:
+    busy = peer.processor_seconds()
+    seconds, outputs = peer.run(inputs)
+    return seconds, peer.processor_seconds() - busy, outputs
 
 
 def _interleave(
@@ -127,14 +148,18 @@ def _interleave(
     expected: list[np.ndarray],
     runs: int,
     progress: Callable[[int, int], None],
-) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Each runtime's times and its largest error. The warm-up's answers are checked too."""
+) -> tuple[dict[str, list[float]], dict[str, list[float]], dict[str, float]]:
+    """Each runtime's two times and its largest error. The warm-up's answers are checked too."""
     times: dict[str, list[float]] = {runtime: [] for runtime in runtimes}
+    busy: dict[str, list[float]] = {runtime: [] for runtime in runtimes}
     errors = dict.fromkeys(runtimes, 0.0)
-    for runtime, (seconds, outputs) in take_turns(runtimes, _WARM_UP_RUNS + runs, progress):
+    for runtime, (seconds, used, outputs) in take_turns(runtimes, _WARM_UP_RUNS + runs, progress):
         times[runtime].append(seconds)
+        busy[runtime].append(used)
         errors[runtime] = max(errors[runtime], relative_error(outputs, expected))
-    return {runtime: taken[_WARM_UP_RUNS:] for runtime, taken in times.items()}, errors
+    for taken in (*times.values(), *busy.values()):
+        del taken[:_WARM_UP_RUNS]
+    return times, busy, errors
 
 
 def take_turns(

@@ -11,10 +11,14 @@ def say_machine(machine: dict[str, Any]) -> None:
     say(f"{machine['device']}, {machine['driver']}, {machine['cpu_cores']} CPU cores")
 
 
+def with_gpu_kernels(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each for row in rows for each in (row, row.get("gpu_kernels")) if each]
+
+
 def print_speed(rows: list[dict[str, Any]]) -> None:
     print_table(
         [
-            *("Model", "Runtime", ">Median ms", ">Min", ">Max", ">vkpte / this"),
+            *("Model", "Runtime", ">Median ms", ">Min", ">Max", ">CPU ms", ">vkpte / this"),
             *(">First answer ms", ">Error", "Note"),
         ],
         [
@@ -22,12 +26,13 @@ def print_speed(rows: list[dict[str, Any]]) -> None:
                 row["model"],
                 row["runtime"],
                 *(f"{row[key] * 1e3:.1f}" for key in ("median_s", "min_s", "max_s")),
+                f"{row['processor_s'] * 1e3:.1f}",
                 f"{row['vkpte_ratio']:.2f}",
                 f"{row['first_answer_s'] * 1e3:.0f}" if row["first_answer_s"] else "",
                 f"{row['error']:.1e}",
                 "past the tolerance; " * (not row["right"]) + row["note"],
             )
-            for row in rows
+            for row in with_gpu_kernels(rows)
         ],
     )
 
@@ -36,12 +41,17 @@ def print_generation(result: dict[str, Any]) -> None:
     forms = {
         "prefill_tokens_per_second": ".1f",
         "decode_tokens_per_second": ".1f",
+        "prefill_tokens_per_processor_second": ".1f",
+        "decode_tokens_per_processor_second": ".1f",
         "bandwidth_share": ".0%",
         "python_share": ".1%",
         "error": ".1e",
     }
     print_table(
-        ["Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Bandwidth", ">Python", ">Error"],
+        [
+            *("Runtime", "Weights", ">Size", ">Prefill", ">Decode", ">Prefill, CPU"),
+            *(">Decode, CPU", ">Bandwidth", ">Python", ">Error"),
+        ],
         [
             (
                 row["runtime"] + " (past the tolerance)" * (not row.get("right", True)),
@@ -49,11 +59,12 @@ def print_generation(result: dict[str, Any]) -> None:
                 size_text(row["weight_bytes"]),
                 *(format(row[key], form) if key in row else "" for key, form in forms.items()),
             )
-            for row in result["results"]
+            for row in with_gpu_kernels(result["results"])
         ],
         f"{result['model']}: tokens per second, for a prompt of {result['prompt_tokens']} tokens "
         f"and {result['steps']} steps",
     )
+    say("CPU: tokens per second of the processor's time, summed over all threads.")
     say("Bandwidth: decode's weight bytes per second, as a share of the limit below.")
 
 

@@ -45,6 +45,9 @@ def speed(
     ] = None,
     device: Device = None,
     as_json: Json = False,
+    llama_cpp: Annotated[
+        bool, typer.Option(help="Also time llama.cpp's Vulkan backend, on Llama models.")
+    ] = True,
 ) -> None:
     """Time models on Vulkan beside eager PyTorch and other runtimes, and check their answers."""
     from vkpte.bench import language
@@ -52,6 +55,7 @@ def speed(
     from vkpte.bench.machine import describe_machine
     from vkpte.bench.roofline.hot_kernels import Ceilings
     from vkpte.bench.runtimes import ncnn_conversion
+    from vkpte.bench.runtimes.llama_cpp import is_installed as has_llama_cpp
 
     machine = describe_machine(device)
     if not (models or language_models):
@@ -59,9 +63,12 @@ def speed(
     if models and ncnn and not ncnn_conversion.is_installed():
         note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
         ncnn = False
+    if language_models and llama_cpp and not has_llama_cpp():
+        note("llama.cpp is left out; it needs `llama-server` on the PATH, and `pip install gguf`")
+        llama_cpp = False
     with progress("Measuring the device's limits"):
         ceilings = Ceilings.measure(device)
-    setting, rows = harness.Setting(runs, device, ceilings, ncnn, stock_files), []
+    setting, rows = harness.Setting(runs, device, ceilings, ncnn, stock_files, llama_cpp), []
     for name in models or ():
         with progress(f"Timing {name}") as advance:
             rows += harness.measure(name, setting, advance)
@@ -78,7 +85,11 @@ def speed(
         tables.print_speed(rows)
     for result in generation:
         tables.print_generation(result)
-    kernels = {row["model"]: row["kernels"] for row in rows if row["kernels"]}
+    kernels = {
+        row["model"] + row["runtime"].removeprefix("vkpte"): row["kernels"]
+        for row in tables.with_gpu_kernels(rows)
+        if row["kernels"]
+    }
     for result in generation:
         kernels |= {f"{result['model']} {step}": hot for step, hot in result["kernels"].items()}
     tables.print_kernels(kernels)

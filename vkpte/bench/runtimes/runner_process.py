@@ -29,12 +29,17 @@ class RunnerProcess:
             stdout=subprocess.PIPE,
             stderr=self._log,
         )
+        self._busy = 0.0
         self.load_seconds, self.note = self._call("load", options)
 
     def run(
         self, inputs: Sequence[np.ndarray], method: str = "forward"
     ) -> tuple[float, list[np.ndarray]]:
         return self._call("run", {"method": method, "inputs": inputs})
+
+    def processor_seconds(self) -> float:
+        """Of all its threads, in its calls so far."""
+        return self._busy
 
     def close(self) -> None:
         self._process.kill()
@@ -46,13 +51,14 @@ class RunnerProcess:
         try:
             self._process.stdin.write(pickle.dumps((action, arguments)))
             self._process.stdin.flush()
-            seconds, result = pickle.load(self._process.stdout)
+            seconds, busy, result = pickle.load(self._process.stdout)
         except (OSError, EOFError):
             status = self._process.wait()
             self._log.seek(0)
             lines = self._log.read().strip().splitlines() or [f"it ended with {status}"]
             self.close()
             raise VkpteError(f"{self._runtime} cannot {action} the model: {lines[-1]}") from None
+        self._busy += busy
         return seconds, result
 
 
@@ -62,9 +68,10 @@ def _serve(runtime: str) -> None:
     runner = RUNNERS[runtime]()
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         action, arguments = pickle.load(sys.stdin.buffer)
-        started = time.perf_counter()
+        started, busy = time.perf_counter(), time.process_time()
         result = getattr(runner, action)(**arguments)
-        replies.write(pickle.dumps((time.perf_counter() - started, result)))
+        taken = time.perf_counter() - started, time.process_time() - busy
+        replies.write(pickle.dumps((*taken, result)))
         replies.flush()
 
 

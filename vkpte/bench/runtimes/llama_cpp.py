@@ -1,0 +1,131 @@
+"""llama.cpp's Vulkan backend with Q4_0 weights, behind its own server on the loopback address."""
+
+import contextlib
+import copy
+import importlib.util
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from runtime_shim.device import DeviceInfo
+from serialization import VkpteError
+
+_START_SECONDS = 300
+_TOP_TOKENS = 20
+# On a CPU driver it is fastest without cooperative matrices and without flash attention.
+_FOR_SOFTWARE = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+
+
+def is_installed() -> bool:
+    return bool(shutil.which("llama-server") and importlib.util.find_spec("gguf"))
+
+
+def can_convert(model: Any) -> bool:
+    config = model.config
+    return config.model_type == "llama" and config.rope_parameters["rope_type"] == "default"
+
+
+def convert(model: Any, path: Path) -> Any:
+    """Write a GGUF file, and return a copy of the model with the weights that it holds."""
+    import gguf
+
+    model, config = copy.deepcopy(model), model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    # Prompts are given as ids, so the vocabulary only has to be valid.
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([f"t{number}" for number in range(config.vocab_size)])
+    writer.add_token_merges(["t 0"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    kind = gguf.GGMLQuantizationType.Q4_0
+    for name, parameter in model.named_parameters():
+        values, target = parameter.detach().numpy(), names.get_name(name, (".weight", ".bias"))
+        stored = gguf.quantize(values, kind) if values.ndim == 2 else values
+        if values.ndim == 2:
+            parameter.data = torch.from_numpy(gguf.dequantize(stored, kind))
+        if re.search(r"\.[qk]_proj\.", name):  # Its rotary embedding turns neighbouring pairs.
+            halves = stored.reshape(-1, 2, config.head_dim // 2, *stored.shape[1:])
+            stored = halves.swapaxes(1, 2).reshape(stored.shape)
+        writer.add_tensor(target, stored, raw_dtype=kind if values.ndim == 2 else None)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return model
+
+
+class Server:
+    def __init__(self, path: Path, device: DeviceInfo, context: int) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        software = device.kind == "software"
+        command = ["llama-server", "--model", str(path), "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--ctx-size", str(context), "--parallel", "1", "--cache-ram", "0"]
+        # Naming the device makes it fail where it would otherwise fall back to the CPU.
+        command += ["--device", "Vulkan0", "--n-gpu-layers", "all"]
+        command += ["--flash-attn", "off" if software else "auto"]
+        settings = {"GGML_VK_VISIBLE_DEVICES": str(device.index)}
+        settings |= _FOR_SOFTWARE if software else {}
+        self._process = subprocess.Popen(
+            command, env=os.environ | settings, stdout=self._log, stderr=self._log
+        )
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), self._open(f"{self._url}/health"):
+                return
+            time.sleep(0.1)
+        raise self._failure()
+
+    def processor_seconds(self) -> float:
+        times = psutil.Process(self._process.pid).cpu_times()
+        return float(times.user + times.system)
+
+    def complete(self, ids: Sequence[int], tokens: int, cached: bool, **options: Any) -> Any:
+        """Generate exactly `tokens` tokens greedily. With `cached`, a known prompt is not fed."""
+        request = {"prompt": ids, "n_predict": tokens, "cache_prompt": cached, **options}
+        body = json.dumps(request | {"temperature": 0, "ignore_eos": True}).encode()
+        try:
+            with self._open(f"{self._url}/completion", body) as reply:
+                return json.load(reply)
+        except OSError:
+            raise self._failure() from None
+
+    def top_log_probabilities(self, ids: Sequence[int]) -> dict[int, float]:
+        (step,) = self.complete(ids, 1, False, n_probs=_TOP_TOKENS)["completion_probabilities"]
+        return {item["id"]: item["logprob"] for item in step["top_logprobs"]}
+
+    def _failure(self) -> VkpteError:
+        self._log.seek(0)
+        lines = self._log.read().strip().splitlines() or ["it gave no reason"]
+        self.close()
+        return VkpteError(f"llama.cpp cannot run the model: {lines[-1]}; use --no-llama-cpp")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
