@@ -11,7 +11,7 @@ from torch import nn
 from runtime_shim.debugging import profile
 from runtime_shim.debugging.footprint import TYPICAL
 from runtime_shim.device.features import COOPERATIVE, DOT, SUBGROUPS
-from runtime_shim.kernels.variants import VARIANTS, Staged, Problem, Team
+from runtime_shim.kernels.variants import VARIANTS, Problem, Staged, Team
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, load
 from vkpte.doctor import products
