@@ -14,15 +14,15 @@ from runtime_shim.kernels.attention_terms import (
     within_bindings,
 )
 from runtime_shim.kernels.splitting import Operands, shared_cuts, split, walk
+from runtime_shim.kernels.teams import BUSY_THREADS, is_in_quads
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import F32, Encoding, Tensor
+from runtime_shim.tensor import F32, Tensor
 from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
 
 _FEW_ROWS = 16  # With fewer to a head of keys, most of a tile would be idle.
 _MAX_COLUMNS = 256  # Of the sums that a workgroup keeps in registers.
 _MAX_PARTIALS = 1 << 20
-_BUSY_THREADS = 1 << 14  # A GPU with fewer is mostly idle, so then the keys are split as well.
 
 
 class _Tiling(NamedTuple):
@@ -60,7 +60,8 @@ def _tiling(length: int, group: int, depth: int, columns: int) -> _Tiling:
         keys = 8 if rows <= 4 else 4
         loops = keys * (2 * held + 3 * rows * (held + 1)) + 64
         constants = {"ROWS": rows, "WIDTH": width, "HELD": held, "KEYS": keys}
-        return _Tiling("attend", 64, rows, 64 // width * keys, loops, 256, constants)
+        step = 64 // width * keys
+        return _Tiling("attend", 64, rows, step, loops, 4 * step, constants)
     width = 8 if columns <= 128 else 16
     held = -(-columns // (4 * width))
     loops = depth // 2 + 4 * width * (held + 2)
@@ -78,7 +79,7 @@ def _attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
     parts = -(-span // longest)
     if limits.gpu:
         threads = _blocks(rows, tiling) * tiling.workgroup
-        parts = max(parts, min(_BUSY_THREADS // threads, span // tiling.least_keys))
+        parts = max(parts, min(BUSY_THREADS // threads, span // tiling.least_keys))
     all_parts = parts * -(-keys // span)
     if max(all_parts, depth // 2) > limits.max_loop:
         raise UnsupportedError(f"{keys:,} keys of {depth:,} need longer loops than the device runs")
@@ -121,12 +122,6 @@ def _blocks(rows: Tensor, tiling: _Tiling) -> int:
     return math.prod(rows.shape[:-2]) * -(-math.prod(rows.shape[-2:]) // tiling.rows)
 
 
-def _loads_in_fours(x: Tensor) -> bool:
-    is_stored = x.storage.encoding in (F32, Encoding.F16, Encoding.BF16)
-    starts = x.offset, x.shape[-1], *x.strides[:-1]
-    return is_stored and x.strides[-1] == 1 and all(n % 4 == 0 for n in starts)
-
-
 def _dispatch(
     planner: Planner, operands: Operands, scoring: Scoring, tiling: _Tiling, start: int, parts: int
 ) -> None:
@@ -136,7 +131,7 @@ def _dispatch(
         loads: dict[str, Any] = {}
         for name in ("query", *SHARED):
             loads[f"{name}_step"] = piece[name].strides[-1]
-            loads[f"{name.upper()}_ALIGNED"] = _loads_in_fours(piece[name])
+            loads[f"{name.upper()}_ALIGNED"] = is_in_quads(piece[name])
         planner.launch(
             tiling.shader,
             _blocks(rows, tiling) * max(parts, 1) * tiling.workgroup,

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, copy_of
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
-from runtime_shim.kernels.variants import team_shader
+from runtime_shim.kernels.teams import Team
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, I64, Encoding, Tensor, constant
 
 _CHUNK = 256
-_GPU_TEAM = 16
 _IDENTITIES = {"sum": 0, "prod": 1}
 
 
@@ -69,12 +68,9 @@ def _partial_dtype(dtype: Encoding) -> Encoding:
 def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, divisor: int) -> Tensor:
     while (length := x.shape[-1]) > _CHUNK:
         chunks, rest = divmod(length, _CHUNK)
-        partial = planner.empty((*x.shape[:-1], chunks + bool(rest)), _partial_dtype(dtype))
-        body = x.narrow(-1, 0, chunks * _CHUNK)
-        if planner.limits.gpu and x.count and planner.fits(x):
-            grid = body.unflatten(-1, _CHUNK, chunks).move(-2, -1)  # Neighbours read neighbours.
-        else:
-            grid = body.unflatten(-1, chunks, _CHUNK)
+        shape = (*x.shape[:-1], chunks + bool(rest))
+        partial = planner.empty(shape, _partial_dtype(dtype), x.order)
+        grid = x.narrow(-1, 0, chunks * _CHUNK).unflatten(-1, chunks, _CHUNK)
         _dispatch(planner, partial.narrow(-1, 0, chunks).unsqueeze(-1), grid, how)
         if rest:
             tail = x.narrow(-1, length - rest, rest)
@@ -91,14 +87,13 @@ def _dispatch(
 ) -> None:
     steps, outer = x.shape[-1], x.rank - 1
     operands = {"source": bindable_lines(planner, x, steps), "result": result}
-    sums_floats = how == "sum" and not scan and result.dtype.is_float
-    team = _GPU_TEAM if planner.limits.gpu and sums_floats and x.strides[-1] == 1 else 1
+    team = Team() if scan else Team.for_lines(planner.limits, operands["source"])
     for piece in split(planner, operands, shared_cuts(list(operands), outer)):
         axes = walk([piece["result"], piece["source"]], outer)
         count = piece["source"].count // steps
         planner.launch(
-            team_shader("reduce", planner.limits, team),
-            count * team,
+            team.shader("reduce", planner.limits),
+            count * team.size,
             axes,
             piece,
             work=count * steps * 8,
@@ -111,5 +106,5 @@ def _dispatch(
             RANK=len(axes),
             REDUCE=how,
             SCAN=scan,
-            TEAM=team,
+            **team.constants,
         )

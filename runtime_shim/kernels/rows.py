@@ -1,18 +1,23 @@
 """Softmax and normalisation along the last axis."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from runtime_shim.device.limits import Limits
 from runtime_shim.kernels.elementwise import compute, copy_into
 from runtime_shim.kernels.reduce import reduce
 from runtime_shim.kernels.splitting import Operands, in_fours, shared_cuts, split, walk
-from runtime_shim.kernels.variants import team_shader
+from runtime_shim.kernels.teams import BUSY_THREADS, Team, is_in_quads
 from runtime_shim.planning.chain import Chain, in_registers, tensors_of
 from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Tensor, converted
+from serialization.rounding import round_up
 
-_GPU_TEAM = 32
+# In loads by one thread: too many to go without a second dispatch, and too few to make a part of.
+_LONG_SHARE, _LONG_SHARE_ON_CPU, _SHORT_SHARE = 64, 4096, 16
+_CPU_THREADS = 256
 _OPERANDS = ("result", "source", "extra", "bias", "first", "second")
 
 
@@ -30,9 +35,7 @@ def rows(
         return result
     given = {"result": result, "source": x, "extra": extra, "bias": bias}
     operands = {name: t.expand(x.shape) for name, t in given.items() if t is not None}
-    if 3 * x.shape[-1] > _team(planner, x) * planner.limits.max_loop or not lines_fit(
-        planner, operands
-    ):
+    if x.shape[-1] > _most_elements(planner.limits) ** 2 or not lines_fit(planner, operands):
         composed = _normalised if kind.endswith("norm") else _softmax
         return copy_into(planner, result, composed(planner, kind, x, amount, extra, bias))
     planner.record(
@@ -49,34 +52,29 @@ class Rows(Launch):
     """What a norm applies to its result. Its tensors are the operands `first` and `second`."""
 
     def split(self, planner: Planner) -> None:
-        x = self.operands["source"]
-        size, outer, team = x.shape[-1], x.rank - 1, _team(planner, x)
+        outer = self.operands["source"].rank - 1
+        team = Team.for_lines(planner.limits, self.operands["source"])
         chain = in_registers(self.chain, {t: at for at, t in enumerate(tensors_of(self.chain))})
         walked = _OPERANDS if "first" in self.operands else _OPERANDS[:4]
         for piece in split(planner, self.operands, shared_cuts(list(self.operands), outer)):
-            axes, count = (
-                walk([piece.get(name) for name in walked], outer),
-                piece["result"].count // size,
-            )
-            strides: dict[str, Any] = {
-                f"{name}_stride": piece[name].strides[-1] if name in piece else 0
-                for name in _OPERANDS
+            x = piece["source"]
+            size, count = x.shape[-1], x.count // x.shape[-1]
+            in_quads = all(is_in_quads(piece[name]) for name in _OPERANDS[:4] if name in piece)
+            span = 4 if in_quads else 1
+            part_size = _part_size(planner.limits, size, count, team, span)
+            parts, axes = -(-size // part_size), walk([piece.get(name) for name in walked], outer)
+            arguments: dict[str, Any] = {
+                **{f"{n}_stride": piece[n].strides[-1] if n in piece else 0 for n in _OPERANDS},
+                **team.constants,
             }
-            planner.launch(
-                team_shader("rows", planner.limits, team),
-                count * team,
-                in_fours(axes),
-                piece,
-                chain=chain,
-                work=count * size * 32,
-                count=count,
-                size=size,
-                amount=self.amount,
-                RANK=len(axes),
-                ROWS=self.kind,
-                TEAM=team,
-                **strides,
-            )
+            arguments.update(count=count, size=size, parts=parts, part_size=part_size, SPAN=span)
+            arguments.update(work=32 * x.count, amount=self.amount, RANK=len(axes), ROWS=self.kind)
+            grid = team.shader("rows", planner.limits), count * parts * team.size, in_fours(axes)
+            if parts > 1:
+                measures = planner.empty((count, parts, 2), F32)
+                planner.launch(*grid, {"result": measures, "source": x}, MEASURES=True, **arguments)
+                piece = {**piece, "partial": measures}
+            planner.launch(*grid, piece, chain=chain, **arguments)
 
 
 def lines_fit(planner: Planner, operands: Operands) -> bool:
@@ -84,13 +82,24 @@ def lines_fit(planner: Planner, operands: Operands) -> bool:
     return all(planner.fits(t.view(t.shape[-1:], t.strides[-1:])) for t in operands.values())
 
 
-def _team(planner: Planner, x: Tensor) -> int:
-    """How many threads share a row."""
-    return _GPU_TEAM if planner.limits.gpu and abs(x.strides[-1]) == 1 else 1
+def _most_elements(limits: Limits) -> int:
+    """For one thread, which passes three times over them or over a row's parts."""
+    return max(limits.max_loop // 3 // 4 * 4, 4)
+
+
+def _part_size(limits: Limits, size: int, count: int, team: Team, span: int) -> int:
+    """A row is cut where the loops are too short for it, or where few threads would take long."""
+    parts = -(-size // (team.size * _most_elements(limits)))
+    loads = size // (team.size * span)
+    if loads > (_LONG_SHARE if limits.gpu else _LONG_SHARE_ON_CPU):
+        idle = (4 * BUSY_THREADS if limits.gpu else _CPU_THREADS) // (count * team.size)
+        # Each team reads the measures of all parts, which should be less work than its own part.
+        parts = max(parts, min(idle, loads // _SHORT_SHARE, math.isqrt(size // span)))
+    return round_up(-(-size // parts), span)
 
 
 def _softmax(planner: Planner, kind: str, x: Tensor, *_: object) -> Tensor:
-    """A softmax made of general kernels, for rows that are too long for one thread."""
+    """A softmax made of general kernels, for rows that are too long for one binding."""
     last = [x.rank - 1]
     top = reduce(planner, x, last, "max", F32)
     shifted = compute(planner, "sub", F32, x, top)

@@ -222,8 +222,3 @@ class Problem:
             return ["cooperative", "dot", "shared-64"]
         winograd = ["winograd"] if self._gains_by_winograd() else []
         return ["cooperative-128", "dot", *winograd, "shared-128"]
-
-
-def team_shader(name: str, limits: Limits, team: int) -> str:
-    """The name of this device's form of a shader that includes team.glsl."""
-    return f"{name}_subgroups" if team > 1 and SUBGROUPS in limits.features else name

@@ -9,6 +9,7 @@
     int value_step; float scale; float cap; float unseen;
 #include "common.glsl"
 #include "math.glsl"
+#include "quads.glsl"
 
 layout(constant_id = 10) const int DEPTH = 64;
 layout(constant_id = 11) const int VALUE_DEPTH = 64;
@@ -27,22 +28,14 @@ INPUT(7, sink)
 STATUS(8)
 #include "attention_rows.glsl"
 
-vec4 four_halves(int encoding, uvec2 words) {
-    if (encoding == F16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
-    return uintBitsToFloat(uvec4(words << 16, words & 0xffff0000u).xzyw);
-}
-
 // Elements 4 * quad to 4 * quad + 3 of the head at `at`, with zeros past its end. In an aligned
 // operand they are one load.
 #define QUADS(n, name, aligned, depth)                                                           \
-    layout(binding = n + 1, std430) readonly buffer name##_by_four { vec4 name##_fours[]; };     \
-    layout(binding = n + 1, std430) readonly buffer name##_by_two { uvec2 name##_twos[]; };      \
+    QUAD_INPUT(n, name)                                                                          \
     vec4 name##_quad(int at, int quad) {                                                         \
         vec4 loaded;                                                                             \
         if (aligned) {                                                                           \
-            int i = ((name##_base() + at) >> 2) + min(quad, depth / 4 - 1);                      \
-            if (name##_encoding == F32) loaded = name##_fours[i];                                \
-            else loaded = four_halves(name##_encoding, name##_twos[i]);                          \
+            loaded = name##_four(at + 4 * min(quad, depth / 4 - 1));                             \
             return quad < depth / 4 ? loaded : vec4(0.0);                                        \
         }                                                                                        \
         [[unroll]] for (int d = 0; d < 4; d++) {                                                 \

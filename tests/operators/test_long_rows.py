@@ -1,9 +1,11 @@
 """Kernels whose threads share a long row or one address: their answers and their plans."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from runtime_shim.debugging.footprint import TYPICAL
 from runtime_shim.lowering.encoding import split_all
@@ -16,11 +18,58 @@ INF, NAN = math.inf, math.nan
 BOTH = ["native", "discrete"]
 
 
-def planned(name, shape, *arguments):
-    """The dispatches of one call on a desktop GPU, whose loops have no cap that matters."""
-    planner = Planner(TYPICAL, 1 << 30, {}, Worklist())
+def planned(name, shape, *arguments, limits=TYPICAL):
+    """The dispatches of one call, by default on a desktop GPU, which has long loops."""
+    planner = Planner(limits, 1 << 30, {}, Worklist())
     OPERATORS[name].function(planner, planner.empty(shape, F32), *arguments)
     return split_all(planner, planner.worklist.launches)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "arguments"),
+    [
+        ("aten._softmax.default", (2_000_000, 2), (0,)),
+        ("aten._log_softmax.default", (1, 4_000_000), (1,)),
+        ("aten.native_layer_norm.default", (2, 2_000_000), ([2_000_000], None, None, 1e-5)),
+        ("aten.amax.default", (2_000_000, 2), (0,)),
+    ],
+)
+def test_a_long_row_is_shared_by_many_threads(name, shape, arguments):
+    launches = planned(name, shape, *arguments)
+    for launch in launches:
+        assert launch.operands["source"].count <= 256 * launch.threads
+    # So the tests on a CPU driver, whose loops are short, run what a GPU runs.
+    capped = planned(name, shape, *arguments, limits=dataclasses.replace(TYPICAL, max_loop=60_000))
+    assert [launch.threads for launch in capped] == [launch.threads for launch in launches]
+
+
+def test_a_softmax_down_two_million_rows(tmp_path):
+    x = torch.randn(2_000_000, 2)
+    x[:1_000_000, 1] = -INF
+
+    def softmax(x):
+        exact = x if torch.compiler.is_exporting() else x.double()  # Eager adds them up one by one.
+        return exact.softmax(0).float() * len(x)
+
+    check(Function(softmax), (x,), tmp_path / "m.pte", devices=["discrete"])
+
+
+@pytest.mark.parametrize("length", [200, 20_004, 20_005])
+def test_softmax_of_values_that_are_not_finite(length, tmp_path):
+    x = torch.randn(6, length)
+    x[0], x[1], x[2, :-3], x[3, -1], x[4, 7] = -INF, torch.finfo(x.dtype).min, -INF, NAN, INF
+    model = Function(lambda x: (x.softmax(1) * length, x.log_softmax(1)))
+    check(model, (x,), tmp_path / "m.pte", devices=BOTH)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(20_004, torch.float16), (20_005, torch.float32)])
+def test_norms_of_rows_whose_parts_differ(length, dtype, tmp_path):
+    def norms(x, weight, bias):
+        return F.layer_norm(x, [length], weight, bias), F.rms_norm(x, [length], weight).relu() * x
+
+    x = (torch.randn(3, length) + torch.linspace(-2, 9, length)).to(dtype)
+    model = Function(norms, torch.randn(2, length).to(dtype))
+    check(model, (x,), tmp_path / "m.pte", devices=[*BOTH, "least Vulkan"])
 
 
 def test_topk_does_not_sort_a_vocabulary():
