@@ -57,19 +57,29 @@ prefer_new_lavapipe() {
     fi
 }
 
-# Debian's layer predates cooperative matrices, which would then go untested. Versions after this
-# one need a newer C++ library than the one that torch has already loaded.
+# Installs a version of conda-forge's validation layer in a folder. It fails without micromamba.
+install_validation_layer() {
+    local version=$1 prefix=$2 library=libVkLayer_khronos_validation.so
+    [[ ! -f $prefix/layer/validation.json ]] || return 0
+    command -v micromamba >/dev/null || return 1
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels \
+        --channel conda-forge "vulkan-validation-layers=$version" >/dev/null || return 1
+    mkdir -p "$prefix/layer"
+    sed "s#\"$library\"#\"../lib/$library\"#" \
+        "$prefix"/share/vulkan/explicit_layer.d/*validation.json >"$prefix/layer/validation.json"
+}
+
+# Debian's layer predates cooperative matrices, which would then go untested. Versions after 1.3.290
+# need a newer C++ library than the one that torch and numpy load, so only one test uses the current
+# layer, in a process of its own.
 prefer_new_validation_layer() {
-    local prefix=$PWD/.driver/validation library=libVkLayer_khronos_validation.so
     [[ ${VK_ICD_FILENAMES:-} == "$PWD"/.driver/* ]] || return 0
-    if [[ ! -f $prefix/layer/validation.json ]] && command -v micromamba >/dev/null &&
-        micromamba create --yes --quiet --prefix "$prefix" --override-channels \
-            --channel conda-forge vulkan-validation-layers=1.3.290 >/dev/null; then
-        mkdir -p "$prefix/layer"
-        sed "s#\"$library\"#\"../lib/$library\"#" \
-            "$prefix"/share/vulkan/explicit_layer.d/*validation.json >"$prefix/layer/validation.json"
+    if install_validation_layer 1.3.290 "$PWD/.driver/validation"; then
+        export VK_LAYER_PATH=$PWD/.driver/validation/layer
     fi
-    [[ ! -f $prefix/layer/validation.json ]] || export VK_LAYER_PATH=$prefix/layer
+    if install_validation_layer 1.4.341 "$PWD/.driver/current-validation"; then
+        export VKPTE_CURRENT_LAYER=$PWD/.driver/current-validation
+    fi
 }
 
 select_driver() {

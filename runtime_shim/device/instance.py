@@ -41,7 +41,8 @@ class Instance:
             except vk.VkErrorLayerNotPresent:
                 raise DeviceError(
                     "VKPTE_VALIDATE is set but the Khronos validation layer is not installed "
-                    "(Debian and Ubuntu: apt install vulkan-validationlayers)"
+                    "(Debian and Ubuntu: apt install vulkan-validationlayers), or cannot be loaded "
+                    "(VK_LOADER_DEBUG=error shows why)"
                 ) from None
             if self.validating:
                 self._listen()

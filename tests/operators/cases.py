@@ -2,6 +2,7 @@
 
 `case(operator, function, *inputs, weights=...)` names an operator that must be delegated. An input
 is a tensor, or a shape to fill with random floats. Weights follow the inputs as arguments.
+shaders.py says which shader each operator must run; `runs` names others, as for an empty tensor.
 """
 
 import math
@@ -11,7 +12,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-Case = namedtuple("Case", "operator function inputs weights tolerance")
+Case = namedtuple("Case", "operator function inputs weights tolerance runs")
 CASES = {}
 _random = torch.Generator().manual_seed(0)
 INF, NAN = math.inf, math.nan
@@ -29,13 +30,13 @@ def bools(*shape):
     return ints(0, 2, *shape, dtype=torch.bool)
 
 
-def case(operator, function, *inputs, weights=(), tolerance=2e-5):
+def case(operator, function, *inputs, weights=(), tolerance=2e-5, runs=None):
     inputs, weights = (
         tuple(floats(*t) if isinstance(t, tuple) else t for t in group)
         for group in (inputs, weights)
     )
     number = sum(known.operator == operator for known in CASES.values())
-    CASES[f"{operator}-{number}"] = Case(operator, function, inputs, weights, tolerance)
+    CASES[f"{operator}-{number}"] = Case(operator, function, inputs, weights, tolerance, runs)
 
 
 EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-4, -3e-6, 30, -30, 95, -95, 1e4])
@@ -107,7 +108,7 @@ case("mul", lambda x: x * x, ints(2**20, 2**30, 5, dtype=torch.int32))
 case("add", torch.add, (), ())
 case("add", torch.add, (2, 1, 3, 1, 2, 1, 3, 1), (1, 2, 1, 3, 1, 2, 1, 2))
 case("add", lambda x, y: x + y.t(), (130, 131), (131, 130))
-case("add", torch.add, (0, 3), (3,))
+case("add", torch.add, (0, 3), (3,), runs="")
 case("mul", lambda x, y: (x * y, x == 0.1), half(3, 7), half(7))
 case("mul", lambda x, w: x * w, floats(5, dtype=torch.bfloat16), weights=[floats(5).bfloat16()])
 case("mul", torch.mul, floats(5, dtype=torch.float64), weights=[floats(5).double()])
@@ -130,8 +131,8 @@ case("view_copy", lambda x: (x.view(7, -1), x[:, 1:].reshape(2, 3, 7)), (3, 3, 7
 case("slice_copy", lambda x: (x[1:, ::2, -3:], x[:, 9:], x[:, -99:99:4]), (3, 7, 5))
 case("select_copy", lambda x: (x[-1], x[:, 2], x[0, 0, 0]), (3, 7, 5))
 case("expand_copy", lambda x: x.expand(2, -1, 4, 5), (3, 1, 5))
-case("squeeze_copy", lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((1, 2))), (1, 3, 1))
-case("unsqueeze_copy", lambda x: (x.unsqueeze(-1), x.unsqueeze(1)), (3, 5))
+case("squeeze_copy", lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((1, 2))), (1, 3, 1), runs="")
+case("unsqueeze_copy", lambda x: (x.unsqueeze(-1), x.unsqueeze(1)), (3, 5), runs="")
 case("split_with_sizes_copy", lambda x: (*x.split([2, 0, 5], 1), *x.chunk(2)), (3, 7))
 case("diagonal_copy", lambda x: [x.diagonal(k, 2, 0) for k in (0, 2, -1, 9)], (4, 3, 5))
 case("unfold_copy", lambda x: x.unfold(1, 3, 2), (2, 9, 3))
@@ -161,7 +162,7 @@ for name in ("sum", "mean", "amax", "amin", "var"):
     )
     case(name, lambda x, op=op: (op(x, (0,)), op(x, (1,)), op(x, (0, 1))), floats(259, 270) + 1)
 case("sum", lambda x, m: (x.sum(), m.sum(0), m.sum(dtype=torch.float32)), BIG, bools(300, 3))
-case("sum", lambda x: (x.sum(0), x.sum(1), x.mean(0), x.prod(0)), (0, 3))
+case("sum", lambda x: (x.sum(0), x.sum(1), x.mean(0), x.prod(0)), (0, 3), runs="map")
 case("sum", lambda x: x.sum(-1), half(3, 999) + 1)
 case("prod", lambda x, y: (x.prod(), x.prod(1), y.prod(0)), (3, 5), SIGNED)
 case(
@@ -209,7 +210,7 @@ for m, k, n in ((1, 1, 1), (1, 67, 35), (7, 13, 17), (13, 64, 48), (50, 300, 131
 case("linear", F.linear, (2, 3, 5, 19), (21, 19), (21,))
 case("linear", F.linear, (19,), weights=[(3, 19)])
 case("linear", F.linear, (3, 19), (19,))
-case("linear", F.linear, (0, 5), weights=[(3, 5)])
+case("linear", F.linear, (0, 5), weights=[(3, 5)], runs="")
 case("linear", F.linear, half(7, 37), weights=[half(19, 37), half(19)], tolerance=4e-3)
 case("linear", F.linear, half(45, 100), weights=[half(83, 100)], tolerance=4e-3)
 case("linear", F.linear, floats(1, 70).bfloat16(), weights=[floats(19, 70).bfloat16()])
@@ -224,8 +225,8 @@ for act in (F.relu, F.relu6, F.gelu, partial(F.gelu, approximate="tanh"), F.silu
     )
 case("linear", lambda x, r, w: (F.linear(x, w) + r).relu(), (7, 9), (2, 1, 19), weights=[(19, 9)])
 case("mm", torch.mm, (7, 37), (37, 19))
-case("mm", torch.mm, (3, 0), (0, 5))
-case("mm", torch.mm, ints(-3000, 3000, 3, 7), ints(-3000, 3000, 7, 5))
+case("mm", torch.mm, (3, 0), (0, 5), runs="map")
+case("mm", torch.mm, ints(-3000, 3000, 3, 7), ints(-3000, 3000, 7, 5), runs="map reduce")
 case("bmm", torch.bmm, (3, 9, 33), (3, 33, 18))
 case("bmm", torch.matmul, (2, 1, 1, 5), (3, 5, 7))
 case("bmm", torch.bmm, (3, 9, 5), weights=[(3, 5, 18)])
@@ -361,7 +362,7 @@ case(
     ints(0, 2, 99),
     (99,),
 )
-case("index_put", lambda x, m, v: x.index_put((m,), v), (5, 3), bools(5), ())
+case("index_put", lambda x, m, v: x.index_put((m,), v), (5, 3), bools(5), (), runs="map")
 PLACES = floats(3, 7).argsort(1)[:2, :4]
 case("scatter", lambda x, i, v: (x.scatter(1, i, v), x.scatter(1, i, 2.5)), (3, 7), PLACES, (3, 5))
 case("scatter_add", lambda x, i, v: x.scatter_add(0, i, v), BIG, ints(0, 4, 70), ints(-9, 9, 70))
@@ -404,8 +405,8 @@ case("_to_copy", lambda x: x.bool(), ints(0, 3, 9, dtype=torch.uint8) * 127)
 case("cat", lambda x, y: torch.cat([x, y], 1), bools(2, 3), bools(2, 4))
 case("cat", lambda x, y: torch.cat([x, y], 2), (2, 1, 3, 2, 3), (2, 1, 2, 2, 3))
 case("copy", lambda x, y: x.clone().copy_(y) + x, (3, 5), ints(-9, 9, 5))
-case("unfold_copy", lambda x: x.unfold(0, 1, 1), ())
-case("sort", lambda x: (*x.sort(), *x.median(0), x.cumsum(0)), ())
+case("unfold_copy", lambda x: x.unfold(0, 1, 1), (), runs="")
+case("sort", lambda x: (*x.sort(), *x.median(0), x.cumsum(0)), (), runs="map")
 case("index_select", lambda x, i: x.index_select(0, i), (), torch.tensor([0]))
 case(
     "index",
@@ -413,8 +414,8 @@ case(
     (4, 5),
     torch.tensor(-2),
 )
-case("scatter", lambda x, i, v: x.scatter(1, i, v), (3, 7), ints(0, 7, 3, 0), (3, 5))
-case("_softmax", lambda x: x.softmax(1), (0, 3))
+case("scatter", lambda x, i, v: x.scatter(1, i, v), (3, 7), ints(0, 7, 3, 0), (3, 5), runs="map")
+case("_softmax", lambda x: x.softmax(1), (0, 3), runs="")
 case("rms_norm", lambda x: F.rms_norm(x, (13,), None, 1e-3), (2, 1, 3, 2, 13))
 case("bmm", lambda x, y: x @ y.expand(3, -1, -1), (3, 4, 5), (1, 5, 19))
 case(SDPA, sdpa, (2, 3, 5, 6), (1, 3, 7, 6), (1, 3, 7, 9))

@@ -3,6 +3,7 @@ import torch
 
 from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
 from tests.operators.cases import CASES, PRODUCTS
+from tests.operators.shaders import assert_shaders, recorded_runs
 
 FOR_HALVES = ["half", "cooperative", "cooperative-128"]
 
@@ -10,8 +11,13 @@ FOR_HALVES = ["half", "cooperative", "cooperative-128"]
 def run(name, devices, folder):
     case = CASES[name]
     model = Function(case.function, case.weights)
-    report = check(model, case.inputs, folder / "m.pte", tolerance=case.tolerance, devices=devices)
+    options = {"tolerance": case.tolerance, "devices": devices}
+    with recorded_runs() as runs:
+        report = check(model, case.inputs, folder / "m.pte", **options)
     assert case.operator in {call.split(".")[-2] for call in report.delegated if "." in call}
+    assert len(runs) == len(devices)
+    for each in runs:
+        assert_shaders(case, each)
 
 
 @pytest.mark.parametrize("name", CASES)
