@@ -12,9 +12,10 @@ float finite_score(float score) {
     return uintBitsToFloat(bits - uint(MINUS_INF_BITS - bits <= 1u));
 }
 
+// Even exp(0) may be 3 ULP off, and a running total is multiplied by it at almost every key.
 float weight_of(float score, float top) {
     float gap = score - top;
-    return is_nan(gap) ? NAN : gap < -87.0 ? 0.0 : exp(gap);
+    return is_nan(gap) ? NAN : gap < -87.0 ? 0.0 : gap == 0.0 ? 1.0 : exp(gap);
 }
 
 vec4 weight_of(vec4 score, vec4 top) {
