@@ -44,7 +44,7 @@ class Device:
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=sorted(features.extensions | required),
         )
-        if adapter.info.kind == "software":
+        if on_cpu := adapter.info.kind == "software":
             require_headroom(f"opening {adapter.info.name}", software_device_bytes())
         with checked(f"opening {adapter.info.name}"):
             self.handle = vk.vkCreateDevice(adapter.handle, info, None)
@@ -53,7 +53,7 @@ class Device:
             teardown.callback(lambda: vk.vkDestroyDevice(self.handle, None))
             teardown.callback(self.memory.close)
             self.pipelines = teardown.enter_context(
-                closing(Pipelines(self.handle, adapter.cache_id, limits))
+                closing(Pipelines(self.handle, adapter.cache_id, limits, on_cpu))
             )
             self.queue = teardown.enter_context(closing(Queue(self.handle, adapter.queue_family)))
             self._teardown = teardown.pop_all()

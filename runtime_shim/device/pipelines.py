@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from runtime_shim.device.features import FLOAT16
 from runtime_shim.device.headroom import require_headroom
 from runtime_shim.device.limits import Limits
 from runtime_shim.device.native import checked, vk
@@ -50,9 +51,10 @@ class Pipeline:
 class Pipelines:
     """A device's compiled kernels."""
 
-    def __init__(self, device: Any, cache_id: str, limits: Limits) -> None:
+    def __init__(self, device: Any, cache_id: str, limits: Limits, on_cpu: bool = False) -> None:
         self._device = device
         self._limits = limits
+        self._halves_by_bits = on_cpu and FLOAT16 not in limits.features
         self._path = cache_folder() / f"pipelines-{cache_id}.bin"
         self._pipelines: dict[Kernel, Pipeline] = {}
         self._layouts: dict[int, tuple[Any, Any]] = {}
@@ -86,13 +88,14 @@ class Pipelines:
     def _compile(self, kernel: Kernel) -> Pipeline:
         set_layout, layout = self._layout(max(kernel.routes))
         shader, constants = manifest()[kernel.shader], dict(kernel.constants)
+        constants[shader.constants["HALVES_BY_BITS"]] = self._halves_by_bits
         code = prune(spirv(kernel.shader), constants, (0, *kernel.routes))
         if not constants.get(shader.constants["HALF_STORAGE"]):
             code = without_half_storage(code)
-        values = np.array([value for _, value in kernel.constants], np.int32)
+        values = np.array(list(constants.values()), np.int32)
         entries = [
             vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)
-            for i, (constant, _) in enumerate(kernel.constants)
+            for i, constant in enumerate(constants)
         ]
         # The binding drops a nested struct's pointers unless a variable keeps the struct alive.
         data = vk.ffi.from_buffer(values)

@@ -55,8 +55,20 @@ int int_in(int encoding, uint word, int i) {
     return int(word);
 }
 
+// Set on a CPU driver without float16. There, Mesa 22's unpackHalf2x16 crashes or gives nonsense.
+layout(constant_id = 63) const bool HALVES_BY_BITS = false;
+
+vec2 halves_in(uint word) {
+    if (!HALVES_BY_BITS) return unpackHalf2x16(word);
+    uvec2 bits = uvec2(word, word >> 16), size = bits & 0x7fffu;
+    uvec2 rebias = (uvec2(greaterThanEqual(size, uvec2(0x7c00u))) + 1u) * (112u << 23);
+    vec2 normal = uintBitsToFloat((size << 13) + rebias), subnormal = vec2(size) * exp2(-24.0);
+    vec2 value = mix(normal, subnormal, lessThan(size, uvec2(0x400u)));
+    return uintBitsToFloat(floatBitsToUint(value) + (bits >> 15 << 31));
+}
+
 float float_in(int encoding, uint word, int i) {
-    if (encoding == F16) return unpackHalf2x16(word >> (16 * (i & 1))).x;
+    if (encoding == F16) return halves_in(word >> (16 * (i & 1))).x;
     if (encoding == BF16) return uintBitsToFloat(word >> (16 * (i & 1)) << 16);
     return holds_floats(encoding) ? uintBitsToFloat(word) : float(int_in(encoding, word, i));
 }
@@ -68,14 +80,14 @@ float round_mantissa(float x, int dropped) {
     return is_nan(x) ? NAN : uintBitsToFloat(bits >> dropped << dropped);
 }
 
-// packHalf2x16 rounds and overflows as the driver likes, so it gets only exact values.
+// packHalf2x16 rounds and overflows as the driver likes, so the bits are made here.
 uint half_bits(float x) {
     uint sign = floatBitsToUint(x) >> 16 & 0x8000u;
     float size = round_mantissa(abs(x), 13);
     if (is_nan(x)) return 0x7e00u;
     if (size > 65504.0) return sign | 0x7c00u;
     if (size < 6.103515625e-5) return sign | uint(roundEven(abs(x) * 16777216.0));
-    return sign | packHalf2x16(vec2(size, 0.0));
+    return sign | (floatBitsToUint(size) >> 13) - (112u << 10);
 }
 
 // The first failure of a run is kept for the host. The codes match status.py.

@@ -20,7 +20,7 @@ uvec4 load_a(int at, int ahead) {
 
 vec4 unpack_a(uvec4 loaded) {
     if (a_encoding == F32) return uintBitsToFloat(loaded);
-    if (a_encoding == F16) return vec4(unpackHalf2x16(loaded.x), unpackHalf2x16(loaded.y));
+    if (a_encoding == F16) return vec4(halves_in(loaded.x), halves_in(loaded.y));
     return uintBitsToFloat(loaded.xxyy << uvec4(16, 0, 16, 0) & 0xffff0000u);
 }
 

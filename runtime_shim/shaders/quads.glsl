@@ -1,7 +1,7 @@
 // Four neighbouring floats in one load or store. They must start on a multiple of four.
 
 vec4 four_halves(int encoding, uvec2 words) {
-    if (encoding == F16) return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    if (encoding == F16) return vec4(halves_in(words.x), halves_in(words.y));
     return uintBitsToFloat(uvec4(words << 16, words & 0xffff0000u).xzyw);
 }
 

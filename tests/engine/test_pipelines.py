@@ -4,6 +4,7 @@ import dataclasses
 from array import array
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from serialization import DeviceError
 from tests.harness import Function, check, load
 
 FULL_SUBGROUPS, CAPABILITY, STORAGE_16, ATOMICS = 2, 17, 4433, range(227, 243)
+EXTENDED, PACK, UNPACK = 12, 58, 62
 
 
 @pytest.mark.parametrize(
@@ -98,3 +100,22 @@ def test_an_avoided_variant_is_not_chosen_even_if_it_was_tuned():
     assert problem.choose(avoiding, tuned=usual).name != usual
     with pytest.raises(DeviceError, match="every matrix-product kernel"):
         problem.choose(dataclasses.replace(limits, avoided=frozenset(VARIANTS)))
+
+
+@pytest.mark.parametrize("features", ["float16", ""])
+def test_every_half_is_converted_both_ways(features, tmp_path, monkeypatch):
+    """A CPU driver without float16 gets no built-in conversion: Mesa 22's fails on aarch64."""
+    modules = spy(monkeypatch, "VkShaderModuleCreateInfo")
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    halves = torch.cat([halves, halves[:1], halves])  # Each is in both halves of a word.
+    inputs = halves, halves.float()
+    check(Function(lambda x, y: (x.float(), y.half())), inputs, tmp_path / "m.pte", devices=[])
+    with load(tmp_path / "m.pte", f"features={features},max_groups=4003") as program:
+        for got, want in zip(program.run(*inputs), inputs[::-1], strict=True):
+            np.testing.assert_array_equal(got, want.numpy(), strict=True)
+            assert (np.signbit(got) == want.signbit().numpy())[~np.isnan(got)].all()
+    device = open_device()
+    if device.info.kind == "software":
+        code = (item for module in modules for item in instructions(module["pCode"]))
+        used = {operands[3] for opcode, operands in code if opcode == EXTENDED}
+        assert used & {PACK, UNPACK} == ({UNPACK} if features in device.limits.features else set())
