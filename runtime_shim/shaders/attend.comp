@@ -2,8 +2,8 @@
 // Attention of a few rows, as in decoding, where reading the keys and values is all the cost.
 //
 // A workgroup takes ROWS rows. Its threads form teams of WIDTH, which lie across a head and hold HELD
-// vectors of it each, and a team takes KEYS keys in a step. Each team keeps its own online softmax, and
-// they are joined at the end.
+// vectors of it each, and a team takes KEYS neighbouring keys in a step, or rests if there are none
+// left. Each team keeps its own online softmax, and they are joined at the end.
 #include "attention.glsl"
 
 layout(local_size_x = 64) in;
@@ -16,7 +16,8 @@ const int TEAMS = 64 / WIDTH, STEP = TEAMS * KEYS;
 // To finish scores and results, a thread looks after one row, as one of its CREW.
 const int SEATS = ROWS > 4 ? 8 : ROWS > 2 ? 4 : ROWS, CREW = 64 / SEATS;
 
-// The threads' shares of each score, padded against bank conflicts. At the end, their sums.
+// The threads' shares of each score. At the end, their sums. Against bank conflicts, the shares are
+// padded, and the slots of the teams' keys interleave.
 const int SHARES = STEP * ROWS * (WIDTH + 1), SUMS = 64 * ROWS * HELD * 4;
 shared float shares[SHARES > SUMS ? SHARES : SUMS];
 shared float scores[STEP * ROWS];
@@ -28,7 +29,7 @@ int team, member, seat, hand;
 
 void multiply_keys(int key_at, int start, int end) {
     [[unroll]] for (int k = 0; k < KEYS; k++) {
-        int slot = k * TEAMS + team, at = key_at + min(start + slot, end - 1) * key_stride;
+        int slot = k * TEAMS + team, at = key_at + min(start + k, end - 1) * key_stride;
         vec4 held[HELD];
         [[unroll]] for (int h = 0; h < HELD; h++) held[h] = key_quad(at, member + h * WIDTH);
         [[unroll]] for (int r = 0; r < ROWS; r++) {
@@ -44,7 +45,7 @@ void finish_scores(int start, ivec2 range, int bias_at) {
         int at = slot * ROWS + seat;
         float product = 0.0;
         [[unroll]] for (int m = 0; m < WIDTH; m++) product += shares[at * (WIDTH + 1) + m];
-        scores[at] = score_of(product, start + slot, range, bias_at);
+        scores[at] = score_of(product, start + slot % TEAMS * KEYS + slot / TEAMS, range, bias_at);
     }
 }
 
@@ -61,7 +62,7 @@ void add_values(int value_at, int start, int end) {
         [[unroll]] for (int h = 0; h < HELD; h++) sums[r * HELD + h] *= fade;
     }
     [[unroll]] for (int k = 0; k < KEYS; k++) {
-        int key = start + k * TEAMS + team, at = value_at + min(key, end - 1) * value_stride;
+        int key = start + k, at = value_at + min(key, end - 1) * value_stride;
         vec4 held[HELD];
         [[unroll]] for (int h = 0; h < HELD; h++) {
             held[h] = mix(vec4(0.0), value_quad(at, member + h * WIDTH), bvec4(key < end));
@@ -134,11 +135,12 @@ void main() {
     ivec4 at = tensors_at(first_row), own = modifiers_at(min(first_row + seat, last_row));
     ivec2 own_range = range_at(own);
     for (int start = range.x; start < range.y; start += STEP) {
-        multiply_keys(at.z, start, range.y);
+        int own_start = start + team * KEYS;
+        if (own_start < range.y) multiply_keys(at.z, own_start, range.y);
         barrier();
         finish_scores(start, own_range, own.x);
         barrier();
-        add_values(at.w, start, range.y);
+        if (own_start < range.y) add_values(at.w, own_start, range.y);
     }
     join_teams();
 }

@@ -69,6 +69,16 @@ class Masked(nn.Module):
         return (x * mask).unflatten(1, (-1, 2)).amax(-1)
 
 
+class Window(nn.Module):
+    """Attention with a range of keys, a bias, capped scores and a sink."""
+
+    def forward(self, x):
+        seen = torch.ones(7, 7, dtype=torch.bool).tril().triu(-2)
+        scores = 2 * torch.tanh(x @ x.mT / 2) + x[:, :, None, :, 0]
+        scores = torch.cat([scores.masked_fill(~seen, -torch.inf), x[..., :1]], -1)
+        return scores.softmax(-1)[..., :-1] @ x
+
+
 def record(path, steps):
     """`steps` are (method, eager model, inputs), run in order."""
     calls = [
@@ -101,6 +111,7 @@ def write(folder):
     shapes = ({1: Dim("length", min=2, max=9)},)
     sample("encoder", Encoder(), *ids, dynamic_shapes=shapes, weights=folder / "encoder.ptd")
     sample("warp", Warp(), torch.randn(1, 2, 3, 2, 4))
+    sample("window", Window(), torch.randn(1, 2, 7, 4))
     sample("cpu", PartlyOnCpu(), torch.randn(2, 5))
     sample("cpu-apart", PartlyOnCpu(), torch.randn(2, 5), weights=folder / "cpu-apart.ptd")
     for kind in ("int8", "int4"):

@@ -12,10 +12,12 @@ def _softmax(x: np.ndarray) -> np.ndarray:
     return np.asarray(powers / powers.sum(-1, keepdims=True))
 
 
-def softmax(e: Exercise, rows: int, length: int, dtype: DTypeLike = np.float32) -> None:
+def softmax(
+    e: Exercise, rows: int, length: int, dtype: DTypeLike = np.float32, axis: int = 1
+) -> None:
     x = e.input(e.floats(rows, length, dtype=dtype, scale=2))
-    y = e.call("aten._softmax.default", x, -1, False, shape=(rows, length), dtype=dtype)
-    e.expect(y, lambda: _softmax(x.exact))
+    y = e.call("aten._softmax.default", x, axis, False, shape=(rows, length), dtype=dtype)
+    e.expect(y, lambda: _softmax(x.exact.swapaxes(axis, 1)).swapaxes(axis, 1))
 
 
 def layer_norm(e: Exercise, rows: int, length: int) -> None:
@@ -112,6 +114,25 @@ def attention(
         return _attended(
             query, key, value, bias.exact if bias else _up_to(np.arange(length), length)
         )
+
+    e.expect(y, answer)
+
+
+def windowed_attention(e: Exercise, heads: int, length: int, keys: int, depth: int) -> None:
+    """With capped scores, a sink for each head, and some keys at minus infinity."""
+    query, key, value = _heads(e, heads, length, keys, depth, np.float32)
+    slots, cap = np.arange(keys), 2.0
+    ends = np.arange(keys - length, keys, dtype=np.int32)[:, None]
+    first, last, sink = e.input(ends - keys // 2), e.input(ends), e.input(e.floats(heads, 1, 1))
+    bias = e.input(np.where(slots % 7, e.floats(keys), -np.inf).astype(np.float32))
+    arguments = query, key, value, bias, 1.0, first, last, sink, cap
+    y = e.call("attention.default", *arguments, shape=query.array.shape)
+
+    def answer() -> np.ndarray:
+        scores = cap * np.tanh(query.exact @ key.exact.repeat(2, 1).swapaxes(2, 3) / cap)
+        powers = np.exp(scores + bias.exact) * ((slots >= first.array) & (slots <= last.array))
+        weights = powers / (powers.sum(-1, keepdims=True) + np.exp(sink.exact))
+        return np.asarray(weights @ value.exact.repeat(2, 1))
 
     e.expect(y, answer)
 
