@@ -196,7 +196,7 @@ _OTHERS: list[tuple[Any, ...]] = [
         Trait.SUMS,
     ),
     ("et_vk.linear_q8csw et_vk.linear_q8ta_q8csw et_vk.linear_dq8ca_q4gsw", Trait.SUMS),
-    ("et_vk.conv2d_gemm addbmm baddbmm einsum nansum", Trait.SUMS),
+    ("et_vk.conv2d_gemm addbmm baddbmm einsum nansum vkpte.routed_linear", Trait.SUMS),
 ]
 
 

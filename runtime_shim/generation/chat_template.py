@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,13 +39,24 @@ class ChatTemplate:
         self._worker: _Worker | None = None
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], limit: int = MAX_PROMPT_CHARACTERS
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        limit: int = MAX_PROMPT_CHARACTERS,
+        variables: Mapping[str, Any] = {},
     ) -> str:
-        """The prompt, of at most `limit` characters."""
+        """The prompt, of at most `limit` characters. `variables` are the caller's own."""
+        if not isinstance(variables, Mapping) or "messages" in variables:
+            raise InputError("template variables must be a dict, and none may be named 'messages'")
+        for name, value in variables.items():
+            if value is not None and str(name) not in self._source:
+                warnings.warn(f"{self._label} makes no use of {name!r}", stacklevel=1)
         try:
-            request = json.dumps([self._source, {**self._variables, "messages": messages}, limit])
+            given = {**self._variables, **variables, "messages": messages}
+            request = json.dumps([self._source, given, limit])
         except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"a message may hold only what JSON can: {error}") from None
+            raise InputError(
+                f"a message or a template variable may hold only what JSON can: {error}"
+            ) from None
         started = time.monotonic()
         match self._ask(request):
             case ["text", text]:

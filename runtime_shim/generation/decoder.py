@@ -1,5 +1,6 @@
 """Feeds tokens to a program's cached method, and remembers which ones the cache holds."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from serialization import FormatError, InputError
 from serialization.extras.generation import METHOD, SETTINGS, Settings
 
 # Each input length needs its own plan, and a delegate caches eight plans. So inputs are padded to
-# the next of these lengths, or to the model's largest.
+# the next of these lengths, or to the model's largest. Those that cannot be go in powers of two.
 _LENGTHS = (1, 8, 16, 32, 48, 64, 96)
 
 
@@ -18,17 +19,20 @@ class Decoder:
         if METHOD not in program.methods or SETTINGS not in program.objects:
             raise InputError(
                 f"{origin} has no key-value cache to generate with; make it with `vkpte export` "
-                "from a Llama, Qwen or GPT-2 model, with no option that sets input shapes"
+                "from a language model, with no option that sets input shapes"
             )
         self.settings = Settings.from_bytes(program.objects[SETTINGS], origin)
-        signature = program.methods[METHOD]
+        self._rules, signature = self.settings.cache, program.methods[METHOD]
+        lengths = [(1,)] if self._rules.plain_length else []
         match [spec.shape for spec in (*signature.inputs, *signature.outputs)]:
-            case [(1, int(chunk)), (_,), (1, int(vocabulary))] if chunk > 0:
+            case [(1, int(chunk)), (_,), *rest, (1, int(vocabulary))] if chunk and rest == lengths:
                 self._chunk, self.vocabulary = chunk, vocabulary
             case _:
                 raise FormatError(f"{origin}: {METHOD!r} does not map ids and positions to logits")
         self._program = program
         self._held: list[int] = []
+        self._furthest = 0
+        """The most tokens that the cache has held since it was last empty."""
 
     def rewind(self, tokens: Sequence[int]) -> int:
         """Keep what the cache shares with the start of `tokens`, and say how much that is.
@@ -36,19 +40,45 @@ class Decoder:
         The last token is never kept, because its logits are wanted. Stale entries need no
         clearing: a query sees only the positions up to its own.
         """
-        pairs = enumerate(zip(self._held, tokens[:-1], strict=False))
-        shared = next((at for at, (old, new) in pairs if old != new), None)
-        del self._held[max(len(tokens) - 1, 0) if shared is None else shared :]
-        return len(self._held)
+        pairs = zip(self._held, tokens[:-1], strict=False)
+        kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        rules, lengths = self._rules, sorted((self._furthest, len(tokens)))
+        if rules.rewind is not None and self._furthest - kept > rules.rewind:
+            kept = 0
+        if rules.plain_length and lengths[1] > rules.plain_length:
+            kept *= rules.switches and lengths[0] > rules.plain_length
+        del self._held[kept:]
+        return kept
 
     def feed(self, tokens: Sequence[int]) -> np.ndarray:
         """Append one or more tokens, and return the logits for the one after them."""
-        for start in range(0, len(tokens), self._chunk):
-            part = tokens[start : start + self._chunk]
-            length = next((n for n in _LENGTHS if len(part) <= n < self._chunk), self._chunk)
-            # Padding repeats the last token in its own position, which changes no result.
-            order = np.minimum(np.arange(length), len(part) - 1)
-            ids, positions = np.array([part], np.int64)[:, order], order + len(self._held)
-            (logits,) = self._program.run(ids, positions, method=METHOD)
-            self._held += part
+        rules, held = self._rules, self._held
+        total = len(held) + len(tokens)
+        if rules.switches and len(held) <= (rules.plain_length or 0) < total:
+            tokens = [*held, *tokens]
+            held.clear()
+        if not held:
+            self._furthest = 0
+        lengths = [np.array([total])] if rules.plain_length else []
+        while tokens:
+            order = self._order(len(tokens))
+            part, tokens = tokens[: order[-1] + 1], tokens[order[-1] + 1 :]
+            ids, positions = np.array([part], np.int64)[:, order], order + len(held)
+            try:
+                (logits,) = self._program.run(ids, positions, *lengths, method=METHOD)
+            except BaseException:
+                if rules.rewind is not None:
+                    held.clear()  # An interrupt may have come after the state moved on.
+                raise
+            held += part
+            self._furthest = max(self._furthest, len(held))
         return logits[0]
+
+    def _order(self, waiting: int) -> np.ndarray:
+        """Which of the waiting tokens the next call gets."""
+        count = min(waiting, self._chunk)
+        if not self._rules.pads:
+            return np.arange(1 << count.bit_length() - 1)
+        length = next((n for n in _LENGTHS if count <= n < self._chunk), self._chunk)
+        # Padding repeats the last token in its own position, which changes no result.
+        return np.minimum(np.arange(length), count - 1)

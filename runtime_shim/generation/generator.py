@@ -2,37 +2,25 @@
 
 import os
 import threading
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
+from typing import Any
+
+import numpy as np
 
 from runtime_shim.generation.decoder import Decoder
-from runtime_shim.generation.sampling import Sampler, check_sampling
-from runtime_shim.generation.stream import TextStream, ends_a_stop_string
-from runtime_shim.generation.text import Codec, Messages
+from runtime_shim.generation.messages import Messages
+from runtime_shim.generation.reply import Completion, Reply, Request
+from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
+from runtime_shim.generation.text import Codec
 from runtime_shim.program import load
 from serialization import InputError
 from serialization.model import Source
 
+__all__ = ["MAX_TOKENS", "Completion", "Generator"]
+
 MAX_TOKENS = 256
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    tokens: list[int]
-    """The new ids, with the stop token if one came."""
-    stop: str
-    """Why it ended: "end" (a stop token), "max_tokens" or "context" (the cache is full); or, if
-    the model's settings have them, "stop_string" or "max_time"."""
-    prompt_tokens: int
-    cached_tokens: int
-    """How many of the prompt's tokens the cache already held."""
-    prefill_seconds: float
-    """The time until the first new token. In the first call, it includes loading the weights."""
-    decode_seconds: float
-    """The time from the first new token to the last."""
 
 
 class Generator:
@@ -61,7 +49,8 @@ class Generator:
             max_submit_ms=max_submit_ms,
         )
         self._origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._last_request: Request | None = None
         try:
             self._decoder = Decoder(self.program, self._origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self._origin)
@@ -89,30 +78,86 @@ class Generator:
         top_p: float | None = None,
         seed: int | None = None,
         on_text: Callable[[str], object] | None = None,
+        stop: str | Sequence[str] = (),
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Completion:
         """Answer a user's message, or a conversation of {"role": ..., "content": ...} dicts.
 
         Args:
             raw: continue the string as it is. A model with no chat template always does.
-            temperature: 0 is greedy. This and `top_p` default to the model's own settings.
+            temperature: 0 is greedy. This, `top_p`, `top_k`, `min_p` and `repetition_penalty`
+                default to the model's own settings.
             seed: makes sampling repeatable.
             on_text: called with each piece of text as soon as it is known.
+            stop: the reply ends before the first of these strings.
+            logits_processor: called with the ids so far and the next one's logits, after the
+                penalties and before sampling. It changes them in place, or returns others.
+            chat_template_kwargs: the template's own variables, such as `tools`.
+        """
+        with self._lock:
+            reply = self.stream(
+                prompt,
+                raw=raw,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                top_p=top_p,
+                seed=seed,
+                stop=stop,
+                top_k=top_k,
+                min_p=min_p,
+                repetition_penalty=repetition_penalty,
+                logits_processor=logits_processor,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for piece in reply:
+                if on_text:
+                    on_text(piece)
+        assert reply.completion
+        return reply.completion
+
+    def stream(
+        self,
+        prompt: str | Messages,
+        *,
+        raw: bool = False,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Reply:
+        """Like `generate`, as an iterator over the text. Bad input is refused at once.
+
+        It may be dropped at any point. Other calls may come between its pieces, at the cost of
+        computing its text again.
         """
         if not isinstance(max_tokens, Integral) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}; give a positive whole number")
-        check_sampling(temperature, top_p, seed)
+        others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
+        check_sampling(temperature, top_p, seed, **others)
+        stops = [stop] if isinstance(stop, str) else stop
+        if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+            raise InputError(f"stop is {stop!r}; give a string or a list of them, with none empty")
+        if logits_processor is not None and not callable(logits_processor):
+            raise InputError("the logits_processor must be a function of the ids and the logits")
         with self._lock:
-            if isinstance(prompt, str) and (raw or not self._codec.has_template):
-                ids = before = self._codec.encode(prompt)
-            elif raw:
-                raise InputError(f"a raw prompt must be a string, not a {type(prompt).__name__}")
-            else:
-                turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                ids, before = self._codec.encode_chat(turns), []
-            self._check(ids)
-            sampler = Sampler(self._decoder.settings, temperature, top_p, seed, ids, max_tokens)
-            stream = TextStream(self._codec.tokenizer, before)
-            return self._continue(ids, max_tokens, sampler, stream, on_text)
+            ids, before = self._encode(prompt, raw, chat_template_kwargs)
+        self._check(ids)
+        settings = self._decoder.settings
+        sampler = Sampler(
+            settings, temperature, top_p, seed, ids, max_tokens, logits_processor, **others
+        )
+        request = Request(ids, before, max_tokens, stops, sampler)
+        return Reply(request, partial(self._predict, request), settings, self._codec.tokenizer)
 
     def close(self) -> None:
         self._codec.close()
@@ -123,6 +168,19 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _encode(
+        self, prompt: str | Messages, raw: bool, variables: Mapping[str, Any] | None
+    ) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and those of them whose text the reply continues."""
+        if isinstance(prompt, str) and (raw or not self._codec.has_template):
+            if variables:
+                raise InputError("template variables need a chat template, and no raw prompt")
+            return (ids := self._codec.encode(prompt)), ids
+        if raw:
+            raise InputError(f"a raw prompt must be a string, not a {type(prompt).__name__}")
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._codec.encode_chat(turns, variables or {}), []
 
     def _check(self, ids: list[int]) -> None:
         if not ids:
@@ -138,51 +196,11 @@ class Generator:
                 f"{self._decoder.vocabulary} tokens; export it with its own tokenizer"
             )
 
-    def _continue(
-        self,
-        prompt: list[int],
-        max_tokens: int,
-        sampler: Sampler,
-        stream: TextStream,
-        on_text: Callable[[str], object] | None,
-    ) -> Completion:
-        decoder, settings, pieces = self._decoder, self._decoder.settings, []
-
-        def emit(piece: str) -> None:
-            pieces.append(piece)
-            if piece and on_text:
-                on_text(piece)
-
-        started = time.perf_counter()
-        cached = decoder.rewind(prompt)
-        history, stop = list(prompt), ""
-        logits = decoder.feed(prompt[cached:])
-        prefilled = time.perf_counter()
-        while not stop:
-            history.append(token := sampler.choose(logits, history))
-            if token in settings.stop_tokens:
-                stop = "end"
-                break
-            emit(stream.push(token))
-            if ends_a_stop_string(self._codec.tokenizer, history, settings.stop_strings):
-                stop = "stop_string"
-            elif len(history) - len(prompt) == max_tokens:
-                stop = "max_tokens"
-            elif len(history) > self.context:
-                stop = "context"
-            elif (
-                settings.max_time is not None and time.perf_counter() - started > settings.max_time
-            ):
-                stop = "max_time"
-            else:
-                logits = decoder.feed([token])
-        emit(stream.flush())
-        return Completion(
-            text="".join(pieces),
-            tokens=history[len(prompt) :],
-            stop=stop,
-            prompt_tokens=len(prompt),
-            cached_tokens=cached,
-            prefill_seconds=prefilled - started,
-            decode_seconds=time.perf_counter() - prefilled,
-        )
+    def _predict(self, request: Request, ids: Sequence[int]) -> tuple[np.ndarray, int]:
+        with self._lock:
+            follows = self._last_request is request
+            self._last_request = None
+            cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
+            logits = self._decoder.feed(ids[cached:])
+            self._last_request = request
+            return logits, cached

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,20 +13,41 @@ from runtime_shim.generation.truncation import candidates
 from serialization import InputError, VkpteError
 from serialization.extras.generation import Settings
 
+LogitsProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray | None]
+"""Gets the ids so far and the next one's logits. It changes those in place, or returns others."""
 
-def check_sampling(temperature: Any, top_p: Any, seed: Any) -> None:
-    if temperature is not None and not (
-        isinstance(temperature, Real) and 0 <= float(temperature) < math.inf
-    ):
-        raise InputError(f"the temperature is {temperature!r}; give a number from 0 up")
-    if top_p is not None and not (isinstance(top_p, Real) and 0 < float(top_p) <= 1):
-        raise InputError(f"top-p is {top_p!r}; give a number above 0, and at most 1")
-    if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
-        raise InputError(f"the seed is {seed!r}; give a whole number from 0 up")
+# Each option's name in a message, its type, its range, and that range in words.
+_OPTIONS: dict[str, tuple[str, type, Callable[[Any], bool], str]] = {
+    "temperature": ("the temperature", Real, lambda v: 0 <= v < math.inf, "a number from 0 up"),
+    "top_p": ("top-p", Real, lambda v: 0 < v <= 1, "a number above 0, and at most 1"),
+    "seed": ("the seed", Integral, lambda v: v >= 0, "a whole number from 0 up"),
+    "top_k": ("top-k", Integral, lambda v: v >= 0, "a whole number, or 0 for no limit"),
+    "min_p": ("min-p", Real, lambda v: 0 <= v <= 1, "a number from 0 to 1"),
+    "repetition_penalty": (
+        "the repetition penalty",
+        Real,
+        lambda v: 0 < v < math.inf,
+        "a number above 0; 1 is none",
+    ),
+}
+
+
+def check_sampling(temperature: Any, top_p: Any, seed: Any, **others: Any) -> dict[str, Any]:
+    """The options that were given, as Python's own numbers."""
+    given = {"temperature": temperature, "top_p": top_p, "seed": seed, **others}
+    checked = {}
+    for name, value in given.items():
+        label, kind, allows, wanted = _OPTIONS[name]
+        if value is None:
+            continue
+        if not (isinstance(value, kind) and allows(value)):
+            raise InputError(f"{label} is {value!r}; give {wanted}")
+        checked[name] = (int if kind is Integral else float)(cast(Any, value))
+    return checked
 
 
 class Sampler:
-    """Chooses the tokens of one reply. An argument that is None takes the model's own setting."""
+    """Chooses the tokens of one reply. An option that is None takes the model's own setting."""
 
     def __init__(
         self,
@@ -36,15 +57,14 @@ class Sampler:
         seed: Any,
         prompt: Sequence[int] = (),
         max_tokens: int = 0,
+        logits_processor: LogitsProcessor | None = None,
+        **others: Any,
     ) -> None:
-        check_sampling(temperature, top_p, seed)
-        self._settings = dataclasses.replace(
-            settings,
-            temperature=float(settings.temperature if temperature is None else temperature),
-            top_p=float(settings.top_p if top_p is None else top_p),
-        )
-        self._penalties = Penalties(settings, prompt, max_tokens)
-        self._random = np.random.default_rng(None if seed is None else int(seed))
+        options = check_sampling(temperature, top_p, seed, **others)
+        self._random = np.random.default_rng(options.pop("seed", None))
+        self._settings = dataclasses.replace(settings, **options)
+        self._penalties = Penalties(self._settings, prompt, max_tokens)
+        self._processor = logits_processor
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
         """The next token. This may overwrite `logits`."""
@@ -69,6 +89,19 @@ class Sampler:
                     f"the model's generation settings leave no token to follow these "
                     f"{len(history)}; export it with a less strict generation config"
                 )
+            if self._processor:
+                logits = _processed(self._processor, logits, history)
+                best = logits.argmax()
             if self._settings.temperature:
                 return candidates(logits, self._settings)
         return np.array([best]), np.ones(1)
+
+
+def _processed(processor: LogitsProcessor, logits: np.ndarray, ids: Sequence[int]) -> np.ndarray:
+    returned = processor(tuple(ids), logits)
+    result = logits if returned is None else np.array(returned, np.float32)
+    if result.shape != logits.shape:
+        raise InputError(f"the logits_processor gave the shape {result.shape}, not {logits.shape}")
+    if not math.isfinite(largest := result.max()):
+        raise InputError(f"the logits_processor left {largest} as the largest logit")
+    return result

@@ -53,6 +53,30 @@ class TextStream:
         self._echo = text if text.endswith("\ufffd") else ""
 
 
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self._held = strings, ""
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        text = "" if self.stopped else self._held + piece
+        if found := [at for string in self._strings if (at := text.find(string)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) if self._may_follow(text[at:]))
+        self._held = text[(start := next(starts, len(text))) :]
+        return text[:start]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+    def _may_follow(self, start: str) -> bool:
+        return any(string.startswith(start) for string in self._strings)
+
+
 def ends_a_stop_string(tokenizer: Tokenizer, ids: Sequence[int], strings: Sequence[str]) -> bool:
     """Whether the last token completes a stop string.
 

@@ -1,17 +1,17 @@
 """From prompts to token ids."""
 
+import contextlib
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from runtime_shim.generation.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
-from serialization import FormatError, InputError
+from runtime_shim.generation.messages import Messages, check_messages, size_of, texts_of, with_texts
+from serialization import FormatError, InputError, VkpteError
 from serialization.extras.generation import CHAT_TEMPLATE, TOKENIZER, Settings
-
-Messages = Sequence[Mapping[str, str]]
 
 # Tokenising takes hundreds of bytes for each character, so a prompt that cannot fit is refused
 # before that. Real text has about four characters in a token.
@@ -44,25 +44,21 @@ class Codec:
         self._check_length(len(text))
         return list(self.tokenizer.encode(_checked(text)).ids)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
         """Only the template can write special tokens. One spelled out in a message stays text."""
         if not self.has_template:
             raise InputError(f"{self._origin} has no chat template; give the prompt as a string")
-        if not isinstance(messages, Sequence) or not messages or not all(map(_is_turn, messages)):
-            raise InputError("give a string, or a list of dicts with a 'role' and a 'content' text")
-        self._check_length(length := _length_of(messages))
+        check_messages(messages)
+        self._check_length(length := size_of(messages))
         added = self.tokenizer.get_added_tokens_decoder().values()
         special = "|".join(re.escape(token.content) for token in added if token.special)
         mark = secrets.token_hex(16)
 
         def marked(text: str) -> str:
-            return re.sub(special, rf"{mark}\g<0>{mark}", text) if special else text
+            return re.sub(special, rf"{mark}\g<0>{mark}", _checked(text)) if special else text
 
-        turns = [{**turn, "content": marked(_checked(turn["content"]))} for turn in messages]
-        if self._template is None:
-            source, variables = self._objects[CHAT_TEMPLATE], self._settings.special_tokens
-            self._template = ChatTemplate(source, variables, self._origin)
-        text = self._template.render(turns, self.max_characters + _length_of(turns) - length)
+        turns = [with_texts(turn, marked) for turn in messages]
+        text = self._render(turns, self.max_characters + size_of(turns) - length, variables)
         ids: list[int] = []
         try:
             for index, part in enumerate(_checked(text).split(mark)):
@@ -76,6 +72,20 @@ class Codec:
         if self._template:
             self._template.close()
 
+    def _render(self, turns: Messages, limit: int, variables: Mapping[str, Any]) -> str:
+        """A template that knows only plain text gets each message's parts joined."""
+        if self._template is None:
+            source, special = self._objects[CHAT_TEMPLATE], self._settings.special_tokens
+            self._template = ChatTemplate(source, special, self._origin)
+        if in_parts := [turn for turn in turns if isinstance(turn.get("content"), list)]:
+            with contextlib.suppress(VkpteError):
+                text = self._template.render(turns, limit, variables)
+                has_all = all(part.strip() in text for turn in in_parts for part in texts_of(turn))
+                if has_all and "'type': 'text'" not in text:
+                    return text
+            turns = [{**t, "content": "".join(texts_of(t))} if t in in_parts else t for t in turns]
+        return self._template.render(turns, limit, variables)
+
     def _check_length(self, characters: int) -> None:
         if characters > self.max_characters:
             raise InputError(
@@ -83,16 +93,6 @@ class Codec:
                 f"{self._origin} takes, with its context of {self._settings.context} tokens; "
                 "shorten it"
             )
-
-
-def _length_of(messages: Messages) -> int:
-    return sum(len(turn["role"]) + len(turn["content"]) for turn in messages)
-
-
-def _is_turn(turn: Any) -> bool:
-    return isinstance(turn, Mapping) and all(
-        isinstance(turn.get(key), str) for key in ("role", "content")
-    )
 
 
 def _checked(text: str) -> str:

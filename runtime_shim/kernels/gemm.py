@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from runtime_shim.device.features import LANES, STORAGE16
 from runtime_shim.device.limits import Limits
-from runtime_shim.kernels.elementwise import copy_into, copy_of
+from runtime_shim.kernels.elementwise import compute, copy_into, copy_of
 from runtime_shim.kernels.gemm_launches import (
     MAX_SIBLINGS,
     OWN_OPERANDS,
@@ -24,11 +24,16 @@ from runtime_shim.kernels.winograd import launch_winograd
 from runtime_shim.planning.chain import Chain
 from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import F16, F32, Encoding, Tensor
+from runtime_shim.tensor import F16, F32, I32, Encoding, Tensor, iota
 from runtime_shim.weights.packing import PANEL
 from serialization.rounding import round_up
 
 _PLAIN = Form()
+_ROUTED_CUTS = (
+    Cut(dict.fromkeys(("result", "a", "column"), 0)),
+    Cut({"b": 0, "scales": 1, "experts": 0}),
+    Cut({"result": 1, "b": 1, "scales": 2}, PANEL),
+)
 _BINDINGS = 5  # The activations, three weights and the status word.
 
 
@@ -149,6 +154,34 @@ def gemm(
     )
     planner.record(product)
     return result
+
+
+def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: Tensor) -> None:
+    """result[i] = b[routes[i]] @ a[i]. The routes are checked, and scales are [groups, b, columns]."""
+    (experts, columns, length), limits = b.data.shape, planner.limits
+    if length != round_up(a.shape[-1], b.data.storage.encoding.per_word):
+        raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")
+    if not result.count:
+        return
+    if not in_memory_as_floats(a) or a.strides[-1] != 1:
+        a = _dense(planner, a, input_dtype(a, limits))
+    weights = b.data.storage.encoding.name.lower()
+    problem = Problem(a.shape[0], 1, columns, a.shape[-1], weights, False, False, routed=True)
+    operands = {"result": result, "a": a, "b": b.data, "column": routes, "experts": iota(experts)}
+    operands |= {"scales": b.scales} if b.scales else {}
+    product = Product(
+        operands=operands,
+        form=Form(batch_rank=1, routed=True),
+        group=b.group,
+        varies=b.varies,
+        variant=problem.choose(limits),
+        **planner.origin,
+    )
+    for piece in split(planner, operands, _ROUTED_CUTS, limits.max_work // (2 * length)):
+        own = dict(piece)
+        if first := own.pop("experts").offset:
+            own["column"] = compute(planner, "add", I32, own["column"], -first)
+        launch_whole(planner, [own], product)
 
 
 def input_dtype(x: Tensor, limits: Limits) -> Encoding:

@@ -33,6 +33,8 @@ class Form:
     depthwise: bool = False
     window: bool = False
     """Whether `a` is every 3x3 patch of dense images: [1, images, y, x, 3, 3 * channels]."""
+    routed: bool = False
+    """Whether `column` says which of b's batch each of a's takes; see gemm_team.glsl."""
 
 
 def _step(run: int, most: int, product: "Product") -> tuple[int, bool]:
@@ -119,6 +121,12 @@ def launch_whole(
     aligned = all(n % 4 == 0 for n in (a.offset, step, *walked))
     constants: dict[str, Any] = dict(variant.constants(planner.limits, aligned, step, per_word))
 
+    axes = [*batch_axes, *row_axes, *tap_axes, step_axis]
+    if form.routed:
+        constants["ROUTED"] = True
+        scale_stride = piece["scales"].strides[1] if "scales" in piece else 0
+        axes.append((b.shape[0], (b.strides[0], scale_stride)))
+
     # A sum too long for one shader's loops is added up over several dispatches.
     total, budget = tap_count * (run // step), planner.limits.max_loop // 2
     if tail and tap_count * (run % step + 1) > budget:
@@ -136,7 +144,7 @@ def launch_whole(
         planner.launch(
             variant.shader,
             units * variant.threads,
-            [*batch_axes, *row_axes, *tap_axes, step_axis],
+            axes,
             given,
             workgroup=variant.workgroup,
             chain=_chain(product) if final else (),

@@ -74,7 +74,8 @@ class Team(Variant):
         wanted = min(problem.depth // 32, 2 * _THREADS // self.units(problem), self.threads)
         threads = 1 << max(wanted, limits.subgroup_size, 2 * _QUAD).bit_length() - 1
         threads = min(threads, self.threads)
-        return replace(self, threads=threads, parts=self._parts(problem, _TEAM_DEPTH))
+        parts = 1 if problem.routed else self._parts(problem, _TEAM_DEPTH)
+        return replace(self, threads=threads, parts=parts)
 
     def constants(self, limits: Limits, aligned: bool, step: int, per_word: int) -> dict[str, int]:
         together = min(self.threads, limits.subgroup_size) if self.feature else _QUAD
@@ -161,6 +162,8 @@ class Problem:
     depthwise: bool
     window: bool = False
     """Whether it is a 3x3 convolution with a stride of one."""
+    routed: bool = False
+    """Whether an index picks the weights for each of the batch."""
 
     def __str__(self) -> str:
         kind = " depthwise" * self.depthwise + " 3x3" * self.window + " half" * self.halves
@@ -185,6 +188,7 @@ class Problem:
             and variant.name not in limits.avoided
             and may_round[variant.rounds_to]
             and not (self.depthwise and isinstance(variant, Team | Staged))
+            and (not self.routed or (isinstance(variant, Team) and variant.tile == 1))
             and (not isinstance(variant, Winograd) or self._has_room_for_winograd(limits))
         )
 
@@ -202,8 +206,9 @@ class Problem:
         """The forced variant, the tuned one, or the first that suits this class of device."""
         if limits.variant and limits.variant not in VARIANTS:
             raise InputError(f"VKPTE_FORCE names no variant; they are {', '.join(VARIANTS)}")
+        on_gpu = limits.gpu or self.routed
         on_cpu = ["lanes-row", "row"] if self.rows == 1 else ["lanes"]
-        for name in (limits.variant, tuned, *(self._on_gpu() if limits.gpu else on_cpu), *VARIANTS):
+        for name in (limits.variant, tuned, *(self._on_gpu() if on_gpu else on_cpu), *VARIANTS):
             if name in VARIANTS and self._allows(VARIANTS[name], limits):
                 return VARIANTS[name].fitted(self, limits)
         raise DeviceError("`vkpte doctor` found every matrix-product kernel wrong on this device")

@@ -21,15 +21,30 @@ from serialization.rounding import round_up
 _ENCODINGS = {Encoding.I8: Encoding.PACKED_I8, Encoding.U8: Encoding.PACKED_I4}
 
 
-def packed_codes(codes: Tensor, high_nibble_first: bool = False) -> Tensor:
-    """Panels from int8 [columns, k], or from uint8 [columns, k / 2] holding each code plus 8."""
+def packed_codes(codes: Tensor, high_nibble_first: bool = False, stacked: int = 0) -> Tensor:
+    """Panels from int8 [columns, k], or from uint8 [columns, k / 2] holding each code plus 8.
+
+    If it is `stacked` matrices one below the other, the result has an axis for them.
+    """
     weight = stored_weight(codes)
     if weight is None or codes.dtype not in _ENCODINGS:
         raise UnsupportedError("quantised weights must be int8 or uint8 constants")
-    columns, channels = codes.shape
+    (rows, channels), count = codes.shape, stacked or 1
     encoding = _ENCODINGS[codes.dtype]
-    packing = Panels(encoding.numpy, encoding, 1, columns, channels, swap_nibbles=high_nibble_first)
-    return prepacked(weight, packing).select(0, 0)
+    packing = Panels(
+        encoding.numpy, encoding, count, rows // count, channels, swap_nibbles=high_nibble_first
+    )
+    return prepacked(weight, packing) if stacked else prepacked(weight, packing).select(0, 0)
+
+
+def padded_for(planner: Planner, x: Tensor, data: Tensor) -> Tensor:
+    """`x`, with zeros where the codes' rows are longer by more than a word's padding."""
+    depth = data.shape[-1]
+    if not depth - 8 < x.shape[-1] <= depth:
+        raise ValueError(f"{x.shape[-1]} input features meet a weight with {depth}")
+    if round_up(x.shape[-1], data.storage.encoding.per_word) == depth:
+        return x
+    return pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
 
 
 def _by_group(scales: Tensor) -> Tensor:
@@ -45,19 +60,16 @@ def quantised_product(
     bias: Tensor | None,
 ) -> Tensor:
     """Stock files pad the codes' rows and the scales' and bias's columns; those are left out."""
-    columns, depth = data.shape
-    if not depth - 8 < x.shape[-1] <= depth:
-        raise ValueError(f"{x.shape[-1]} input features meet a weight with {depth}")
+    (columns, depth), features = data.shape, x.shape[-1]
+    x = padded_for(planner, x, data)
     columns = min(columns, planner.call.bounds[-1])
     scales = widened(_by_group(scales))
     group = depth if scales.shape[0] == 1 else group
-    scales = scales.narrow(0, 0, -(-x.shape[-1] // group)).narrow(1, 0, columns)
+    scales = scales.narrow(0, 0, -(-features // group)).narrow(1, 0, columns)
     aligned = scales.offset % 4 == scales.strides[0] % 4 == 0 and scales.strides[1] == 1
     if columns % PANEL or not (aligned and in_memory_as_float32(scales)):
         whole = planner.empty((scales.shape[0], round_up(columns, PANEL)), F32)
         scales = copy_into(planner, whole.narrow(1, 0, columns), scales)
-    if round_up(x.shape[-1], data.storage.encoding.per_word) != depth:
-        x = pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
     result = planner.empty((*x.shape[:-1], columns), planner.dtype)
     matrix = Matrix(data.narrow(0, 0, columns), scales, group)
     return gemm(planner, result, x, matrix, bias and bias.narrow(0, 0, columns))

@@ -12,6 +12,10 @@ const int TEAM = THREADS / 4;
 layout(constant_id = 19) const int JOINED = 1;  // How many of a team's quads are in one subgroup.
 layout(constant_id = 20) const int PAIR = 1;    // 1 where a step cannot be halved.
 layout(constant_id = 21) const int PER_WORD = 1;
+// Then `column` names the matrix of b for each of the batch, and a last axis has the matrices' count
+// and their strides in b and in the scales. One that is out of range is left to another dispatch.
+layout(constant_id = 23) const bool ROUTED = false;
+int first_scale = 0;
 const int OWN_STEP = STEP / PAIR;  // A quad's values of k in a step.
 const int QUARTER = (OWN_STEP + 3) / 4;
 
@@ -92,7 +96,7 @@ vec4 int4_products(ivec3 at) {
 
 vec4 scales_at(int k, int column) {
     if (GROUP == 0) return vec4(1.0);
-    return load_scales(column, int(uint(k) / uint(GROUP)) * own_scale_stride);
+    return load_scales(first_scale + column, int(uint(k) / uint(GROUP)) * own_scale_stride);
 }
 
 void add_step(ivec3 at, int column) {
@@ -153,6 +157,13 @@ void main() {
     int panel = choose_sibling(unit % panels);
     int first_row = unit / panels % tiles * TILE, batch_index = unit / panels / tiles;
     ivec4 batch = locate(batch_index, 0, BATCH_RANK);
+    if (ROUTED) {
+        Axis matrices = axes[TAP_AXES + TAP_RANK + 1];
+        int route = column_int(batch_index * column_stride);
+        if (route < 0 || route >= matrices.extent.x) return;
+        batch.z = route * matrices.strides.x;
+        first_scale = route * matrices.strides.y;
+    }
     in_quad = me & 3;
     [[unroll]] for (int r = 0; r < TILE; r++) {
         row_at[r] = row_start(batch, first_row + r).y;

@@ -16,7 +16,21 @@ SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
-_VERSION = 1
+_VERSIONS = 1, 2  # The second has rules for its cache, which no reader may pass over.
+
+
+@dataclass(frozen=True)
+class CacheRules:
+    """What the caller of `decode` must keep to. The defaults are those of plain attention."""
+
+    pads: bool = True
+    """Whether a call may repeat its last token, in the same position."""
+    rewind: int | None = None
+    """How far behind the furthest token a call may start, unless it starts at 0. None is any."""
+    plain_length: int | None = None
+    """Past this many tokens, keys depend on the text's length, which `decode` takes as `length`."""
+    switches: bool = False
+    """Whether they change only once, there, so that the text must then be fed again."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +68,14 @@ class Settings:
     remove_invalid_values: bool = False
     stop_strings: list[str] = field(default_factory=list)
     max_time: float | None = None
+    cache: CacheRules = field(default_factory=CacheRules)
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1).encode()
+        fields = {"version": 2, **dataclasses.asdict(self)}
+        if self.cache == CacheRules():
+            fields["version"] = 1
+            del fields["cache"]
+        return json.dumps(fields, indent=1).encode()
 
     @classmethod
     def from_bytes(cls, content: bytes, origin: str) -> "Settings":
@@ -67,13 +86,13 @@ class Settings:
             raise FormatError(f"{where} is not JSON: {error}") from None
         if not isinstance(found, dict) or "context" not in found:
             raise FormatError(f"{where} has no context length; export the model again")
-        if (version := found.get("version")) != _VERSION:
-            raise UnsupportedError(f"{where} has version {version!r}; this vkpte reads {_VERSION}")
+        if (version := found.get("version")) not in _VERSIONS:
+            raise UnsupportedError(f"{where} has version {version!r}; this vkpte reads 1 and 2")
         known = {name: value for name, value in found.items() if name in _VALID}
         for name, value in known.items():
             if not is_valid(name, value):
                 raise FormatError(f"{where} has an invalid {name}: {value!r:.80}")
-        return cls(**known)
+        return cls(**known | {"cache": CacheRules(**known.get("cache", {}))})
 
 
 def is_valid(name: str, value: Any) -> bool:
@@ -120,7 +139,19 @@ def _optional(check: _Check) -> _Check:
     return lambda v: v is None or check(v)
 
 
+def _is_flag(value: Any) -> bool:
+    return type(value) is bool
+
+
+_RULES: dict[str, _Check] = {
+    "pads": _is_flag,
+    "rewind": _optional(_is_count),
+    "plain_length": _optional(_is_count),
+    "switches": _is_flag,
+}
+
 _VALID: dict[str, _Check] = {
+    "cache": lambda v: isinstance(v, dict) and all(n in _RULES and _RULES[n](v[n]) for n in v),
     "context": lambda v: _is_count(v) and v > 0,
     "stop_tokens": _list_of(_is_count),
     "temperature": _is_number,
@@ -145,7 +176,7 @@ _VALID: dict[str, _Check] = {
     "forced_bos_token_id": _list_of(_is_count),
     "forced_eos_token_id": _list_of(_is_count),
     "exponential_decay_length_penalty": _optional(_pair_of(_is_number, _is_number)),
-    "remove_invalid_values": lambda v: type(v) is bool,
+    "remove_invalid_values": _is_flag,
     "stop_strings": _list_of(lambda v: type(v) is str and v != ""),
     "max_time": _optional(_is_number),
 }

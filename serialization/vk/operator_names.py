@@ -7,6 +7,7 @@ PREFIX = "vkpte."
 
 # Calls that only declare a constant or a buffer.
 PREPACK = "et_vk.prepack.default"
+ROUTED_LINEAR = "vkpte.routed_linear.default"
 BFLOAT16_BITS = "vkpte.bfloat16_bits.default"
 STATE = "vkpte.state.default"
 

@@ -56,7 +56,6 @@ def test_half_precision(tmp_path):
     [
         ({}, 513, "the model has 512 positions"),
         ({}, 0, "at least 4"),
-        ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, 17, "window"),
     ],
 )
 def test_a_context_that_the_model_cannot_fill(changes, context, message, tmp_path):

@@ -111,7 +111,7 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
 def _load(name: str) -> tuple[Any, Any]:
     source = MODELS.get(name, name)
     if checkpoint.causal_config(source) is None:
-        raise InputError(f"{name} is none of {', '.join(checkpoint.ARCHITECTURES)}")
+        raise InputError(f"{name} is not a causal language model")
     if (tokenizer := checkpoint.load_tokenizer(source)) is None:
         raise InputError(f"{name} has no usable tokenizer, and the benchmark includes detokenising")
     model = checkpoint.load_model(source).float()

@@ -16,16 +16,15 @@ from vkpte.pretrained import (
     missing_weights,
 )
 
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "GPT2LMHeadModel")
-
 
 def causal_config(source: str) -> Any:
-    """The model's configuration, or None if it is not one of `ARCHITECTURES`."""
+    """The model's configuration, or None if it is not a causal language model."""
     if os.path.isfile(source) or (source.endswith(".pt2") and not os.path.isdir(source)):
         return None
     with loading(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    return config if set(config.architectures or ()) & set(ARCHITECTURES) else None
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return config if kind and kind.__name__ in (config.architectures or ()) else None
 
 
 def load_model(source: str) -> Any:

@@ -1,25 +1,28 @@
 """`export_causal()`: a transformers model to a file that `vkpte generate` runs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch.export import Dim
 
 import vulkan_backend
 from serialization import InputError
-from serialization.extras.generation import METHOD
+from serialization.extras.generation import METHOD, CacheRules
 from serialization.io.byte_range import StrPath
-from vkpte.causal.checkpoint import ARCHITECTURES
-from vkpte.causal.methods import Decode, Forward
+from vkpte.causal.methods import Decode, Forward, Recipe
 from vkpte.causal.objects import generation_objects
+from vkpte.causal.probing import find_recipe
+from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
 
 CONTEXT = 2048
-_CHUNK = 128
 # `forward` returns a whole vocabulary for each position: 300 MiB at this length, for Qwen.
 _FORWARD_LENGTH = 512
+_FIXED_LENGTH = 128
+_POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"
 
 
 def export_causal(
@@ -41,37 +44,110 @@ def export_causal(
         forward: also export the plain `forward(input_ids, attention_mask)`.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int4"`.
     """
-    if type(model).__name__ not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise InputError(f"a {type(model).__name__} cannot be given a cache; these can: {known}")
-    context = choose_context(model.config, max_context)
-    model = in_float32(model)
-    ids = torch.zeros(1, 2, dtype=torch.int64)
-    chunk = Dim.DYNAMIC(max=min(context, _CHUNK))
-    methods: dict[str, Any] = {METHOD: Decode(model, context).eval()}
-    inputs = {METHOD: {"input_ids": ids, "positions": torch.arange(2)}}
-    shapes = {METHOD: {"input_ids": {1: chunk}, "positions": {0: chunk}}}
-    if forward:
-        length = Dim.DYNAMIC(max=min(context, _FORWARD_LENGTH))
-        methods["forward"] = Forward(model).eval()
-        inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        shapes["forward"] = {name: {1: length} for name in inputs["forward"]}
-    stored, notes = generation_objects(model, tokenizer, context, objects or {})
-    report = vulkan_backend.export(
-        methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options
-    )
-    return dataclasses.replace(report, notes=(*report.notes, *notes))
+    cached = Cached.of(model, max_context)
+    return cached.export(tokenizer, path, forward=forward, objects=objects, **options)
 
 
-def choose_context(config: Any, wanted: int | None) -> int:
-    limit, what = config.max_position_embeddings, "positions"
-    # Within its window, sliding attention is full attention.
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        limit, what = min((limit, what), (config.sliding_window, "tokens in its sliding window"))
+@dataclasses.dataclass(frozen=True)
+class Cached:
+    """A model that is known to work with a cache."""
+
+    model: Any
+    """Its float32 twin."""
+    context: int
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, model: Any, max_context: int | None) -> "Cached":
+        if not isinstance(model, transformers.GenerationMixin):
+            raise InputError(f"a {type(model).__name__} is not a transformers language model")
+        context, twin = choose_context(model, max_context), in_float32(model)
+        recipe = find_recipe(twin, context)
+        if any(hasattr(module, "is_transposed") for module in twin.modules()):
+            # In this form, each token's experts are found without sorting the tokens.
+            twin.set_experts_implementation("batched_mm")
+        return cls(twin, context, recipe)
+
+    @property
+    def decode(self) -> Decode:
+        return Decode(self.model, self.context, self.recipe).eval()
+
+    @property
+    def forward_lengths(self) -> range:
+        """A recurrence is traced step by step, and so for one length."""
+        if any(layer.recurrences for layer in self.recipe.layers):
+            return range(most := min(self.context, _FIXED_LENGTH), most + 1)
+        return range(1, min(self.context, _FORWARD_LENGTH) + 1)
+
+    @property
+    def rules(self) -> CacheRules:
+        recipe, context = self.recipe, self.context
+        rewinds = [0 for layer in recipe.layers if layer.convolutions or layer.recurrences]
+        rewinds += [
+            slots - (layer.window or 0)
+            for layer in recipe.layers
+            if (slots := recipe.slots(layer, context)) < context
+        ]
+        scalings = [s for s in scalings_of(self.model) if s.plain_length < context]
+        return CacheRules(
+            pads=recipe.pads,
+            rewind=min(rewinds, default=None),
+            plain_length=min((scaling.plain_length for scaling in scalings), default=None),
+            switches=any(scaling.kind == "longrope" for scaling in scalings),
+        )
+
+    def export(
+        self,
+        tokenizer: Any,
+        path: StrPath,
+        *,
+        forward: bool = True,
+        objects: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> vulkan_backend.ExportReport:
+        methods: dict[str, Any] = {METHOD: self.decode}
+        ids, along = _tokens(range(1, self.recipe.chunk + 1))
+        inputs = {METHOD: {"input_ids": ids, "positions": torch.arange(ids.shape[1])}}
+        shapes = {METHOD: {"input_ids": along(1), "positions": along(0)}}
+        if self.rules.plain_length:
+            inputs[METHOD]["length"] = vulkan_backend.optional(torch.tensor([2]), 0)
+            shapes[METHOD]["length"] = None
+        if forward:
+            methods["forward"] = Forward(self.model).eval()
+            ids, along = _tokens(self.forward_lengths)
+            inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            shapes["forward"] = {name: along(1) for name in inputs["forward"]}
+        stored, notes = generation_objects(
+            self.model, tokenizer, self.context, self.rules, objects or {}
+        )
+        if self.recipe.chunk == 1:
+            notes.append("this model reads a prompt one token at a time, as slowly as it replies")
+        report = vulkan_backend.export(
+            methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options
+        )
+        return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _tokens(lengths: range) -> tuple[torch.Tensor, Callable[[int], Any]]:
+    """Example ids, and the dynamic shape of an input that has their length on some axis."""
+    if len(lengths) == 1:
+        return torch.zeros(1, lengths[0], dtype=torch.int64), lambda _: None
+    length = Dim.DYNAMIC(max=lengths[-1])
+    return torch.zeros(1, 2, dtype=torch.int64), lambda axis: {axis: length}
+
+
+def choose_context(model: Any, wanted: int | None) -> int:
+    """Dynamic scaling lets a text pass the model's own limit, if that is asked for."""
+    config = model.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+    limit = next((limit for limit in limits if limit and limit > 0), None)
     if wanted is None:
-        return int(min(limit, CONTEXT))
+        return int(min(limit or CONTEXT, CONTEXT))
     if type(wanted) is not int or wanted < 4:
         raise InputError(f"the context is {wanted!r}; give a whole number of at least 4 tokens")
-    if wanted > limit:
-        raise InputError(f"the context is {wanted}, but the model has {limit} {what}; use no more")
+    stretch = min((scaling.factor for scaling in scalings_of(model)), default=1)
+    if limit and wanted > (limit := int(limit * stretch)):
+        raise InputError(
+            f"the context is {wanted}, but the model has {limit} positions; use no more"
+        )
     return wanted

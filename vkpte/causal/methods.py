@@ -1,14 +1,39 @@
 """The modules that become a language model's methods. They share the model's weights."""
 
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 from torch import nn
-from torch.nn import functional
 
-_ATTENTION = "vkpte_cached"
+from serialization import ExportError
+from vkpte.causal.cache import LayerBuffers, LayerLayout, cache_at
+from vkpte.causal.rope import scaled_for
+
+CHUNK = 128
+_CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model is given a cache. `find_recipe` finds it by trying the model."""
+
+    layers: tuple[LayerLayout, ...]
+    attention: str
+    """transformers' name for the model's way to attend."""
+    chunk: int = CHUNK
+    """The most tokens in one call."""
+    pads: bool = True
+    """Whether a call may repeat its last token, in the same position."""
+    rings: bool = False
+    """Whether layers with a window keep only that, and room for a chunk."""
+    needs_mask: bool = False
+    """Whether the model takes the length of its cache from an attention mask."""
+
+    def slots(self, layer: LayerLayout, context: int) -> int:
+        ring = layer.window + self.chunk - 1 if layer.window and self.rings else context
+        return min(ring, context)
 
 
 class Forward(nn.Module):
@@ -19,70 +44,49 @@ class Forward(nn.Module):
         self.model = model
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> dict[str, Any]:
-        result = self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
+        with scaled_for(self.model, torch.ones_like(input_ids[0]).sum()):
+            result = self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
         return {"logits": result.logits}
 
 
 class Decode(nn.Module):
-    """Stores the tokens' keys and values at `positions`, and gives the last token's logits.
+    """Adds the tokens at `positions` to the cache, and gives the last token's logits.
 
-    The model's own cache classes keep their length in state that export cannot follow. Its
-    attention function can be replaced, though, and that is where this cache is written and read.
+    `length` is that of the whole text, for a model whose rotary embedding depends on it.
     """
 
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, recipe: Recipe) -> None:
         super().__init__()
-        config = model.config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        depth = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.model, self.context, self.recipe = model, context, recipe
+        self.cache = nn.ModuleList(
+            LayerBuffers(layer, recipe.slots(layer, context)) for layer in recipe.layers
         )
-        self.model, self.context = model, context
-        layers = range(config.num_hidden_layers)
-        self.cache = nn.ModuleList(_LayerCache((1, heads, context, depth)) for _ in layers)
-        transformers.AttentionInterface.register(_ATTENTION, _attend)
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
-        # In this form, the exporter turns masked attention into its cached kernel.
-        visible = torch.arange(self.context) <= positions.unsqueeze(1)
-        config = self.model.config
-        usual, config._attn_implementation = config._attn_implementation, _ATTENTION
-        try:
-            hidden = self.model.base_model(
-                input_ids=input_ids,
-                position_ids=positions.unsqueeze(0),
-                use_cache=False,
-                vkpte_step=(self.cache, positions, visible),
-            ).last_hidden_state
-        finally:
-            config._attn_implementation = usual
-        return {"logits": self.model.get_output_embeddings()(hidden[:, -1])}
-
-
-class _LayerCache(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        for name in ("key", "value"):
-            # numpy's zeros take no memory until they are written, and export only reads them.
-            self.register_buffer(name, torch.from_numpy(np.zeros(shape, np.float32)))
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, length: torch.Tensor | None = None
+    ) -> dict[str, Any]:
+        model, accepted = self.model, inspect.signature(self.model.forward).parameters
+        arguments = {"input_ids": input_ids, "use_cache": True, "position_ids": positions[None]}
+        arguments |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        if not any(
+            name == "position_ids" or p.kind == p.VAR_KEYWORD for name, p in accepted.items()
+        ):
+            del arguments["position_ids"]
+        if self.recipe.needs_mask:
+            arguments["attention_mask"] = (torch.arange(self.context) <= positions[-1]).long()[None]
+        if length is not None:
+            length = torch.maximum(length[0], positions[-1] + 1)
+        with (
+            cache_at(list(self.cache), positions, self.context) as cache,
+            scaled_for(model, length),
+        ):
+            logits = model(**arguments, **{cache_argument(model): cache}).logits
+        return {"logits": logits[:, -1]}
 
 
-def _attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    _mask: None,
-    *,
-    vkpte_step: tuple[Any, torch.Tensor, torch.Tensor],
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    layers, positions, visible = vkpte_step
-    cache = layers[module.layer_idx]
-    cache.key.index_copy_(2, positions, key)
-    cache.value.index_copy_(2, positions, value)
-    result = functional.scaled_dot_product_attention(
-        query, cache.key, cache.value, visible, scale=scaling, enable_gqa=True
-    )
-    return result.transpose(1, 2), None
+def cache_argument(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    for name in _CACHE_ARGUMENTS:
+        if name in accepted:
+            return name
+    raise ExportError("its forward takes no transformers cache")

@@ -1,23 +1,27 @@
 """The tokenizer, chat template and generation settings, as the objects of a .pte."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from runtime_shim.generation.chat_template import ChatTemplate
 from serialization import VkpteError
-from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER
+from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER, CacheRules, Settings
 from vkpte.causal.settings import read_settings
 
 
 def generation_objects(
-    model: Any, tokenizer: Any, context: int, given: Mapping[str, Any]
+    model: Any, tokenizer: Any, context: int, rules: CacheRules, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The objects, among which those `given` come first, and what the report should say of them."""
     settings, notes = read_settings(model, tokenizer, context)
-    objects: dict[str, Any] = {SETTINGS: settings.to_bytes()}
+    objects: dict[str, Any] = {SETTINGS: dataclasses.replace(settings, cache=rules).to_bytes()}
     if SETTINGS in given:
         notes = []
+        if rules != CacheRules():
+            own = Settings.from_bytes(given[SETTINGS], "objects")
+            given = {**given, SETTINGS: dataclasses.replace(own, cache=rules).to_bytes()}
     if tokenizer is not None:
         objects[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
         template = tokenizer.chat_template

@@ -75,24 +75,32 @@ def _weights(model: Any, prefix: str = "") -> dict[str, Any]:
     return {prefix + name: t for name, t in (*model.named_parameters(), *model.named_buffers())}
 
 
-def for_causal(model: Any, tokenizer: Any, context: int) -> CheckReference:
-    """A prompt and then one token through the cache, and both through `forward`."""
-    count, vocabulary = min(_PROMPT, context), model.config.vocab_size
+def for_causal(
+    model: Any, tokenizer: Any, chunk: int, lengths: range, context: int
+) -> CheckReference:
+    """A prompt and then one token through the cache, and both through `forward`.
+
+    `decode` takes `chunk` tokens at a time, and `forward` takes the `lengths`.
+    """
+    count, vocabulary = min(_PROMPT, context), model.config.get_text_config().vocab_size
     tokens = tokenizer(media.passage(0, count))["input_ids"][:count] if tokenizer else []
     origin, ids = "a sample from its tokenizer", torch.tensor([tokens])
     if len(tokens) < 2 or max(tokens) >= vocabulary:
         random = torch.Generator().manual_seed(0)
         origin, ids = "made-up tokens", torch.randint(vocabulary, (1, count), generator=random)
-    positions = torch.arange(ids.shape[1])
+    prompt, step = torch.arange(ids.shape[1]).tensor_split([-1])
+    feeds = [*prompt.split(chunk), step]
+    labels = [*["the prefill's logits"] * (len(feeds) - 1), "the decode step's logits"]
     calls = [
-        CheckCall(METHOD, [ids[:, :-1], positions[:-1]], "the prefill's logits"),
-        CheckCall(METHOD, [ids[:, -1:], positions[-1:]], "the decode step's logits"),
-        CheckCall("forward", [ids, torch.ones_like(ids)], "forward's logits"),
+        CheckCall(METHOD, [ids[:, positions], positions], label)
+        for positions, label in zip(feeds, labels, strict=True)
     ]
+    whole = ids[:, torch.arange(max(ids.shape[1], lengths[0])) % ids.shape[1]]
+    calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], "forward's logits"))
 
     def answers() -> list[Any]:
-        logits = model(input_ids=ids, use_cache=False).logits
-        return [logits[:, -2], logits[:, -1], logits]
+        logits = model(input_ids=whole, use_cache=False).logits
+        return [*(logits[:, positions[-1]] for positions in feeds), logits]
 
     return CheckReference(origin, calls, answers, _weights(model, "model."), is_causal=True)
 

@@ -15,6 +15,8 @@ from vulkan_backend.quantise.blocks import dequantised_matrix
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.
 _MATRICES = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "__matmul__": 1}
+_NARROW = torch.float16, torch.bfloat16
+_LOOKS = "__get__", "size", "dim", "data_ptr", "t", "transpose"
 # How far rounding can move a weight, as a share of its row's peak: half a step, or for int4 the
 # whole step by which its positive side is short.
 _STEPS = {"int8": 1 / 254, "int4": 1 / 8}
@@ -34,12 +36,10 @@ class Layers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        if name == "layer_norm" and self._widen:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
         # The function and the operator take an embedding and its indices in opposite orders.
         at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
         if at is None or at >= len(args) or args[at].dim() != 2:
-            return func(*args, **kwargs)
+            return _in_float32(name, func, args, kwargs) if self._widen else func(*args, **kwargs)
         weight = args[at]
         rounded = self._rounding.name_of(weight) if self._rounding else None
         if not (rounded or (self._widen and weight.dtype != torch.float32)):
@@ -59,6 +59,17 @@ class Layers(TorchFunctionMode):
         result = torch.cat([func(args[0], change(rows)) for rows in weight.split(step)], -1)
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
         return result if bias is None else result + bias
+
+
+def _in_float32(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """A 16-bit tensor says that it is float32, and is widened for all but views and questions."""
+    if name in _LOOKS:
+        result = func(*args, **kwargs)
+        return torch.float32 if isinstance(result, torch.dtype) and result in _NARROW else result
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.dtype in _NARROW else x, (args, kwargs)
+    )
+    return func(*args, **kwargs)
 
 
 class Rounding:

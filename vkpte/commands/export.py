@@ -111,18 +111,24 @@ def export(
 
         chosen = Options(**options)
         job = None if plain else _load_causal(source, max_context, stored)
+        is_causal = job is not None
         job = job or _load_plain(source, shapes, target)
-        pending = Check(job.reference(), chosen) if check else None
 
     with Staging() as staging:
-        with progress(f"Exporting to {output}"):
-            report = job.write(
-                staging.place(output),
-                weights=weights and staging.place(weights),
-                shard_bytes=shard_size,
-                objects=stored,
-                **options,
-            )
+        places = {"path": staging.place(output), "weights": weights and staging.place(weights)}
+        options |= {**places, "shard_bytes": shard_size, "objects": stored}
+
+        def attempt(job: _Job) -> tuple["Check | None", "ExportReport"]:
+            with progress(f"Exporting to {output}"):
+                return Check(job.reference(), chosen) if check else None, job.write(**options)
+
+        try:
+            pending, report = attempt(job)
+        except ExportError as error:
+            if not is_causal or max_context is not None:
+                raise
+            _note_no_cache(source, error)
+            pending, report = attempt(_load_plain(source, shapes, target))
         del job  # The check frees the model before it loads the file.
         for staged in report.data_files:
             # The shards' names are known only now.
@@ -162,24 +168,31 @@ def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> 
     from vkpte.checking.references import for_causal
     from vkpte.pretrained import loading, trial_load, unused_weights
 
-    if (config := checkpoint.causal_config(source)) is None:
+    if checkpoint.causal_config(source) is None:
         if context is not None:
-            known = ", ".join(checkpoint.ARCHITECTURES)
-            raise InputError(
-                f"--max-context needs a language model, and {source} is none of {known}"
-            )
+            raise InputError(f"--max-context needs a causal language model, and {source} is none")
         return None
-    context = exporter.choose_context(config, context)
     with loading(source):
-        if unused := unused_weights(source, *trial_load(source)):
-            note(unused)
-    model, tokenizer = checkpoint.load_model(source), checkpoint.load_tokenizer(source)
+        unused = unused_weights(source, *trial_load(source))
+    model = checkpoint.load_model(source)
+    try:
+        cached = exporter.Cached.of(model, context)
+    except ExportError as error:
+        if context is not None:
+            raise
+        _note_no_cache(source, error)
+        return None
+    if unused:
+        note(unused)
+    tokenizer = checkpoint.load_tokenizer(source)
     if tokenizer is None and TOKENIZER not in stored:
         note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
-    return _Job(
-        partial(exporter.export_causal, model, tokenizer, max_context=context),
-        partial(for_causal, model, tokenizer, context),
-    )
+    sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
+    return _Job(partial(cached.export, tokenizer), partial(for_causal, model, tokenizer, *sizes))
+
+
+def _note_no_cache(source: str, reason: ExportError) -> None:
+    note(f"{source} gets no cache, so `vkpte generate` cannot run its file: {reason}")
 
 
 def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:

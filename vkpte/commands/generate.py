@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -39,12 +40,30 @@ def generate(
     device: Device = None,
     verify: Verify = True,
     as_json: Json = False,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End a reply before this text. Repeatable.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="Sample from this many tokens; 0 is all.")
+    ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Leave out tokens below this share of the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, tokens that have come are less likely.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="The template's variables, such as tools, as an object."),
+    ] = None,
 ) -> None:
     """Generate text from a prompt, or chat."""
     from runtime_shim.generation import Generator
     from runtime_shim.generation.sampling import check_sampling
 
-    check_sampling(temperature, top_p, seed)
+    others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    sampling = check_sampling(temperature, top_p, seed, **others)
+    variables = _variables(chat_template_kwargs)
     with Generator(
         file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
     ) as generator:
@@ -52,17 +71,19 @@ def generate(
         if system is not None and not is_chat:
             raise InputError("--system needs a model with a chat template, and no --raw")
         settings = Settings.from_bytes(generator.program.objects[SETTINGS], str(file))
-        if top_p is not None and not (settings.temperature if temperature is None else temperature):
-            note("--top-p has no effect on greedy decoding; give a --temperature above 0")
+        if not sampling.get("temperature", settings.temperature):
+            for name in sorted(sampling.keys() & {"top_p", "top_k", "min_p"}):
+                flag = f"--{name.replace('_', '-')}"
+                note(f"{flag} has no effect on greedy decoding; give a --temperature above 0")
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
             generator.program.prepack(METHOD, progress=advance)
         complete = partial(
             generator.generate,
             raw=raw,
             max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
+            stop=stop or (),
+            chat_template_kwargs=variables,
+            **sampling,
         )
         opening = [] if system is None else [{"role": "system", "content": system}]
         session = _Session(complete, opening if is_chat else None, generator.context, as_json)
@@ -70,6 +91,16 @@ def generate(
             session.converse(generator.max_prompt_characters)
         else:
             session.answer(prompt)
+
+
+def _variables(text: str | None) -> dict[str, Any]:
+    try:
+        variables = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--chat-template-kwargs is not JSON: {error}") from None
+    if not isinstance(variables, dict):
+        raise InputError('--chat-template-kwargs must be an object, such as {"tools": []}')
+    return variables
 
 
 class _Session:
@@ -89,7 +120,9 @@ class _Session:
     def answer(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         prompt = text if self._opening is None else [*self._opening, *turns]
-        result = self._complete(prompt, on_text=None if self._as_json else _write)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(str(message))
+            result = self._complete(prompt, on_text=None if self._as_json else _write)
         self._turns = [*turns, {"role": "assistant", "content": result.text}]
         rates = _rates(result)
         # One line for each reply, so that a chat is JSON Lines.

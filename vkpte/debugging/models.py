@@ -42,10 +42,10 @@ def _reference(name: str, model: Any, subject: Subject, structure: Any) -> Eager
         return EagerReference(name, model, subject)
     prefix = ""
     if subject.table.method == METHOD and hasattr(model, "get_output_embeddings"):
-        from vkpte.causal.methods import Decode
+        from vkpte.causal.exporter import Cached
 
         context = subject.context or int(subject.inputs[-1].max()) + 1
-        model, prefix = Decode(model, context), "model."
+        model, prefix = Cached.of(model, max(context, 4)).decode, "model."
     tensors = [as_tensor(value) for value in subject.inputs]
     if is_nested(structure):
         inputs = pytree.tree_unflatten(tensors, pytree.tree_structure(structure))

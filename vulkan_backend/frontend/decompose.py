@@ -13,7 +13,7 @@ from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from vulkan_backend.compat.retrace import Retracer
 from vulkan_backend.frontend.aliases import under_one_name
-from vulkan_backend.frontend.decomposition_rules import RULES
+from vulkan_backend.frontend.decomposition_rules import RULES, RULES_BY_NAME
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
 
@@ -57,7 +57,8 @@ def _retracer() -> Retracer:
 
 def _retrace(program: ExportedProgram, kept: list[Any], extra: dict[Any, Any]) -> ExportedProgram:
     called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
-    return _retracer().retrace(program, called, kept, extra)
+    named = {op: RULES_BY_NAME[str(op)] for op in called if str(op) in RULES_BY_NAME}
+    return _retracer().retrace(program, called, kept, named | extra)
 
 
 def _is_final(node: Node, refusal: Check) -> bool:

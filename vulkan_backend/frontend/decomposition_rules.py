@@ -67,7 +67,33 @@ def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool
     return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    if min >= max:  # The range would come from the data.
+        return NotImplemented
+    x = x.flatten()
+    inside = (x >= min) & (x <= max)
+    places = ((torch.where(inside, x, min) - min) * bins / (max - min)).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).index_add(0, places, inside.to(x.dtype))
+
+
+def _grouped_product(
+    x: Tensor, matrices: Tensor, offs: Any = None, *more: Any, **named: Any
+) -> Any:
+    """Rows up to offs[0] take the first matrix, and so on. Those past the last are undefined."""
+    if offs is None or (x.dim(), matrices.dim()) != (2, 3):
+        return NotImplemented
+    if any(option is not None for option in (*more, *named.values())):
+        return NotImplemented
+    routes = (torch.arange(x.shape[0]).unsqueeze(1) >= offs[:-1]).sum(1)
+    return torch.bmm(x.unsqueeze(1), matrices[routes]).squeeze(1)
+
+
+RULES_BY_NAME = {"transformers.grouped_mm_fallback.default": _grouped_product}
+"""For operators that exist only once their library is imported."""
+
 RULES: dict[Any, Any] = {
+    aten.histc.default: _histogram,
+    aten._grouped_mm.default: _grouped_product,
     aten.var_mean.correction: _var_mean,
     aten.addbmm.default: _addbmm,
     aten.masked_scatter.default: _masked_scatter,

@@ -16,6 +16,7 @@ from vulkan_backend.passes.linear import matmul_to_linear
 from vulkan_backend.passes.narrow_weights import read_narrow_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
+from vulkan_backend.passes.routing import route_products, routers
 from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.quantise.layers import quantise_weights
 from vulkan_backend.quantise.torchao_weights import lower_torchao
@@ -32,6 +33,7 @@ def run(
         remove_identities,
         lower_torchao,
         read_narrow_weights,
+        route_products,
         fuse_attention,
         fold_constants,
         matmul_to_linear,
@@ -47,7 +49,9 @@ def run(
         remove_dead_code(graph)
     quantised = {}
     if options.quantize:
-        quantised = quantise_weights(graph, options.quantize, options.group_size or GROUP_SIZE)
+        # A router is small, and its rounding would send tokens to other experts.
+        group_size, kept = options.group_size or GROUP_SIZE, routers(graph)
+        quantised = quantise_weights(graph, options.quantize, group_size, kept)
     own_outputs(graph)
     if lower_bfloat16 not in skipped:
         lower_bfloat16(graph)

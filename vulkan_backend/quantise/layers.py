@@ -1,24 +1,29 @@
 """Give linear layers and embeddings integer weights, which stay so on the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
+from serialization.vk.operator_names import ROUTED_LINEAR
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
 from vulkan_backend.quantise.blocks import Quantised, quantise
 
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
+_LAYERS = _LINEAR, _EMBEDDING, ROUTED_LINEAR
 
 
-def quantise_weights(graph: IrGraph, kind: str, group_size: int) -> dict[IrTensor, Quantised]:
+def quantise_weights(
+    graph: IrGraph, kind: str, group_size: int, kept: Collection[IrTensor]
+) -> dict[IrTensor, Quantised]:
     """Quantise each weight that only layers read. Any other would have to be stored twice."""
     chosen = {
         weight: quantise(weight, kind, group_size)
         for weight, users in graph.users().items()
         if isinstance(weight, IrTensor)
         and is_constant(weight)
+        and weight not in kept
         and weight.dtype.is_floating_point
         and only_layers_read(weight, users)
     }
@@ -33,7 +38,7 @@ def only_layers_read(matrix: IrTensor, users: Sequence[IrCall | None]) -> bool:
         and matrix.numel > 0
         and all(
             user is not None
-            and user.name in (_LINEAR, _EMBEDDING)
+            and user.name in _LAYERS
             and [name for name, arg in user.args.items() if arg is matrix] == ["weight"]
             for user in users
         )
@@ -42,7 +47,7 @@ def only_layers_read(matrix: IrTensor, users: Sequence[IrCall | None]) -> bool:
 
 def use_quantised(graph: IrGraph, replacements: Mapping[IrTensor, Quantised]) -> None:
     """Rewrite the layers whose weights are the keys. A tied pair reads the same constants."""
-    layers = [call for call in graph.calls if call.name in (_LINEAR, _EMBEDDING)]
+    layers = [call for call in graph.calls if call.name in _LAYERS]
     layers = [call for call in layers if call.args["weight"] in replacements]
     multiplied = {replacements[call.args["weight"]] for call in layers if call.name == _LINEAR}
     rewritten = {}
@@ -50,6 +55,9 @@ def use_quantised(graph: IrGraph, replacements: Mapping[IrTensor, Quantised]) ->
         weight = replacements[call.args["weight"]]
         if call.name == _LINEAR:
             rewritten[call] = _linear(call, weight)
+        elif call.name == ROUTED_LINEAR:
+            call.args |= {"weight": weight.codes, "scales": weight.scales}
+            call.args["group_size"] = weight.group
         else:
             rewritten[call] = [_embedding(call, weight, is_tied=weight in multiplied)]
     graph.calls = [new for call in graph.calls for new in rewritten.get(call, [call])]

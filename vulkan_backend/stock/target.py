@@ -20,6 +20,7 @@ from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.rotary import fuse_rotary
+from vulkan_backend.passes.routing import route_products
 from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.stock import state, support
 from vulkan_backend.stock.fusion import fuse_clamps
@@ -30,7 +31,7 @@ from vulkan_backend.stock.notes import caller_notes
 from vulkan_backend.stock.placement import place
 
 # These passes write operators that the C++ runtime does not have.
-_SKIPPED = (fuse_attention, fuse_rotary, lower_bfloat16)
+_SKIPPED = (fuse_attention, fuse_rotary, route_products, lower_bfloat16)
 
 
 class StockTarget(Target):

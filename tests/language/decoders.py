@@ -1,0 +1,161 @@
+"""Builds a tiny random model of any decoder-only architecture, and holds its file against eager.
+
+`python -m tests.language.decoders` sweeps them all, and prints the manual's table.
+"""
+
+import argparse
+import collections
+import copy
+import json
+import tempfile
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import runtime_shim
+from runtime_shim.generation.decoder import Decoder
+from serialization import VkpteError
+from serialization.errors import first_line
+from vkpte.causal import export_causal
+
+VOCABULARY, WIDTH, HEADS, DEPTH, WINDOW = 96, 64, 4, 16, 12
+PROMPT, STEPS, CONTEXT = 150, 16, 192
+TOLERANCE = 1e-3
+
+# Each architecture takes those of these fields that its configuration has.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input emb_size",
+    WIDTH: "hidden_size d_model n_embd embedding_size word_embed_proj_dim lru_width mamba_d_ssm "
+    "embedding_dim attention_hidden_size block_dim",
+    HEADS: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
+    "linear_num_value_heads swa_num_attention_heads linear_num_heads num_experts "
+    "num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
+    DEPTH: "head_dim v_head_dim kv_channels global_head_dim linear_key_head_dim kv_lora_rank "
+    "linear_value_head_dim q_lora_rank hidden_size_per_layer_input swa_head_dim linear_head_dim "
+    "mamba_d_head mamba_head_dim index_head_dim mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size ssm_state_size mamba_d_state "
+    "laurel_rank",
+    32: "intermediate_size ffn_dim ffn_hidden_size d_ff dff n_inner decoder_ffn_dim "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "intermediate_size_mlp expert_ffn_hidden_size moe_shared_expert_intermediate_size "
+    "dense_intermediate_size prefix_dense_intermediate_size",
+    2: "num_key_value_heads num_experts_per_token num_experts_per_tok moe_k moe_topk linear_num_key_heads "
+    "swa_num_key_value_heads num_global_key_value_heads zero_expert_num top_k_experts",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
+    0: "num_kv_shared_layers num_nextn_predict_layers",
+    WINDOW: "sliding_window attention_chunk_size window_size attention_window_size",
+    256: "max_position_embeddings n_positions max_seq_len",
+}
+_FIELDS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_UNSET = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"
+_LAYER_COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
+_OWN = json.loads(Path(__file__).with_name("decoders.json").read_text())
+"""What an architecture needs besides, to be valid at this size or to use all its kinds of layer."""
+
+
+def architectures():
+    """Those with a causal head, and no encoder, masked head or other medium."""
+    others = {
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    }
+    for name in sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others):
+        parts = transformers.CONFIG_MAPPING[name].sub_configs
+        if not any(word in part for part in parts for word in ("text", "vision", "audio")):
+            yield name
+
+
+def config_of(name, **changes):
+    stated = transformers.AutoConfig.for_model(name).to_dict()
+    fields = {k: size for k, size in _FIELDS.items() if type(stated.get(k)) is int}
+    fields |= {key: _FIELDS[key] for key in _UNSET if stated.get(key, 0) is None}
+    if stated.get("num_key_value_heads") and "kv_lora_rank" in stated:
+        fields["num_key_value_heads"] = HEADS
+        fields.pop("head_dim", None)
+    count = next((stated[key] for key in _LAYER_COUNTS if stated.get(key)), 0)
+    lists = {k: v for k, v in stated.items() if isinstance(v, list) and len(v) == count > 2}
+    # One layer of each kind, and at least two.
+    kinds = {repr([v[at] for v in lists.values()]): at for at in reversed(range(count))}
+    kept = sorted(kinds.values())[:4] if len(kinds) > 1 else [0, 1]
+    fields |= {key: [values[at] for at in kept] for key, values in lists.items()}
+    fields |= {key: len(kept) for key in _LAYER_COUNTS if key in stated}
+    fields |= {key: 1 for key, id in stated.items() if key.endswith("token_id") and id is not None}
+    fields |= _OWN.get(name, {}) | changes
+    if "layer_types" in _OWN.get(name, {}) | changes:
+        fields["num_hidden_layers"] = len(fields["layer_types"])
+    return transformers.AutoConfig.for_model(name, **fields)
+
+
+def model_of(name, **changes):
+    """No weight keeps its initial value, since zeros and ones would hide a dropped one."""
+    torch.manual_seed(0)
+    config = config_of(name, **changes)
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert size < 30_000_000, f"it still has {size:,} weights"
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in model.eval().requires_grad_(False).parameters():
+        parameter += torch.randn_like(parameter) / 10
+    return model
+
+
+def gap_of(model, path, prompt=PROMPT, steps=STEPS):
+    """The largest error over a prompt of two chunks and each later step, as a share of a logit."""
+    ids = np.random.default_rng(0).integers(2, VOCABULARY, size=prompt + steps).tolist()
+    eager = copy.deepcopy(model).float()
+    eager.set_attn_implementation("eager")
+    expected = eager(torch.tensor([ids]), use_cache=False).logits[0, prompt - 1 :].numpy()
+    with runtime_shim.load(path) as program:
+        decoder = Decoder(program, "the test")
+        got = [decoder.feed(ids[:prompt]), *(decoder.feed([token]) for token in ids[prompt:])]
+    return float(np.abs(got - expected).max() / np.abs(expected).max())
+
+
+def verdict(name, folder, dtype=torch.float32, forward=False):
+    try:
+        model = model_of(name)
+        model(torch.tensor([[2, 3, 4]]), use_cache=False)
+        model = model.to(dtype)
+    except Exception as error:
+        return "not built", first_line(error)
+    try:
+        report = export_causal(model, None, folder / "m.pte", max_context=CONTEXT, forward=forward)
+    except VkpteError as error:
+        return "refused", str(error)
+    try:
+        gap = gap_of(model, report.path)
+    except Exception as error:
+        return "wrong", first_line(error)
+    if not gap <= TOLERANCE:
+        return "wrong", f"{gap:.1e} off"
+    if report.cpu_operators:
+        return "partly on the CPU", ", ".join(sorted({c.operator for c in report.cpu_operators}))
+    stored = report.weight_bytes / sum(parameter.nbytes for parameter in model.parameters())
+    return "right", f"{gap:.1e} off, {stored:.2f} times the checkpoint's bytes"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(architectures()))
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--forward", action="store_true", help="export the plain forward too")
+    options, groups = parser.parse_args(), collections.defaultdict(list)
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.names:
+            dtype = getattr(torch, options.dtype)
+            outcome, detail = verdict(name, Path(folder), dtype, options.forward)
+            groups[outcome].append(name)
+            print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
+    print("\n| Outcome | Count | `model_type` |\n|---|---|---|")
+    for outcome, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        print(f"| {outcome.capitalize()} | {len(names)} | {', '.join(names)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Finds how to give a model a cache, by running it on a few tokens.
+
+Nothing here knows an architecture. A recipe is taken only if the cached logits equal those of the
+model's own forward without a cache.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+from serialization.errors import ExportError, first_line
+from vkpte.causal.cache import LayerLayout
+from vkpte.causal.methods import CHUNK, Decode, Recipe, cache_argument
+from vulkan_backend.compat.quiet import quiet
+
+_TOKENS, _CONTEXT = 6, 8
+_TOLERANCE = 1e-3
+# The positions of each call. Every way ends with a single step.
+_PADDED = [[0, 1, 2], [3, 4, 4, 4], [5]]
+_EXACT = [[0, 1, 2], [3, 4], [5]]
+_STEPS = [[position] for position in range(_TOKENS)]
+_PLAIN_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
+
+
+def find_recipe(model: Any, context: int) -> Recipe:
+    """Raises ExportError with the cause if there is none. Sets the model's way to attend."""
+    with quiet(), torch.no_grad():
+        try:
+            return _find(model, context)
+        except ExportError as error:
+            name = type(model).__name__
+            raise ExportError(f"a {name} cannot be given a cache: {error}") from error.__cause__
+
+
+def _find(model: Any, context: int) -> Recipe:
+    if model.config.is_encoder_decoder:
+        raise ExportError("it has an encoder")
+    cache_argument(model)
+    random = torch.Generator().manual_seed(0)
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    # Special tokens tend to lie at either end.
+    ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, _TOKENS), generator=random)
+    failures = []
+    for attention in ("sdpa", "eager") if _attention(model) == "sdpa" else ("eager",):
+        set_attention(model, attention)
+        try:
+            expected = _trying(
+                "it fails by itself", lambda: model(input_ids=ids, use_cache=False).logits[0]
+            )
+            layers = _trying("it fails with transformers' cache", lambda: _layouts(model, ids))
+        except ExportError as error:
+            failures.append(error)
+            continue
+        for recipe, calls in _candidates(Recipe(layers, attention, min(CHUNK, context))):
+            try:
+                _compare(Decode(model, _CONTEXT, recipe), ids, calls, expected)
+            except ExportError as error:
+                failures.append(error)
+                continue
+            return dataclasses.replace(recipe, rings=_suits_rings(model, recipe, context, ids))
+    raise failures[0]
+
+
+def _attention(model: Any) -> str:
+    return str(model.config.get_text_config(decoder=True)._attn_implementation)
+
+
+def set_attention(model: Any, attention: str) -> None:
+    if _attention(model) != attention:
+        model.set_attn_implementation(attention)
+
+
+def _trying(what: str, run: Callable[[], Any]) -> Any:
+    try:
+        return run()
+    except (ExportError, MemoryError):
+        raise
+    except Exception as error:  # The model's own code may raise anything.
+        raise ExportError(f"{what}: {first_line(error)}") from error
+
+
+def _layouts(model: Any, ids: torch.Tensor) -> tuple[LayerLayout, ...]:
+    cache = cache_utils.DynamicCache(config=model.config)
+    model(input_ids=ids[:, :1], use_cache=True, **{cache_argument(model): cache})
+    layouts = tuple(map(_layout, cache.layers))
+    if not any(layer.key or layer.convolutions or layer.recurrences for layer in layouts):
+        raise ExportError("it stores nothing in the cache that it is given")
+    return layouts
+
+
+def _layout(layer: Any) -> LayerLayout:
+    if type(layer) not in _PLAIN_LAYERS:
+        raise ExportError(f"its cache has a {type(layer).__name__}, which is not supported")
+
+    def shapes(name: str) -> dict[int, tuple[int, ...]]:
+        states = getattr(layer, name, {})
+        return {number: tuple(x.shape) for number, x in states.items() if x is not None}
+
+    keys, values = (getattr(layer, name, None) for name in ("keys", "values"))
+    return LayerLayout(
+        None if keys is None else tuple(keys.shape),
+        None if values is None else tuple(values.shape),
+        getattr(layer, "sliding_window", None),
+        shapes("conv_states"),
+        shapes("recurrent_states"),
+        getattr(layer, "number_of_states", 0),
+    )
+
+
+def _candidates(recipe: Recipe) -> Iterator[tuple[Recipe, list[list[int]]]]:
+    """The fastest first. A scan over several tokens is a Python loop, which cannot be traced."""
+    ways = [(dataclasses.replace(recipe, chunk=1, pads=False), _STEPS)]
+    if not any(layer.recurrences for layer in recipe.layers):
+        ways.insert(0, (dataclasses.replace(recipe, pads=False), _EXACT))
+        if not any(layer.convolutions for layer in recipe.layers):
+            ways.insert(0, (recipe, _PADDED))
+    for way, calls in ways:
+        yield way, calls
+        yield dataclasses.replace(way, needs_mask=True), calls
+
+
+def _feed(decode: Decode, ids: torch.Tensor, positions: list[int]) -> Any:
+    order = torch.tensor(positions)
+    inputs = ids[:, order % ids.shape[1]], order
+    return _trying("it fails with a cache of fixed size", lambda: decode(*inputs)["logits"][0])
+
+
+def _compare(decode: Decode, ids: torch.Tensor, calls: list[list[int]], expected: Any) -> None:
+    for positions in calls:
+        if not _agree(_feed(decode, ids, positions), expected[positions[-1]]):
+            raise ExportError("its logits with a cache differ from those without")
+
+
+def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return got.shape == expected.shape and torch.allclose(got, expected, 0, allowed, True)
+
+
+def _suits_rings(model: Any, recipe: Recipe, context: int, ids: torch.Tensor) -> bool:
+    """Whether a ring saves room, and the model neither looks past its windows nor counts slots."""
+    windows = [layer.window for layer in recipe.layers if layer.key and layer.window]
+    if not windows or min(windows) + recipe.chunk - 1 >= context or recipe.needs_mask:
+        return False
+    last = max(window for window in windows if window < context)
+    ringed = dataclasses.replace(recipe, chunk=1, rings=True)
+    whole, ring = (Decode(model, last + 2, each) for each in (recipe, ringed))
+    try:
+        for decode in whole, ring:
+            _feed(decode, ids, [0])
+        for buffers in whole.cache:
+            if buffers.layout.key and (buffers.layout.window or context) <= last:
+                buffers.value[..., 0, :] = 1e4  # What has left the window must have no effect.
+        for buffers in ring.cache:
+            if buffers.layout.key and buffers.slots < last + 2:
+                buffers.key.zero_(), buffers.value.zero_()
+        return all(_agree(*(_feed(d, ids, [at]) for d in (ring, whole))) for at in (last, last + 1))
+    except ExportError:
+        return False
