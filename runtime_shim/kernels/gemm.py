@@ -157,7 +157,7 @@ def gemm(
 
 
 def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: Tensor) -> None:
-    """result[i] = b[routes[i]] @ a[i]. The routes are checked, and scales are [groups, b, columns]."""
+    """result[i] = b[routes[i]] @ a[i], with checked routes. Scales are [groups, b, columns]."""
     (experts, columns, length), limits = b.data.shape, planner.limits
     if length != round_up(a.shape[-1], b.data.storage.encoding.per_word):
         raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")

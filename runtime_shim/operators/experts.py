@@ -24,7 +24,7 @@ def routed_linear(
 ) -> Tensor:
     """`x` is [n, 1, k] or [n, k, 1], and the result has the same form.
 
-    `weight` is the experts' matrices one below the other, as floats or as a quantised layer's codes.
+    `weight` is the experts' matrices one below the other, as floats or as quantised codes.
     """
     is_row = planner.call.bounds[1] == 1 == x.shape[1]
     vectors = reshape(planner, x, (x.shape[0], x.shape[1] * x.shape[2]))

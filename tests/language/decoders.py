@@ -43,9 +43,11 @@ _SIZES = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "intermediate_size_mlp expert_ffn_hidden_size moe_shared_expert_intermediate_size "
     "dense_intermediate_size prefix_dense_intermediate_size",
-    2: "num_key_value_heads num_experts_per_token num_experts_per_tok moe_k moe_topk linear_num_key_heads "
-    "swa_num_key_value_heads num_global_key_value_heads zero_expert_num top_k_experts",
-    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
+    2: "num_key_value_heads num_experts_per_token num_experts_per_tok moe_k moe_topk "
+    "linear_num_key_heads swa_num_key_value_heads num_global_key_value_heads zero_expert_num "
+    "top_k_experts",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace "
+    "num_dense_layers",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size",
     256: "max_position_embeddings n_positions max_seq_len",

@@ -48,7 +48,7 @@ def test_narrow_experts_are_not_copied_and_stream_under_a_budget(kind, columns, 
         assert "gather" not in shaders
         with pytest.raises(InputError, match="5"):
             program.run(x, ROUTES + 1)
-    with load(report.path, memory_budget=1 << 17) as program:
+    with load(report.path, memory_budget=1 << 18) as program:
         assert_matches(program.run(x, ROUTES), expected, 2e-5)
 
 

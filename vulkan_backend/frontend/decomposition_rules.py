@@ -88,10 +88,16 @@ def _grouped_product(
     return torch.bmm(x.unsqueeze(1), matrices[routes]).squeeze(1)
 
 
+def _empty_permuted(size: list[int], order: list[int], **options: Any) -> Any:
+    stored = torch.empty([size[axis] for axis in order], **options)
+    return stored.permute([order.index(axis) for axis in range(len(order))])
+
+
 RULES_BY_NAME = {"transformers.grouped_mm_fallback.default": _grouped_product}
 """For operators that exist only once their library is imported."""
 
 RULES: dict[Any, Any] = {
+    aten.empty_permuted.default: _empty_permuted,
     aten.histc.default: _histogram,
     aten._grouped_mm.default: _grouped_product,
     aten.var_mean.correction: _var_mean,
