@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from serialization import FileError
+from vkpte.notes import InputNote
 
 
 class _CheckedStream:
@@ -69,6 +71,15 @@ def say(line: str = "") -> None:
 
 def note(line: str) -> None:
     print(f"note: {printable(line)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Prints what is warned of, such as an `InputNote`, as a note and without a source line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", InputNote)
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        yield
 
 
 def print_json(content: Any) -> None:

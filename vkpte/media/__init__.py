@@ -1,0 +1,1 @@
+"""Pictures and sounds, from the files that people have to the arrays that models take."""

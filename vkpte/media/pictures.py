@@ -1,0 +1,159 @@
+"""Reads a picture, and prepares it as a model's image processor would."""
+
+import dataclasses
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serialization.errors import FormatError, InputError, first_line
+from serialization.io.byte_range import StrPath
+from serialization.io.json_records import from_json
+from vkpte.media.reading import library, opened
+from vkpte.notes import InputNote
+
+RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""Pillow's filters, in the order of the numbers that configurations give them."""
+
+_COLOURS = {"RGB": 3, "BGR": 3, "L": 1}
+_LONGEST_SIDE = 2**14
+_MOST_PIXELS = 2**28
+
+
+@dataclass(frozen=True)
+class PictureSteps:
+    """Resize, crop the middle, then turn each channel's bytes into `byte * scale + offset`."""
+
+    size: list[int]
+    """The result's height and width. A picture that is smaller after resizing gets black edges."""
+    resize: list[int]
+    """A height and a width, or one length for the shorter side, or nothing."""
+    scale: list[float]
+    offset: list[float]
+    """With `scale`, this is rescaling and normalising in one."""
+    resample: str = "bilinear"
+    colours: str = "RGB"
+    """The result's channels: RGB, BGR, or L for grey."""
+    rounds_margin: bool = False
+    """An odd margin is halved to the nearest even number, as in torchvision, and not downwards."""
+
+    def __post_init__(self) -> None:
+        channels = _COLOURS.get(self.colours)
+        valid = {
+            "size": len(self.size) == 2 and all(0 < side <= _LONGEST_SIDE for side in self.size),
+            "resize": len(self.resize) <= 2 and all(0 < s <= _LONGEST_SIDE for s in self.resize),
+            "resample": self.resample in RESAMPLINGS,
+            "colours": channels is not None,
+            "scale": len(self.scale) == channels and all(map(math.isfinite, self.scale)),
+            "offset": len(self.offset) == channels and all(map(math.isfinite, self.offset)),
+        }
+        for name in (name for name in valid if not valid[name]):
+            raise FormatError(f"the picture's {name} is invalid: {getattr(self, name)!r:.80}")
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: Any) -> "PictureSteps":
+        """Raises FormatError, to which the caller adds the file's name."""
+        try:
+            steps: PictureSteps = from_json(cls, content, "the picture's description")
+        except (ValueError, TypeError) as error:
+            raise FormatError(f"the picture's steps are damaged: {error}") from None
+        return steps
+
+    def apply(self, item: Any) -> np.ndarray:
+        """float32 [channels, height, width], from whatever `read_picture` takes."""
+        image = read_picture(item)
+        if self.colours == "L":
+            image = image.convert("L")
+        if self.resize:
+            image = image.resize(self._resized(*image.size), RESAMPLINGS.index(self.resample))
+        height, width = self.size
+        left, top = self._margin(image.width - width), self._margin(image.height - height)
+        pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + width, top + height))))
+        if self.colours == "BGR":
+            pixels = pixels[..., ::-1]
+        values = pixels * np.array(self.scale) + np.array(self.offset)
+        return np.ascontiguousarray(values.transpose(2, 0, 1), np.float32)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        if len(self.resize) == 2:
+            return self.resize[1], self.resize[0]
+        short = self.resize[0]
+        long = int(short * max(width, height) / min(width, height))
+        if short * long > _MOST_PIXELS:
+            raise InputError(
+                f"a picture of {width} by {height} pixels is too narrow to have its shorter side "
+                f"resized to {short}; crop it"
+            )
+        return (short, long) if width <= height else (long, short)
+
+    def _margin(self, spare: int) -> int:
+        if not self.rounds_margin:
+            return spare // 2
+        return round(spare / 2) if spare >= 0 else -(-spare // 2)
+
+
+def read_picture(item: Any) -> Any:
+    """An upright RGB image. As in transformers' pipelines, transparency is left out.
+
+    Args:
+        item: a path, a PIL image, or uint8 [height, width] or [height, width, channels].
+    """
+    if isinstance(item, str | os.PathLike):
+        return _decode(item)
+    if not isinstance(item, library("PIL.Image").Image):
+        item = _from_array(item)
+    return _upright_rgb(item, "the picture")
+
+
+def _decode(path: StrPath) -> Any:
+    pillow, name = library("PIL.Image"), os.fspath(path)
+    with opened(path) as file:
+        try:
+            image = pillow.open(file)
+        except pillow.UnidentifiedImageError:
+            raise FormatError(f"{name}: not a picture in a format that Pillow reads") from None
+        except (OSError, ValueError, pillow.DecompressionBombError) as error:
+            raise FormatError(f"{name}: cannot read the picture: {first_line(error)}") from None
+        return _upright_rgb(image, name)
+
+
+def _upright_rgb(image: Any, name: str) -> Any:
+    turn = library("PIL.ImageOps").exif_transpose
+    if not (image.width and image.height):
+        raise InputError(f"{name} has no pixels")
+    try:
+        image = turn(image)  # This is where the pixels are decoded.
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise FormatError(f"{name} is damaged or cut short: {first_line(error)}") from None
+    # Pillow clips deeper greys at 255, which makes most such pictures white.
+    if image.mode.startswith("I;16"):
+        message = f"{name} has 16-bit greys, which are scaled to 8 bits; transformers clips them"
+        warnings.warn(message, InputNote, stacklevel=2)
+        image = _from_array((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise InputError(f"{name} has 32-bit pixels, which have no fixed range; save it in 8 bits")
+    elif image.mode == "P":
+        image = image.convert("RGBA")  # Pillow warns if a palette's transparency goes at once.
+    return image.convert("RGB")
+
+
+def _from_array(item: Any) -> Any:
+    if not hasattr(item, "__array__"):
+        raise InputError(
+            f"a picture is a path, a PIL image or an array, and this is a {type(item).__name__}"
+        )
+    array = np.asarray(item)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise InputError(
+            f"the picture is {array.dtype.name}{list(array.shape)}; give uint8 [height, width], "
+            "or [height, width, channels] with 1, 3 or 4 channels"
+        )
+    return library("PIL.Image").fromarray(array)
