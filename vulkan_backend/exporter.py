@@ -166,7 +166,7 @@ def _lower(
         signatures = {name: read_signature(method.program) for name, method in methods.items()}
         states = state_names(signatures.values())
         target.check_buffers(signatures, states)
-        float32 = {name: _float32_values(name, m, target.options) for name, m in methods.items()}
+        float32 = _float32_values(methods, target.options)
         share_states(zip(float32.values(), signatures.values(), strict=True), states)
         lowered = {
             name: lower(name, method.program, states, target, float32[name])
@@ -175,13 +175,18 @@ def _lower(
     return lowered, float32
 
 
-def _float32_values(name: str, method: _Traced, options: Options) -> Float32Values:
+def _float32_values(methods: Mapping[str, _Traced], options: Options) -> dict[str, Float32Values]:
+    """The methods run in their order, so that a decoder is seen with its encoder's results."""
     if options.precision != "fp16":
-        return Float32Values()
-    examples = method.original.example_inputs
-    if isinstance(method.model, ExportedProgram) and method.examples is not None:
-        examples = as_arguments(name, method.examples)
-    return find_float32_values(method.program, examples, method.model)
+        return {name: Float32Values() for name in methods}
+    found: dict[str, Float32Values] = {}
+    written: dict[Any, Any] = {}
+    for name, method in methods.items():
+        examples = method.original.example_inputs
+        if isinstance(method.model, ExportedProgram) and method.examples is not None:
+            examples = as_arguments(name, method.examples)
+        found[name] = find_float32_values(method.program, examples, method.model, written)
+    return found
 
 
 def _emit(

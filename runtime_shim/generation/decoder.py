@@ -7,7 +7,7 @@ import numpy as np
 
 from runtime_shim.program import Program
 from serialization import FormatError, InputError
-from serialization.extras.generation import METHOD, SETTINGS, Settings
+from serialization.extras.generation import ENCODER, METHOD, SETTINGS, Settings
 
 # Each input length needs its own plan, and a delegate caches eight plans. So inputs are padded to
 # the next of these lengths, or to the model's largest. Those that cannot be go in powers of two.
@@ -29,10 +29,21 @@ class Decoder:
                 self._chunk, self.vocabulary = chunk, vocabulary
             case _:
                 raise FormatError(f"{origin}: {METHOD!r} does not map ids and positions to logits")
+        if self.settings.start_tokens and ENCODER not in program.methods:
+            raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
         self._program = program
+        self._source: np.ndarray | None = None
         self._held: list[int] = []
         self._furthest = 0
         """The most tokens that the cache has held since it was last empty."""
+
+    def encode(self, source: np.ndarray) -> None:
+        """Run the encoder, unless the state already holds what it makes of this."""
+        if self._source is None or not np.array_equal(source, self._source):
+            self._source = None
+            self._held.clear()
+            self._program.run(source, method=ENCODER)
+            self._source = source.copy()
 
     def rewind(self, tokens: Sequence[int]) -> int:
         """Keep what the cache shares with the start of `tokens`, and say how much that is.

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -16,11 +17,21 @@ from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sam
 from runtime_shim.generation.text import Codec
 from runtime_shim.program import load
 from serialization import InputError
+from serialization.extras.generation import ENCODER, Settings
 from serialization.model import Source
 
-__all__ = ["MAX_TOKENS", "Completion", "Generator"]
+__all__ = ["MAX_TOKENS", "Completion", "EncoderInput", "Generator"]
 
 MAX_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    """A prompt for an encoder-decoder, as the array that its encoder takes."""
+
+    array: np.ndarray
+    start: Sequence[int] = ()
+    """The decoder's first tokens, if not the model's usual one."""
 
 
 class Generator:
@@ -48,12 +59,12 @@ class Generator:
             memory_budget=memory_budget,
             max_submit_ms=max_submit_ms,
         )
-        self._origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
+        self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
         self._last_request: Request | None = None
         try:
-            self._decoder = Decoder(self.program, self._origin)
-            self._codec = Codec(self.program.objects, self._decoder.settings, self._origin)
+            self._decoder = Decoder(self.program, self.origin)
+            self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
         except BaseException:
             self.program.close()
             raise
@@ -64,13 +75,23 @@ class Generator:
         return self._decoder.settings.context
 
     @property
+    def vocabulary(self) -> int:
+        """How many tokens the model has."""
+        return self._decoder.vocabulary
+
+    @property
+    def settings(self) -> Settings:
+        """The model's own generation settings."""
+        return self._decoder.settings
+
+    @property
     def max_prompt_characters(self) -> int:
         """A longer prompt is refused before it is tokenised."""
         return self._codec.max_characters
 
     def generate(
         self,
-        prompt: str | Messages,
+        prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
         max_tokens: int = MAX_TOKENS,
@@ -86,6 +107,8 @@ class Generator:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Completion:
         """Answer a user's message, or a conversation of {"role": ..., "content": ...} dicts.
+
+        An encoder-decoder takes a text or an `EncoderInput`, which its encoder reads once.
 
         Args:
             raw: continue the string as it is. A model with no chat template always does.
@@ -121,7 +144,7 @@ class Generator:
 
     def stream(
         self,
-        prompt: str | Messages,
+        prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
         max_tokens: int = MAX_TOKENS,
@@ -149,15 +172,20 @@ class Generator:
             raise InputError(f"stop is {stop!r}; give a string or a list of them, with none empty")
         if logits_processor is not None and not callable(logits_processor):
             raise InputError("the logits_processor must be a function of the ids and the logits")
-        with self._lock:
-            ids, before = self._encode(prompt, raw, chat_template_kwargs)
-        self._check(ids)
-        settings = self._decoder.settings
-        sampler = Sampler(
-            settings, temperature, top_p, seed, ids, max_tokens, logits_processor, **others
-        )
-        request = Request(ids, before, max_tokens, stops, sampler)
-        return Reply(request, partial(self._predict, request), settings, self._codec.tokenizer)
+        request = self._request(prompt, raw, chat_template_kwargs)
+        options = request.prompt, max_tokens, logits_processor, request.source_tokens
+        sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
+        predict, tokenizer = partial(self._predict, request), self._codec.tokenizer
+        return Reply(request, predict, sampler, max_tokens, stops, self.settings, tokenizer)
+
+    def logits(self, prompt: str | Messages | EncoderInput, *, raw: bool = False) -> np.ndarray:
+        """The model's own logits for the first token of a reply."""
+        request = self._request(prompt, raw, None)
+        return self._predict(request, request.prompt)[0]
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Without the special tokens."""
+        return str(self._codec.tokenizer.decode(list(tokens)))
 
     def close(self) -> None:
         self._codec.close()
@@ -169,30 +197,53 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(
-        self, prompt: str | Messages, raw: bool, variables: Mapping[str, Any] | None
-    ) -> tuple[list[int], list[int]]:
-        """The prompt's ids, and those of them whose text the reply continues."""
+    def _request(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> Request:
+        with self._lock:
+            if self.settings.start_tokens:
+                request = self._for_encoder(prompt, variables)
+            else:
+                request = self._for_decoder(prompt, raw, variables)
+        self._check(request.prompt)
+        return request
+
+    def _for_encoder(self, prompt: Any, variables: Mapping[str, Any] | None) -> Request:
+        start, spec = self.settings.start_tokens, self.program.methods[ENCODER].inputs[0]
+        if variables:
+            raise InputError(f"{self.origin} has no chat template, and so no template variables")
+        if isinstance(prompt, EncoderInput):
+            source, start = np.array(prompt.array), list(map(int, prompt.start)) or start
+        elif spec.name != "input_ids":
+            raise InputError(f"{self.origin} reads {spec.name}, and not text")
+        elif not isinstance(prompt, str):
+            raise InputError(f"{self.origin} is an encoder-decoder; give the prompt as a string")
+        else:
+            self._check(ids := self._codec.encode(prompt))
+            source = np.array([ids], np.int64)
+        return Request(start, [], source)
+
+    def _for_decoder(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> Request:
+        if isinstance(prompt, EncoderInput):
+            raise InputError(f"{self.origin} has no encoder; give it text")
         if isinstance(prompt, str) and (raw or not self._codec.has_template):
             if variables:
                 raise InputError("template variables need a chat template, and no raw prompt")
-            return (ids := self._codec.encode(prompt)), ids
+            return Request(ids := self._codec.encode(prompt), ids)
         if raw:
             raise InputError(f"a raw prompt must be a string, not a {type(prompt).__name__}")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._codec.encode_chat(turns, variables or {}), []
+        return Request(self._codec.encode_chat(turns, variables or {}), [])
 
     def _check(self, ids: list[int]) -> None:
         if not ids:
             raise InputError("the prompt is empty; give some text to continue")
         if len(ids) > self.context:
             raise InputError(
-                f"the context is full: the prompt has {len(ids)} tokens, and {self._origin} holds "
+                f"the context is full: the prompt has {len(ids)} tokens, and {self.origin} holds "
                 f"{self.context}; shorten it, or export with a larger --max-context"
             )
         if max(ids) >= self._decoder.vocabulary:
             raise InputError(
-                f"{self._origin}: the tokenizer gave the id {max(ids)}, but the model has "
+                f"{self.origin}: the tokenizer gave the id {max(ids)}, but the model has "
                 f"{self._decoder.vocabulary} tokens; export it with its own tokenizer"
             )
 
@@ -200,6 +251,8 @@ class Generator:
         with self._lock:
             follows = self._last_request is request
             self._last_request = None
+            if request.source is not None and not follows:
+                self._decoder.encode(request.source)
             cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
             logits = self._decoder.feed(ids[cached:])
             self._last_request = request

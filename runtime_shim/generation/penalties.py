@@ -11,8 +11,16 @@ from serialization.extras.generation import Settings
 class Penalties:
     """The penalties for one reply. They apply to greedy decoding as well as to sampling."""
 
-    def __init__(self, settings: Settings, prompt: Sequence[int], max_tokens: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        prompt: Sequence[int],
+        max_tokens: int,
+        source: Sequence[int] | None = None,
+    ) -> None:
+        """`source` is the encoder's text. With no encoder, the prompt stands for it."""
         self._settings, self._prompt, self._max_tokens = settings, list(prompt), max_tokens
+        self._source = list(prompt if source is None else source)
         self._biases = _Biases(settings.sequence_bias)
         # A stop token by itself is never a bad word.
         stops = [[token] for token in settings.stop_tokens]
@@ -23,10 +31,10 @@ class Penalties:
         settings, prompt = self._settings, self._prompt
         written = len(history) - len(prompt)
         self._biases.add(logits, history)
-        _penalise(logits, prompt, 1 / settings.encoder_repetition_penalty)
+        _penalise(logits, self._source, 1 / settings.encoder_repetition_penalty)
         _penalise(logits, history, settings.repetition_penalty)
         _forbid(logits, _repeats(history, history, settings.no_repeat_ngram_size))
-        _forbid(logits, _repeats(prompt, history, settings.encoder_no_repeat_ngram_size))
+        _forbid(logits, _repeats(self._source, history, settings.encoder_no_repeat_ngram_size))
         self._bad_words.add(logits, history)
         least = settings.min_new_tokens
         if written < (settings.min_length - len(prompt) if least is None else least):

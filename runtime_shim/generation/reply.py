@@ -27,7 +27,8 @@ class Completion:
     cached_tokens: int
     """How many of the prompt's tokens the cache already held."""
     prefill_seconds: float
-    """The time until the first new token. In the first call, it includes loading the weights."""
+    """The time until the first new token. It includes the encoder, if there is one, and in the
+    first call the loading of the weights."""
     decode_seconds: float
     """The time from the first new token to the last."""
 
@@ -37,9 +38,14 @@ class Request:
     prompt: list[int]
     before: list[int]
     """The ids whose text the reply continues."""
-    max_tokens: int
-    stop: Sequence[str]
-    sampler: Sampler
+    source: np.ndarray | None = None
+    """The encoder's input, if there is an encoder."""
+
+    @property
+    def source_tokens(self) -> list[int] | None:
+        if self.source is None:
+            return None
+        return self.source.ravel().tolist() if self.source.dtype.kind == "i" else []
 
 
 class Reply(Iterator[str]):
@@ -49,9 +55,17 @@ class Reply(Iterator[str]):
     """Set once the last piece has been taken."""
 
     def __init__(
-        self, request: Request, predict: Predict, settings: Settings, tokenizer: Tokenizer
+        self,
+        request: Request,
+        predict: Predict,
+        sampler: Sampler,
+        max_tokens: int,
+        stop: Sequence[str],
+        settings: Settings,
+        tokenizer: Tokenizer,
     ) -> None:
         self._request, self._settings, self._tokenizer = request, settings, tokenizer
+        self._sampler, self._max_tokens, self._stop = sampler, max_tokens, stop
         self._pieces = filter(None, self._write(predict))
 
     def __next__(self) -> str:
@@ -59,12 +73,12 @@ class Reply(Iterator[str]):
 
     def _write(self, predict: Predict) -> Iterator[str]:
         request, history = self._request, list(self._request.prompt)
-        stream, stops = TextStream(self._tokenizer, request.before), StopFilter(request.stop)
+        stream, stops = TextStream(self._tokenizer, request.before), StopFilter(self._stop)
         started, pieces = time.perf_counter(), []
         logits, cached = predict(history)
         prefilled = time.perf_counter()
         while True:
-            history.append(token := request.sampler.choose(logits, history))
+            history.append(token := self._sampler.choose(logits, history))
             if token not in self._settings.stop_tokens:
                 pieces.append(stops.push(stream.push(token)))
                 yield pieces[-1]
@@ -76,7 +90,7 @@ class Reply(Iterator[str]):
             text="".join(pieces),
             tokens=history[len(request.prompt) :],
             stop=stop,
-            prompt_tokens=len(request.prompt),
+            prompt_tokens=len(request.prompt) + len(request.source_tokens or ()),
             cached_tokens=cached,
             prefill_seconds=prefilled - started,
             decode_seconds=time.perf_counter() - prefilled,
@@ -90,7 +104,7 @@ class Reply(Iterator[str]):
             return "end"
         if ends_a_stop_string(self._tokenizer, history, settings.stop_strings):
             return "stop_string"
-        if len(history) - len(request.prompt) == request.max_tokens:
+        if len(history) - len(request.prompt) == self._max_tokens:
             return "max_tokens"
         if len(history) > settings.context:
             return "context"

@@ -58,12 +58,13 @@ class Sampler:
         prompt: Sequence[int] = (),
         max_tokens: int = 0,
         logits_processor: LogitsProcessor | None = None,
+        source: Sequence[int] | None = None,
         **others: Any,
     ) -> None:
         options = check_sampling(temperature, top_p, seed, **others)
         self._random = np.random.default_rng(options.pop("seed", None))
         self._settings = dataclasses.replace(settings, **options)
-        self._penalties = Penalties(self._settings, prompt, max_tokens)
+        self._penalties = Penalties(self._settings, prompt, max_tokens, source)
         self._processor = logits_processor
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runtime_shim.kernels.elementwise import compute_into, copy_into, copy_of
 from runtime_shim.kernels.splitting import shared_cuts, split, walk
-from runtime_shim.kernels.teams import Team
+from runtime_shim.kernels.teams import LineTeam
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, I64, Encoding, Tensor, constant
 
@@ -87,7 +87,7 @@ def _dispatch(
 ) -> None:
     steps, outer = x.shape[-1], x.rank - 1
     operands = {"source": bindable_lines(planner, x, steps), "result": result}
-    team = Team() if scan else Team.for_lines(planner.limits, operands["source"])
+    team = LineTeam() if scan else LineTeam.for_lines(planner.limits, operands["source"])
     for piece in split(planner, operands, shared_cuts(list(operands), outer)):
         axes = walk([piece["result"], piece["source"]], outer)
         count = piece["source"].count // steps

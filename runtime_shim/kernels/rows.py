@@ -8,7 +8,7 @@ from runtime_shim.device.limits import Limits
 from runtime_shim.kernels.elementwise import compute, copy_into
 from runtime_shim.kernels.reduce import reduce
 from runtime_shim.kernels.splitting import Operands, in_fours, shared_cuts, split, walk
-from runtime_shim.kernels.teams import BUSY_THREADS, Team, is_in_quads
+from runtime_shim.kernels.teams import BUSY_THREADS, LineTeam, is_in_quads
 from runtime_shim.planning.chain import Chain, in_registers, tensors_of
 from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
@@ -53,7 +53,7 @@ class Rows(Launch):
 
     def split(self, planner: Planner) -> None:
         outer = self.operands["source"].rank - 1
-        team = Team.for_lines(planner.limits, self.operands["source"])
+        team = LineTeam.for_lines(planner.limits, self.operands["source"])
         chain = in_registers(self.chain, {t: at for at, t in enumerate(tensors_of(self.chain))})
         walked = _OPERANDS if "first" in self.operands else _OPERANDS[:4]
         for piece in split(planner, self.operands, shared_cuts(list(self.operands), outer)):
@@ -87,7 +87,7 @@ def _most_elements(limits: Limits) -> int:
     return max(limits.max_loop // 3 // 4 * 4, 4)
 
 
-def _part_size(limits: Limits, size: int, count: int, team: Team, span: int) -> int:
+def _part_size(limits: Limits, size: int, count: int, team: LineTeam, span: int) -> int:
     """A row is cut where the loops are too short for it, or where few threads would take long."""
     parts = -(-size // (team.size * _most_elements(limits)))
     loads = size // (team.size * span)

@@ -16,12 +16,12 @@ _LEAST_SHARE = (
 _WIDEST_PITCH = 16  # So many neighbouring words are a whole line of a GPU's cache, or half of one.
 
 
-class Team(NamedTuple):
+class LineTeam(NamedTuple):
     size: int = 1
     pitch: int = 1
 
     @classmethod
-    def for_lines(cls, limits: Limits, x: Tensor) -> "Team":
+    def for_lines(cls, limits: Limits, x: Tensor) -> "LineTeam":
         """For the lines along the last axis. A CPU driver does best with a thread to a line."""
         length, pitch = x.shape[-1], _power_of_two(min(abs(x.strides[-1]), _WIDEST_PITCH))
         if not limits.gpu or (pitch == _WIDEST_PITCH and x.count >= BUSY_THREADS * length):

@@ -12,11 +12,15 @@ from serialization.errors import FormatError, UnsupportedError
 METHOD = "decode"
 """(input_ids [1, n], positions [n]) -> the last token's logits [1, vocabulary]."""
 
+ENCODER = "encode"
+"""In an encoder-decoder, (a text's ids, a picture or a spectrogram) -> its count of positions. It
+leaves their keys and values in the state that `decode` reads."""
+
 SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
-_VERSIONS = 1, 2  # The second has rules for its cache, which no reader may pass over.
+_VERSIONS = 1, 2  # The second has cache rules or an encoder, which no reader may pass over.
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,14 @@ class Settings:
     stop_strings: list[str] = field(default_factory=list)
     max_time: float | None = None
     cache: CacheRules = field(default_factory=CacheRules)
+    start_tokens: list[int] = field(default_factory=list)
+    """What an encoder-decoder's decoder is given first. Other models have none."""
 
     def to_bytes(self) -> bytes:
         fields = {"version": 2, **dataclasses.asdict(self)}
-        if self.cache == CacheRules():
+        if self.cache == CacheRules() and not self.start_tokens:
             fields["version"] = 1
-            del fields["cache"]
+            del fields["cache"], fields["start_tokens"]
         return json.dumps(fields, indent=1).encode()
 
     @classmethod
@@ -92,7 +98,8 @@ class Settings:
         for name, value in known.items():
             if not is_valid(name, value):
                 raise FormatError(f"{where} has an invalid {name}: {value!r:.80}")
-        return cls(**known | {"cache": CacheRules(**known.get("cache", {}))})
+        known["cache"] = CacheRules(**known.get("cache", {}))
+        return cls(**known)
 
 
 def is_valid(name: str, value: Any) -> bool:
@@ -153,6 +160,7 @@ _RULES: dict[str, _Check] = {
 _VALID: dict[str, _Check] = {
     "cache": lambda v: isinstance(v, dict) and all(n in _RULES and _RULES[n](v[n]) for n in v),
     "context": lambda v: _is_count(v) and v > 0,
+    "start_tokens": _list_of(_is_count),
     "stop_tokens": _list_of(_is_count),
     "temperature": _is_number,
     "top_p": _is_share,

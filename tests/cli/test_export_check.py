@@ -19,7 +19,7 @@ from serialization import DeviceError
 from tests.harness import Function
 from tests.models.architectures import DECODER
 from tests.models.checkpoints import bert, save, tokenizer
-from vkpte.causal import methods
+from vkpte.causal import cache
 from vkpte.checking import check
 from vkpte.sources import load_source
 from vulkan_backend.quantise import blocks
@@ -129,12 +129,13 @@ def test_a_language_model_is_checked_through_its_cache(vkpte, monkeypatch):
     verdict = vkpte("export", "hf", "-o", "m.pte", "--json", *options).json["check"]
     assert verdict["gap_after_rounding"] < 1e-4 < 0.01 < verdict["gap"]
 
-    def forgetful(module, query, key, value, *args, vkpte_step, **named):
-        vkpte_step[0][module.layer_idx].value.mul_(0)
-        return attend(module, query, key, value, *args, vkpte_step=vkpte_step, **named)
+    def forgetful(self, *args, **named):
+        if torch.compiler.is_exporting():
+            self.values.mul_(0)
+        return update(self, *args, **named)
 
-    attend = methods._attend
-    monkeypatch.setattr(methods, "_attend", forgetful)
+    update = cache._Keys.update
+    monkeypatch.setattr(cache._Keys, "update", forgetful)
     assert_refused(vkpte, "the decode step's logits", "hf", *options)
 
 

@@ -17,6 +17,8 @@ MODULES = [
     "vulkan_backend",
     "vkpte.causal",
     "vkpte.debugging",
+    "vkpte.seq2seq",
+    "vkpte.speech",
 ]
 
 
@@ -25,6 +27,7 @@ DOCUMENTED = {
     "serialization.errors": ["DeviceLostError", "DeviceMemoryError"],
     "serialization.inline_layout": ["write_inline"],
     "serialization.model": ["Model"],
+    "vkpte.picture_prompts": ["picture_prompt"],
     "vkpte.sources": ["Source", "load_source"],
 }
 

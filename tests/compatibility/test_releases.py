@@ -39,6 +39,16 @@ def test_a_released_language_model_generates(path):
     assert result.tokens == expected["tokens"]
 
 
+@pytest.mark.parametrize(
+    "path", sorted(RELEASES.glob("*/generating/*.pte")), ids=lambda p: f"{p.parts[-3]}/{p.stem}"
+)
+def test_a_released_model_gives_transformers_tokens(path, vkpte, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    reply = vkpte("generate", path, *expected["flags"], "--json")
+    assert reply.json["tokens"] == expected["tokens"]
+
+
 @pytest.mark.parametrize("path", sorted(RELEASES.glob("*/api.json")), ids=label)
 def test_a_released_api_still_stands(path):
     now = api.describe()

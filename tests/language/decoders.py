@@ -21,6 +21,7 @@ from runtime_shim.generation.decoder import Decoder
 from serialization import VkpteError
 from serialization.errors import first_line
 from vkpte.causal import export_causal
+from vkpte.files.weight_files import open_weights
 
 VOCABULARY, WIDTH, HEADS, DEPTH, WINDOW = 96, 64, 4, 16, 12
 PROMPT, STEPS, CONTEXT = 150, 16, 192
@@ -118,6 +119,13 @@ def gap_of(model, path, prompt=PROMPT, steps=STEPS):
     return float(np.abs(got - expected).max() / np.abs(expected).max())
 
 
+def growth_of(model, path):
+    """The file's weights as a share of the checkpoint's. The cache's zeros do not count."""
+    with open_weights(path) as weights:
+        stored = sum(w.size for w in weights if not any(n.startswith("cache.") for n in w.names))
+    return stored / sum(parameter.nbytes for parameter in model.parameters())
+
+
 def verdict(name, folder, dtype=torch.float32, forward=False):
     try:
         model = model_of(name)
@@ -137,8 +145,8 @@ def verdict(name, folder, dtype=torch.float32, forward=False):
         return "wrong", f"{gap:.1e} off"
     if report.cpu_operators:
         return "partly on the CPU", ", ".join(sorted({c.operator for c in report.cpu_operators}))
-    stored = report.weight_bytes / sum(parameter.nbytes for parameter in model.parameters())
-    return "right", f"{gap:.1e} off, {stored:.2f} times the checkpoint's bytes"
+    growth = growth_of(model, report.path)
+    return "right", f"{gap:.1e} off, {growth:.2f} times the checkpoint's bytes"
 
 
 def main():

@@ -27,7 +27,7 @@ def test_a_16_bit_model_is_right_on_the_gpu_and_keeps_its_size(name, tmp_path):
     report = export_causal(model, None, tmp_path / "m.pte", max_context=192, forward=False)
     assert not report.cpu_operators
     assert decoders.gap_of(model, report.path) < 1e-4
-    assert report.weight_bytes < 1.5 * sum(parameter.nbytes for parameter in model.parameters())
+    assert decoders.growth_of(model, report.path) < 1.1
 
 
 def test_the_models_own_head_and_scalings_are_kept(tmp_path):

@@ -194,7 +194,7 @@ def test_a_logit_that_is_not_a_number():
     ("content", "error", "message"),
     [
         (b"{", FormatError, "not JSON"),
-        (b'{"version": 2, "context": 8}', UnsupportedError, "version 2"),
+        (b'{"version": 3, "context": 8}', UnsupportedError, "version 3"),
         (b'{"version": 1, "context": "8"}', FormatError, "invalid context"),
     ],
 )

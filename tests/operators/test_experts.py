@@ -26,7 +26,7 @@ def randn(*shape):
 
 
 @pytest.mark.parametrize(
-    ("form", "columns", "depth"), zip(FORMS, (70, 1, 32), (67, 9, 1), strict=True)
+    ("form", "columns", "depth"), list(zip(FORMS, (70, 1, 32), (67, 9, 1), strict=True))
 )
 def test_each_form_on_each_device(form, columns, depth, tmp_path):
     model = Function(FORMS[form], [randn(5, columns, depth)])

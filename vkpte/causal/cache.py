@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from transformers import cache_utils, masking_utils
 
+from serialization import ExportError
+
 Shape = tuple[int, ...]
 
 
@@ -50,7 +52,7 @@ class LayerBuffers(nn.Module):
             self.register_buffer(name, torch.from_numpy(np.zeros(shape, np.float32)))
 
 
-class _Keys(cache_utils.DynamicLayer):  # type: ignore[misc]
+class _Keys(cache_utils.DynamicLayer):
     is_croppable = False
 
     def attach(self, buffers: LayerBuffers, positions: torch.Tensor, context: int) -> None:
@@ -71,14 +73,14 @@ class _Keys(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self._positions[0]
 
 
-class _States(cache_utils.LinearAttentionLayer):  # type: ignore[misc]
+class _States(cache_utils.LinearAttentionLayer):
     """A text that starts at position 0 starts from zeros, so nothing has to reset the file."""
 
     def load(self, buffers: LayerBuffers, positions: torch.Tensor) -> None:
         cache_utils.LinearAttentionLayer.__init__(self, buffers.layout.state_count)
         self.cumulative_length_linear = positions[0].clone()
         self.device, self.dtype = positions.device, torch.float32
-        self.has_previous_state = dict.fromkeys(self.has_previous_state, True)
+        self.has_previous_state = dict.fromkeys(range(buffers.layout.state_count), True)
         for states, number, buffer in self._pairs(buffers):
             states[number] = torch.where(positions[0] > 0, buffer, 0)
         for number, shape in buffers.layout.convolutions.items():
@@ -107,6 +109,7 @@ def cache_at(layers: Sequence[Any], positions: torch.Tensor, context: int) -> It
     # Without this, transformers repeats the whole cache for each head of a group.
     with (
         _masks_at(positions, context),
+        _ranges_of(positions.shape[0]),
         mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"),
     ):
         yield cache_utils.Cache(layers=made)
@@ -132,7 +135,9 @@ def _layer(buffers: LayerBuffers, positions: torch.Tensor, context: int) -> Any:
 def _masks_at(positions: torch.Tensor, context: int) -> Iterator[None]:
     """Asks the model's own rule for a mask about the tokens' positions and those of the slots."""
 
-    def visible(kv_length: int, mask_function: Any, **_: Any) -> torch.Tensor:
+    def visible(kv_length: int, mask_function: Any, attention_mask: Any = None, **_: Any) -> Any:
+        if mask_function is masking_utils.bidirectional_mask_function:  # Over an encoder's keys.
+            return None if attention_mask is None else attention_mask.bool()[:, None, None]
         held = torch.arange(kv_length)
         if kv_length != context:
             held = positions[-1] - (positions[-1] - held) % kv_length
@@ -141,8 +146,9 @@ def _masks_at(positions: torch.Tensor, context: int) -> Iterator[None]:
         mask = mask_function(zero, zero, positions[None, None, :, None], held[None, None, None])
         return torch.as_tensor(mask)
 
-    def added(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
-        return torch.where(visible(**arguments), 0, torch.finfo(dtype).min).to(dtype)
+    def added(dtype: torch.dtype = torch.float32, **arguments: Any) -> Any:
+        mask = visible(**arguments)
+        return None if mask is None else torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)
 
     makers = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     makers["sdpa"], makers["eager"] = visible, added
@@ -150,3 +156,17 @@ def _masks_at(positions: torch.Tensor, context: int) -> Iterator[None]:
         yield
     finally:
         del makers["sdpa"], makers["eager"]
+
+
+def _ranges_of(count: int) -> contextlib.AbstractContextManager[Any]:
+    """Models number their tokens with arange(held, held + count), whose size export cannot see."""
+    arange = torch.arange
+
+    def counted(*bounds: Any, **options: Any) -> Any:
+        if len(bounds) != 2 or not all(map(torch.is_tensor, bounds)):
+            return arange(*bounds, **options)
+        if not torch.compiler.is_exporting() and int(bounds[1] - bounds[0]) != count:
+            raise ExportError("it makes a range whose size depends on the position")
+        return arange(count, **options) + bounds[0]
+
+    return mock.patch.object(torch, "arange", counted)

@@ -6,6 +6,7 @@ from typing import Any
 
 from serialization import FileError
 from serialization.errors import first_line
+from vkpte.causal.marian import as_fast
 from vkpte.output import note
 from vkpte.pretrained import (
     TOKENIZER_FILES,
@@ -29,7 +30,7 @@ def causal_config(source: str) -> Any:
 
 def load_model(source: str) -> Any:
     """Load the model in the checkpoint's own dtype."""
-    generation = _generation_config(source)
+    generation = generation_config(source)
     with loading(source) as transformers:
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source,
@@ -57,10 +58,10 @@ def load_tokenizer(source: str) -> Any:
         return None
     # Given no files, transformers makes a tokenizer that knows only its special tokens.
     is_empty = len(tokenizer) <= len(tokenizer.added_tokens_decoder)
-    return tokenizer if hasattr(tokenizer, "backend_tokenizer") and not is_empty else None
+    return None if is_empty else as_fast(tokenizer)
 
 
-def _generation_config(source: str) -> Any:
+def generation_config(source: str) -> Any:
     """None if there is no such file. transformers would pass over one that it cannot parse."""
     if (path := local_file(source, "generation_config.json")) is None:
         return None

@@ -9,7 +9,7 @@ import transformers
 from torch.export import Dim
 
 import vulkan_backend
-from serialization import InputError
+from serialization import ExportError, InputError
 from serialization.extras.generation import METHOD, CacheRules
 from serialization.io.byte_range import StrPath
 from vkpte.causal.methods import Decode, Forward, Recipe
@@ -61,6 +61,8 @@ class Cached:
     def of(cls, model: Any, max_context: int | None) -> "Cached":
         if not isinstance(model, transformers.GenerationMixin):
             raise InputError(f"a {type(model).__name__} is not a transformers language model")
+        if model.config.is_encoder_decoder:
+            raise ExportError(f"a {type(model).__name__} has an encoder; use export_seq2seq")
         context, twin = choose_context(model, max_context), in_float32(model)
         recipe = find_recipe(twin, context)
         if any(hasattr(module, "is_transposed") for module in twin.modules()):
@@ -118,7 +120,7 @@ class Cached:
             inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             shapes["forward"] = {name: along(1) for name in inputs["forward"]}
         stored, notes = generation_objects(
-            self.model, tokenizer, self.context, self.rules, objects or {}
+            self.model, tokenizer, self.context, objects or {}, self.rules
         )
         if self.recipe.chunk == 1:
             notes.append("this model reads a prompt one token at a time, as slowly as it replies")

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from runtime_shim.generation.chat_template import ChatTemplate
@@ -12,19 +12,27 @@ from vkpte.causal.settings import read_settings
 
 
 def generation_objects(
-    model: Any, tokenizer: Any, context: int, rules: CacheRules, given: Mapping[str, Any]
+    model: Any,
+    tokenizer: Any,
+    context: int,
+    given: Mapping[str, Any],
+    rules: CacheRules | None = None,
+    start_tokens: Sequence[int] = (),
+    elsewhere: Collection[str] = (),
 ) -> tuple[dict[str, Any], list[str]]:
     """The objects, among which those `given` come first, and what the report should say of them."""
-    settings, notes = read_settings(model, tokenizer, context)
-    objects: dict[str, Any] = {SETTINGS: dataclasses.replace(settings, cache=rules).to_bytes()}
+    settings, notes = read_settings(model, tokenizer, context, elsewhere)
+    rules = rules or CacheRules()
+    fixed: dict[str, Any] = {"cache": rules, "start_tokens": list(start_tokens)}
+    objects: dict[str, Any] = {SETTINGS: dataclasses.replace(settings, **fixed).to_bytes()}
     if SETTINGS in given:
         notes = []
         if rules != CacheRules():
             own = Settings.from_bytes(given[SETTINGS], "objects")
-            given = {**given, SETTINGS: dataclasses.replace(own, cache=rules).to_bytes()}
+            given = {**given, SETTINGS: dataclasses.replace(own, **fixed).to_bytes()}
     if tokenizer is not None:
         objects[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
-        template = tokenizer.chat_template
+        template = None if start_tokens else tokenizer.chat_template
         if isinstance(template, dict):
             if others := sorted(template.keys() - {"default"}):
                 notes.append(f"only a default chat template is stored, and not {', '.join(others)}")

@@ -4,6 +4,7 @@ Nothing here knows an architecture. A recipe is taken only if the cached logits 
 model's own forward without a cache.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,19 +33,23 @@ _PLAIN_LAYERS = (
 )
 
 
-def find_recipe(model: Any, context: int) -> Recipe:
+def find_recipe(model: Any, context: int, chunk: int = CHUNK) -> Recipe:
     """Raises ExportError with the cause if there is none. Sets the model's way to attend."""
+    with probing(model):
+        return _find(model, context, min(chunk, context))
+
+
+@contextlib.contextmanager
+def probing(model: Any) -> Iterator[None]:
     with quiet(), torch.no_grad():
         try:
-            return _find(model, context)
+            yield
         except ExportError as error:
-            name = type(model).__name__
+            name = getattr(model, "architecture", type(model).__name__)
             raise ExportError(f"a {name} cannot be given a cache: {error}") from error.__cause__
 
 
-def _find(model: Any, context: int) -> Recipe:
-    if model.config.is_encoder_decoder:
-        raise ExportError("it has an encoder")
+def _find(model: Any, context: int, chunk: int) -> Recipe:
     cache_argument(model)
     random = torch.Generator().manual_seed(0)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
@@ -54,14 +59,14 @@ def _find(model: Any, context: int) -> Recipe:
     for attention in ("sdpa", "eager") if _attention(model) == "sdpa" else ("eager",):
         set_attention(model, attention)
         try:
-            expected = _trying(
+            expected = trying(
                 "it fails by itself", lambda: model(input_ids=ids, use_cache=False).logits[0]
             )
-            layers = _trying("it fails with transformers' cache", lambda: _layouts(model, ids))
+            layers = trying("it fails with transformers' cache", lambda: _layouts(model, ids))
         except ExportError as error:
             failures.append(error)
             continue
-        for recipe, calls in _candidates(Recipe(layers, attention, min(CHUNK, context))):
+        for recipe, calls in _candidates(Recipe(layers, attention, chunk)):
             try:
                 _compare(Decode(model, _CONTEXT, recipe), ids, calls, expected)
             except ExportError as error:
@@ -80,7 +85,7 @@ def set_attention(model: Any, attention: str) -> None:
         model.set_attn_implementation(attention)
 
 
-def _trying(what: str, run: Callable[[], Any]) -> Any:
+def trying(what: str, run: Callable[[], Any]) -> Any:
     try:
         return run()
     except (ExportError, MemoryError):
@@ -90,7 +95,10 @@ def _trying(what: str, run: Callable[[], Any]) -> Any:
 
 
 def _layouts(model: Any, ids: torch.Tensor) -> tuple[LayerLayout, ...]:
-    cache = cache_utils.DynamicCache(config=model.config)
+    # An encoder-decoder's configuration may give the encoder's count of layers.
+    cache = cache_utils.DynamicCache(
+        config=None if model.config.is_encoder_decoder else model.config
+    )
     model(input_ids=ids[:, :1], use_cache=True, **{cache_argument(model): cache})
     layouts = tuple(map(_layout, cache.layers))
     if not any(layer.key or layer.convolutions or layer.recurrences for layer in layouts):
@@ -120,7 +128,7 @@ def _layout(layer: Any) -> LayerLayout:
 def _candidates(recipe: Recipe) -> Iterator[tuple[Recipe, list[list[int]]]]:
     """The fastest first. A scan over several tokens is a Python loop, which cannot be traced."""
     ways = [(dataclasses.replace(recipe, chunk=1, pads=False), _STEPS)]
-    if not any(layer.recurrences for layer in recipe.layers):
+    if recipe.chunk > 1 and not any(layer.recurrences for layer in recipe.layers):
         ways.insert(0, (dataclasses.replace(recipe, pads=False), _EXACT))
         if not any(layer.convolutions for layer in recipe.layers):
             ways.insert(0, (recipe, _PADDED))
@@ -132,7 +140,7 @@ def _candidates(recipe: Recipe) -> Iterator[tuple[Recipe, list[list[int]]]]:
 def _feed(decode: Decode, ids: torch.Tensor, positions: list[int]) -> Any:
     order = torch.tensor(positions)
     inputs = ids[:, order % ids.shape[1]], order
-    return _trying("it fails with a cache of fixed size", lambda: decode(*inputs)["logits"][0])
+    return trying("it fails with a cache of fixed size", lambda: decode(*inputs)["logits"][0])
 
 
 def _compare(decode: Decode, ids: torch.Tensor, calls: list[list[int]], expected: Any) -> None:

@@ -1,6 +1,6 @@
 """A model's generation config as the file's settings. What cannot be applied is named."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from serialization.extras.generation import Settings, is_valid
@@ -43,12 +43,16 @@ _TOP_K = 50
 """What transformers samples from when the config says nothing."""
 
 
-def read_settings(model: Any, tokenizer: Any, context: int) -> tuple[Settings, list[str]]:
-    """The settings, and a note for each field that they leave out."""
+def read_settings(
+    model: Any, tokenizer: Any, context: int, elsewhere: Collection[str] = ()
+) -> tuple[Settings, list[str]]:
+    """The settings, and a note for each field that is neither in them nor applied `elsewhere`."""
     config = {
         name: value
         for name, value in vars(model.generation_config).items()
-        if value is not None and not name.startswith("_") and name not in _WITHOUT_EFFECT
+        if value is not None
+        and not name.startswith("_")
+        and name not in (*_WITHOUT_EFFECT, *elsewhere)
     }
     samples = config.pop("do_sample", False)
     fields: dict[str, Any] = {"temperature": 1.0, "top_k": _TOP_K}

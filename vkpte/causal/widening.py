@@ -70,7 +70,8 @@ def in_float32(model: nn.Module) -> Any:
             if parameter.dim() < 2 or type(parameter) is not nn.Parameter:
                 setattr(module, name, nn.Parameter(parameter.to(torch.float32), False))
             elif not isinstance(module, _Widened):
-                module.__class__ = _widened(type(module))
+                kind: type = type(module)
+                module.__class__ = _widened(kind)
     return twin
 
 

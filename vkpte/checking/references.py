@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from serialization.extras.generation import METHOD
+from serialization.extras.generation import ENCODER, METHOD
 from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
@@ -17,7 +17,7 @@ from vulkan_backend.compat import pytree, sizes
 from vulkan_backend.frontend.optional_inputs import is_optional
 from vulkan_backend.fx import nodes
 
-_PROMPT = 24
+_PROMPT, _STEPS = 24, 3
 _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -103,6 +103,24 @@ def for_causal(
         return [*(logits[:, positions[-1]] for positions in feeds), logits]
 
     return CheckReference(origin, calls, answers, _weights(model, "model."), is_causal=True)
+
+
+def with_decoder(plain: CheckReference, pair: Any) -> CheckReference:
+    """Adds an encoder-decoder's sample through `encode`, and a few tokens through `decode`."""
+    model, sample = pair.model, pair.reader.sample
+    vocabulary = model.get_output_embeddings().out_features
+    ids = torch.randint(vocabulary, (1, _STEPS), generator=torch.Generator().manual_seed(0))
+    ids[0, 0] = pair.start
+    calls = [CheckCall(ENCODER, [sample])]
+    for positions in torch.arange(_STEPS).split(1):
+        calls.append(CheckCall(METHOD, [ids[:, positions], positions], "the decoder's logits"))
+
+    def answers() -> list[Any]:
+        inputs = {model.main_input_name: sample, "decoder_input_ids": ids}
+        return [*plain.answers(), None, *model(**inputs, use_cache=False).logits.unbind(1)]
+
+    weights = {**plain.weights, **_weights(model, "model."), **_weights(model, "model.model.")}
+    return CheckReference(plain.origin, [*plain.calls, *calls], answers, weights, is_causal=True)
 
 
 def for_program(program: ExportedProgram) -> CheckReference:

@@ -23,6 +23,7 @@ from vkpte.output import note, print_json, progress, say
 if TYPE_CHECKING:
     from vkpte.checking.check import Check
     from vkpte.checking.references import CheckReference
+    from vkpte.sources import Source
     from vulkan_backend import ExportReport
 
 _FULL = "forward_full"
@@ -110,8 +111,8 @@ def export(
         from vulkan_backend.options import Options
 
         chosen = Options(**options)
-        job = None if plain else _load_causal(source, max_context, stored)
-        is_causal = job is not None
+        job = None if plain else _load_cached(source, max_context, stored, target)
+        is_cached = job is not None
         job = job or _load_plain(source, shapes, target)
 
     with Staging() as staging:
@@ -125,7 +126,7 @@ def export(
         try:
             pending, report = attempt(job)
         except ExportError as error:
-            if not is_causal or max_context is not None:
+            if not is_cached or max_context is not None:
                 raise
             _note_no_cache(source, error)
             pending, report = attempt(_load_plain(source, shapes, target))
@@ -162,33 +163,59 @@ def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdic
         ) from error
 
 
-def _load_causal(source: str, context: int | None, stored: dict[str, bytes]) -> _Job | None:
-    """None if the source is no language model that can be given a cache."""
-    from vkpte.causal import checkpoint, exporter
-    from vkpte.checking.references import for_causal
-    from vkpte.pretrained import loading, trial_load, unused_weights
+def _load_cached(
+    source: str, context: int | None, stored: dict[str, bytes], target: str
+) -> _Job | None:
+    """None if the source is no model that generates, or if it cannot be given a cache."""
+    from vkpte.causal.checkpoint import causal_config
+    from vkpte.seq2seq.checkpoint import is_seq2seq
 
-    if checkpoint.causal_config(source) is None:
-        if context is not None:
-            raise InputError(f"--max-context needs a causal language model, and {source} is none")
-        return None
-    with loading(source):
-        unused = unused_weights(source, *trial_load(source))
-    model = checkpoint.load_model(source)
     try:
-        cached = exporter.Cached.of(model, context)
+        if causal_config(source) is not None:
+            job, tokenizer = _load_causal(source, context)
+        elif is_seq2seq(source):
+            job, tokenizer = _load_seq2seq(source, context, target)
+        elif context is None:
+            return None
+        else:
+            raise InputError(f"--max-context needs a model that generates, and {source} is none")
     except ExportError as error:
         if context is not None:
             raise
         _note_no_cache(source, error)
         return None
+    if tokenizer is None and TOKENIZER not in stored:
+        note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
+    return job
+
+
+def _load_causal(source: str, context: int | None) -> tuple[_Job, Any]:
+    from vkpte.causal import checkpoint, exporter
+    from vkpte.checking.references import for_causal
+    from vkpte.pretrained import loading, trial_load, unused_weights
+
+    with loading(source):
+        unused = unused_weights(source, *trial_load(source))
+    model = checkpoint.load_model(source)
+    cached = exporter.Cached.of(model, context)
     if unused:
         note(unused)
     tokenizer = checkpoint.load_tokenizer(source)
-    if tokenizer is None and TOKENIZER not in stored:
-        note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
-    return _Job(partial(cached.export, tokenizer), partial(for_causal, model, tokenizer, *sizes))
+    reference = partial(for_causal, model, tokenizer, *sizes)
+    return _Job(partial(cached.export, tokenizer), reference), tokenizer
+
+
+def _load_seq2seq(source: str, context: int | None, target: str) -> tuple[_Job, Any]:
+    """The plain `forward` stays beside the two methods that generate."""
+    from vkpte.checking.references import with_decoder
+    from vkpte.seq2seq.checkpoint import load_pair
+    from vkpte.sources import load_source
+
+    loaded = load_source(source)
+    pair = load_pair(source, loaded.model, context)
+    job = _plain_job(dataclasses.replace(loaded, model=pair.model), target, pair.export)
+    return _Job(job.write, lambda: with_decoder(job.reference(), pair)), pair.tokenizer
 
 
 def _note_no_cache(source: str, reason: ExportError) -> None:
@@ -197,16 +224,20 @@ def _note_no_cache(source: str, reason: ExportError) -> None:
 
 def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
     import vulkan_backend
-    from vkpte.checking.references import for_module, for_program
     from vkpte.sources import load_source
+
+    return _plain_job(load_source(source, **shapes), target, vulkan_backend.export)
+
+
+def _plain_job(loaded: "Source", target: str, export: Callable[..., "ExportReport"]) -> _Job:
+    from vkpte.checking.references import for_module, for_program
     from vulkan_backend.frontend.optional_inputs import is_optional
 
-    loaded = load_source(source, **shapes)
     for line in loaded.notes:
         note(line)
     model, sizes = loaded.model, loaded.dynamic_shapes
     if loaded.inputs is None:
-        return _Job(partial(vulkan_backend.export, model, None), partial(for_program, model))
+        return _Job(partial(export, model, None), partial(for_program, model))
     methods = {"forward": loaded.inputs}
     required = {name: each for name, each in loaded.inputs.items() if not is_optional(each)}
     if target == "stock" and len(required) < len(loaded.inputs):
@@ -219,7 +250,7 @@ def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
         for method, names in methods.items()
     }
     modules = dict.fromkeys(methods, model)
-    write = partial(vulkan_backend.export, modules, methods, dynamic_shapes=dynamic)
+    write = partial(export, modules, methods, dynamic_shapes=dynamic)
     return _Job(write, partial(for_module, loaded, methods))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,22 +12,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.extras.generation import CHAT_TEMPLATE, METHOD, SETTINGS, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, METHOD
 from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
 from vkpte.output import note, printable, progress
 
 if TYPE_CHECKING:
-    from runtime_shim.generation import Completion
+    from runtime_shim.generation import Completion, Generator
+
+_TIMES = "prefill_seconds", "decode_seconds"
 
 
 def generate(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A language model from `vkpte export`.")],
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Without it, each input line is a turn.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a reply.")] = 256,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in a reply. Speech has no default limit.")
+    ] = 256,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. Default: the model's own.")
     ] = None,
@@ -56,27 +61,50 @@ def generate(
         str | None,
         typer.Option(metavar="JSON", help="The template's variables, such as tools, as an object."),
     ] = None,
+    image: Annotated[Path | None, typer.Option(help="A picture to read or describe.")] = None,
+    audio: Annotated[Path | None, typer.Option(help="Speech to write down.")] = None,
+    language: Annotated[
+        str | None, typer.Option(help="The speech's language. Default: detect it.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="transcribe, or translate to English.")] = None,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", help="Say when each part of the speech comes.")
+    ] = False,
 ) -> None:
-    """Generate text from a prompt, or chat."""
+    """Generate text from a prompt, a picture or speech, or chat."""
     from runtime_shim.generation import Generator
     from runtime_shim.generation.sampling import check_sampling
 
     others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
     sampling = check_sampling(temperature, top_p, seed, **others)
     variables = _variables(chat_template_kwargs)
+    given = _flags(prompt=prompt, image=image, audio=audio)
+    if len(given) > 1:
+        raise InputError(f"give one of {' and '.join(given)}")
+    if audio is None:
+        if unused := _flags(language=language, task=task, timestamps=timestamps):
+            raise InputError(f"{unused[0]} needs --audio")
+    elif unused := _flags(raw=raw, stop=stop, chat_template_kwargs=chat_template_kwargs):
+        raise InputError(f"{unused[0]} does not apply to --audio")
     with Generator(
         file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
     ) as generator:
+        _check_kind(generator.program.objects, given, file)
         is_chat = not raw and CHAT_TEMPLATE in generator.program.objects
         if system is not None and not is_chat:
             raise InputError("--system needs a model with a chat template, and no --raw")
-        settings = Settings.from_bytes(generator.program.objects[SETTINGS], str(file))
-        if not sampling.get("temperature", settings.temperature):
+        if not sampling.get("temperature", generator.settings.temperature):
             for name in sorted(sampling.keys() & {"top_p", "top_k", "min_p"}):
                 flag = f"--{name.replace('_', '-')}"
                 note(f"{flag} has no effect on greedy decoding; give a --temperature above 0")
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
             generator.program.prepack(METHOD, progress=advance)
+        if audio is not None:
+            options = {"language": language, "task": task, **sampling}
+            if (origin := context.get_parameter_source("max_tokens")) and origin.name != "DEFAULT":
+                options["max_tokens"] = max_tokens
+            _transcribe(generator, audio, timestamps, as_json, options)
+            return
         complete = partial(
             generator.generate,
             raw=raw,
@@ -87,10 +115,71 @@ def generate(
         )
         opening = [] if system is None else [{"role": "system", "content": system}]
         session = _Session(complete, opening if is_chat else None, generator.context, as_json)
-        if prompt is None:
+        if image is not None:
+            from vkpte.picture_prompts import picture_prompt
+
+            session.answer(picture_prompt(generator, image))
+        elif prompt is None:
             session.converse(generator.max_prompt_characters)
         else:
             session.answer(prompt)
+
+
+def _flags(**options: Any) -> list[str]:
+    """Those that were given."""
+    return [
+        f"--{n.replace('_', '-')}" for n, value in options.items() if value not in (None, False)
+    ]
+
+
+def _check_kind(objects: Mapping[str, bytes], given: list[str], file: Path) -> None:
+    from vkpte.picture_prompts import OBJECT as PICTURE
+    from vkpte.speech.settings import OBJECT as SPEECH
+
+    wanted = "--audio" if SPEECH in objects else "--image" if PICTURE in objects else "--prompt"
+    if (given or ["--prompt"]) != [wanted]:
+        raise InputError(f"{file} takes {wanted}" + "".join(f", and not {flag}" for flag in given))
+
+
+def _transcribe(
+    generator: "Generator", audio: Path, timestamps: bool, as_json: bool, options: dict[str, Any]
+) -> None:
+    from vkpte.speech import Utterance, transcribe
+
+    shown = ""
+
+    def show(segment: Utterance) -> None:
+        nonlocal shown
+        timed = f"[{segment.start:7.2f} - {segment.end:7.2f}] {segment.text.strip()}\n"
+        shown = timed if timestamps else segment.text if shown else segment.text.lstrip()
+        _write(shown)
+
+    result = transcribe(
+        generator,
+        audio,
+        timestamps=timestamps or None,
+        on_segment=None if as_json else show,
+        **options,
+    )
+    windows = result.windows
+    stop = next((window.stop for window in windows if window.stop != "end"), "end")
+    steps = sum(len(window.tokens) - 1 for window in windows)
+    encoding, decoding = (sum(getattr(window, name) for window in windows) for name in _TIMES)
+    rate = steps / decoding if steps else None
+    if as_json:
+        fields = {k: v for k, v in dataclasses.asdict(result).items() if k != "windows"}
+        fields |= dict(zip(_TIMES, (encoding, decoding), strict=True))
+        print(json.dumps(fields | {"stop": stop, "decode_tokens_per_second": rate}))
+        return
+    print(end="" if timestamps else "\n", flush=True)
+    if stop != "end":
+        note("a window's text reached the limit on its tokens, so some speech may be missing")
+    spoken = f"language: {result.language}; " if result.language else ""
+    print(
+        f"{spoken}encoder: {len(windows)} windows, {encoding:.1f} s; "
+        f"text: {len(result.tokens)} tokens, {_shown(rate)}",
+        file=sys.stderr,
+    )
 
 
 def _variables(text: str | None) -> dict[str, Any]:
@@ -117,7 +206,7 @@ class _Session:
         self._opening = opening
         self._turns: list[dict[str, str]] = []
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: Any) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         prompt = text if self._opening is None else [*self._opening, *turns]
         with warnings.catch_warnings():
@@ -138,7 +227,7 @@ class _Session:
             note(f"stopped at {len(result.tokens)} tokens; --max-tokens allows more")
         if result.stop == "max_time":
             note("stopped at the max_time of the model's generation settings")
-        reading, writing = (f"{rate:.1f} tokens/s" if rate else "-" for rate in rates.values())
+        reading, writing = map(_shown, rates.values())
         print(
             f"prompt: {result.prompt_tokens} tokens, {reading}; "
             f"reply: {len(result.tokens)} tokens, {writing}",
@@ -178,6 +267,10 @@ def _rates(result: "Completion") -> dict[str, Any]:
         "prefill_tokens_per_second": fed / result.prefill_seconds,
         "decode_tokens_per_second": steps / result.decode_seconds if steps else None,
     }
+
+
+def _shown(rate: float | None) -> str:
+    return f"{rate:.1f} tokens/s" if rate else "-"
 
 
 def _write(piece: str) -> None:

@@ -102,6 +102,7 @@ CHECKS = [
     Task("products", "long sums", products.linear, (37, 21, 1056, "float32")),
     Task("products", "three linears of one row", products.sibling_linears, (1, 96)),
     Task("products", "three linears", products.sibling_linears, (37, 96)),
+    Task("products", "experts", products.routed_linear, (5, 37, 160, 3)),
     Task("products", "batched, with an epilogue", products.batched_product, (3, 37, 21, 45), "bmm"),
     Task("products", "convolution", products.convolution, (32, 15), "convolution"),
     Task("products", "strided convolution", products.convolution, (13, 15, 2)),

@@ -52,6 +52,14 @@ def _layer(e: Exercise, x: Term, columns: int, weights: str) -> None:
     e.expect(y, answer)
 
 
+def routed_linear(e: Exercise, rows: int, columns: int, depth: int, experts: int) -> None:
+    """Each row takes one expert's matrix."""
+    x, routes = e.input(e.floats(rows, 1, depth)), e.input(e.integers(0, experts, rows))
+    w = e.constant(e.floats(experts * columns, depth, dtype=ml_dtypes.bfloat16, scale=depth**-0.5))
+    y = e.call("routed_linear.default", x, w, routes, experts, None, 0, shape=(rows, 1, columns))
+    e.expect(y, lambda: x.exact @ w.exact.reshape(experts, columns, depth)[routes.array].mT)
+
+
 def batched_product(e: Exercise, batch: int, rows: int, columns: int, depth: int) -> None:
     """Of two activations, with a residual and a function fused into it."""
     a, b = e.input(e.floats(batch, rows, depth)), e.input(e.floats(batch, depth, columns))

@@ -89,7 +89,7 @@ def _candidates(processor: Any, base: PictureSteps) -> Iterator[PictureSteps]:
     """Many processors resize to more than their `size`, so that the crop is a share of it."""
     settings = getattr(processor, "data_config", None) or vars(processor)  # timm has the first.
     size = dict(settings.get("size") or {})
-    named = [[size.get("height"), size.get("width")], [size.get("shortest_edge")]]
+    named: list[list[Any]] = [[size.get("height"), size.get("width")], [size.get("shortest_edge")]]
     sizes = [each for each in (*named, base.size, base.size[:1]) if all(each)]
     shares = 1, settings.get("crop_pct") or _USUAL_CROP
     resizes = [tuple(int(side / share) for side in each) for share in shares for each in sizes]

@@ -44,19 +44,32 @@ class Float32Values:
 
 
 def find_float32_values(
-    program: ExportedProgram, examples: Any, model: Any = None
+    program: ExportedProgram,
+    examples: Any,
+    model: Any = None,
+    written: dict[Hashable, Any] | None = None,
 ) -> Float32Values:
-    """Run the functional `program` on `examples`, its arguments and keyword arguments."""
+    """Run the functional `program` on `examples`, its arguments and keyword arguments.
+
+    `written` holds what the methods before it have left in their buffers, and gains what it leaves.
+    """
+    written = {} if written is None else written
     found, signature = Float32Values(), read_signature(program)
     try:
         if examples is None:
             raise ValueError("the program has none")
-        values = {node: weight.tensor for node, weight in signature.weights.items()}
+        values = {
+            n: written.get(identity(w.tensor), w.tensor) for n, w in signature.weights.items()
+        }
         flat = program.call_spec.in_spec.flatten_up_to(examples)
         values |= dict(zip(user_inputs(program), flat, strict=True))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             placeholders = program.graph.find_nodes(op="placeholder")
-            _Observer(program.graph_module, found, signature).run(*map(values.get, placeholders))
+            observer = _Observer(program.graph_module, found, signature)
+            outputs = observer.run(*map(values.get, placeholders))
+        made = dict(zip(program.graph.output_node().args[0], outputs, strict=True))
+        for node, update in signature.updates.items():
+            written[identity(signature.weights[node].tensor)] = made[update]
     except Exception as error:  # Tracing never ran the model, so its examples may not suit it.
         found.problem = first_line(error)
 

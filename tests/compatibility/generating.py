@@ -1,0 +1,52 @@
+"""A release's files for `vkpte generate`, each with its flags and transformers' tokens."""
+
+import json
+import types
+
+import soundfile
+import torch
+from PIL import Image
+
+from tests.language import decoders, pairs, tiny
+from vkpte.causal import export_causal
+from vkpte.seq2seq import export_seq2seq
+from vkpte.sources import media
+
+PROMPT, STEPS = "Longer than a window.", 8
+
+
+def write(folder):
+    folder.mkdir()
+
+    def record(name, tokens, *flags):
+        (folder / f"{name}.json").write_text(json.dumps({"flags": flags, "tokens": tokens}) + "\n")
+
+    def greedy(model, **inputs):
+        return model.generate(**inputs, max_new_tokens=STEPS, do_sample=False)[0, 1:].tolist()
+
+    tokenizer = tiny.tokenizer()
+    ids, limit = tokenizer.encode(PROMPT), ("--max-tokens", STEPS)
+    # Experts and a ring; then recurrent state.
+    for name, changes in ("mixtral", {"sliding_window": 12}), ("mamba", {}):
+        sizes = {"vocab_size": tiny.VOCABULARY, "eos_token_id": tiny.END, "num_hidden_layers": 1}
+        model = decoders.model_of(name, **sizes, **changes).bfloat16()
+        export_causal(model, tokenizer, folder / f"{name}.pte", max_context=192, forward=False)
+        record(name, tiny.greedy(model.float(), ids, STEPS), "--prompt", PROMPT, "--raw", *limit)
+
+    model = pairs.text_model("bart")
+    export_seq2seq(model, tokenizer, folder / "bart.pte")
+    record("bart", greedy(model, input_ids=torch.tensor([ids])), "--prompt", PROMPT, *limit)
+
+    (model, processor), picture = pairs.trocr(), Image.fromarray(media.picture(1, 20, 50))
+    export_seq2seq(model, processor, folder / "trocr.pte")
+    picture.save(folder / "line.png")
+    tokens = greedy(model, **processor(picture, return_tensors="pt"))
+    record("trocr", tokens, "--image", "line.png", *limit)
+
+    model, extractor = pairs.whisper()
+    processor = types.SimpleNamespace(tokenizer=tokenizer, feature_extractor=extractor)
+    export_seq2seq(model, processor, folder / "whisper.pte")
+    soundfile.write(folder / "speech.flac", media.sound(0, 8000, 16000), 16000)
+    samples, rate = soundfile.read(folder / "speech.flac")
+    features = extractor(samples, sampling_rate=rate, return_tensors="pt")
+    record("whisper", model.generate(**features)[0].tolist(), "--audio", "speech.flac")

@@ -1,0 +1,21 @@
+"""A picture as the prompt of a model that reads or describes it."""
+
+import json
+from typing import Any
+
+from runtime_shim.generation import EncoderInput, Generator
+from serialization import FormatError, InputError
+from vkpte.media.pictures import PictureSteps
+
+OBJECT = "picture.json"
+
+
+def picture_prompt(generator: Generator, picture: Any) -> EncoderInput:
+    """From a path, a PIL image or an array, prepared as the model's image processor would."""
+    if OBJECT not in generator.program.objects:
+        raise InputError(f"{generator.origin} is no model that writes text for a picture")
+    try:
+        steps = PictureSteps.from_json(json.loads(generator.program.objects[OBJECT]))
+    except (FormatError, ValueError, RecursionError) as error:
+        raise FormatError(f"{generator.origin}: the object {OBJECT!r}: {error}") from None
+    return EncoderInput(steps.apply(picture)[None])

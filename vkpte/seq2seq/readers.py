@@ -1,0 +1,56 @@
+"""What an encoder reads: a text, a picture or speech, and what the file needs to prepare it."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from serialization import ExportError
+from vkpte.picture_prompts import OBJECT as PICTURE
+from vkpte.seq2seq import whisper
+from vkpte.seq2seq.methods import TEXT
+from vkpte.sources import media
+from vkpte.sources.made_up import image_shape
+from vkpte.sources.picture_steps import picture_steps
+from vkpte.speech.settings import OBJECT as SPEECH
+
+_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    sample: torch.Tensor
+    origin: str
+    """Where the sample comes from, in words."""
+    objects: dict[str, bytes] = field(default_factory=dict)
+    applied: Collection[str] = ()
+    """The fields of the generation config that those objects hold."""
+
+
+def reader_of(model: Any, tokenizer: Any, preprocessor: Any, context: int) -> SourceReader:
+    kind = model.main_input_name
+    if kind == TEXT:
+        return _text(model, tokenizer, min(_TOKENS, context))
+    if preprocessor is None:
+        raise ExportError(f"it has no preprocessor to make its {kind}")
+    if kind == "pixel_values":
+        encoder = getattr(model.config, "encoder", model.config)
+        steps = picture_steps(preprocessor, image_shape(encoder)[0])
+        sample = torch.from_numpy(steps.apply(media.picture(0, 480, 640)))[None]
+        return SourceReader(
+            sample, "a sample picture", {PICTURE: json.dumps(steps.to_json()).encode()}
+        )
+    settings, sample = whisper.read_speech(model, preprocessor)
+    origin = "a sample from its feature extractor"
+    return SourceReader(sample, origin, {SPEECH: settings.to_bytes()}, whisper.FIELDS)
+
+
+def _text(model: Any, tokenizer: Any, count: int) -> SourceReader:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    tokens = tokenizer(media.passage(0, count))["input_ids"][-count:] if tokenizer else []
+    if len(tokens) > 1 and max(tokens) < vocabulary:
+        return SourceReader(torch.tensor([tokens]), "a sample from its tokenizer")
+    random = torch.Generator().manual_seed(0)
+    return SourceReader(torch.randint(vocabulary, (1, count), generator=random), "made-up tokens")

@@ -1,0 +1,108 @@
+"""What a speech model's file says of its spectrogram, languages, tasks and timestamps."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+
+from serialization.errors import FormatError, InputError, UnsupportedError
+from serialization.io.json_records import from_json
+
+OBJECT = "speech.json"
+
+_VERSION = 1
+_MOST_SAMPLES = 2**24
+_MOST_FILTERS = 1024
+
+
+@dataclass(frozen=True)
+class MelFilter:
+    first: int
+    """The lowest frequency bin that it reads."""
+    weights: list[float]
+
+
+@dataclass(frozen=True)
+class SpeechSettings:
+    rate: int
+    fft: int
+    """Samples in a frame."""
+    hop: int
+    """Samples from one frame to the next."""
+    frames: int
+    """Frames in a window, which is what the encoder takes at once."""
+    filters: list[MelFilter]
+    frames_per_timestamp: int
+    languages: dict[str, int]
+    """Each one's token, by its code and by its English names. The codes come first."""
+    tasks: dict[str, int]
+    language: str | None
+    task: str | None
+    timestamps: bool
+    """With `language` and `task`, the model's own defaults."""
+    forced: list[int | None]
+    """The tokens after the first, when no language or task is chosen. None is left open."""
+    no_timestamps: int | None
+    """The token that turns timestamps off. All later tokens are timestamps."""
+    latest_start: int | None
+    """The largest timestamp that a window may begin with."""
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes, vocabulary: int, origin: str) -> "SpeechSettings":
+        where = f"{origin}: the object {OBJECT!r}"
+        try:
+            found = from_json(dict, json.loads(content), "its content")
+            if (version := found.get("version")) != _VERSION:
+                raise UnsupportedError(f"{where} has version {version!r}; this vkpte reads 1")
+            settings: SpeechSettings = from_json(cls, found, "its content")
+        except (ValueError, TypeError, RecursionError) as error:
+            raise FormatError(f"{where} is damaged: {error}") from None
+        if invalid := settings.invalid_part(vocabulary):
+            raise FormatError(f"{where} has invalid {invalid}")
+        return settings
+
+    def opening(self, language: str | None, task: str | None) -> list[int | None]:
+        """The tokens between the first and the one for timestamps. None is a language to detect."""
+        language, task = language or self.language, task or self.task
+        tokens = [] if language or task else list(self.forced)
+        if language:
+            tokens[:1] = [_token(self.languages, language.lower().strip("<|>"), "language")]
+        elif self.languages and (not tokens or tokens[0] is None):
+            tokens[:1] = [None]
+        if task or (language and self.tasks):
+            tokens.append(_token(self.tasks, task or "transcribe", "task"))
+        return [
+            token
+            for place, token in enumerate(tokens)
+            if (token != self.no_timestamps if token is not None else not place and self.languages)
+        ]
+
+    def invalid_part(self, vocabulary: int) -> str:
+        sizes = self.rate, self.fft, self.hop, self.frames, self.frames_per_timestamp
+        tokens = *self.languages.values(), *self.tasks.values(), *self.forced, self.no_timestamps
+        bins = self.fft // 2 + 1
+        valid = {
+            "sizes": min(sizes) > 0
+            and self.hop <= self.fft <= self.frames * self.hop
+            and max(self.rate, self.frames * self.fft) <= _MOST_SAMPLES,
+            "filters": 0 < len(self.filters) <= _MOST_FILTERS
+            and all(0 <= f.first <= bins - len(f.weights) for f in self.filters)
+            and all(math.isfinite(weight) for f in self.filters for weight in f.weights),
+            "tokens": all(token is None or 0 <= token < vocabulary for token in tokens)
+            and (self.latest_start or 0) >= 0,
+        }
+        return next((name for name in valid if not valid[name]), "")
+
+
+def _token(known: dict[str, int], name: str, kind: str) -> int:
+    if not known:
+        raise InputError(f"this model offers no choice of {kind}")
+    if name not in known:
+        first_names = {token: each for each, token in reversed(known.items())}.values()
+        raise InputError(
+            f"the model has no {kind} {name!r}; it has {', '.join(sorted(first_names))}"
+        )
+    return known[name]
