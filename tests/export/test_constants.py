@@ -85,6 +85,14 @@ def test_a_chunked_weight_is_replaced_by_its_chunks(tmp_path):
     assert report.weight_bytes == model.w.nbytes
 
 
+def test_a_product_reads_a_widened_weight_as_it_is_stored(tmp_path):
+    weights = {name: rn(200, 200).bfloat16() for name in "ab"}
+    model = Model(lambda m, x: (x @ m.a.float().T, x @ m.b.float()), **weights)
+    report = check(tmp_path, model, rn(2, 200))
+    assert report.delegated == {"aten.linear.default": 2, "vkpte.bfloat16_bits.default": 2}
+    assert report.weight_bytes == 2 * model.a.nbytes
+
+
 GROWING = {
     "expand": lambda m, x: x + m.row.expand(300, 200) * 2,
     "outer product": lambda m, x: x + m.row[:, None][:1].repeat(300, 1) * m.row,

@@ -136,3 +136,10 @@ def test_the_command_says_why_a_model_gets_no_cache(vkpte, tmp_path):
     assert "takes no transformers cache" in result.err
     result = vkpte("export", tmp_path / "hf", "-o", tmp_path / "m.pte", "--max-context", 16)
     assert result.status == 1
+
+
+def test_a_window_that_counts_from_the_caches_end_is_refused():
+    model = decoders.model_of("gpt_neo")
+    assert Cached.of(model, decoders.WINDOW).context == decoders.WINDOW
+    with pytest.raises(ExportError, match="logits with a cache differ"):
+        Cached.of(model, 192)

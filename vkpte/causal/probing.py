@@ -17,7 +17,9 @@ from vkpte.causal.cache import LayerLayout
 from vkpte.causal.methods import CHUNK, Decode, Recipe, cache_argument
 from vulkan_backend.compat.quiet import quiet
 
-_TOKENS, _CONTEXT = 6, 8
+_TOKENS = 6
+# Some masks are right only while the cache is shorter than a window, so it gets its real length.
+_SHORTEST, _LONGEST = 8, 8192
 _TOLERANCE = 1e-3
 # The positions of each call. Every way ends with a single step.
 _PADDED = [[0, 1, 2], [3, 4, 4, 4], [5]]
@@ -55,7 +57,7 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     # Special tokens tend to lie at either end.
     ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, _TOKENS), generator=random)
-    failures = []
+    failures, slots = [], min(max(context, _SHORTEST), _LONGEST)
     for attention in ("sdpa", "eager") if _attention(model) == "sdpa" else ("eager",):
         set_attention(model, attention)
         try:
@@ -68,7 +70,7 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
             continue
         for recipe, calls in _candidates(Recipe(layers, attention, chunk)):
             try:
-                _compare(Decode(model, _CONTEXT, recipe), ids, calls, expected)
+                _compare(Decode(model, slots, recipe), ids, calls, expected)
             except ExportError as error:
                 failures.append(error)
                 continue

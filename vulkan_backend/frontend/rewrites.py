@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from vulkan_backend.compat import sizes
+from vulkan_backend.frontend.complex_pairs import complex_to_pairs
 from vulkan_backend.frontend.float_sizes import float_size_to_tensor
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
@@ -24,6 +25,8 @@ _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 
 
 def simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        complex_to_pairs(node)
     for node in list(graph.nodes):
         if node.target is aten.as_strided.default:
             _read_from_storage_order(node)

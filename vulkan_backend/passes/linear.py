@@ -10,30 +10,37 @@ from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, derived, i
 
 def matmul_to_linear(graph: IrGraph) -> None:
     producers, users = graph.producers(), graph.users()
-    products = {call for call in graph.calls if _is_plain_product(call)}
+    products = {call for call in graph.calls if is_plain_product(call)}
     transposed: dict[IrTensor, IrTensor] = {}
     for call in graph.calls:
         if call not in products:
             continue
         right = call.args["mat2"]
-        weight = _untransposed(right, producers) or transposed.get(right)
+        # Folding leaves `weight.T` alone when the weight is tied.
+        weight = untransposed(right, producers)
+        weight = weight if is_constant(weight) else transposed.get(right)
         if weight is None and is_constant(right):
             shared = any(
                 user not in products or user.args["mat2"] is not right for user in users[right]
             )
             if right.nbytes <= SMALL_BYTES or not shared:
-                weight = derived(torch.t, right, dtype=right.dtype, shape=right.shape[::-1])
-                transposed[right] = weight
+                weight = transposed[right] = transpose_of(right)
         if weight is not None:
-            biased = call.name == "aten.addmm.default"
-            left, bias = (
-                (call.args["mat1"], call.args["self"]) if biased else (call.args["self"], None)
-            )
-            call.name, call.evaluate = "aten.linear.default", None
-            call.args = {"input": left, "weight": weight, "bias": bias}
+            make_linear(call, weight)
 
 
-def _is_plain_product(call: IrCall) -> bool:
+def make_linear(product: IrCall, weight: IrTensor) -> None:
+    args, biased = product.args, product.name == "aten.addmm.default"
+    left, bias = (args["mat1"], args["self"]) if biased else (args["self"], None)
+    product.name, product.evaluate = "aten.linear.default", None
+    product.args = {"input": left, "weight": weight, "bias": bias}
+
+
+def transpose_of(matrix: IrTensor) -> IrTensor:
+    return derived(torch.t, matrix, dtype=matrix.dtype, shape=matrix.shape[::-1])
+
+
+def is_plain_product(call: IrCall) -> bool:
     if call.name not in ("aten.mm.default", "aten.addmm.default"):
         return False
     if not call.output.dtype.is_floating_point:
@@ -45,10 +52,9 @@ def _is_plain_product(call: IrCall) -> bool:
     return unscaled and not bias.dynamic and bias.shape == call.output.shape[1:]
 
 
-def _untransposed(matrix: IrTensor, producers: Mapping[Value, IrCall]) -> IrTensor | None:
-    """The weight behind `weight.T`, which folding leaves alone when the weight is tied."""
-    call = producers.get(matrix)
-    if call is None or not is_constant(call.args.get("self")):
+def untransposed(matrix: IrTensor, producers: Mapping[Value, IrCall]) -> IrTensor | None:
+    """The `x` behind `x.T`."""
+    if (call := producers.get(matrix)) is None:
         return None
     swapped = call.name == "aten.permute_copy.default" and call.args["dims"][0] % 2 == 1
     return call.args["self"] if swapped or call.name == "aten.t_copy.default" else None

@@ -1,25 +1,36 @@
 """Let a layer read a 16-bit weight itself, where the model widens it first."""
 
+import functools
+from collections.abc import Mapping
+
 import torch
 
 from serialization.operator_table import Trait, has_trait
-from vulkan_backend.ir.graph import IrGraph, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, is_constant
+from vulkan_backend.passes.linear import is_plain_product, make_linear, transpose_of, untransposed
 
 
 def read_narrow_weights(graph: IrGraph) -> None:
     """Drop the cast. The kernels widen each element as they load it, with the same result."""
-    producers = graph.producers()
+    producers, transposed = graph.producers(), functools.cache(transpose_of)
     for call in graph.calls:
-        if call.name not in ("aten.linear.default", "aten.embedding.default"):
-            continue
-        cast = producers.get(call.args["weight"])
-        if (
-            cast is None
-            or not has_trait(cast.name, Trait.CAST)
-            or cast.output.dtype != torch.float32
-        ):
-            continue
-        weight = cast.args["self"]
-        if is_constant(weight) and weight.dtype in (torch.bfloat16, torch.float16):
-            # Folding it now would give a 16-bit result, or fail on the mixed types.
-            call.args["weight"], call.evaluate = weight, None
+        if call.name in ("aten.linear.default", "aten.embedding.default"):
+            if weight := _narrow(call.args["weight"], producers):
+                # Folding it now would give a 16-bit result, or fail on the mixed types.
+                call.args["weight"], call.evaluate = weight, None
+        elif is_plain_product(call):
+            right = call.args["mat2"]
+            if weight := _narrow(right, producers):
+                make_linear(call, transposed(weight))
+            elif weight := _narrow(untransposed(right, producers), producers):
+                make_linear(call, weight)
+
+
+def _narrow(value: IrTensor | None, producers: Mapping[Value, IrCall]) -> IrTensor | None:
+    """The 16-bit constant that `value` is the float32 form of."""
+    cast = producers.get(value) if value else None
+    if cast is None or not has_trait(cast.name, Trait.CAST) or cast.output.dtype != torch.float32:
+        return None
+    weight: IrTensor = cast.args["self"]
+    is_narrow = is_constant(weight) and weight.dtype in (torch.bfloat16, torch.float16)
+    return weight if is_narrow else None
