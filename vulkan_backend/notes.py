@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from serialization.vk.operator_names import STATE
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.constant import SMALL_BYTES
 from vulkan_backend.ir.graph import IrTensor
@@ -73,6 +74,7 @@ def _large_weights(partitions: Sequence[Compiled]) -> list[IrTensor]:
         value: None
         for part in partitions
         for call in part.chain
+        if call.name != STATE
         for value in call.inputs()
         if isinstance(value, IrTensor) and value.constant and value.nbytes > SMALL_BYTES
     }

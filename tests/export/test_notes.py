@@ -39,6 +39,12 @@ def test_quantise_that_leaves_a_large_weight_out(tmp_path):
     assert note.endswith("left out '0.weight'")
 
 
+def test_state_is_no_weight_that_quantise_leaves_out(tmp_path):
+    parts = {"layer": nn.Linear(8, 200), "total": torch.zeros(200, 200)}
+    model = Model(lambda m, x: m.total.add_(m.layer(x)) * 2, **parts).eval()
+    assert notes(tmp_path, model, rn(1, 8), quantize="int8") == ()
+
+
 def test_int4_that_falls_back(tmp_path):
     model = nn.Sequential(nn.Linear(64, 20), nn.Linear(20, 48), nn.Linear(48, 8)).eval()
     to_int8, smaller = notes(tmp_path, model, rn(1, 64), quantize="int4")

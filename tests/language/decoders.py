@@ -164,7 +164,7 @@ def main():
             print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
     print("\n| Outcome | Count | `model_type` |\n|---|---|---|")
     for outcome, names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        print(f"| {outcome.capitalize()} | {len(names)} | {', '.join(names)} |")
+        print(f"| {outcome[0].upper() + outcome[1:]} | {len(names)} | {', '.join(names)} |")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,9 @@ def transcribe(
     samples = read_sound(sound, settings.rate)
     features = log_mel(samples, settings)
     job = _Job(generator, settings, features, _wants_timestamps(settings, features, timestamps))
+    began = perf_counter()
     start = [job.detect_language() if token is None else token for token in opening]
+    detecting = perf_counter() - began
 
     segments, tokens, windows, at = [], [], [], 0
     seconds, step = settings.hop / settings.rate, settings.frames_per_timestamp
@@ -81,6 +84,10 @@ def transcribe(
             if on_segment:
                 on_segment(segments[-1])
         at += advance
+    # Detecting the language ran the encoder for the first window.
+    windows[0] = dataclasses.replace(
+        windows[0], prefill_seconds=windows[0].prefill_seconds + detecting
+    )
     code = next((name for name, token in settings.languages.items() if token in start), None)
     return Transcript(job.text_of(tokens), tokens, code, segments, windows)
 
