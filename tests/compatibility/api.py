@@ -15,10 +15,12 @@ MODULES = [
     "runtime_shim.debugging",
     "runtime_shim.generation",
     "vulkan_backend",
+    "vkpte",
     "vkpte.causal",
     "vkpte.debugging",
     "vkpte.seq2seq",
     "vkpte.speech",
+    "vkpte.tasks",
 ]
 
 

@@ -9,6 +9,7 @@ from runtime_shim.generation import Generator
 from tests.comparing import assert_matches
 from tests.compatibility import api
 from tests.compatibility.samples import RELEASES, load_calls
+from tests.tasks.judging import label_gap
 
 SAMPLES = sorted(RELEASES.glob("*/*.pte"))
 
@@ -47,6 +48,21 @@ def test_a_released_model_gives_transformers_tokens(path, vkpte, monkeypatch):
     expected = json.loads(path.with_suffix(".json").read_text())
     reply = vkpte("generate", path, *expected["flags"], "--json")
     assert reply.json["tokens"] == expected["tokens"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(RELEASES.glob("*/answering/*.pte")), ids=lambda p: f"{p.parts[-3]}/{p.stem}"
+)
+def test_a_released_file_still_knows_its_task(path, vkpte, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    answer = vkpte("run", path, *expected["flags"], "--json").json
+    if "embedding" in expected:
+        assert answer["embedding"] == pytest.approx(expected["embedding"], abs=1e-4)
+    elif "labels" in expected:
+        assert label_gap([answer], [expected["labels"]]) < 1e-4
+    else:
+        assert answer["text"] == expected["text"]
 
 
 @pytest.mark.parametrize("path", sorted(RELEASES.glob("*/api.json")), ids=label)

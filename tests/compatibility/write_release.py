@@ -14,7 +14,7 @@ import vulkan_backend
 from serialization.inline_layout import write_inline
 from serialization.model import Model
 from tests.comparing import as_numpy
-from tests.compatibility import api, generating
+from tests.compatibility import answering, api, generating
 from tests.compatibility.samples import RELEASES, Call, save_calls
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
@@ -147,4 +147,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         write(RELEASES / name)
         generating.write(RELEASES / name / "generating")
+    answering.write(RELEASES / name / "answering")
     (RELEASES / name / "api.json").write_text(api.as_json())

@@ -70,6 +70,12 @@ def assert_runs_a_model_without_torch(scripts, folder):
     chat = path.with_stem("chat"), "--raw", "--prompt", "Why?", "--max-tokens", 8, "--json"
     reply = json.loads(call(scripts / "vkpte", "generate", *chat, cwd=folder, env=bare))
     assert len(reply["tokens"]) == 8
+    path = RELEASES / "0.1.2" / "answering" / "embedding.pte"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    printed = call(
+        scripts / "vkpte", "run", path, *expected["flags"], "--json", cwd=folder, env=bare
+    )
+    np.testing.assert_allclose(json.loads(printed)["embedding"], expected["embedding"], atol=1e-4)
     call(scripts / "vkpte", "inspect", path, "--html", "page.html", cwd=folder, env=bare)
 
 

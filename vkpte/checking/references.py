@@ -51,7 +51,7 @@ class CheckReference:
 
 def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> CheckReference:
     """`methods` gives each method's example inputs."""
-    model, (first, *others) = source.model, source.samples
+    first, *others = source.samples
     omissible = {name for name, example in (source.inputs or {}).items() if is_optional(example)}
     calls = []
     for method, examples in methods.items():
@@ -62,9 +62,12 @@ def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Chec
             calls.append(CheckCall(method, _without(sample, absent), may_be_refused=is_resized))
         if omissible - absent:
             calls.append(CheckCall(method, _without(first, omissible)))
-    return CheckReference(
-        source.origin, calls, lambda: [model(**call.inputs) for call in calls], _weights(model)
-    )
+
+    def answers() -> list[Any]:
+        return [source.module(call.method)(**call.inputs) for call in calls]
+
+    weights = {k: v for method in methods for k, v in _weights(source.module(method)).items()}
+    return CheckReference(source.origin, calls, answers, weights)
 
 
 def _without(sample: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

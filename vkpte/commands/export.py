@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from vkpte.sources import Source
     from vulkan_backend import ExportReport
 
-_FULL = "forward_full"
-
 
 class _Job(NamedTuple):
     write: Callable[..., "ExportReport"]
@@ -169,6 +167,7 @@ def _load_cached(
     """None if the source is no model that generates, or if it cannot be given a cache."""
     from vkpte.causal.checkpoint import causal_config
     from vkpte.seq2seq.checkpoint import is_seq2seq
+    from vkpte.sources.tasks.sentence_modules import unapplied_modules
 
     try:
         if causal_config(source) is not None:
@@ -186,6 +185,8 @@ def _load_cached(
         return None
     if tokenizer is None and TOKENIZER not in stored:
         note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
+    for line in unapplied_modules(source):
+        note(f"{line}; for embeddings, export it with --no-cache")
     return job
 
 
@@ -226,32 +227,64 @@ def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
     import vulkan_backend
     from vkpte.sources import load_source
 
-    return _plain_job(load_source(source, **shapes), target, vulkan_backend.export)
+    # C++ takes the memory for a file's largest sizes at once, so none is dynamic unasked.
+    loaded = load_source(source, **shapes, task=True, dynamic=target != "stock")
+    return _plain_job(loaded, target, vulkan_backend.export)
 
 
 def _plain_job(loaded: "Source", target: str, export: Callable[..., "ExportReport"]) -> _Job:
     from vkpte.checking.references import for_module, for_program
+    from vkpte.tasks.record import EMBED_METHOD, FULL_METHOD
     from vulkan_backend.frontend.optional_inputs import is_optional
 
     for line in loaded.notes:
         note(line)
-    model, sizes = loaded.model, loaded.dynamic_shapes
-    if loaded.inputs is None:
-        return _Job(partial(export, model, None), partial(for_program, model))
-    methods = {"forward": loaded.inputs}
-    required = {name: each for name, each in loaded.inputs.items() if not is_optional(each)}
-    if target == "stock" and len(required) < len(loaded.inputs):
+    if (inputs := loaded.inputs) is None:
+        return _Job(partial(export, loaded.model, None), partial(for_program, loaded.model))
+    methods = {"forward": inputs}
+    required = {name: each for name, each in inputs.items() if not is_optional(each)}
+    if target == "stock" and len(required) < len(inputs):
         # A C++ caller passes a fixed number of inputs, so each number gets a method.
-        methods = {"forward": required, _FULL: loaded.inputs}
-        optional = " and ".join(name for name in loaded.inputs if name not in required)
-        note(f"C++ has no optional inputs, so to pass {optional}, call the method {_FULL}")
-    dynamic = {
-        method: {name: sizes[name] for name in names} if sizes else None
-        for method, names in methods.items()
-    }
-    modules = dict.fromkeys(methods, model)
-    write = partial(export, modules, methods, dynamic_shapes=dynamic)
-    return _Job(write, partial(for_module, loaded, methods))
+        methods = {"forward": required, FULL_METHOD: inputs}
+        optional = " and ".join(name for name in inputs if name not in required)
+        note(f"C++ has no optional inputs, so to pass {optional}, call the method {FULL_METHOD}")
+    if loaded.embedder:
+        methods[EMBED_METHOD] = inputs
+
+    def write(source: "Source", *, objects: dict[str, bytes], **options: Any) -> "ExportReport":
+        def by_method(values: Any) -> dict[str, Any]:
+            return {key: values and {n: values[n] for n in methods[key]} for key in methods}
+
+        return export(
+            {method: source.module(method) for method in methods},
+            by_method(source.inputs),
+            dynamic_shapes=by_method(source.dynamic_shapes),
+            objects={**source.objects, **objects},
+            **options,
+        )
+
+    return _Job(partial(_with_fallback, write, loaded), partial(for_module, loaded, methods))
+
+
+def _with_fallback(
+    write: Callable[..., "ExportReport"], loaded: "Source", **options: Any
+) -> "ExportReport":
+    """Sizes that nobody asked to be dynamic must not cost the file, or take work from the GPU."""
+    if loaded.fallback is None:
+        return write(loaded, **options)
+    try:
+        report = write(loaded, **options)
+    except ExportError as error:
+        cause, report = str(error), write(loaded.fallback, **options)
+    else:
+        if not (on_cpu := report.cpu_operators):
+            return report
+        report = write(loaded.fallback, **options)
+        if len(report.cpu_operators) >= len(on_cpu):
+            return write(loaded, **options)
+        cause = "more operators would run on the CPU"
+    note(f"sizes are fixed unless --max-batch or --max-length is given; with dynamic ones, {cause}")
+    return report
 
 
 def _object_files(items: list[str]) -> dict[str, Path]:

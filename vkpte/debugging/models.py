@@ -14,6 +14,7 @@ from vkpte.debugging.eager import EagerReference, as_tensor
 from vkpte.debugging.nesting import is_nested
 from vkpte.debugging.reference import Subject
 from vkpte.sources import load_source
+from vkpte.tasks.record import EMBED_METHOD
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.frontend.capture import capture
@@ -26,8 +27,10 @@ def eager_reference(model: Any, subject: Subject, structure: Any = None) -> Eage
     name = os.fspath(model)
     if name.endswith(".pte"):
         raise InputError(f"{name}: the model comes first, and the .pte file second")
-    source = load_source(name, inputs=None if name.endswith(".pt2") else {})
-    reference = _reference(name, source.model, subject, structure)
+    method = subject.table.method
+    inputs: Any = None if name.endswith(".pt2") else {}
+    source = load_source(name, inputs=inputs, task=method == EMBED_METHOD)
+    reference = _reference(name, source.module(method), subject, structure)
     reference.notes += source.notes
     return reference
 

@@ -28,6 +28,7 @@ class Examples:
 def make_examples(
     source: str,
     model: Any,
+    preprocessors: Preprocessors,
     batch: int,
     length: int | None,
     max_batch: int | None,
@@ -36,7 +37,6 @@ def make_examples(
     """The inputs that the configuration implies come first, so their positions never change."""
     main, template = model.main_input_name, made_up_inputs(model, batch, length, max_length)
     with quiet(), torch.no_grad():
-        preprocessors = Preprocessors(source, model)
         real = preprocessors.run(template, batch)
         if main not in real | template:
             cause = "".join(f" ({line})" for line in preprocessors.notes)
@@ -88,7 +88,7 @@ def _sort_extras(
     fills = {}
     for name in (name for name in extras if not sample[name].is_floating_point()):
         for fill in (1, 0) if name.endswith("mask") else (0, 1):
-            if _agree(_outputs(model, base | {name: torch.full_like(sample[name], fill)}), without):
+            if agree(_outputs(model, base | {name: torch.full_like(sample[name], fill)}), without):
                 fills[name] = fill
                 break
     return fills, []
@@ -105,7 +105,7 @@ def _outputs(model: Any, inputs: Tensors) -> list[torch.Tensor] | None:
     return [leaf.double() for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf)]
 
 
-def _agree(got: list[torch.Tensor] | None, expected: list[torch.Tensor]) -> bool:
+def agree(got: list[torch.Tensor] | None, expected: list[torch.Tensor]) -> bool:
     return (
         got is not None
         and [t.shape for t in got] == [t.shape for t in expected]

@@ -1,7 +1,5 @@
 """Loads a checkpoint into the class whose head it holds."""
 
-import json
-import os
 import sys
 from typing import Any
 
@@ -9,7 +7,6 @@ import torch
 
 from vkpte.pretrained import (
     loading,
-    local_file,
     missing_weights,
     named_class,
     unused_keys,
@@ -46,7 +43,7 @@ def load_with_head(source: str) -> tuple[Any, list[str]]:
     # Not an error: an encoder's checkpoint often lacks a pooler that nobody reads.
     if problem := missing_weights(source, found):
         notes.append(f"{problem}; what depends on them is random")
-    notes += filter(None, [unused_weights(source, model, found), _later_modules(source)])
+    notes += filter(None, [unused_weights(source, model, found)])
     return model.eval().requires_grad_(False), notes
 
 
@@ -72,20 +69,3 @@ def _fitting_heads(source: str, base: Any) -> list[Any]:
         if not (found["missing_keys"] or unused_keys(model, found)):
             fitting.append(type(model))
     return fitting
-
-
-def _later_modules(source: str) -> str:
-    """sentence-transformers lists the steps that follow the model, outside config.json."""
-    if (path := local_file(source, "modules.json")) is None:
-        return ""
-    try:
-        modules = json.loads(path.read_text(encoding="utf-8-sig"))
-        later = [module["type"].rpartition(".")[2] for module in modules[1:]]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return f"{os.path.join(source, path.name)} is no list of modules, and is not applied"
-    if not later:
-        return ""
-    return (
-        f"{source}: sentence-transformers goes on with {' and '.join(later)}, which the file "
-        "leaves to its caller"
-    )

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,10 @@ from vkpte.files.file_kinds import mistaken_kind
 from vkpte.sources.examples import Examples, make_examples
 from vkpte.sources.head import load_with_head
 from vkpte.sources.made_up import Tensors, is_sequence
+from vkpte.sources.preprocessors import Preprocessors
+from vkpte.sources.tasks.finding import FoundTask, find_task, no_task
+from vkpte.sources.tasks.sentence_modules import unapplied_modules
+from vkpte.tasks.record import EMBED_METHOD
 from vulkan_backend import optional
 from vulkan_backend.compat.quiet import quiet
 
@@ -41,6 +45,16 @@ class Source:
     """Calls with which to check the file. The first has the sizes that were asked for."""
     origin: str = "the example inputs"
     """Where the samples come from, in words."""
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    """What the file must store to know its task. Pass it on as `objects`."""
+    fallback: "Source | None" = None
+    """The same with only the dynamic sizes that were asked for, in case the task's do not trace."""
+    embedder: Any = None
+    """For an embedding model, the module of the method `embed`. It takes the same inputs."""
+
+    def module(self, method: str) -> Any:
+        """The module that a method of the file computes."""
+        return self.embedder if self.embedder and method == EMBED_METHOD else self.model
 
 
 def load_source(
@@ -51,6 +65,8 @@ def load_source(
     length: int | None = None,
     max_batch: int | None = None,
     max_length: int | None = None,
+    task: bool = False,
+    dynamic: bool = True,
 ) -> Source:
     """Load a model for inference, in float32 and without a key-value cache.
 
@@ -59,6 +75,8 @@ def load_source(
             preprocessor makes them from a text, picture or sound.
         batch, length: the sizes of those. `length` counts tokens, or audio samples.
         max_batch, max_length: make that size dynamic, up to this bound.
+        task: find the model's task, for `vkpte.pipeline`. An embedding model gets an `embedder`.
+        dynamic: with `task`, sizes that are not given are dynamic where the task needs it.
     """
     sizes = {"batch": batch, "length": length, "max_batch": max_batch, "max_length": max_length}
     given = [name for name, size in sizes.items() if size is not None]
@@ -79,23 +97,59 @@ def load_source(
     if path.is_file():
         raise InputError(f"{path}: give a .pt2 file, or a Hugging Face model's name or folder")
 
-    model, notes = load_with_head(os.fspath(source))
+    name = os.fspath(source)
+    model, notes = load_with_head(name)
+    found, bounds = None, (max_batch, max_length)
     if inputs is None:
-        examples = make_examples(
-            os.fspath(source), model, batch or 1, length, max_batch, max_length
-        )
+        preprocessors = Preprocessors(name, model)
+        if task:
+            found = find_task(name, model, preprocessors)
+        if found and dynamic:
+            bounds = (
+                max_batch or (None if batch else found.max_batch),
+                max_length or (None if length else found.max_length),
+            )
+        examples = make_examples(name, model, preprocessors, batch or 1, length, *bounds)
     else:
         examples = Examples([_name_inputs(model, inputs)], "the given inputs")
-    traced, shapes = _with_dynamic_sizes(examples.samples[0], max_batch, max_length)
-    for name, fill in examples.fills.items():
-        traced[name] = optional(traced[name], fill, like=next(iter(traced)))
+        if task:
+            found = _task_beside_inputs(name, model)
     notes += examples.notes
     notes += [
         f"{name} is 2, a bound that tracing cannot keep; the file takes up to {_LEAST_BOUND}"
         for name in ("max_batch", "max_length")
         if sizes[name] == 2
     ]
-    return Source(model, traced, shapes, tuple(notes), tuple(examples.samples), examples.origin)
+    loaded = Source(model, None, None, (), tuple(examples.samples), examples.origin)
+    if found is None:
+        notes = [*unapplied_modules(name), *notes]
+    else:
+        if first := examples.samples[0]:
+            found = found.for_inputs(first, bounds[1])
+        notes += [f"{name}: {line}" for line in found.notes]
+        loaded = replace(loaded, objects=found.objects, embedder=found.embedder)
+    loaded = replace(loaded, notes=tuple(notes))
+    asked = _traced(loaded, examples, max_batch, max_length)
+    if bounds == (max_batch, max_length) or not (found and found.task.name):
+        return asked
+    return replace(_traced(loaded, examples, *bounds), fallback=asked)
+
+
+def _traced(
+    source: Source, examples: Examples, max_batch: int | None, max_length: int | None
+) -> Source:
+    inputs, shapes = _with_dynamic_sizes(examples.samples[0], max_batch, max_length)
+    for name, fill in examples.fills.items():
+        inputs[name] = optional(inputs[name], fill, like=next(iter(inputs)))
+    return replace(source, inputs=inputs, dynamic_shapes=shapes)
+
+
+def _task_beside_inputs(source: str, model: Any) -> FoundTask:
+    """With example inputs, a damaged preprocessor costs only the task."""
+    try:
+        return find_task(source, model, Preprocessors(source, model))
+    except FileError as error:
+        return no_task(str(error).removeprefix(f"{source}: "))
 
 
 def _load_program(path: Path) -> Any:

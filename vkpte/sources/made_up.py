@@ -11,7 +11,7 @@ from serialization.errors import InputError
 Tensors = dict[str, torch.Tensor]
 
 AUDIO_SAMPLES = 16000
-_TOKENS = 128
+SAMPLE_TOKENS = 128
 _DECODER_TOKENS = 16
 _IMAGE_SIDE = 224
 _SEQUENCES = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "input_values")
@@ -44,7 +44,7 @@ def made_up_inputs(model: Any, batch: int, length: int | None, max_length: int |
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
         if positions and positions > 0 and max(length or 0, max_length or 0) > positions:
             raise InputError(f"the model has {positions} positions; use a length up to that")
-        made[main] = tokens(length or at_most(_TOKENS, positions))
+        made[main] = tokens(length or at_most(SAMPLE_TOKENS, positions))
         if "attention_mask" in accepted:
             made["attention_mask"] = torch.ones_like(made[main])
     elif main == "input_values":

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from serialization.errors import FileError, first_line
+from serialization.errors import ExportError, FileError, first_line
 from vkpte.pretrained import MEDIA_FILES, TOKENIZER_FILES, damaged_file, files_of, loading
 from vkpte.sources import media
 from vkpte.sources.made_up import AUDIO_SAMPLES, Tensors, accepted_inputs, image_shape
 
-_TOKENIZER, _IMAGES, _AUDIO = "tokenizer", "image processor", "feature extractor"
+TEXT, IMAGES, AUDIO = "tokenizer", "image processor", "feature extractor"
 
 # Each kind's class in transformers, its files, and the inputs for which a model needs it.
 _KINDS = {
-    _TOKENIZER: ("AutoTokenizer", TOKENIZER_FILES, {"input_ids", "decoder_input_ids"}),
-    _IMAGES: ("AutoImageProcessor", MEDIA_FILES, {"pixel_values", "flattened_patches"}),
-    _AUDIO: ("AutoFeatureExtractor", MEDIA_FILES, {"input_values", "input_features"}),
+    TEXT: ("AutoTokenizer", TOKENIZER_FILES, {"input_ids", "decoder_input_ids"}),
+    IMAGES: ("AutoImageProcessor", MEDIA_FILES, {"pixel_values", "flattened_patches"}),
+    AUDIO: ("AutoFeatureExtractor", MEDIA_FILES, {"input_values", "input_features"}),
 }
 _SPECIAL_TOKENS = 8
 """Room for the special tokens that a tokenizer adds, which it cannot truncate."""
@@ -29,11 +29,18 @@ class Preprocessors:
     def __init__(self, source: str, model: Any) -> None:
         self._source, self._config = source, model.config
         self._accepted = accepted_inputs(model)
+        # timm describes its pictures in config.json, and not in a file of their own.
+        self._is_timm = bool(getattr(model.config, "pretrained_cfg", None))
         self.parts: dict[str, Any] = {}
         self.notes: list[str] = []
         for kind, (name, files, inputs) in _KINDS.items():
             if inputs & self._accepted.keys():
                 self._load(kind, name, files)
+
+    def require(self, kind: str) -> Any:
+        if kind not in self.parts:
+            raise ExportError(f"it has no usable {kind}")
+        return self.parts[kind]
 
     def run(self, template: Tensors, batch: int, *, padded: bool = False) -> Tensors:
         """The preprocessors' outputs that the model takes, with the lengths that `template` has.
@@ -41,9 +48,9 @@ class Preprocessors:
         Every row of text but the first ends in padding. With `padded`, the first does too.
         """
         steps: dict[str, Callable[[Any], Mapping[str, Any]]] = {
-            _TOKENIZER: lambda part: self._text(part, template, batch, padded),
-            _IMAGES: lambda part: self._pictures(part, batch),
-            _AUDIO: lambda part: _sounds(part, template, batch),
+            TEXT: lambda part: self._text(part, template, batch, padded),
+            IMAGES: lambda part: self._pictures(part, batch),
+            AUDIO: lambda part: _sounds(part, template, batch),
         }
         made: Tensors = {}
         for kind, part in list(self.parts.items()):
@@ -69,8 +76,8 @@ class Preprocessors:
                 self._give_up(kind, error.__cause__ or error)
             return
         # Given no files, transformers makes a tokenizer that knows little but its special tokens.
-        is_empty = kind == _TOKENIZER and len(part) <= len(part.added_tokens_decoder)
-        if files_of(self._source, files) and not is_empty:
+        is_empty = kind == TEXT and len(part) <= len(part.added_tokens_decoder)
+        if (files_of(self._source, files) or self._is_timm) and not is_empty:
             self.parts[kind] = part
 
     def _give_up(self, kind: str, error: BaseException) -> None:
@@ -119,6 +126,8 @@ class Preprocessors:
                 "its image processor's size depends on the picture, and the file takes "
                 f"{list(made['pixel_values'].shape[-2:])}; for another size, give example inputs"
             )
+        elif size != usual and self._is_timm:
+            self._note(f"the file takes pictures of {size}, as timm makes them")
         elif size != usual and hasattr(self._config, "image_size"):
             self._note(
                 f"the file takes pictures of {size}, as its image processor makes them; for the "

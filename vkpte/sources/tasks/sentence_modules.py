@@ -1,0 +1,182 @@
+"""Reads the modules and settings that sentence-transformers keeps beside a model."""
+
+import json
+import posixpath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from serialization.errors import ExportError, first_line
+from vkpte.pretrained import local_file
+from vkpte.sources.tasks.pooling import POOLINGS, DenseLayer, UnitLength
+
+_OLDER_MODES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
+# Settings that are handled only at these values, for the model and for the modules after it.
+_MODEL_USUAL = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+_LAYER_USUAL = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+
+
+@dataclass
+class SentenceModules:
+    modes: list[str]
+    pools_prompt: bool
+    layers: list[nn.Module] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    """The modes and the layers, in words."""
+    max_tokens: int | None = None
+    lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    width: int | None = None
+
+
+def later_modules(source: str) -> list[tuple[str, str]]:
+    """The type and the folder of each module that follows the model. Most checkpoints have none."""
+    try:
+        return [(each["type"], each.get("path", "")) for each in _json(source, "modules.json")][1:]
+    except (LookupError, TypeError, AttributeError):
+        raise ExportError("modules.json is no list of modules") from None
+
+
+def unapplied_modules(source: str) -> list[str]:
+    """The notes for a file that is exported without them."""
+    try:
+        later = [str(kind).rpartition(".")[2] for kind, _ in later_modules(source)]
+    except ExportError as error:
+        return [f"{source}: {error}, and is not applied"]
+    return [
+        f"{source}: sentence-transformers goes on with {' and '.join(later)}, which the file "
+        "leaves to its caller"
+    ] * bool(later)
+
+
+def shared_settings(source: str) -> dict[str, Any]:
+    return dict(_json(source, "config_sentence_transformers.json"))
+
+
+def read_modules(source: str) -> SentenceModules:
+    try:
+        return _read_modules(source)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ExportError(
+            f"its sentence-transformers settings are damaged: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _read_modules(source: str) -> SentenceModules:
+    (first, folder), *others = [(_short(kind), folder) for kind, folder in later_modules(source)]
+    if first != "Pooling":
+        raise ExportError(f"sentence-transformers goes on with {first}, which is not handled")
+    found = _pooling(source, posixpath.join(folder, "config.json"))
+    for kind, folder in others:
+        if kind != "Dropout":
+            found.layers.append(_layer(source, kind, folder))
+            found.steps.append(kind.lower())
+
+    names = (f"sentence_{family}_config.json" for family in _FAMILIES)
+    if name := next((name for name in names if local_file(source, name)), None):
+        keys = ["max_seq_length", "do_lower_case", "unpad_inputs"]
+        own = _settings(source, name, keys, _MODEL_USUAL)
+        found.max_tokens = int(own.get("max_seq_length") or 0) or None
+        found.lower_case = bool(own.get("do_lower_case"))
+    shared = shared_settings(source)
+    found.prompts = {name: str(text or "") for name, text in (shared.get("prompts") or {}).items()}
+    if default := shared.get("default_prompt_name"):
+        found.default_prompt = found.prompts[default]
+    found.width = int(shared.get("truncate_dim") or 0) or None
+    return found
+
+
+def _short(kind: str) -> str:
+    """A class from another package keeps its whole name, which matches none of ours."""
+    return kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+
+
+def _pooling(source: str, name: str) -> SentenceModules:
+    keys = ["embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt"]
+    if not (config := _settings(source, name, [*keys, *_OLDER_MODES])):
+        raise ExportError(f"{name} is missing, so nothing says how to pool")
+    older = [mode for key, mode in _OLDER_MODES.items() if config.get(key)]
+    modes = config.get("pooling_mode") or older or "mean"
+    modes = [modes] if isinstance(modes, str) else list(modes)
+    if unknown := [mode for mode in modes if mode not in POOLINGS]:
+        raise ExportError(f"{name} has the pooling mode {unknown[0]!r}, which is not handled")
+    return SentenceModules(modes, config.get("include_prompt", True), steps=list(modes))
+
+
+def _layer(source: str, kind: str, folder: str) -> nn.Module:
+    name = posixpath.join(folder, "config.json")
+    if kind == "Normalize":
+        _settings(source, name, [])
+        return UnitLength()
+    if kind == "LayerNorm":
+        norm = nn.LayerNorm(_settings(source, name, ["dimension"])["dimension"])
+        _load_weights(nn.ModuleDict({"norm": norm}), source, folder)
+        return norm
+    if kind != "Dense":
+        raise ExportError(f"sentence-transformers goes on with {kind}, which is not handled")
+    keys = ["in_features", "out_features", "bias", "activation_function", "use_residual"]
+    config = _settings(source, name, keys)
+    sizes = config["in_features"], config["out_features"]
+    path = config.get("activation_function", "torch.nn.Tanh")
+    if not (path.startswith("torch.nn.") and hasattr(nn, path.rpartition(".")[2])):
+        raise ExportError(f"{name} has the activation {path!r}, which is not one of torch.nn")
+    residual = None
+    if config.get("use_residual"):
+        residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
+    linear = nn.Linear(*sizes, bias=config.get("bias", True))
+    dense = DenseLayer(linear, getattr(nn, path.rpartition(".")[2])(), residual)
+    _load_weights(dense, source, folder)
+    return dense
+
+
+def _load_weights(layer: nn.Module, source: str, folder: str) -> None:
+    safe, pickled = (posixpath.join(folder, n) for n in ("model.safetensors", "pytorch_model.bin"))
+    if not (path := local_file(source, safe) or local_file(source, pickled)):
+        raise ExportError(f"{safe} is missing")
+    try:
+        if path.suffix == ".bin":
+            layer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        else:
+            layer.load_state_dict(safetensors.torch.load_file(path))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ExportError(f"cannot load {folder}/{path.name}: {first_line(error)}") from error
+
+
+def _settings(
+    source: str, name: str, handled: Iterable[str], usual: Mapping[str, Any] = _LAYER_USUAL
+) -> dict[str, Any]:
+    """One module's settings. Any that is set and is not handled is refused."""
+    config = dict(_json(source, name))
+    for key in sorted(config.keys() - set(handled)):
+        if config[key] and config[key] != usual.get(key):
+            raise ExportError(f"{name} sets {key} to {config[key]!r:.80}, which is not handled")
+    return config
+
+
+def _json(source: str, name: str) -> Any:
+    """Empty if there is no such file."""
+    if (path := local_file(source, name)) is None:
+        return {}
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ExportError(f"{name} cannot be read: {error}") from None

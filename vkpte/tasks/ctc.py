@@ -1,0 +1,52 @@
+"""What comes before and after a CTC speech model, which scores every token for each frame."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serialization.errors import FormatError
+from vkpte.media.sounds import read_sound
+
+_HIGHEST_RATE = 768_000
+_LEAST_VARIANCE = 1e-7
+_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+@dataclass(frozen=True)
+class SpeechSteps:
+    rate: int
+    normalises: bool
+    """Each sound gets a mean of 0 and a variance of 1."""
+    blank: str
+    """The token that stands for nothing, and separates a letter from its repetition."""
+    delimiter: str
+    """The token between words."""
+    space: str = " "
+    """What that token is written as."""
+    lower_case: bool = False
+    joins_punctuation: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.rate <= _HIGHEST_RATE:
+            raise FormatError(f"the sound's rate is invalid: {self.rate}")
+
+    def samples(self, item: Any) -> np.ndarray:
+        """The model's input, from whatever `read_sound` takes."""
+        sound = read_sound(item, self.rate)
+        if self.normalises:
+            sound = (sound - sound.mean()) / np.sqrt(sound.var() + _LEAST_VARIANCE)
+        return sound
+
+    def transcript(self, ids: Iterable[int], tokens: Sequence[str]) -> str:
+        """The text, from the best token of each frame."""
+        runs = (token for token, _ in itertools.groupby(tokens[at] for at in ids))
+        spoken = (token for token in runs if token != self.blank)
+        text = "".join(self.space if token == self.delimiter else token for token in spoken).strip()
+        if self.lower_case:
+            text = text.lower()
+        for piece in _JOINED if self.joins_punctuation else ():
+            text = text.replace(piece, piece.strip())
+        return text

@@ -1,0 +1,125 @@
+"""Turns a text, or a pair of texts, into tokens that fit the file."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from serialization.errors import FormatError, InputError
+from serialization.extras.generation import TOKENIZER
+from vkpte.notes import InputNote
+
+_IDS = range(2**31)
+
+
+@dataclass(frozen=True)
+class TextSteps:
+    max_tokens: int | None = None
+    """Where the checkpoint cuts a text. The file's own bound may be lower."""
+    cut_side: str = "right"
+    pad_id: int | None = None
+    """None if padding changes the model's answer, so that only equal lengths share a batch."""
+    unknown_id: int | None = None
+    splits_special_tokens: bool = False
+    """A special token's name in a text is read as plain text."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """Texts to put before the user's, by name."""
+    default_prompt: str = ""
+
+    def __post_init__(self) -> None:
+        valid = {
+            "max_tokens": self.max_tokens is None or self.max_tokens > 0,
+            "cut_side": self.cut_side in ("left", "right"),
+            "pad_id": self.pad_id is None or self.pad_id in _IDS,
+        }
+        for name in (name for name in valid if not valid[name]):
+            raise FormatError(f"the text's {name} is invalid: {getattr(self, name)!r:.80}")
+
+
+class TextEncoder:
+    """
+    Args:
+        content: the tokenizer, in the JSON of the `tokenizers` library.
+        bound: the most tokens that the file takes.
+    """
+
+    def __init__(self, content: bytes, steps: TextSteps, bound: int, origin: str) -> None:
+        self._content, self._origin, self.steps = content, origin, steps
+        self._limit = min(bound, steps.max_tokens or bound)
+        self.tokenizer = self._load()
+
+    def encode(self, texts: tuple[str, ...], name: str) -> Encoding:
+        """`name` is what to call the text, or the pair, in a message."""
+        whole = self._encode(self.tokenizer, texts)
+        if not len(whole):
+            raise InputError(f"{name} has no tokens")
+        if len(whole) <= self._limit:
+            return whole
+        if self._limit < self.tokenizer.num_special_tokens_to_add(len(texts) > 1) + len(texts):
+            raise InputError(f"{self._origin} takes {self._limit} tokens, too few for {name}")
+        whose = "the model's limit"
+        if self._limit != self.steps.max_tokens:
+            whose = "this file's limit, which --max-length sets at export"
+        message = f"{name} has {len(whole)} tokens, and is cut to {self._limit}, {whose}"
+        warnings.warn(message, InputNote, stacklevel=2)
+        return self._encode(self._cutter, texts)
+
+    def _encode(self, tokenizer: Tokenizer, texts: tuple[str, ...]) -> Encoding:
+        try:
+            return tokenizer.encode(texts[0], texts[1] if len(texts) > 1 else None)
+        except Exception as error:  # The library raises no narrower type.
+            raise InputError(f"{self._origin}: its tokenizer refuses the text: {error}") from None
+
+    @cached_property
+    def _cutter(self) -> Tokenizer:
+        """A second tokenizer, since threads may share the first."""
+        tokenizer = self._load()
+        tokenizer.enable_truncation(self._limit, direction=self.steps.cut_side)
+        return tokenizer
+
+    def _load(self) -> Tokenizer:
+        try:
+            tokenizer = Tokenizer.from_str(self._content.decode("utf-8-sig"))
+        except Exception as error:
+            raise FormatError(
+                f"{self._origin}: cannot read the object {TOKENIZER!r}: {error}"
+            ) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = self.steps.splits_special_tokens
+        return tokenizer
+
+
+def token_inputs(encoding: Encoding) -> dict[str, np.ndarray]:
+    columns = {
+        "input_ids": encoding.ids,
+        "attention_mask": encoding.attention_mask,
+        "token_type_ids": encoding.type_ids,
+    }
+    return {name: np.array(values, np.int64) for name, values in columns.items()}
+
+
+def read_texts(item: Any, name: str) -> tuple[str, ...]:
+    """One text or two, from a string, a pair of strings, or a dict of `text` and `text_pair`."""
+    texts = item
+    if isinstance(item, str):
+        texts = (item,)
+    elif isinstance(item, Mapping) and {"text"} <= item.keys() <= {"text", "text_pair"}:
+        texts = (item["text"], item.get("text_pair") or "")
+    elif not (isinstance(item, tuple | list) and len(item) == 2):
+        texts = (item,)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(
+            f"{name} is a {type(item).__name__}; give a string or a pair of strings, or a list of "
+            "those"
+        )
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{name} is not valid Unicode; convert it to UTF-8") from None
+    # As in transformers, an empty second text is no text.
+    return (texts[0], *filter(None, texts[1:]))
