@@ -3,10 +3,12 @@
 import json
 import types
 
+import numpy as np
 import soundfile
 import torch
 from PIL import Image
 
+from tests.compatibility.samples import Call, save_calls
 from tests.language import decoders, pairs, tiny
 from vkpte.causal import export_causal
 from vkpte.seq2seq import export_seq2seq
@@ -32,6 +34,9 @@ def write(folder):
         model = decoders.model_of(name, **sizes, **changes).bfloat16()
         export_causal(model, tokenizer, folder / f"{name}.pte", max_context=192, forward=False)
         record(name, tiny.greedy(model.float(), ids, STEPS), "--prompt", PROMPT, "--raw", *limit)
+
+    # The campaign of damaged files takes those that have a call.
+    save_calls(folder / "mixtral", [Call("decode", [np.array([ids]), np.arange(len(ids))], [])])
 
     model = pairs.text_model("bart")
     export_seq2seq(model, tokenizer, folder / "bart.pte")

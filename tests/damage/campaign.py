@@ -117,7 +117,7 @@ def main():
     args = parser.parse_args()
     numbers = range(args.first, args.first + args.count)
     if args.child:
-        paths = sorted(args.child.rglob("*.pte"))
+        paths = sorted(calls.with_suffix(".pte") for calls in args.child.rglob("*.npz"))
         faulthandler.enable()
         for number in numbers:
             faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
