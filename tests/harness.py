@@ -1,8 +1,6 @@
 """Export a function, run it on the device, and compare with eager PyTorch."""
 
-import os
-from unittest import mock
-
+import pytest
 import torch
 
 import runtime_shim
@@ -36,7 +34,9 @@ class Function(torch.nn.Module):
 
 
 def load(path, force="", **options):
-    with mock.patch.dict(os.environ, VKPTE_FORCE=force):
+    # `mock.patch.dict` would rebuild the whole environment, which a driver's threads are reading.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VKPTE_FORCE", force)
         return runtime_shim.load(path, **options)
 
 

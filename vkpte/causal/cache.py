@@ -5,7 +5,6 @@ anew in each call, around buffers that become the file's state.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import cache_utils, masking_utils
+from transformers.integrations import sdpa_attention
 
 from serialization import ExportError
 
@@ -106,11 +106,11 @@ class _KeysAndStates(_Keys, _States):
 def cache_at(layers: Sequence[Any], positions: torch.Tensor, context: int) -> Iterator[Any]:
     """The cache for one call of the model. Inside, its masks are those of these positions."""
     made = [_layer(buffers, positions, context) for buffers in layers]
-    # Without this, transformers repeats the whole cache for each head of a group.
     with (
         _masks_at(positions, context),
         _ranges_of(positions.shape[0]),
-        mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"),
+        # Without this, transformers repeats the whole cache for each head of a group.
+        mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: True),
     ):
         yield cache_utils.Cache(layers=made)
     for layer, buffers in zip(made, layers, strict=True):
