@@ -163,3 +163,11 @@ def _mismatch(source: str) -> str:
             f"{list(stored)} in the checkpoint, and {list(wanted)} by config.json"
         )
     return ""
+
+
+def checkpoint_config(source: str) -> Any:
+    """The configuration of a Hugging Face name or folder, or None if the source names a file."""
+    if os.path.isfile(source) or (source.endswith(".pt2") and not os.path.isdir(source)):
+        return None
+    with loading(source) as transformers:
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)

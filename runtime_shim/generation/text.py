@@ -19,6 +19,17 @@ _CHARACTERS_PER_TOKEN = 64
 _ALWAYS_ALLOWED = 1 << 16
 
 
+def load_tokenizer(content: bytes, origin: str) -> Tokenizer:
+    """A file's tokenizer, which neither cuts nor pads, whatever it was saved with."""
+    try:
+        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:  # The library raises no narrower type.
+        raise FormatError(f"{origin}: cannot read the object {TOKENIZER!r}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Codec:
     """Turns a string or a conversation into token ids, with the file's tokenizer and template."""
 
@@ -27,13 +38,7 @@ class Codec:
             raise InputError(
                 f"{origin} holds no tokenizer; export it with --object {TOKENIZER}=FILE"
             )
-        content = objects[TOKENIZER]
-        try:
-            self.tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
-        except Exception as error:  # The library raises no narrower type.
-            raise FormatError(f"{origin}: cannot read the object {TOKENIZER!r}: {error}") from None
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self.tokenizer = load_tokenizer(objects[TOKENIZER], origin)
         self._objects, self._settings, self._origin = objects, settings, origin
         self.has_template = CHAT_TEMPLATE in objects
         self._template: ChatTemplate | None = None

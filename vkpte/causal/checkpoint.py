@@ -1,7 +1,6 @@
 """Loads a causal model and its tokenizer from a Hugging Face name or folder."""
 
 import json
-import os
 from typing import Any
 
 from serialization import FileError
@@ -10,6 +9,7 @@ from vkpte.causal.marian import as_fast
 from vkpte.output import note
 from vkpte.pretrained import (
     TOKENIZER_FILES,
+    checkpoint_config,
     damaged_file,
     files_of,
     loading,
@@ -20,10 +20,9 @@ from vkpte.pretrained import (
 
 def causal_config(source: str) -> Any:
     """The model's configuration, or None if it is not a causal language model."""
-    if os.path.isfile(source) or (source.endswith(".pt2") and not os.path.isdir(source)):
+    if (config := checkpoint_config(source)) is None:
         return None
     with loading(source) as transformers:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return config if kind and kind.__name__ in (config.architectures or ()) else None
 

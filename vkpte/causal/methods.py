@@ -20,8 +20,6 @@ class Recipe:
     """How a model is given a cache. `find_recipe` finds it by trying the model."""
 
     layers: tuple[LayerLayout, ...]
-    attention: str
-    """transformers' name for the model's way to attend."""
     chunk: int = CHUNK
     """The most tokens in one call."""
     pads: bool = True

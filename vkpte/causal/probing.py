@@ -68,7 +68,7 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
         except ExportError as error:
             failures.append(error)
             continue
-        for recipe, calls in _candidates(Recipe(layers, attention, chunk)):
+        for recipe, calls in _candidates(Recipe(layers, chunk)):
             try:
                 _compare(Decode(model, slots, recipe), ids, calls, expected)
             except ExportError as error:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import typer
 from serialization import InputError
 from serialization.extras.generation import CHAT_TEMPLATE, METHOD
 from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
-from vkpte.output import note, printable, progress
+from vkpte.output import note, printable, progress, warnings_as_notes
 
 if TYPE_CHECKING:
     from runtime_shim.generation import Completion, Generator
@@ -209,8 +208,7 @@ class _Session:
     def answer(self, text: Any) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         prompt = text if self._opening is None else [*self._opening, *turns]
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(str(message))
+        with warnings_as_notes():
             result = self._complete(prompt, on_text=None if self._as_json else _write)
         self._turns = [*turns, {"role": "assistant", "content": result.text}]
         rates = _rates(result)

@@ -22,8 +22,6 @@ _TOKENS = 24
 @dataclass(frozen=True)
 class SourceReader:
     sample: torch.Tensor
-    origin: str
-    """Where the sample comes from, in words."""
     objects: dict[str, bytes] = field(default_factory=dict)
     applied: Collection[str] = ()
     """The fields of the generation config that those objects hold."""
@@ -39,18 +37,15 @@ def reader_of(model: Any, tokenizer: Any, preprocessor: Any, context: int) -> So
         encoder = getattr(model.config, "encoder", model.config)
         steps = picture_steps(preprocessor, image_shape(encoder)[0])
         sample = torch.from_numpy(steps.apply(media.picture(0, 480, 640)))[None]
-        return SourceReader(
-            sample, "a sample picture", {PICTURE: json.dumps(steps.to_json()).encode()}
-        )
+        return SourceReader(sample, {PICTURE: json.dumps(steps.to_json()).encode()})
     settings, sample = whisper.read_speech(model, preprocessor)
-    origin = "a sample from its feature extractor"
-    return SourceReader(sample, origin, {SPEECH: settings.to_bytes()}, whisper.FIELDS)
+    return SourceReader(sample, {SPEECH: settings.to_bytes()}, whisper.FIELDS)
 
 
 def _text(model: Any, tokenizer: Any, count: int) -> SourceReader:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = tokenizer(media.passage(0, count))["input_ids"][-count:] if tokenizer else []
     if len(tokens) > 1 and max(tokens) < vocabulary:
-        return SourceReader(torch.tensor([tokens]), "a sample from its tokenizer")
+        return SourceReader(torch.tensor([tokens]))
     random = torch.Generator().manual_seed(0)
-    return SourceReader(torch.randint(vocabulary, (1, count), generator=random), "made-up tokens")
+    return SourceReader(torch.randint(vocabulary, (1, count), generator=random))

@@ -7,6 +7,7 @@ import numpy as np
 
 from runtime_shim import Program
 from serialization.errors import FormatError, InputError
+from serialization.rounding import round_up
 from vkpte.tasks.record import EMBED_METHOD, EMBEDDING, FULL_METHOD, TASK
 
 Row = Mapping[str, np.ndarray]
@@ -67,7 +68,7 @@ class Batcher:
         rows += rows[-1:] * (self._least_rows - len(rows))
         length = len(rows[-1][self._main])
         if pad_id is not None:
-            length = min(max(length + -length % _LENGTH_STEP, self.shortest), self.longest)
+            length = min(max(round_up(length, _LENGTH_STEP), self.shortest), self.longest)
         inputs = {}
         for name in self._inputs.keys() & rows[0].keys():
             example, fill = rows[0][name], pad_id or 0 if name == self._main else 0

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from runtime_shim.generation.text import load_tokenizer
 from serialization.errors import FormatError, InputError
-from serialization.extras.generation import TOKENIZER
 from vkpte.notes import InputNote
 
 _IDS = range(2**31)
@@ -82,14 +82,7 @@ class TextEncoder:
         return tokenizer
 
     def _load(self) -> Tokenizer:
-        try:
-            tokenizer = Tokenizer.from_str(self._content.decode("utf-8-sig"))
-        except Exception as error:
-            raise FormatError(
-                f"{self._origin}: cannot read the object {TOKENIZER!r}: {error}"
-            ) from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        tokenizer = load_tokenizer(self._content, self._origin)
         tokenizer.encode_special_tokens = self.steps.splits_special_tokens
         return tokenizer
 
