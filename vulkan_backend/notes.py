@@ -9,10 +9,11 @@ import torch
 from serialization.vk.operator_names import STATE
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import IrTensor
+from vulkan_backend.ir.graph import IrCall, IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.quantise.blocks import GROUP_STEP
+from vulkan_backend.quantise.convolutions import QUANTISED_CONVOLUTION
 
 _NAMED = 3
 _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")
@@ -22,6 +23,8 @@ def training_notes(models: Mapping[str, Any]) -> Iterator[str]:
     for method, model in models.items():
         modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
         training = [(path, type(each).__name__) for path, each in modules if each.training]
+        if isinstance(model, torch.fx.GraphModule):  # Tracing has fixed the mode of all the rest.
+            training = [pair for pair in training if any(w in pair[1] for w in _TRAINS_DIFFERENTLY)]
         if training:
             telling = (pair for pair in training if any(w in pair[1] for w in _TRAINS_DIFFERENTLY))
             path, kind = next(telling, training[0])
@@ -30,17 +33,22 @@ def training_notes(models: Mapping[str, Any]) -> Iterator[str]:
 
 
 def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iterator[str]:
+    stored = [pair for part in partitions for pair in part.quantised]
+    calls = [call for part in partitions for call in part.chain]
+    if options.target == "stock" and options.quantize and any(map(_convolves, calls)):
+        yield "convolutions keep float weights, since target='stock' has no int8 form for them"
     if not options.quantize:
         return
-    stored = [pair for part in partitions for pair in part.quantised]
     if not stored:
         yield (
             f"quantize={options.quantize!r} changed nothing: it applies to the float weights of "
-            "linear layers and embeddings on the GPU, and this model has none"
+            "linear layers, embeddings and convolutions on the GPU, and this model has none"
         )
         return
     wanted, changed = options.group_size or GROUP_SIZE, defaultdict(list)
-    for weight, form in stored if options.quantize == "int4" else ():
+    kernels = {call.args["weight"].constant for call in calls if call.name == QUANTISED_CONVOLUTION}
+    matrices = [pair for pair in stored if pair[1].codes.constant not in kernels]
+    for weight, form in matrices if options.quantize == "int4" else ():
         if not form.is_packed:
             changed[f"int8, since int4 needs rows that are a multiple of {GROUP_STEP}"].append(
                 weight
@@ -50,7 +58,15 @@ def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iter
     for reason, weights in changed.items():
         yield f"{_listed(weights)} fell back to {reason}"
     if floats := [w for w in _large_weights(partitions) if w.dtype.is_floating_point]:
-        yield f"quantize applies to linear layers and embeddings, and left out {_listed(floats)}"
+        yield (
+            "quantize applies to weights that only linear layers, embeddings or convolutions read, "
+            f"and left out {_listed(floats)}"
+        )
+
+
+def _convolves(call: IrCall) -> bool:
+    """Whether it is a convolution, or a part of one that the stock target has taken apart."""
+    return "conv" in call.name or any(origin.node.startswith("conv") for origin in call.origins)
 
 
 def half_notes(

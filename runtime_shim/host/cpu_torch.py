@@ -26,6 +26,11 @@ class TorchKernel:
     def __init__(self, name: str) -> None:
         namespace, _, rest = name.partition("::")
         base, _, overload = rest.partition(".")
+        # Outside ATen, an out variant is one of ExecuTorch's C++ kernels. Those need their results
+        # sized beforehand, and end the process when a check fails, so the functional one is called.
+        self._fills_outs = namespace != "aten" and overload.rpartition("_")[2] == "out"
+        if self._fills_outs:
+            overload = overload.rpartition("_")[0].lower() or "default"
         try:
             self._operator = getattr(getattr(getattr(torch.ops, namespace), base), overload)
             schema = self._operator._schema
@@ -74,7 +79,11 @@ class TorchKernel:
             )
         for position in self._written:
             write(args[position], _to_numpy(values[position]))
-        if not self._has_out and result is not None:
+        if self._fills_outs:
+            results = result if isinstance(result, tuple) else [result]
+            for index, part in zip(args[len(values) : -1], results, strict=True):
+                write(index, _to_numpy(part))
+        elif not self._has_out and result is not None:
             write(args[-1], _to_numpy(result))
 
 

@@ -33,6 +33,8 @@ def launch_winograd(planner: Planner, product: "Product") -> None:
         pixels = _transformed_pixels(planner, piece["a"])
         sums = planner.empty((*pixels.shape[:-1], columns), F32)
         operands = {"result": sums, "a": pixels, "b": weights}
+        if "scales" in piece:  # The transforms are linear, so the codes go through them unscaled.
+            operands["scales"] = piece["scales"]
         form = Form(batch_rank=1)
         without_epilogue(product, operands=operands, form=form, variant=variant).split(planner)
         _finish(planner, piece, sums, product)

@@ -9,7 +9,7 @@ from runtime_shim.kernels.elementwise import Operand, cast, compute, reshape
 from runtime_shim.kernels.reduce import reduce
 from runtime_shim.operators.registry import operator
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import BOOL, F32, INTEGER_RANGES, Encoding, Tensor
+from runtime_shim.tensor import BOOL, F16, F32, INTEGER_RANGES, Encoding, Tensor, constant
 from serialization.errors import UnsupportedError
 
 _ANCHORS = {"ASYMMETRIC": "least", "SYMMETRIC": "zero"}
@@ -136,6 +136,21 @@ def dequantize_affine(
     return reshape(planner, dequantised(planner, blocks, scale, zero), x.shape)
 
 
+@operator(*_names("dequantize_per_channel_group", "default"))
+def dequantize_per_group(
+    planner: Planner,
+    x: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    _low: int,
+    _high: int,
+    _dtype: None,
+    group_size: int,
+    _output_dtype: None,
+) -> Tensor:
+    return dequantize_affine(planner, x, [1, min(group_size, x.shape[-1])], scales, zeros)
+
+
 @operator(*_names("quantize_per_token", "default"))
 def quantize_per_token(
     planner: Planner, x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, _dtype: None
@@ -186,6 +201,16 @@ def choose_per_tensor(
     return [reshape(planner, t, [1] * len(planner.call.bounds)) for t in found]
 
 
+@operator(*_names("choose_qparams_symmetric", "tensor"))
+def choose_symmetric(
+    planner: Planner, x: Tensor, low: int, high: int, eps: float, _dtype: None
+) -> list[Tensor]:
+    """For signed codes, whose zero point is 0 whatever their range."""
+    scale, _ = _parameters(planner, x, range(x.rank), low, high, eps, "zero")
+    shape = [1] * len(planner.call.bounds)
+    return [reshape(planner, scale, shape), constant(0, F32, shape)]
+
+
 @operator(*_names("choose_qparams_per_token_asymmetric", "default"))
 def choose_per_token(planner: Planner, x: Tensor, _dtype: None) -> list[Tensor]:
     return _parameters(planner, x, [x.rank - 1], -128, 127, _EPSILON, "nearer")
@@ -209,8 +234,12 @@ def choose_per_block(
     blocks = _blocks(x, block_size)
     low, high = -128 if low is None else low, 127 if high is None else high
     inner = range(1, blocks.rank, 2)
-    found = _parameters(planner, blocks, inner, low, high, eps or _EPSILON, _ANCHORS[mapping_type])
+    eps = eps or float(np.finfo(np.float16 if planner.dtype == F16 else np.float32).tiny)
+    found = _parameters(planner, blocks, inner, low, high, eps, _ANCHORS[mapping_type])
     shape = list(blocks.shape[::2])
-    if len(planner.call.bounds) < len(shape):  # Without keepdim, axes that are one whole block go.
+    if not planner.call.bounds:  # One block, even where a dynamic size is 1 now.
+        shape = []
+    elif len(planner.call.bounds) < len(shape):
+        # Without keepdim, axes that are one whole block go.
         shape = [n for n, size in zip(shape, block_size, strict=True) if n > 1 or size == 1]
     return [reshape(planner, t, shape) for t in found]

@@ -5,24 +5,29 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from runtime_shim.kernels.elementwise import copy_into, copy_of, pad_into, reshape
+from runtime_shim.kernels.elementwise import compute, copy_into, copy_of, pad_into, reshape
 from runtime_shim.kernels.gemm import gemm, input_dtype
 from runtime_shim.kernels.gemm_launches import Form
 from runtime_shim.kernels.matrix import (
     Matrix,
+    in_memory_as_float32,
     in_memory_as_floats,
     prepacked,
     repacked,
     stored_weight,
+    widened,
 )
-from runtime_shim.operators.registry import aten
+from runtime_shim.operators.registry import aten, operator
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import F32, Tensor
+from runtime_shim.tensor import F32, Encoding, Tensor
 from runtime_shim.weights.packing import PANEL, Panels
 from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
 
 Sizes = Sequence[int]
+
+_ONE_GROUP = 1 << 30
+"""A quantisation group that is longer than any sum, so that layers of all sizes share pipelines."""
 
 
 def per_axis(values: int | Sizes, count: int) -> list[int]:
@@ -43,7 +48,10 @@ def convolution(
     transposed: bool,
     output_padding: Sizes,
     groups: int,
+    *,
+    scales: Tensor | None = None,
 ) -> Tensor:
+    """With `scales`, the weight is stored int8 codes that the kernels read as they are."""
     if not planner.dtype.is_float:
         raise UnsupportedError("convolution of integers is not supported")
     spatial = weight.rank - 2
@@ -61,8 +69,39 @@ def convolution(
     result = planner.empty((x.shape[0], *sizes, weight.shape[0]), planner.dtype)
     kind = _depthwise if weight.shape[1] == 1 < groups else _grouped
     if result.count:
-        kind(planner, result, pixels, weight, bias, stride, padding, dilation, groups)
+        kind(planner, result, pixels, weight, scales, bias, stride, padding, dilation, groups)
     return result.move(-1, 1)
+
+
+@operator("convolution_quantized.default")
+def convolution_quantised(
+    planner: Planner,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    """`codes` is [outputs, inputs of a group, kernel...], and each output has a scale."""
+    if codes.dtype != Encoding.I8 or codes.rank < 3 or stored_weight(codes) is None:
+        raise UnsupportedError("a quantised convolution's weight must be an int8 constant")
+    outputs, inputs, *kernel = codes.shape
+    if scales.shape != (outputs,) or not scales.dtype.is_float or groups < 1 or outputs % groups:
+        raise ValueError(f"{scales.shape} scales and {groups} groups do not suit {codes.shape}")
+    geometry = stride, padding, dilation, transposed, output_padding, groups
+    if not transposed and 1 in (groups, inputs):
+        return convolution(planner, x, codes, bias, *geometry, scales=scales)
+    # These are packed on the device in each run, which is where the codes are widened.
+    weight = compute(planner, "mul", F32, codes, scales.with_trailing(codes.rank - 1))
+    if transposed:
+        swapped = weight.unflatten(0, groups, outputs // groups).move(2, 1)
+        weight = reshape(planner, swapped, (groups * inputs, outputs // groups, *kernel))
+    return convolution(planner, x, weight, bias, *geometry)
 
 
 def _padded(planner: Planner, x: Tensor, before: Sizes, after: Sizes, channels: int) -> Tensor:
@@ -85,14 +124,27 @@ def _patches(x: Tensor, sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Si
     return x.view((x.shape[0], *sizes, *kernel, x.shape[-1]), (x.strides[0], *moves, 1))
 
 
-def _matrix(planner: Planner, weight: Tensor, groups: int, merged: int) -> Matrix:
+def _matrix(
+    planner: Planner, weight: Tensor, scales: Tensor | None, groups: int, merged: int
+) -> Matrix:
     columns, channels, *kernel = weight.shape
     stored = stored_weight(weight)
-    if stored is None or not stored.encoding.is_float:
+    if stored is None or not (scales or stored.encoding.is_float):
         return repacked(planner, weight.move(1, -1).unflatten(0, groups, columns // groups), 1)
     source, taps = stored.packing.source, math.prod(kernel) // merged
     packing = Panels(source, stored.encoding, groups, columns // groups, channels, taps, merged)
-    return Matrix(prepacked(stored, packing))
+    if scales is None:
+        return Matrix(prepacked(stored, packing))
+    return Matrix(prepacked(stored, packing), _in_panels(planner, scales), _ONE_GROUP)
+
+
+def _in_panels(planner: Planner, scales: Tensor) -> Tensor:
+    """Float32 [1, columns], followed by room for the rest of the last panel."""
+    scales, columns = widened(scales), scales.count
+    if columns % PANEL or not (stored_weight(scales) and in_memory_as_float32(scales)):
+        whole = planner.empty([round_up(columns, PANEL)], F32)
+        scales = copy_into(planner, whole.narrow(0, 0, columns), scales)
+    return scales.view((1, columns), (round_up(columns, PANEL), 1))
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -104,6 +156,7 @@ def _grouped(
     result: Tensor,
     pixels: Tensor,
     weight: Tensor,
+    scales: Tensor | None,
     bias: Tensor | None,
     stride: Sizes,
     padding: Sizes,
@@ -122,7 +175,7 @@ def _grouped(
         planner,
         _by_group(result, groups),
         a,
-        _matrix(planner, weight, groups, kernel[-1] if merge else 1),
+        _matrix(planner, weight, scales, groups, kernel[-1] if merge else 1),
         bias and _by_group(bias, groups),
         Form(
             batch_rank=1,
@@ -137,6 +190,7 @@ def _depthwise(
     result: Tensor,
     pixels: Tensor,
     weight: Tensor,
+    scales: Tensor | None,
     bias: Tensor | None,
     stride: Sizes,
     padding: Sizes,
@@ -149,7 +203,7 @@ def _depthwise(
         pixels = reshape(planner, copy_of(planner, repeated, F32), (*pixels.shape[:-1], columns))
     pixels = _padded(planner, pixels, padding, padding, round_up(columns, PANEL))
     a = _patches(pixels, result.shape[1:-1], kernel, stride, dilation)
-    matrix = _matrix(planner, weight, 1, kernel[-1])
+    matrix = _matrix(planner, weight, scales, 1, kernel[-1])
     matrix = dataclasses.replace(matrix, data=matrix.data.select(0, 0))
     gemm(planner, result, a, matrix, bias, Form(tap_rank=len(kernel) - 1, depthwise=True))
 

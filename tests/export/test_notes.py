@@ -29,14 +29,14 @@ def test_training_mode(tmp_path):
 
 
 def test_quantise_that_changes_nothing(tmp_path):
-    (note,) = notes(tmp_path, nn.Conv2d(2, 4, 3).eval(), rn(1, 2, 5, 5), quantize="int8")
+    (note,) = notes(tmp_path, nn.LayerNorm(5).eval(), rn(1, 2, 5, 5), quantize="int8")
     assert "quantize='int8' changed nothing" in note
 
 
 def test_quantise_that_leaves_a_large_weight_out(tmp_path):
-    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(64, 9000)).eval()
-    (note,) = notes(tmp_path, model, rn(1, 64, 3, 3), quantize="int4")
-    assert note.endswith("left out '0.weight'")
+    model = nn.Sequential(nn.LayerNorm((300, 64)), nn.Linear(64, 8)).eval()
+    (note,) = notes(tmp_path, model, rn(1, 300, 64), quantize="int4")
+    assert note.endswith("left out '0.weight', '0.bias'")
 
 
 def test_state_is_no_weight_that_quantise_leaves_out(tmp_path):

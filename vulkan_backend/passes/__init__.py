@@ -13,30 +13,45 @@ from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
 from vulkan_backend.passes.identities import own_outputs, remove_identities
 from vulkan_backend.passes.linear import matmul_to_linear
-from vulkan_backend.passes.narrow_weights import read_narrow_weights
+from vulkan_backend.passes.narrow_weights import expose_quantised_weights, read_narrow_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products, routers
 from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.quantise.convolutions import quantise_convolutions
 from vulkan_backend.quantise.layers import quantise_weights
-from vulkan_backend.quantise.torchao_weights import lower_torchao
+from vulkan_backend.quantise.torchao_weights import (
+    look_up_codes,
+    lower_torchao,
+    lower_torchao_convolutions,
+)
 
 
 def run(
     graph: IrGraph,
     options: Options,
     float32: Float32Values,
-    skipped: Collection[Callable[[IrGraph], None]] = (),
+    skipped: Collection[Callable[[IrGraph], object]] = (),
 ) -> list[tuple[IrTensor, Quantised]]:
     """Run all the passes but the `skipped`. Returns each quantised weight, and what it became."""
+    quantised: dict[IrTensor, Quantised] = {}
+
+    def round_convolutions(graph: IrGraph) -> None:
+        if options.quantize and quantise_convolutions not in skipped:
+            quantised.update(quantise_convolutions(graph))
+
     rewrites = (
         remove_identities,
+        expose_quantised_weights,
         lower_torchao,
+        lower_torchao_convolutions,
+        look_up_codes,
         read_narrow_weights,
         route_products,
         fuse_attention,
         fold_constants,
         matmul_to_linear,
+        round_convolutions,
         fold_batch_norm,
         fuse_rms_norm,
         fuse_rotary,
@@ -47,11 +62,10 @@ def run(
         rewrite(graph)
         # Each rewrite counts users to see what is shared, so dead ones must not linger.
         remove_dead_code(graph)
-    quantised = {}
     if options.quantize:
         # A router is small, and its rounding would send tokens to other experts.
         group_size, kept = options.group_size or GROUP_SIZE, routers(graph)
-        quantised = quantise_weights(graph, options.quantize, group_size, kept)
+        quantised |= quantise_weights(graph, options.quantize, group_size, kept)
     own_outputs(graph)
     if lower_bfloat16 not in skipped:
         lower_bfloat16(graph)

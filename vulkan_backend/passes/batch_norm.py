@@ -7,6 +7,7 @@ import torch
 
 from vulkan_backend.ir.constant import SMALL_BYTES, Constant
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
+from vulkan_backend.quantise.convolutions import QUANTISED_CONVOLUTION
 
 _NORM = "aten._native_batch_norm_legit_no_training.default"
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
@@ -19,7 +20,7 @@ def fold_batch_norm(graph: IrGraph) -> None:
         layer = producers.get(norm.args["input"]) if norm.name == _NORM else None
         if layer is None or not _can_absorb(layer) or users[layer.output] != [norm]:
             continue
-        weight = layer.args["weight"]
+        weight = layer.args[_scaled(layer)]
         if len(users[weight]) > 1 and weight.nbytes > SMALL_BYTES:
             continue
         if any(users[extra] for extra in norm.outputs[1:]):
@@ -34,7 +35,14 @@ def _constant_or_absent(arg: Any) -> bool:
     return arg is None or is_constant(arg)
 
 
+def _scaled(layer: IrCall) -> str:
+    """The argument that takes the norm's scale."""
+    return "scales" if layer.name == QUANTISED_CONVOLUTION else "weight"
+
+
 def _can_absorb(layer: IrCall) -> bool:
+    if layer.name == QUANTISED_CONVOLUTION:
+        return _constant_or_absent(layer.args["bias"])
     # A linear's features are the norm's channels only at rank 2.
     flat_linear = layer.name == "aten.linear.default" and len(layer.output.shape) == 2
     if not flat_linear and layer.name != "aten.convolution.default":
@@ -49,14 +57,15 @@ def _absorb(layer: IrCall, norm: IrCall) -> None:
     def load(tensor: Any, default: float) -> Any:
         return default if tensor is None else tensor.constant.load().double()
 
-    args, weight = norm.args, layer.args["weight"]
+    args, name = norm.args, _scaled(layer)
+    weight = layer.args[name]
     scale = load(args["weight"], 1) / torch.sqrt(load(args["running_var"], 1) + args["eps"])
     centred = load(layer.args["bias"], 0) - load(args["running_mean"], 0)
     shift = (centred * scale + load(args["bias"], 0)).to(weight.dtype)
 
-    groups = layer.args["groups"] if layer.args.get("transposed") else None
+    groups = layer.args["groups"] if name == "weight" and layer.args.get("transposed") else None
     scaled = partial(_scale_outputs, scale=scale.to(weight.dtype), transposed_groups=groups)
-    layer.args["weight"] = derived(scaled, weight, dtype=weight.dtype, shape=weight.shape)
+    layer.args[name] = derived(scaled, weight, dtype=weight.dtype, shape=weight.shape)
     parts = (layer.args["bias"], args["bias"], args["running_mean"])
     names = tuple(name for part in parts if part is not None for name in part.constant.names)
     bias = Constant.of(shift, names, weight.constant.tag)

@@ -1,4 +1,4 @@
-"""Let a layer read a 16-bit weight itself, where the model widens it first."""
+"""Let a layer read a 16-bit or quantised weight itself, where the model widens it first."""
 
 import functools
 from collections.abc import Mapping
@@ -7,7 +7,26 @@ import torch
 
 from serialization.operator_table import Trait, has_trait
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, is_constant
+from vulkan_backend.passes.folding import fold
 from vulkan_backend.passes.linear import is_plain_product, make_linear, transpose_of, untransposed
+from vulkan_backend.quantise.pt2e import affine_weight, quantises
+
+
+def expose_quantised_weights(graph: IrGraph) -> None:
+    """Bring quantised weights to one form: constant codes, dequantised straight into a layer.
+
+    A model may quantise its weights on every call, and `to_edge` takes a linear layer apart.
+    """
+    producers, kept = graph.producers(), []
+    for call in graph.calls:
+        if quantises(call.name) and all(map(is_constant, call.inputs())):
+            fold(call)
+            continue
+        kept.append(call)
+        weight = untransposed(call.args["mat2"], producers) if is_plain_product(call) else None
+        if weight in producers and affine_weight(producers[weight]):
+            make_linear(call, weight)
+    graph.calls = kept
 
 
 def read_narrow_weights(graph: IrGraph) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from serialization.operator_table import DEQUANTISE, family
+from serialization.operator_table import family
 from vulkan_backend.compat import sizes
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import declare, evaluator
 from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrCall, IrTensor
 from vulkan_backend.options import Options
+from vulkan_backend.quantise.pt2e import dequantises
 from vulkan_backend.stock.legalise import narrowed, rewrite
 from vulkan_backend.stock.naming import can_resize
 from vulkan_backend.stock.storage import unholdable
@@ -88,7 +89,7 @@ def _try(node: Node, options: Options, constants: Collection[Node]) -> None:
         used = [outputs[user.args[1]] for user in node.users if nodes.is_getitem(user)]
     # Whatever works when sizes may change also works when they may not.
     writer = Writer(options, resized=True)
-    quantised = any(nodes.operator_name(source) == DEQUANTISE for source in values)
+    quantised = any(dequantises(nodes.operator_name(source)) for source in values)
     writer.checks_weights = not (options.quantize or quantised)
     held = {value: narrowed(writer, value) for value in values.values()}
     rewrite(writer, IrCall(name, args, outputs, (), outputs is result), held.__getitem__, used)

@@ -22,6 +22,8 @@ from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products
 from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.quantise.convolutions import quantise_convolutions
+from vulkan_backend.quantise.torchao_weights import look_up_codes, lower_torchao_convolutions
 from vulkan_backend.stock import state, support
 from vulkan_backend.stock.fusion import fuse_clamps
 from vulkan_backend.stock.legalise import legalise
@@ -31,7 +33,10 @@ from vulkan_backend.stock.notes import caller_notes
 from vulkan_backend.stock.placement import place
 
 # These passes write operators that the C++ runtime does not have.
-_SKIPPED = (fuse_attention, fuse_rotary, route_products, lower_bfloat16)
+_SKIPPED = (
+    *(fuse_attention, fuse_rotary, route_products, lower_bfloat16),
+    *(quantise_convolutions, lower_torchao_convolutions, look_up_codes),
+)
 
 
 class StockTarget(Target):
