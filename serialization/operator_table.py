@@ -197,6 +197,7 @@ _OTHERS: list[tuple[Any, ...]] = [
     ),
     ("et_vk.linear_q8csw et_vk.linear_q8ta_q8csw et_vk.linear_dq8ca_q4gsw", Trait.SUMS),
     ("et_vk.conv2d_gemm addbmm baddbmm einsum nansum vkpte.routed_linear", Trait.SUMS),
+    ("vkpte.linear_blocks vkpte.routed_linear_blocks", Trait.SUMS),
 ]
 
 

@@ -26,7 +26,6 @@ from runtime_shim.planning.launch import Launch
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F16, F32, I32, Encoding, Tensor, iota
 from runtime_shim.weights.packing import PANEL
-from serialization.rounding import round_up
 
 _PLAIN = Form()
 _ROUTED_CUTS = (
@@ -43,6 +42,7 @@ class Product(Launch):
 
     form: Form
     group: int
+    bits: int = 0
     varies: bool
     variant: Variant
     """One serves all pieces, so that a memory budget changes the order of no sum."""
@@ -108,12 +108,11 @@ def gemm(
     """Fill `result`, which is [batch..., rows..., columns] with neighbouring columns."""
     outer, batch_rank, columns = result.rank - 1, form.batch_rank, result.shape[-1]
     summed = a.shape[outer : a.rank - form.depthwise]
-    per_word = b.data.storage.encoding.per_word
     if (
         a.shape[:outer] != result.shape[:outer]
         or len(summed) != form.tap_rank + 1
         or b.data.shape[:-1] != (*result.shape[:batch_rank], columns)
-        or b.data.shape[-1] != math.prod(summed[:-1]) * round_up(summed[-1], per_word)
+        or not b.takes(summed)
     ):
         raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")
     if 0 in summed:
@@ -132,7 +131,7 @@ def gemm(
         math.prod(result.shape[batch_rank:outer]),
         columns,
         math.prod(summed),
-        weights.name.lower(),
+        b.kind,
         a.dtype == result.dtype == F16 and weights != F32,
         form.depthwise,
         form.window,
@@ -148,6 +147,7 @@ def gemm(
         operands={name: tensor for name, tensor in given.items() if tensor is not None},
         form=form,
         group=b.group,
+        bits=b.bits,
         varies=b.varies,
         variant=variant,
         **planner.origin,
@@ -159,20 +159,20 @@ def gemm(
 def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: Tensor) -> None:
     """result[i] = b[routes[i]] @ a[i], with checked routes. Scales are [groups, b, columns]."""
     (experts, columns, length), limits = b.data.shape, planner.limits
-    if length != round_up(a.shape[-1], b.data.storage.encoding.per_word):
+    if not b.takes(a.shape[-1:]):
         raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")
     if not result.count:
         return
     if not in_memory_as_floats(a) or a.strides[-1] != 1:
         a = _dense(planner, a, input_dtype(a, limits))
-    weights = b.data.storage.encoding.name.lower()
-    problem = Problem(a.shape[0], 1, columns, a.shape[-1], weights, False, False, routed=True)
+    problem = Problem(a.shape[0], 1, columns, a.shape[-1], b.kind, False, False, routed=True)
     operands = {"result": result, "a": a, "b": b.data, "column": routes, "experts": iota(experts)}
     operands |= {"scales": b.scales} if b.scales else {}
     product = Product(
         operands=operands,
         form=Form(batch_rank=1, routed=True),
         group=b.group,
+        bits=b.bits,
         varies=b.varies,
         variant=problem.choose(limits),
         **planner.origin,

@@ -40,6 +40,8 @@ class Form:
 def _step(run: int, most: int, product: "Product") -> tuple[int, bool]:
     """How many values of k to unroll, and whether some are left over."""
     group, b = product.group, product.operands["b"]
+    if product.bits:
+        return min(most, group & -group), False  # The decoder needs a power of two.
     if product.varies:
         return min(most, 16), True  # A new length must not need a new pipeline.
     if run <= most and not 0 < group < run:
@@ -77,7 +79,7 @@ def _sibling_arguments(pieces: Sequence[Operands], product: "Product") -> dict[s
         columns = piece["result"].shape[-1] if piece else 0
         arguments[f"columns{suffix}"] = columns
         arguments[f"scale_stride{suffix}"] = (
-            piece["scales"].strides[0] if piece and "scales" in piece else 0
+            piece["scales"].strides[-1] if piece and "scales" in piece else 0
         )
         if number:
             panels = round_up(panels, product.variant.panels) if piece else panels
@@ -119,7 +121,9 @@ def launch_whole(
     units = math.prod(result.shape[:batch_rank]) * tiles * -(-siblings["panels"] // variant.panels)
     walked = [strides[1] for _, strides in batch_axes + row_axes + tap_axes if strides]
     aligned = all(n % 4 == 0 for n in (a.offset, step, *walked))
-    constants: dict[str, Any] = dict(variant.constants(planner.limits, aligned, step, per_word))
+    constants: dict[str, Any] = dict(
+        variant.constants(planner.limits, aligned, step, per_word, product.bits)
+    )
 
     axes = [*batch_axes, *row_axes, *tap_axes, step_axis]
     if form.routed:
@@ -157,7 +161,7 @@ def launch_whole(
             units=units,
             rows=rows,
             tiles=tiles,
-            panel_words=PANEL * tap_count * run_words,
+            panel_words=PANEL * b.shape[-1] // per_word,
             first_step=first,
             last_step=min(first + budget, total),
             taps=tap_count if final else 0,
@@ -178,6 +182,7 @@ def launch_whole(
             TILE=variant.tile,
             DEPTHWISE=form.depthwise,
             GROUP=product.group,
+            BITS=product.bits,
             SIBLINGS=bool(product.siblings),
             **constants,
         )

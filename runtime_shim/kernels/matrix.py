@@ -1,6 +1,7 @@
 """The right-hand side of a matrix product, in the panels that the kernels read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime_shim.kernels.elementwise import copy_into
@@ -9,6 +10,7 @@ from runtime_shim.tensor import F32, Encoding, Formula, Tensor, dense_strides
 from runtime_shim.weights.packing import PANEL, Panels, Plain
 from runtime_shim.weights.weight import Weight
 from serialization.rounding import round_up
+from serialization.vk.blocks import BlockFormat
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,26 @@ class Matrix:
 
     data: Tensor
     scales: Tensor | None = None
-    """For integer data: float32 [groups, columns]."""
+    """For integer data: float32 [groups, columns], in panels as `data` is."""
     group: int = 0
     """How many values of a column share one scale."""
     varies: bool = False
     """Whether the length of a column may be a dynamic size."""
+    bits: int = 0
+    """Of a code, if `data` is in a block format. It then holds its own scales."""
+
+    @property
+    def kind(self) -> str:
+        return f"packed_{self.bits}_bits" if self.bits else self.data.storage.encoding.name.lower()
+
+    def takes(self, summed: Sequence[int]) -> bool:
+        """Whether a column has the length that a sum over axes of these sizes needs."""
+        *taps, run = summed
+        if self.bits:
+            row_bytes = BlockFormat(self.bits, self.group).row_bytes(run)
+            return not taps and self.data.shape[-1] == 2 * row_bytes
+        per_word = self.data.storage.encoding.per_word
+        return self.data.shape[-1] == math.prod(taps) * round_up(run, per_word)
 
 
 def stored_weight(x: Tensor) -> Weight | None:

@@ -1,22 +1,17 @@
-"""Linear layers and embeddings whose weights stay int8 or int4 on the device."""
+"""Linear layers and embeddings whose weights stay narrow integers on the device."""
 
-from runtime_shim.kernels.elementwise import compute, copy_into, pad_into, reshape
+from runtime_shim.kernels.elementwise import pad_into, reshape
 from runtime_shim.kernels.gather import checked
 from runtime_shim.kernels.gemm import gemm
-from runtime_shim.kernels.matrix import (
-    Matrix,
-    in_memory_as_float32,
-    prepacked,
-    stored_weight,
-    widened,
-)
-from runtime_shim.operators.embedding import panel_rows, table_rows
+from runtime_shim.kernels.gemm_lookup import look_up
+from runtime_shim.kernels.matrix import Matrix, prepacked, repacked, stored_weight
 from runtime_shim.operators.registry import aten, operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
-from runtime_shim.weights.packing import PANEL, Panels
+from runtime_shim.weights.packing import Panels, ScalePanels
 from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
+from serialization.vk.blocks import BlockFormat
 
 _ENCODINGS = {Encoding.I8: Encoding.PACKED_I8, Encoding.U8: Encoding.PACKED_I4}
 
@@ -37,6 +32,47 @@ def packed_codes(codes: Tensor, high_nibble_first: bool = False, stacked: int = 
     return prepacked(weight, packing) if stacked else prepacked(weight, packing).select(0, 0)
 
 
+def packed_scales(
+    planner: Planner, scales: Tensor, stacked: int = 0, by_column: bool = False
+) -> Tensor:
+    """Panels from [groups, columns] or [columns], or if `by_column`, from [columns, groups].
+
+    The result is [groups, columns], or for `stacked` matrices, [groups, matrices, columns].
+    """
+    weight, count = stored_weight(scales), stacked or 1
+    if scales.rank == 1:
+        scales, by_column = scales.unsqueeze(1), True
+    rows = scales if by_column else scales.move(0, 1)
+    rows = rows.unflatten(0, count, rows.shape[0] // count)
+    if weight is None or not weight.encoding.is_float:
+        panels = repacked(planner, rows, 1).data
+    else:
+        _, columns, groups = rows.shape
+        layout = Panels if by_column or groups == 1 else ScalePanels
+        panels = prepacked(weight, layout(weight.packing.source, F32, count, columns, groups))
+    return (panels if stacked else panels.select(0, 0)).move(-1, 0)
+
+
+def scaled_matrix(data: Tensor, scales: Tensor, group: int, features: int) -> Matrix:
+    """From packed codes and packed scales. Stock files pad the scales; that is left out."""
+    group = data.shape[-1] if scales.shape[0] == 1 else group
+    if group <= 0 or scales.shape[0] * group < features:
+        raise ValueError(f"{scales.shape[0]} groups of {group} do not cover {features} features")
+    used = scales.narrow(0, 0, -(-features // group)).narrow(-1, 0, data.shape[-2])
+    return Matrix(data, used, group)
+
+
+def block_matrix(weight: Tensor, bits: int, group: int, features: int, stacked: int = 0) -> Matrix:
+    """From uint8 [columns, the bytes of a row in that block format]."""
+    row_bytes = BlockFormat(bits, group).row_bytes(features)
+    if weight.dtype != Encoding.U8 or weight.shape[1:] != (row_bytes,):
+        raise ValueError(
+            f"{features} features of {bits} bits need rows of {row_bytes} bytes, and meet a weight "
+            f"of shape {weight.shape}"
+        )
+    return Matrix(packed_codes(weight, stacked=stacked), group=group, bits=bits)
+
+
 def padded_for(planner: Planner, x: Tensor, data: Tensor) -> Tensor:
     """`x`, with zeros where the codes' rows are longer by more than a word's padding."""
     depth = data.shape[-1]
@@ -45,10 +81,6 @@ def padded_for(planner: Planner, x: Tensor, data: Tensor) -> Tensor:
     if round_up(x.shape[-1], data.storage.encoding.per_word) == depth:
         return x
     return pad_into(planner, planner.empty((*x.shape[:-1], depth), F32), x, [0] * x.rank, 0)
-
-
-def _by_group(scales: Tensor) -> Tensor:
-    return scales.unsqueeze(0) if scales.rank == 1 else scales
 
 
 def quantised_product(
@@ -60,19 +92,20 @@ def quantised_product(
     bias: Tensor | None,
 ) -> Tensor:
     """Stock files pad the codes' rows and the scales' and bias's columns; those are left out."""
-    (columns, depth), features = data.shape, x.shape[-1]
-    x = padded_for(planner, x, data)
-    columns = min(columns, planner.call.bounds[-1])
-    scales = widened(_by_group(scales))
-    group = depth if scales.shape[0] == 1 else group
-    scales = scales.narrow(0, 0, -(-features // group)).narrow(1, 0, columns)
-    aligned = scales.offset % 4 == scales.strides[0] % 4 == 0 and scales.strides[1] == 1
-    if columns % PANEL or not (aligned and in_memory_as_float32(scales)):
-        whole = planner.empty((scales.shape[0], round_up(columns, PANEL)), F32)
-        scales = copy_into(planner, whole.narrow(1, 0, columns), scales)
+    columns = min(data.shape[0], planner.call.bounds[-1])
+    data, padded = data.narrow(0, 0, columns), padded_for(planner, x, data)
+    matrix = scaled_matrix(data, packed_scales(planner, scales), group, x.shape[-1])
     result = planner.empty((*x.shape[:-1], columns), planner.dtype)
-    matrix = Matrix(data.narrow(0, 0, columns), scales, group)
-    return gemm(planner, result, x, matrix, bias and bias.narrow(0, 0, columns))
+    return gemm(planner, result, padded, matrix, bias and bias.narrow(0, 0, columns))
+
+
+@operator("linear_blocks.default")
+def linear_blocks(
+    planner: Planner, x: Tensor, weight: Tensor, bits: int, group_size: int, bias: Tensor | None
+) -> Tensor:
+    matrix = block_matrix(weight, bits, group_size, x.shape[-1])
+    result = planner.empty((*x.shape[:-1], weight.shape[0]), planner.dtype)
+    return gemm(planner, result, x, matrix, bias)
 
 
 @operator("linear_quantized.default", "et_vk.linear_q4gsw.default", "et_vk.q4gsw_linear.default")
@@ -104,16 +137,27 @@ def linear_int4_per_channel(planner: Planner, x: Tensor, codes: Tensor, scales: 
     return quantised_product(planner, x, packed_codes(codes, True), scales, 0, None)
 
 
-def _lookup(planner: Planner, data: Tensor, scales: Tensor, group: int, indices: Tensor) -> Tensor:
-    """`scales` is [rows, groups]."""
-    width, groups = planner.call.bounds[-1], scales.shape[1]
-    valid = checked(planner, indices, min(data.shape[0], scales.shape[0]))
-    codes = panel_rows(planner, data, valid, F32).narrow(-1, 0, width)
-    factors = table_rows(planner, scales, valid, F32)
-    if groups > 1:
-        spread = factors.unsqueeze(-1).expand((*factors.shape, group))
-        factors = reshape(planner, spread, (*valid.shape, groups * group)).narrow(-1, 0, width)
-    return compute(planner, "mul", planner.dtype, codes, factors)
+def _lookup(planner: Planner, table: Matrix, indices: Tensor) -> Tensor:
+    width, valid = planner.call.bounds[-1], checked(planner, indices, table.data.shape[0])
+    rows = planner.empty((valid.count, width), planner.dtype)
+    look_up(planner, rows, table, reshape(planner, valid, (valid.count,)))
+    return reshape(planner, rows, (*indices.shape, width))
+
+
+def _scaled_table(planner: Planner, data: Tensor, scales: Tensor, group: int) -> Matrix:
+    width = planner.call.bounds[-1]
+    if width > data.shape[1]:
+        raise ValueError(f"rows of {width} are asked of a table whose rows have {data.shape[1]}")
+    rows = min(data.shape[0], scales.shape[1])
+    return scaled_matrix(data.narrow(0, 0, rows), scales, group, width)
+
+
+@operator("embedding_blocks.default")
+def embedding_blocks(
+    planner: Planner, weight: Tensor, bits: int, group_size: int, indices: Tensor
+) -> Tensor:
+    table = block_matrix(weight, bits, group_size, planner.call.bounds[-1])
+    return _lookup(planner, table, indices)
 
 
 @operator("embedding_quantized.default")
@@ -121,8 +165,8 @@ def embedding(
     planner: Planner, codes: Tensor, scales: Tensor, group_size: int, indices: Tensor
 ) -> Tensor:
     """Reads a linear layer's codes and scales, so that a tied pair is resident once."""
-    by_row = widened(_by_group(scales)).move(0, 1)
-    return _lookup(planner, packed_codes(codes), by_row, group_size, indices)
+    table = _scaled_table(planner, packed_codes(codes), packed_scales(planner, scales), group_size)
+    return _lookup(planner, table, indices)
 
 
 @operator("et_vk.embedding_q4gsw.default")
@@ -134,5 +178,6 @@ def embedding_int4(
     indices: Tensor,
     is_linear_weight: bool = False,
 ) -> Tensor:
-    by_row = scales.unsqueeze(1) if scales.rank == 1 else scales
-    return _lookup(planner, packed_codes(codes, not is_linear_weight), by_row, group_size, indices)
+    data = packed_codes(codes, not is_linear_weight)
+    table = _scaled_table(planner, data, packed_scales(planner, scales, by_column=True), group_size)
+    return _lookup(planner, table, indices)

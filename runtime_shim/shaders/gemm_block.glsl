@@ -27,7 +27,10 @@ int column_to_read(int column) {
     return min(first_column + column, ((own_columns - 1) & -PANEL) + column % PANEL);
 }
 
-int column_in_b(int column) { return panel_start(batch, column / PANEL) + column % PANEL; }
+Place place_of(int column) {
+    int n = column_to_read(column);
+    return Place(panel_start(batch, n / PANEL) + n % PANEL, first_scale_of(n));
+}
 
 // Values k to k + 3 of the step that starts at `at`. Nothing past `length` is read.
 uvec4 load_four(int at, int k, int length) {

@@ -1,5 +1,5 @@
 #version 450
-// gemm_block.glsl on integer dot products, for int8 and int4 weights. Each step of each row of a is
+// gemm_block.glsl on integer dot products, for quantised weights. Each step of each row of a is
 // rounded to int8 with a scale of its own, so the answer is close and not exact.
 #extension GL_EXT_integer_dot_product : require
 #include "gemm_operands.glsl"
@@ -10,25 +10,32 @@ const int DEPTH = 32, FOURS = DEPTH / 4;
 // A thread stages one row, and one word for each of four columns. A word holds four values of k.
 shared ivec4 staged_a[TILE * FOURS / 4];  // [row][k / 16]
 shared ivec4 staged_b[FOURS * ACROSS];    // [k / 4][column / 4]
-shared float a_scales[TILE];
-shared vec4 b_scales[ACROSS];
-uvec4 loaded_a[FOURS], loaded_b;
-vec4 loaded_scales;
-int row_in_a, columns_in_b, columns_in_scales;
+shared float a_scales[TILE], a_sums[TILE];
+shared vec4 b_scales[ACROSS], b_zeros[ACROSS];
+uvec4 loaded_a[FOURS], loaded_header;
+Packed loaded_b;
+Place place;
+int row_in_a, loaded_k;
 #define B_K (LOCAL_INDEX / ACROSS * 4)
 
 void load_step(ivec3 at, int length) {
     [[unroll]] for (int i = 0; i < FOURS; i++) loaded_a[i] = load_four(row_in_a + at.y, 4 * i, length);
-    loaded_b = load_b(columns_in_b + at.z, (min(B_K, length - 1) >> word_shift(b_encoding)) * PANEL);
-    loaded_scales = load_scales(columns_in_scales, at.x / GROUP * own_scale_stride);
+    int k = min(B_K, length - 1), word = place.b + at.z + (k >> word_shift(b_encoding)) * PANEL;
+    loaded_b = load_packed(place, at.x + (k & -8), word, 0);
+    loaded_header = load_header(place, at.x);
+    loaded_k = at.x;
 }
 
-// Four codes as bytes. An int4 code goes in the top of its byte, and so is 16 times too large.
-uvec4 as_bytes(uvec4 words) {
-    if (b_encoding != PACKED_I4) return words;
-    words = words >> (B_K & 4) * 4 & 0xffffu;
-    words = (words | words << 8) & 0x00ff00ffu;
-    return ((words | words << 4) & 0x0f0f0f0fu) << 4 ^ 0x80808080u;
+// The products take signed bytes, so this is taken from each unsigned code.
+const int MIDDLE = BITS > 0 ? 1 << BITS - 1 : 8;
+
+// The thread's four codes of each column.
+uvec4 signed_bytes() {
+    if (b_encoding != PACKED_I4) return loaded_b.low;
+    int k = loaded_k + (B_K & -8), at = (B_K & 4) * 4;
+    uvec4 even = code_bytes(loaded_b, k) >> at, odd = code_bytes(loaded_b, k + 1) >> at;
+    uvec4 bytes = even & 255u | (odd & 255u | even & 0xff00u) << 8 | (odd & 0xff00u) << 16;
+    return bytes + uint(128 - MIDDLE) * 0x01010101u ^ 0x80808080u;
 }
 
 void stage_step(int length) {
@@ -40,14 +47,21 @@ void stage_step(int length) {
     }
     uint largest = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(1e-30));
     float factor = 127.0 / uintBitsToFloat(largest);
+    vec4 sum = vec4(0.0);
     [[unroll]] for (int i = 0; i < FOURS; i++) {
-        ivec4 bytes = ivec4(roundEven(x[i] * factor)) & 255;
+        vec4 codes = roundEven(x[i] * factor);
+        sum += codes;
+        ivec4 bytes = ivec4(codes) & 255;
         int word = bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
         staged_a[LOCAL_INDEX * FOURS / 4 + i / 4][i % 4] = word;
     }
     a_scales[LOCAL_INDEX] = uintBitsToFloat(largest) * (1.0 / 127.0);
-    staged_b[LOCAL_INDEX] = ivec4(as_bytes(loaded_b));
-    if (B_K == 0) b_scales[OWN_QUAD] = loaded_scales * (b_encoding == PACKED_I4 ? 0.0625 : 1.0);
+    if (BITS > 0) a_sums[LOCAL_INDEX] = sum.x + sum.y + sum.z + sum.w;
+    staged_b[LOCAL_INDEX] = ivec4(signed_bytes());
+    if (B_K != 0) return;
+    Scaling scaling = scaling_in(loaded_header, loaded_k);
+    b_scales[OWN_QUAD] = scaling.scale;
+    if (BITS > 0) b_zeros[OWN_QUAD] = scaling.zero - float(MIDDLE);
 }
 
 void multiply_staged() {
@@ -62,7 +76,9 @@ void multiply_staged() {
             int x = staged_a[(row + r) * FOURS / 4 + i / 4][i % 4];
             [[unroll]] for (int c = 0; c < 4; c++) total[c] += dotPacked4x8EXT(x, w[i][c]);
         }
-        sums[r] = fma(vec4(total), scale * a_scales[row + r], sums[r]);
+        vec4 products = vec4(total);
+        if (BITS > 0) products -= b_zeros[OWN_QUAD] * a_sums[row + r];
+        sums[r] = fma(products, scale * a_scales[row + r], sums[r]);
     }
 }
 
@@ -70,8 +86,7 @@ void main() {
     Steps steps;
     if (!find_block(steps)) return;
     row_in_a = block_row_in_a(LOCAL_INDEX);
-    columns_in_scales = column_to_read(OWN_QUAD * 4);
-    columns_in_b = column_in_b(columns_in_scales);
+    place = place_of(OWN_QUAD * 4);
     clear_sums();
     sum_block(steps);
 }

@@ -12,16 +12,13 @@ const int WIDTH = 2;
 Cursor a_address, b_address, scales_address;
 
 Cursor a_cursor(int offset) { return cursor_at(a_address, offset); }
-Cursor b_cursor(int word) { return cursor_at(b_address, word); }
 float a_value(Cursor at, int ahead) { return uintBitsToFloat(word_at(at, ahead)); }
-Words b_columns(Cursor at, int ahead) { return Words(lane_word(at, ahead), lane_word(at, ahead + 8)); }
+Words lane_words(Cursor at, int ahead) { return Words(lane_word(at, ahead), lane_word(at, ahead + 8)); }
+Columns a_columns(Cursor at, int ahead) { return uintBitsToFloat(lane_words(cursor_at(at, ahead), 0)); }
+Words load_b(int at, int ahead) { return lane_words(cursor_at(b_address, at), ahead); }
+Words load_scales(int at) { return lane_words(cursor_at(scales_address, at), 0); }
 
-Columns a_columns(Cursor at, int ahead) {
-    return uintBitsToFloat(b_columns(cursor_at(at, ahead), 0));
-}
-
-Columns scale_columns(int at) { return a_columns(scales_address, at); }
-
+#include "blocks.glsl"
 #include "gemm_tile.glsl"
 
 void main() {
@@ -34,6 +31,6 @@ void main() {
     int scales = OWN(5, 10, 14);
     scales_address = cursor_at(address_of(scales), operands[scales].x);
     ivec4 batch = locate(unit / tiles / panels, 0, BATCH_RANK);
-    sum_tile(batch, tile, panel);
+    sum_tile(batch, tile, panel, 0);
     store_tile(batch, panel * PANEL + int(gl_SubgroupInvocationID), 8);
 }

@@ -8,9 +8,9 @@ layout(binding = 2, std430) readonly buffer a_pair_buffer { uvec2 a_pairs[]; };
 layout(binding = 3, std430) readonly buffer b_vector_buffer { uvec4 b_vectors[]; };
 layout(binding = 9, std430) readonly buffer b1_vector_buffer { uvec4 b1_vectors[]; };
 layout(binding = 13, std430) readonly buffer b2_vector_buffer { uvec4 b2_vectors[]; };
-layout(binding = 6, std430) readonly buffer scale_vector_buffer { vec4 scale_vectors[]; };
-layout(binding = 11, std430) readonly buffer scale1_vector_buffer { vec4 scale1_vectors[]; };
-layout(binding = 15, std430) readonly buffer scale2_vector_buffer { vec4 scale2_vectors[]; };
+layout(binding = 6, std430) readonly buffer scale_vector_buffer { uvec4 scale_vectors[]; };
+layout(binding = 11, std430) readonly buffer scale1_vector_buffer { uvec4 scale1_vectors[]; };
+layout(binding = 15, std430) readonly buffer scale2_vector_buffer { uvec4 scale2_vectors[]; };
 
 // Four values of a, from `at + ahead`. Both are multiples of four.
 uvec4 load_a(int at, int ahead) {
@@ -30,14 +30,12 @@ uvec4 load_b(int at, int ahead) {
     return OWN(b_vectors[i], b1_vectors[i], b2_vectors[i]);
 }
 
-// Value k of each column, given the words that hold it.
-vec4 unpack_b(uvec4 words, int k) {
-    return vec4(float_in(b_encoding, words.x, k), float_in(b_encoding, words.y, k),
-                float_in(b_encoding, words.z, k), float_in(b_encoding, words.w, k));
-}
-
-// Scales are float32, and their rows start on a multiple of four.
-vec4 load_scales(int at, int ahead) {
-    int i = ((OWN(scales_base(), scales1_base(), scales2_base()) + at) >> 2) + (ahead >> 2);
+uvec4 load_scales(int at) {
+    int i = (OWN(scales_base(), scales1_base(), scales2_base()) + at) >> 2;
     return OWN(scale_vectors[i], scale1_vectors[i], scale2_vectors[i]);
 }
+
+#define Columns vec4
+#define Words uvec4
+const int WIDTH = 4;
+#include "blocks.glsl"

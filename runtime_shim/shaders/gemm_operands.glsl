@@ -13,7 +13,8 @@
 // input. With DEPTHWISE, column n reads channel n of `a`, and k steps by `pitch`.
 //
 // `b` is in panels of 16 columns: [panel][tap][word of k][16]. The sum runs in steps of STEP values
-// of k, and with TAIL, what is left of each tap follows one value at a time.
+// of k, and with TAIL, what is left of each tap follows one value at a time. `scales` is
+// [panel][group][16], with `scale_stride` groups. blocks.glsl decodes both.
 //
 // Where a result is too small to occupy a GPU, the sum is cut into parts of `part_steps` steps. They
 // are the outermost batch axis, and gemm_join adds them up.
@@ -42,6 +43,7 @@ layout(constant_id = 13) const int TILE = 4;  // rows in a unit of work
 layout(constant_id = 14) const bool DEPTHWISE = false;
 layout(constant_id = 15) const int GROUP = 0;  // values of k to a scale, if b is quantised
 layout(constant_id = 16) const bool SIBLINGS = false;
+layout(constant_id = 24) const int BITS = 0;  // of a code, if b is in a block format
 
 OUTPUT(0, result)
 INPUT(1, a)
@@ -106,6 +108,9 @@ int panel_start(ivec4 batch, int panel) {
     int base = OWN(b_base(), b1_base(), b2_base());
     return ((base + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
 }
+
+// Where column n's first scale is, from the first element of its scales.
+int first_scale_of(int n) { return (n & -PANEL) * own_scale_stride + (n & PANEL - 1); }
 
 // Where a row begins in the result and in a.
 ivec2 row_start(ivec4 batch, int row) {

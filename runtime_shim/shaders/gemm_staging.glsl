@@ -8,9 +8,10 @@ shared Staged4 staged_b[DEPTH * QUADS];  // [k][column / 4]
 
 // A thread stages four values of k in each of A_LOADS rows, and B_LOADS values in four columns.
 const int A_LOADS = TILE * FOURS / THREADS, B_LOADS = DEPTH * QUADS / THREADS;
-uvec4 loaded_a[A_LOADS], loaded_b[B_LOADS];
-vec4 loaded_scales;
-int rows_in_a[A_LOADS], columns_in_b, columns_in_scales;
+uvec4 loaded_a[A_LOADS], loaded_header;
+Packed loaded_b[B_LOADS];
+int rows_in_a[A_LOADS], loaded_k;
+Place place;
 #define A_K (LOCAL_INDEX % FOURS * 4)
 #define B_K (LOCAL_INDEX / QUADS * B_LOADS)
 
@@ -18,8 +19,7 @@ void prepare_staging() {
     [[unroll]] for (int i = 0; i < A_LOADS; i++) {
         rows_in_a[i] = block_row_in_a((LOCAL_INDEX + i * THREADS) / FOURS);
     }
-    columns_in_scales = column_to_read(LOCAL_INDEX % QUADS * 4);
-    columns_in_b = column_in_b(columns_in_scales);
+    place = place_of(LOCAL_INDEX % QUADS * 4);
 }
 
 void load_step(ivec3 at, int length) {
@@ -30,9 +30,12 @@ void load_step(ivec3 at, int length) {
     [[unroll]] for (int i = 0; i < B_LOADS; i++) {
         int word = (B_K >> shift) + (i >> shift);
         if (TAIL || STEP < DEPTH) word = min(word, (length - 1) >> shift);
-        if (i >> shift << shift == i) loaded_b[i] = load_b(columns_in_b + at.z, word * PANEL);
+        if (i >> shift << shift == i) {
+            loaded_b[i] = load_packed(place, at.x + (word << shift), place.b + at.z + word * PANEL, 0);
+        }
     }
-    if (GROUP > 0) loaded_scales = load_scales(columns_in_scales, at.x / GROUP * own_scale_stride);
+    loaded_header = load_header(place, at.x);
+    loaded_k = at.x;
 }
 
 void stage_step(int length) {
@@ -40,9 +43,10 @@ void stage_step(int length) {
         staged_a[LOCAL_INDEX + i * THREADS] = Staged4(unpack_four(loaded_a[i], A_K, length));
     }
     int shift = word_shift(b_encoding);
+    Scaling scaling = scaling_in(loaded_header, loaded_k);
+    int first = (BITS > 0 ? loaded_k & 31 & -STEP : 0) + B_K;
     [[unroll]] for (int i = 0; i < B_LOADS; i++) {
-        vec4 weights = unpack_b(loaded_b[i >> shift << shift], B_K + i);
-        if (GROUP > 0) weights *= loaded_scales;
+        vec4 weights = weight_in(loaded_b[i >> shift << shift], first + i, scaling);
         if ((TAIL || STEP < DEPTH) && B_K + i >= length) weights = vec4(0.0);
         staged_b[(B_K + i) * QUADS + LOCAL_INDEX % QUADS] = Staged4(weights);
     }

@@ -2,7 +2,8 @@
 //
 // A workgroup makes TILE rows by one panel, as a team of quads that share the sums. A quad's threads
 // read the panel's 16 columns as 64 neighbouring bytes, and a pair of quads takes turns at the
-// words of a step, so that eight threads read a whole cache line.
+// words of a step, so that eight threads read a whole cache line. For one row by a block format, a
+// quad takes the whole step, so that it decodes each header once.
 #include "gemm_operands.glsl"
 #include "gemm_loads.glsl"
 
@@ -16,6 +17,7 @@ layout(constant_id = 21) const int PER_WORD = 1;
 // and their strides in b and in the scales. One that is out of range is left to another dispatch.
 layout(constant_id = 23) const bool ROUTED = false;
 int first_scale = 0;
+Place place;
 const int OWN_STEP = STEP / PAIR;  // A quad's values of k in a step.
 const int QUARTER = (OWN_STEP + 3) / 4;
 
@@ -31,7 +33,12 @@ int own_rows[TILE];  // Where that step's values of a begin.
 // How far a quad's value v is from its first.
 int k_of(int v) { return (v & -PER_WORD) * PAIR + (v & PER_WORD - 1); }
 
-uvec4 own_words(int at, int v) { return load_b(own.z, at + v / PER_WORD * PAIR * PANEL); }
+Packed own_packed(ivec3 at, int v) { return load_packed(place, own.x + at.x, own.z + at.z, k_of(v)); }
+
+// What decoding needs of value v's k. This is a constant where steps are whole words of each plane.
+int own_k(ivec3 at, int v) {
+    return BITS > 0 ? k_of(v) | own.x + at.x & 31 & (-STEP | (PAIR - 1) * 8) : v;
+}
 
 // Value v of the `count` that the thread reads in each step, from `first`.
 float own_a(int first, int at, int v, int count) {
@@ -81,49 +88,48 @@ float sum_of_a(int at) {
     return sum;
 }
 
-// One row by int4 codes, which are stored plus 8. One mask leaves four codes as whole bytes, which
-// GPUs convert in one instruction. The odd codes are then 16 times too large, and `a` makes up for it.
-vec4 int4_products(ivec3 at) {
-    vec4 total = vec4(-8.0 * sum_of_a(at.y));
+// One row by unsigned codes, with the zero applied to the sum of `a`. Four-bit codes at odd k stay in
+// the top of their bytes. They are then 16 times too large, and `a` makes up for it.
+vec4 code_products(ivec3 at, vec4 zero) {
+    vec4 total = zero * -sum_of_a(at.y);
     [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
-        bool odd = (v & 1) != 0;
-        uvec4 bytes = own_words(at.z, v) & (odd ? 0xf0f0f0f0u : 0x0f0f0f0fu);
-        vec4 codes = vec4(bytes >> (v >> 1 & 3) * 8 & 255u);
-        total = fma(vec4(a_value(0, at.y, v, odd ? 0.0625 : 1.0)), codes, total);
+        Packed packed = own_packed(at, v);
+        bool raised = HIGH == 0 && (v & 1) != 0;
+        uvec4 bytes = raised ? plane_bytes(packed.low, 4, v, 4) : code_bytes(packed, own_k(at, v));
+        total = fma(vec4(a_value(0, at.y, v, raised ? 0.0625 : 1.0)), byte_of(bytes, v), total);
     }
     return total;
 }
 
-vec4 scales_at(int k, int column) {
-    if (GROUP == 0) return vec4(1.0);
-    return load_scales(first_scale + column, int(uint(k) / uint(GROUP)) * own_scale_stride);
-}
+Scaling scaling_at(int k) { return scaling_in(load_header(place, k), k); }
 
-void add_step(ivec3 at, int column) {
+void add_step(ivec3 at) {
 #ifdef SUBGROUPS
     if (SHARES_A) load_quarters(at.y);
 #endif
-    vec4 scale = scales_at(own.x + at.x, column);
+    Scaling scaling = scaling_at(own.x + at.x);
     if (TILE == 1 && b_encoding == PACKED_I4) {
-        sums[0] = fma(int4_products(at), scale, sums[0]);
+        sums[0] = fma(code_products(at, BITS > 0 ? scaling.zero : vec4(8.0)), scaling.scale, sums[0]);
         return;
     }
     vec4 partial[TILE];
     [[unroll]] for (int r = 0; r < TILE; r++) partial[r] = GROUP > 0 ? vec4(0.0) : sums[r];
     [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
-        vec4 weights = unpack_b(own_words(at.z, v), v);
+        vec4 weights = value_in(own_packed(at, v), own_k(at, v));
+        if (BITS > 0) weights -= scaling.zero;
         [[unroll]] for (int r = 0; r < TILE; r++) {
             partial[r] = fma(vec4(a_value(r, at.y, v, 1.0)), weights, partial[r]);
         }
     }
     [[unroll]] for (int r = 0; r < TILE; r++) {
-        sums[r] = GROUP > 0 ? fma(partial[r], scale, sums[r]) : partial[r];
+        sums[r] = GROUP > 0 ? fma(partial[r], scaling.scale, sums[r]) : partial[r];
     }
 }
 
 void add_steps(ivec4 batch, Steps steps, int panel, int member) {
-    int column = panel * PANEL + in_quad * 4;
-    ivec3 start = ivec3(0, 0, panel_start(batch, panel) + in_quad * 4);
+    place.b = panel_start(batch, panel) + in_quad * 4;
+    place.scales = first_scale + first_scale_of(panel * PANEL + in_quad * 4);
+    ivec3 start = ivec3(0, 0, place.b);
     // The pairs of a subgroup read one stretch of memory from end to end, side by side.
     const int SIDE_BY_SIDE = JOINED > PAIR ? JOINED : PAIR, STRETCHES = TEAM / SIDE_BY_SIDE;
     int share = (steps.last - steps.first + STRETCHES - 1) / STRETCHES;
@@ -136,17 +142,17 @@ void add_steps(ivec4 batch, Steps steps, int panel, int member) {
     if (TAP_RANK == 0) own += i * step;  // Then additions can take the place of multiplications.
     [[unroll]] for (int r = 0; r < TILE; r++) own_rows[r] = row_at[r] + own.y + first_shared;
     if (TAP_RANK > 0) {
-        for (; i < last; i += apart) add_step(locate(i, TAP_AXES, TAP_RANK + 1).xyz, column);
+        for (; i < last; i += apart) add_step(locate(i, TAP_AXES, TAP_RANK + 1).xyz);
     } else {
-        for (ivec3 at = ivec3(0); at.x < end; at += apart * step) add_step(at, column);
+        for (ivec3 at = ivec3(0); at.x < end; at += apart * step) add_step(at);
     }
     if (!TAIL) return;
     int left = run - tail_start;
     for (int i = member; i < steps.tails * left; i += TEAM) {
         int k = tail_start + i % left;
         ivec3 at = start + locate(i / left, TAP_AXES, TAP_RANK).xyz;
-        vec4 weights = unpack_b(load_b(at.z, (k >> word_shift(b_encoding)) * PANEL), k);
-        weights *= scales_at(k, column);
+        Packed packed = load_packed(place, k, at.z + (k >> word_shift(b_encoding)) * PANEL, 0);
+        vec4 weights = weight_in(packed, k, scaling_at(k));
         [[unroll]] for (int r = 0; r < TILE; r++) sums[r] += a_float(row_at[r] + at.y + k) * weights;
     }
 }

@@ -1,53 +1,52 @@
 // The sums of a register tile: TILE rows by WIDTH columns of one panel.
 //
-// The including shader says how memory is read: the types Columns, Words and Cursor, a cursor into
-// each operand, and loads at constant distances from a cursor.
+// The including shader includes blocks.glsl, and says how `a` is read: the type Cursor, and loads at
+// constant distances from a cursor.
 
 Columns sums[TILE];
 ivec2 row_at[TILE];  // in the result, and in a
-
-Columns weights_in(Words words, int k) {
-    Columns weights;
-    [[unroll]] for (int c = 0; c < WIDTH; c++) weights[c] = float_in(b_encoding, words[c], k);
-    return weights;
-}
 
 Columns input_at(Cursor cursor, int k) {
     return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
 }
 
 // Add `length` products from value `k` of a tap. `at` is (k, offset in a, word of b).
-void accumulate(ivec3 at, int panel, int length, int k_in_word) {
-    Cursor inputs[TILE], words = b_cursor(at.z);
+void accumulate(ivec3 at, Place place, int length, int k_in_word) {
+    Cursor inputs[TILE];
     [[unroll]] for (int r = 0; r < TILE; r++) inputs[r] = a_cursor(row_at[r].y + at.y);
-    Columns scale = Columns(1.0), partial = Columns(0.0);
-    if (GROUP > 0) scale = scale_columns(at.x / GROUP * own_scale_stride + panel * PANEL);
+    Scaling scaling = scaling_in(load_header(place, at.x), at.x);
+    Columns partial = Columns(0.0), sum_of_a = Columns(0.0);
+    if (BITS > 0) k_in_word = at.x & 31 & -STEP;
     [[unroll]] for (int k = 0; k < length; k++) {
-        Words packed = b_columns(words, (k >> word_shift(b_encoding)) * PANEL);
-        Columns weights = weights_in(packed, k + k_in_word);
+        Packed packed = load_packed(place, at.x, at.z, k);
+        int within = BITS > 0 ? k | k_in_word : k + k_in_word;
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
-            partial = fma(input_at(inputs[0], k), weights, partial);
+            partial = fma(input_at(inputs[0], k), value_in(packed, within), partial);
+            sum_of_a += input_at(inputs[0], k);
             continue;
         }
-        if (GROUP > 0) weights *= scale;
+        Columns weights = weight_in(packed, within, scaling);
         [[unroll]] for (int r = 0; r < TILE; r++) {
             sums[r] = fma(input_at(inputs[r], k), weights, sums[r]);
         }
     }
-    if (TILE == 1) sums[0] = fma(partial, scale, sums[0]);
+    if (BITS > 0) partial -= scaling.zero * sum_of_a;
+    if (TILE == 1) sums[0] = fma(partial, scaling.scale, sums[0]);
 }
 
-void sum_tile(ivec4 batch, int tile, int panel) {
+// The thread's loads begin at column `in_panel` of the panel.
+void sum_tile(ivec4 batch, int tile, int panel, int in_panel) {
     [[unroll]] for (int r = 0; r < TILE; r++) {
         row_at[r] = row_start(batch, tile * TILE + r);
         sums[r] = Columns(0.0);
     }
-    ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, panel_start(batch, panel));
+    Place place = Place(panel_start(batch, panel) + in_panel, first_scale_of(panel * PANEL + in_panel));
+    ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, place.b);
     int i = first_step, end = last_step;
     // Every loop tests at the bottom; lanes.glsl says why. Without a tail there is always a step.
     if (!TAIL || i < end) {
         do {
-            accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, panel, STEP, 0);
+            accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, place, STEP, 0);
         } while (++i < end);
     }
     if (!TAIL || taps == 0 || tail_start == run) return;
@@ -57,7 +56,7 @@ void sum_tile(ivec4 batch, int tile, int panel) {
         int k = tail_start;
         do {
             ivec3 on = ivec3(k, k * pitch, (k >> word_shift(b_encoding)) * PANEL);
-            accumulate(at + on, panel, 1, k);
+            accumulate(at + on, place, 1, k);
         } while (++k < run);
     } while (++tap < taps);
 }

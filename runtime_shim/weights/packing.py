@@ -1,7 +1,8 @@
 """The layouts that weights take on the device.
 
 A packing maps equal-sized units of device memory to consecutive ranges of the file, so a weight
-can be converted a chunk at a time, and any part of it can be loaded alone.
+can be converted a chunk at a time, and any part of it can be loaded alone. For `ScalePanels`, the
+ranges are those of the transposed matrix.
 """
 
 from dataclasses import dataclass
@@ -97,6 +98,23 @@ class Panels:
             runs = padded
         words = np.ascontiguousarray(runs).view(np.uint32).reshape(last - first, PANEL, -1)
         return np.ascontiguousarray(words.swapaxes(1, 2))
+
+
+@dataclass(frozen=True)
+class ScalePanels(Panels):
+    """Panels of a matrix that the file holds transposed, as it does scales: [channels, columns]."""
+
+    def ranges(self, first: int, last: int) -> list[tuple[int, int]]:
+        """The file's bytes for some units: a range for each channel, or one if they all adjoin."""
+        start, end = (self.source_offset(unit) // self.channels for unit in (first, last))
+        row = self.groups * self.columns * self.source.itemsize
+        if end - start == row:
+            return [(0, row * self.channels)]
+        return [(at + start, at + end) for at in range(0, row * self.channels, row)]
+
+    def convert(self, raw: np.ndarray, first: int, last: int) -> np.ndarray:
+        by_column = raw.view(self.source).reshape(self.channels, -1).T
+        return super().convert(by_column.flatten().view(np.uint8), first, last)
 
 
 Packing = Plain | Panels

@@ -1,6 +1,7 @@
 """A weight: a blob and a packing, with no memory until an operator needs it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from runtime_shim.device import Device
 from runtime_shim.device.memory import Allocation
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.blob import Blob
-from runtime_shim.weights.packing import Packing
+from runtime_shim.weights.packing import Packing, ScalePanels
 from serialization.errors import UnsupportedError
 
 
@@ -32,7 +33,7 @@ class Weight(Storage):
         first, last = start // unit_bytes, -(-end // unit_bytes)
         units = [*range(first, last, max(self.blob.chunk_bytes // unit_bytes, 1)), last]
         overflow = None
-        for i, raw in enumerate(self.blob.read([packing.source_offset(u) for u in units])):
+        for i, raw in enumerate(self._read(units)):
             try:
                 packed = packing.convert(raw, units[i], units[i + 1]).reshape(-1).view(np.uint8)
             except OverflowError as error:
@@ -43,3 +44,13 @@ class Weight(Storage):
             device.transfer.write(target, at + skip - start, packed[skip : end - at])
         if overflow:
             raise UnsupportedError(f"{self.blob.data.origin}: {self.blob.label}: {overflow}")
+
+    def _read(self, units: Sequence[int]) -> Iterator[np.ndarray]:
+        """The file's bytes between consecutive units."""
+        packing = self.packing
+        if not isinstance(packing, ScalePanels):
+            yield from self.blob.read([packing.source_offset(unit) for unit in units])
+            return
+        for first, last in pairwise(units):
+            ranges = packing.ranges(first, last)
+            yield np.concatenate([raw for bounds in ranges for raw in self.blob.read(bounds)])

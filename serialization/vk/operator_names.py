@@ -11,6 +11,11 @@ ROUTED_LINEAR = "vkpte.routed_linear.default"
 BFLOAT16_BITS = "vkpte.bfloat16_bits.default"
 STATE = "vkpte.state.default"
 
+# Layers whose weight is in a block format; see blocks.py.
+LINEAR_BLOCKS = "vkpte.linear_blocks.default"
+ROUTED_BLOCKS = "vkpte.routed_linear_blocks.default"
+EMBEDDING_BLOCKS = "vkpte.embedding_blocks.default"
+
 
 def overloads(entries: str, default: str = "default") -> Iterator[tuple[str, str]]:
     """Each name with each of its overloads. `name:A,B` lists two; a bare name has `default`."""

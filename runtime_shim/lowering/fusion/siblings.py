@@ -32,8 +32,8 @@ def _family(product: Product) -> Hashable:
     encodings = [
         name in operands and operands[name].storage.encoding for name in ("result", "b", "scales")
     ]
-    settings = product.form, product.group, product.variant, product.bounds, product.checks_halves
-    return operands["a"], *settings, *encodings
+    settings = product.form, product.variant, product.bounds, product.checks_halves
+    return operands["a"], product.group, product.bits, *settings, *encodings
 
 
 def _joined(launches: LaunchList, first: object, product: Product) -> Product | None:

@@ -1,0 +1,40 @@
+"""Rows of a quantised table, decoded from the panels that a tied product reads; see the shader."""
+
+from runtime_shim.kernels.matrix import Matrix
+from runtime_shim.kernels.splitting import Cut, split
+from runtime_shim.planning.planner import Planner
+from runtime_shim.tensor import INT_MAX, Tensor, iota
+from runtime_shim.weights.packing import PANEL
+
+_TABLE_CUTS = (Cut({"row": 0, "b": 0, "scales": 1}, PANEL),)
+_RESULT_CUTS = (Cut({"result": 0, "index": 0}),)
+
+
+def look_up(planner: Planner, result: Tensor, table: Matrix, index: Tensor) -> None:
+    """result[i] = table[index[i]], with checked indices."""
+    data, width = table.data, result.shape[1]
+    whole = {"row": iota(data.shape[0]), "b": data}
+    whole |= {"scales": table.scales} if table.scales else {}
+    for part in split(planner, whole, _TABLE_CUTS, INT_MAX):
+        weights = dict(part)
+        rows = weights.pop("row")
+        for piece in split(planner, {"result": result, "index": index}, _RESULT_CUTS):
+            own = piece["result"]
+            axes = [
+                (own.shape[0], (own.strides[0], index.strides[0], 0)),
+                (width, (own.strides[1], 0, 1)),
+            ]
+            planner.launch(
+                "gemm_lookup",
+                own.count,
+                axes,
+                {**piece, **weights},
+                count=own.count,
+                first_row=rows.offset,
+                rows=rows.count,
+                run=width,
+                panel_words=PANEL * data.shape[1] // data.storage.encoding.per_word,
+                scale_stride=table.scales.strides[1] if table.scales else 0,
+                GROUP=table.group,
+                BITS=table.bits,
+            )

@@ -1,0 +1,86 @@
+// The decoder of weights, for every kernel that reads them in panels.
+//
+// A weight is a float, an integer code times a scale from `scales`, or with BITS, a block format's
+// scale * (code - zero). serialization/vk/blocks.py gives that format's layout. Its planes and its
+// headers follow one another in each column of `b`, which is bound as PACKED_I4.
+//
+// The including shader defines the types Columns and Words, with one float or word for each of WIDTH
+// columns, and two loads, in which `ahead` is a constant: load_b(at, ahead) and load_scales(at).
+// Loading and decoding are apart, so that a kernel can do other work while it waits for memory.
+
+const int LOW = BITS == 3 ? 2 : 4, HIGH = BITS > LOW ? BITS - LOW : 0;  // the planes' widths
+int high_start = (run * LOW + 31 >> 5) * PANEL;
+int header_start = high_start + (run * HIGH + 31 >> 5) * PANEL;
+
+// Where the thread's columns begin, in b and in the scales.
+struct Place {
+    int b, scales;
+};
+
+// The words that hold a value of each column.
+struct Packed {
+    Words low, high;
+};
+
+// Those of value `k + ahead`, where `word` is that of value k in a column of one plane. In a block
+// format, k is a multiple of eight, and adding `ahead` to it carries no bit.
+Packed load_packed(Place place, int k, int word, int ahead) {
+    Packed packed;
+    packed.low = LOW == 2 ? load_b(place.b + (k >> 4) * PANEL, (ahead >> 4) * PANEL)
+                          : load_b(word, (ahead >> word_shift(b_encoding)) * PANEL);
+    packed.high = Words(0u);
+    if (HIGH > 0) {
+        packed.high = load_b(place.b + high_start + (k * HIGH >> 5) * PANEL, (ahead * HIGH >> 5) * PANEL);
+    }
+    return packed;
+}
+
+// A plane's bits of value k and of the next three of the same parity, as bytes shifted up by `up`.
+Words plane_bytes(Words words, int width, int k, int up) {
+    int down = ((k & -8) * width >> 2 & 7) + (k & 1) * width - up;
+    Words moved = down < 0 ? words << -down : words >> down;
+    return moved & uint((1 << width) - 1 << up) * 0x01010101u;
+}
+
+// Codes k, k + 2, k + 4 and k + 6 as bytes, where k % 8 is 0 or 1.
+Words code_bytes(Packed packed, int k) {
+    Words bytes = plane_bytes(packed.low, LOW, k, 0);
+    return HIGH > 0 ? bytes | plane_bytes(packed.high, HIGH, k, LOW) : bytes;
+}
+
+// GPUs convert a byte of a word in one instruction.
+Columns byte_of(Words bytes, int k) { return Columns(bytes >> (k >> 1 & 3) * 8 & 255u); }
+
+// Value k before its zero and scale. Only the low five bits of k matter.
+Columns value_in(Packed packed, int k) {
+    if (BITS > 0) return byte_of(code_bytes(packed, k), k);
+    Columns values;
+    [[unroll]] for (int c = 0; c < WIDTH; c++) values[c] = float_in(b_encoding, packed.low[c], k);
+    return values;
+}
+
+// The scale or the header of value k's group.
+Words load_header(Place place, int k) {
+    if (GROUP == 0) return Words(0u);
+    int group = int(uint(k) / uint(GROUP));
+    if (BITS == 0) return load_scales(place.scales + group * PANEL);
+    return load_b(place.b + header_start + (group >> 1) * PANEL, 0);
+}
+
+struct Scaling {
+    Columns scale, zero;
+};
+
+Scaling scaling_in(Words header, int k) {
+    if (GROUP == 0) return Scaling(Columns(1.0), Columns(0.0));
+    if (BITS == 0) return Scaling(uintBitsToFloat(header), Columns(0.0));
+    int at = (int(uint(k) / uint(GROUP)) & 1) * 16;
+    Words scale = ((header >> at + 6 & 1023u) << 19) + (127u - 40u << 23);
+    return Scaling(uintBitsToFloat(scale), Columns(header >> at & 63u) * (float(1 << BITS) / 64.0));
+}
+
+Columns weight_in(Packed packed, int k, Scaling scaling) {
+    Columns values = value_in(packed, k);
+    if (BITS > 0) values -= scaling.zero;
+    return GROUP > 0 ? values * scaling.scale : values;
+}
