@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from serialization.errors import InputError
 from vulkan_backend.compat.executorch_api import CompileSpec
 from vulkan_backend.quantise.blocks import GROUP_STEP
+from vulkan_backend.quantise.quantiser import Quantiser
 
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")
@@ -60,6 +61,11 @@ class Options:
     def exact(self) -> bool:
         """Whether to spend calls on making up for the C++ runtime's small differences."""
         return not self.fast_math and self.precision == "fp32"
+
+    @property
+    def quantiser(self) -> Quantiser:
+        assert self.quantize
+        return Quantiser(self.quantize, self.group_size or GROUP_SIZE)
 
     def to_specs(self) -> list[CompileSpec]:
         return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]

@@ -52,7 +52,9 @@ class Variant:
     def fitted(self, problem: "Problem", limits: Limits) -> "Variant":
         return self
 
-    def constants(self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int) -> dict[str, int]:
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
         return {} if self.feature == LANES else {"ALIGNED": aligned}
 
     def units(self, problem: "Problem") -> int:
@@ -77,7 +79,9 @@ class Team(Variant):
         parts = 1 if problem.routed else self._parts(problem, _TEAM_DEPTH)
         return replace(self, threads=threads, parts=parts)
 
-    def constants(self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int) -> dict[str, int]:
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
         together = min(self.threads, limits.subgroup_size) if self.feature else _QUAD
         halves = step >= 2 * per_word and step.bit_count() == 1
         halves &= not (bits and self.tile == 1 and step < self.step)
@@ -99,7 +103,9 @@ class Staged(Variant):
             shader = "gemm_shared_subgroups"
         return replace(self, shader=shader, parts=self._parts(problem, _BLOCK_DEPTH))
 
-    def constants(self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int) -> dict[str, int]:
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
         constants = {"ALIGNED": aligned, "THREADS": self.threads, "PANELS": self.panels}
         if self.feature == COOPERATIVE:
             constants |= {"M": limits.matrix_side, "N": limits.matrix_columns}

@@ -33,7 +33,10 @@ def routed_linear(
     if scales is None:
         matrix = matrix_of(planner, weight.unflatten(0, experts, weight.shape[0] // experts))
     else:
-        data, factors = packed_codes(weight, stacked=experts), packed_scales(planner, scales, experts)
+        data, factors = (
+            packed_codes(weight, stacked=experts),
+            packed_scales(planner, scales, experts),
+        )
         matrix = scaled_matrix(data, factors, group_size, x.shape[1] * x.shape[2])
     return _routed(planner, x, matrix, routes)
 

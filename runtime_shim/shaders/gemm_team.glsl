@@ -134,7 +134,7 @@ void add_steps(ivec4 batch, Steps steps, int panel, int member) {
     const int SIDE_BY_SIDE = JOINED > PAIR ? JOINED : PAIR, STRETCHES = TEAM / SIDE_BY_SIDE;
     int share = (steps.last - steps.first + STRETCHES - 1) / STRETCHES;
     int first = steps.first + member / SIDE_BY_SIDE * share, last = min(first + share, steps.last);
-    own = start + member % PAIR * ivec3(0, PER_WORD, PANEL);
+    own = start + member % PAIR * ivec3(PER_WORD, PER_WORD, PANEL);
     int i = first + member % SIDE_BY_SIDE / PAIR, apart = SIDE_BY_SIDE / PAIR;
     ivec3 step = ivec3(STEP, STEP, STEP / PER_WORD * PANEL);
     int first_shared = SHARES_A ? k_of(in_quad * QUARTER) : 0;

@@ -105,14 +105,17 @@ def test_a_budget_is_kept_and_changes_no_bit(path, device, budget):
         assert program.stats.weight_bytes_read - before <= LAYERS * LAYER_BYTES - budget // 2
 
 
-def test_the_budget_that_is_asked_for_holds_large_scales(tmp_path):
-    """They are stored by group, so no part of the columns is a small range of them."""
-    model, x = nn.Linear(512, 66_000, bias=False), torch.randn(1, 512)
-    vulkan_backend.export(model, (x,), tmp_path / "m.pte", quantize="int4", group_size=8)
+@pytest.mark.parametrize("target", ["shim", "stock"])
+def test_scales_are_cut_by_column_with_their_codes(target, tmp_path):
+    """A stock file stores them by group, so a part of the columns is many ranges of the file."""
+    model, x = nn.Linear(512, 3004, bias=False), torch.randn(1, 512)
+    options = {"quantize": "int4", "group_size": 8, "target": target}
+    vulkan_backend.export(model, (x,), tmp_path / "m.pte", **options)
     with load(tmp_path / "m.pte") as program:
         (expected,) = program.run(x)
-    with load(tmp_path / "m.pte", memory_budget=130 << 20) as program:
+    with load(tmp_path / "m.pte", memory_budget=1 << 19) as program:
         np.testing.assert_array_equal(program.run(x)[0], expected)
+        assert program.stats.weight_bytes <= 1 << 19
 
 
 def test_a_budget_passes_to_the_method_in_use(tmp_path):

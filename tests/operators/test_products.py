@@ -1,6 +1,7 @@
 """The matrix-product kernels that GPUs get: which is chosen, and that each is right."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 from runtime_shim.debugging import profile
 from runtime_shim.debugging.footprint import TYPICAL
 from runtime_shim.device.features import COOPERATIVE, DOT, SUBGROUPS
-from runtime_shim.kernels.variants import VARIANTS, Problem, Staged, Team
+from runtime_shim.kernels.variants import BASELINE, VARIANTS, Problem, Staged, Team
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, load
 from vkpte.doctor import products
@@ -32,7 +33,7 @@ def run(build, *arguments, **forced):
         trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
         with plan_of(trace, resources) as plan:
             outputs = plan.run(exercise.inputs, str)
-    (variant,) = (product.variant for product in trace.products.values())
+    (variant,) = [product.variant for product in trace.products.values()] or [BASELINE]
     assert not exercise.fault(outputs, variant.rounding_error), arguments
     return variant, [dispatch.kernel.shader for dispatch in trace.dispatches], limits
 
@@ -48,8 +49,27 @@ def test_each_variant_at_random_sizes(name):
         assert (variant.name == name) == (wanted.feature in (None, *limits.features))
 
 
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "winograd"])
+@pytest.mark.parametrize("count", [1, pytest.param(20, marks=pytest.mark.slow)])
+def test_each_variant_decodes_block_formats(name, count):
+    draw, wanted = random.Random(name), VARIANTS[name]
+    forms = list(itertools.product(products.BLOCK_TYPES, (8, 32, 48, 128)))
+    for weights, group in draw.sample(forms, count):
+        sizes = draw.randint(1, wanted.tile + 1), draw.randint(1, 70), group * draw.randint(1, 7)
+        arguments = *sizes, weights, np.float32, group
+        variant, _, limits = run(products.linear, *arguments, variant=name, rounding=True)
+        assert (variant.name == name) == (wanted.feature in (None, *limits.features))
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", *products.BLOCK_TYPES])
+def test_a_quantised_table_that_is_too_large_to_bind(weights):
+    _, shaders, _ = run(products.table, 300, 72, weights, 24, max_binding_bytes=8192)
+    assert shaders.count("gemm_lookup") > 1
+
+
 @pytest.mark.parametrize(
-    ("rows", "depth", "weights"), [(1, 8231, "float32"), (5, 8224, "int4"), (37, 1031, "bfloat16")]
+    ("rows", "depth", "weights"),
+    [(5, 8224, "3-bit blocks"), (1, 8231, "float32"), (5, 8224, "int4"), (37, 1031, "bfloat16")],
 )
 def test_workgroups_share_the_long_sums_of_a_narrow_result(rows, depth, weights):
     variant, shaders, _ = run(products.linear, rows, 21, depth, weights)

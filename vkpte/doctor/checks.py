@@ -37,6 +37,14 @@ def _linears() -> list[Task]:
                 name = f"linear, {count}x{depth} {np.dtype(dtype)} by {weights}"
                 arguments = count, 139, depth, weights, dtype
                 tasks.append(Task("products", name, products.linear, arguments, weights))
+    for weights, bits in products.BLOCK_TYPES.items():
+        # The formats differ only in their planes, so every variant runs one that has two.
+        topic = "blocks" if bits == 5 else ""
+        for count, depth in ((133, 160), (1, 1056)) if bits in (4, 5) else ((1, 1056),):
+            name = f"linear, {count}x{depth} by {weights}"
+            tasks.append(
+                Task("products", name, products.linear, (count, 139, depth, weights), topic)
+            )
     return tasks
 
 
@@ -55,6 +63,8 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
     ],
     "indexing": [
         ("gather", elements.lookup, 99, 13),
+        ("int4 table", products.table, 37, 96, "int4"),
+        ("table in blocks", products.table, 37, 96, "5-bit blocks"),
         ("scatter", elements.scatter_add, 7, 999),
         ("float16 scatter", elements.scatter_add, 99, 199, HALF),
         ("cache write", elements.cache_write),
@@ -103,6 +113,7 @@ CHECKS = [
     Task("products", "three linears of one row", products.sibling_linears, (1, 96)),
     Task("products", "three linears", products.sibling_linears, (37, 96)),
     Task("products", "experts", products.routed_linear, (5, 37, 160, 3)),
+    Task("products", "experts in blocks", products.routed_blocks, (5, 37, 160, 3)),
     Task("products", "batched, with an epilogue", products.batched_product, (3, 37, 21, 45), "bmm"),
     Task("products", "convolution", products.convolution, (32, 15), "convolution"),
     Task("products", "strided convolution", products.convolution, (13, 15, 2)),

@@ -1,21 +1,31 @@
 """Exercises for the matrix-product kernels: linear layers of each weight type, and convolutions."""
 
+from collections.abc import Callable
+
 import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
+from serialization.vk.blocks import PLANES, ZERO_STEPS, BlockFormat
 from vkpte.doctor.exercise import Exercise, Term
 
 _FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 WEIGHT_TYPES = (*_FLOATS, "int8", "int4")
+BLOCK_TYPES = {f"{bits}-bit blocks": bits for bits in PLANES}
 _GROUP = 32
 
 
 def linear(
-    e: Exercise, rows: int, columns: int, depth: int, weights: str, dtype: DTypeLike = np.float32
+    e: Exercise,
+    rows: int,
+    columns: int,
+    depth: int,
+    weights: str,
+    dtype: DTypeLike = np.float32,
+    group: int = _GROUP,
 ) -> None:
-    _layer(e, e.input(e.floats(rows, depth, dtype=dtype)), columns, weights)
+    _layer(e, e.input(e.floats(rows, depth, dtype=dtype)), columns, weights, group)
 
 
 def sibling_linears(e: Exercise, rows: int, depth: int) -> None:
@@ -25,7 +35,7 @@ def sibling_linears(e: Exercise, rows: int, depth: int) -> None:
         _layer(e, x, columns, "float32")
 
 
-def _layer(e: Exercise, x: Term, columns: int, weights: str) -> None:
+def _layer(e: Exercise, x: Term, columns: int, weights: str, group: int = _GROUP) -> None:
     (rows, depth), dtype = x.array.shape, x.array.dtype
     bias = e.constant(e.floats(columns, dtype=dtype))
     e.flops += 2 * rows * columns * depth
@@ -34,22 +44,65 @@ def _layer(e: Exercise, x: Term, columns: int, weights: str) -> None:
         y = e.call("aten.linear.default", x, w, bias, shape=(rows, columns), dtype=dtype)
         e.expect(y, lambda: x.exact @ w.exact.T + bias.exact)
         return
+    arguments, exact = _quantised(e, columns, depth, weights, group)
+    name = "linear_blocks" if weights in BLOCK_TYPES else "linear_quantized"
+    y = e.call(f"{name}.default", x, *arguments, bias, shape=(rows, columns), dtype=dtype)
+    e.expect(y, lambda: x.exact @ exact().T + bias.exact)
+
+
+def _quantised(
+    e: Exercise, columns: int, depth: int, weights: str, group: int
+) -> tuple[tuple[object, ...], Callable[[], np.ndarray]]:
+    """A random matrix as an operator's three arguments, and a way to get its values."""
+    if weights in BLOCK_TYPES:
+        return _blocks(e, columns, depth, BlockFormat(BLOCK_TYPES[weights], group))
     if weights == "int8":
         group, codes = depth, e.constant(e.integers(-127, 128, columns, depth, dtype=np.int8))
     else:
-        group, codes = _GROUP, e.constant(e.integers(0, 256, columns, depth // 2, dtype=np.uint8))
+        codes = e.constant(e.integers(0, 256, columns, depth // 2, dtype=np.uint8))
     size = depth**-0.5 / (64 if weights == "int8" else 4)
     scales = e.constant(e.floats(depth // group, columns, dtype=np.float16, scale=size))
 
-    def answer() -> np.ndarray:
+    def exact() -> np.ndarray:
         whole = codes.exact
         if weights == "int4":  # A byte holds two codes plus 8, the first in its low half.
             whole = np.stack([whole % 16, whole // 16], -1).reshape(columns, depth) - 8
-        return x.exact @ (whole * scales.exact.T.repeat(group, 1)).T + bias.exact
+        return np.asarray(whole * scales.exact.T.repeat(group, 1))
 
-    arguments = x, codes, scales, group, bias
-    y = e.call("linear_quantized.default", *arguments, shape=(rows, columns), dtype=dtype)
-    e.expect(y, answer)
+    return (codes, scales, group), exact
+
+
+def _blocks(
+    e: Exercise, columns: int, depth: int, form: BlockFormat
+) -> tuple[tuple[object, ...], Callable[[], np.ndarray]]:
+    levels, shape = 2**form.bits, (columns, depth // form.group)
+    codes = e.integers(0, levels, columns, depth, dtype=np.uint8)
+    unit = 2.0 ** -(form.bits + 4 + depth.bit_length() // 2)
+    scales = e.integers(4, 32, *shape, dtype=np.float32) * unit
+    zeros = e.integers(0, ZERO_STEPS, *shape, dtype=np.float32) * (levels / ZERO_STEPS)
+
+    def exact() -> np.ndarray:
+        centred = codes - zeros.repeat(form.group, 1).astype(np.float64)
+        return np.asarray(centred * scales.repeat(form.group, 1))
+
+    return (e.constant(form.pack(codes, scales, zeros)), form.bits, form.group), exact
+
+
+def table(e: Exercise, rows: int, width: int, weights: str, group: int = _GROUP) -> None:
+    """Some rows of a quantised embedding."""
+    arguments, exact = _quantised(e, rows, width, weights, group)
+    indices = e.input(e.integers(0, rows, 3, 7))
+    name = "embedding_blocks" if weights in BLOCK_TYPES else "embedding_quantized"
+    y = e.call(f"{name}.default", *arguments, indices, shape=(3, 7, width))
+    e.expect(y, lambda: exact()[indices.array])
+
+
+def routed_blocks(e: Exercise, rows: int, columns: int, depth: int, experts: int) -> None:
+    x, routes = e.input(e.floats(rows, 1, depth)), e.input(e.integers(0, experts, rows))
+    (w, *form), exact = _blocks(e, experts * columns, depth, BlockFormat(5, _GROUP))
+    arguments = x, w, routes, experts, *form
+    y = e.call("routed_linear_blocks.default", *arguments, shape=(rows, 1, columns))
+    e.expect(y, lambda: x.exact @ exact().reshape(experts, columns, depth)[routes.array].mT)
 
 
 def routed_linear(e: Exercise, rows: int, columns: int, depth: int, experts: int) -> None:

@@ -9,17 +9,21 @@ from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from serialization.vk.operator_names import ROUTED_LINEAR
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
 from vulkan_backend.quantise.blocks import Quantised, quantise
+from vulkan_backend.quantise.quantiser import Quantiser
 
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
 _LAYERS = _LINEAR, _EMBEDDING, ROUTED_LINEAR
 
 
 def quantise_weights(
-    graph: IrGraph, kind: str, group_size: int, kept: Collection[IrTensor]
+    graph: IrGraph, quantiser: Quantiser | str, *rest: Any
 ) -> dict[IrTensor, Quantised]:
     """Quantise each weight that only layers read. Any other would have to be stored twice."""
+    if isinstance(quantiser, str):
+        quantiser = Quantiser(quantiser, rest[0])
+    kept: Collection[IrTensor] = rest[-1]
     chosen = {
-        weight: quantise(weight, kind, group_size)
+        weight: quantise(weight, quantiser.kind, quantiser.group_size)
         for weight, users in graph.users().items()
         if isinstance(weight, IrTensor)
         and is_constant(weight)
