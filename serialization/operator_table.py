@@ -79,10 +79,22 @@ def _floats_only(argument: str) -> Limit:
     return Limit("its input holds integers", lambda a: not a[argument].is_floating_point())
 
 
-_STATIC_WEIGHT = Limit(
-    "its input has a dynamic size, so it is no weight",
-    lambda a: not all(isinstance(size, int) for size in a["input"].shape),
+def _has_range(dtype: str, *implied: str) -> Limit:
+    """A file holds no dtypes as arguments, so the runtime knows only the `implied` ranges."""
+    return Limit(
+        f"codes that are not {' or '.join(implied)} need a quant_min and a quant_max",
+        lambda a: (
+            None in (a["quant_min"], a["quant_max"])
+            and str(a[dtype]).removeprefix("torch.") not in implied
+        ),
+    )
+
+
+_PLAIN_MAPPING = Limit(
+    "its mapping is neither SYMMETRIC nor ASYMMETRIC",
+    lambda a: a["mapping_type"] not in ("SYMMETRIC", "ASYMMETRIC"),
 )
+_SIGNED_CODES = Limit("its codes are unsigned", lambda a: not a["dtype"].is_signed)
 _NO_DROPOUT = Limit("dropout is random; call model.eval()", lambda a: a["dropout_p"] != 0)
 _NO_MASK = Limit(
     "a boolean mask gives a shape that depends on data", lambda a: bool(_masks(a["indices"]))
@@ -184,7 +196,26 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
         ("grid_sampler_3d",),
         ("grid_sampler_2d upsample_bilinear2d:vec upsample_nearest2d:vec", Trait.WHOLE),
     ],
-    "Quantisation": [("torchao.dequantize_affine", _STATIC_WEIGHT)],
+    "Quantisation": [
+        ("quantized_decomposed.quantize_per_tensor:default,tensor", Trait.MAGNIFIES),
+        ("quantized_decomposed.quantize_per_channel", Trait.MAGNIFIES),
+        ("quantized_decomposed.quantize_per_token", Trait.MAGNIFIES),
+        ("quantized_decomposed.dequantize_per_tensor:default,tensor",),
+        ("quantized_decomposed.dequantize_per_channel",),
+        ("quantized_decomposed.dequantize_per_channel_group",),
+        ("quantized_decomposed.dequantize_per_token",),
+        ("quantized_decomposed.choose_qparams:tensor", Trait.MAGNIFIES),
+        ("quantized_decomposed.choose_qparams_symmetric:tensor", Trait.MAGNIFIES, _SIGNED_CODES),
+        ("quantized_decomposed.choose_qparams_per_token_asymmetric", Trait.MAGNIFIES),
+        ("torchao.quantize_affine", Trait.MAGNIFIES, _has_range("output_dtype", "int8", "uint8")),
+        ("torchao.dequantize_affine",),
+        (
+            "torchao.choose_qparams_affine",
+            Trait.MAGNIFIES,
+            _PLAIN_MAPPING,
+            _has_range("target_dtype", "int8"),
+        ),
+    ],
 }
 
 # Export is never asked to delegate these. Its passes write them, or ExecuTorch's exporter does, or
@@ -196,6 +227,7 @@ _OTHERS: list[tuple[Any, ...]] = [
         Trait.SUMS,
     ),
     ("et_vk.linear_q8csw et_vk.linear_q8ta_q8csw et_vk.linear_dq8ca_q4gsw", Trait.SUMS),
+    ("vkpte.convolution_quantized", Trait.SUMS),
     ("et_vk.conv2d_gemm addbmm baddbmm einsum nansum vkpte.routed_linear", Trait.SUMS),
     ("vkpte.linear_blocks vkpte.routed_linear_blocks", Trait.SUMS),
 ]

@@ -1,5 +1,6 @@
 """Makes an unchanged model compute with its weights as a file holds them, a few rows at a time."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,10 +12,12 @@ from serialization.dtypes import ScalarType
 from vkpte.files.weight_files import StoredWeight
 from vulkan_backend.compat import pytree
 from vulkan_backend.quantise.blocks import dequantised_matrix
+from vulkan_backend.quantise.convolutions import with_rounded_rows
 
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.
 _MATRICES = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "__matmul__": 1}
+_CONVOLUTION = re.compile(r"conv(_transpose)?[123]d")
 _NARROW = torch.float16, torch.bfloat16
 _LOOKS = "__get__", "size", "dim", "data_ptr", "t", "transpose"
 # How far rounding can move a weight, as a share of its row's peak: half a step, or for int4 the
@@ -23,7 +26,7 @@ _STEPS = {"int8": 1 / 254, "int4": 1 / 8}
 
 
 class Layers(TorchFunctionMode):
-    """Inside it, each linear layer and embedding reads its weights as the file does.
+    """Inside it, each linear layer, embedding and convolution reads its weights as the file does.
 
     Args:
         widen: a 16-bit model computes in float32, as a language model's file does.
@@ -36,6 +39,10 @@ class Layers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        if self._rounding and _CONVOLUTION.fullmatch(name) and len(args) > 1:
+            groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
+            weight = self._rounding.round_kernel(args[1], groups if "transpose" in name else None)
+            args = (args[0], weight if self._widen else weight.to(args[1].dtype), *args[2:])
         # The function and the operator take an embedding and its indices in opposite orders.
         at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
         if at is None or at >= len(args) or args[at].dim() != 2:
@@ -105,10 +112,17 @@ class Rounding:
         self.seen.update(names)
         return names[0] if names else None
 
-    def round(self, rows: torch.Tensor, name: str) -> torch.Tensor:
-        rounded = dequantised_matrix(rows.detach(), self._kind, self._group_size)
+    def round_kernel(self, weight: torch.Tensor, transposed_groups: int | None) -> torch.Tensor:
+        """A convolution's weight, which is int8 if it is quantised at all."""
+        if (name := self.name_of(weight)) is None:
+            return weight
+        return with_rounded_rows(weight, transposed_groups, lambda r: self.round(r, name, "int8"))
+
+    def round(self, rows: torch.Tensor, name: str, kind: str | None = None) -> torch.Tensor:
+        kind = kind or self._kind
+        rounded = dequantised_matrix(rows.detach(), kind, self._group_size)
         # The exporter's own code did this, so it is held to a bound that does not depend on it.
-        bound = 1.001 * _STEPS[self._kind] * rows.float().abs().amax(1, keepdim=True)
+        bound = 1.001 * _STEPS[kind] * rows.float().abs().amax(1, keepdim=True)
         if not ((rounded - rows).abs() <= bound + torch.finfo(torch.float32).tiny).all():
             self.far_off = self.far_off or name
         return rounded

@@ -29,6 +29,7 @@ from vulkan_backend.fx.signature import read_signature
 from vulkan_backend.options import GROUP_SIZE
 from vulkan_backend.partition.lowering import prepared
 from vulkan_backend.quantise.blocks import dequantised_matrix
+from vulkan_backend.quantise.convolutions import with_rounded_rows
 
 aten = torch.ops.aten
 
@@ -38,6 +39,7 @@ _WEIGHTS = {
     aten.embedding.default: (0, False),
     aten.mm.default: (1, True),
     aten.addmm.default: (2, True),
+    aten.convolution.default: (1, False),
 }
 _COARSE = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -174,6 +176,11 @@ class EagerReference:
         return layers.pop() if len(layers) == 1 else None
 
     def _quantise(self, at: int, transposed: bool, args: list[Any]) -> None:
+        if args[at].dim() > 2:  # A convolution's, which is always int8.
+            rounding = partial(dequantised_matrix, kind="int8", group_size=GROUP_SIZE)
+            stored = with_rounded_rows(args[at].detach(), args[8] if args[6] else None, rounding)
+            args[at] = stored.to(args[at].dtype)
+            return
         weight, kind = args[at].t() if transposed else args[at], str(self.table.quantize)
         stored = dequantised_matrix(weight.detach(), kind, self.table.group_size or GROUP_SIZE)
         args[at] = (stored.t() if transposed else stored).to(weight.dtype)
