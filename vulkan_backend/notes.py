@@ -5,15 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from serialization.vk.operator_names import STATE
 from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.fx import nodes
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import IrCall, IrTensor
+from vulkan_backend.ir.graph import IrTensor
 from vulkan_backend.options import GROUP_SIZE, Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.quantise.blocks import GROUP_STEP
-from vulkan_backend.quantise.convolutions import QUANTISED_CONVOLUTION
+from vulkan_backend.quantise.convolutions import CONVOLUTION, QUANTISED_CONVOLUTION
+from vulkan_backend.quantise.pt2e import dequantises
 
 _NAMED = 3
 _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")
@@ -35,7 +38,8 @@ def training_notes(models: Mapping[str, Any]) -> Iterator[str]:
 def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iterator[str]:
     stored = [pair for part in partitions for pair in part.quantised]
     calls = [call for part in partitions for call in part.chain]
-    if options.target == "stock" and options.quantize and any(map(_convolves, calls)):
+    sources = (node for part in partitions for node in part.sources)
+    if options.target == "stock" and any(_wanted_narrow(node, options) for node in sources):
         yield "convolutions keep float weights, since target='stock' has no int8 form for them"
     if not options.quantize:
         return
@@ -64,9 +68,12 @@ def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iter
         )
 
 
-def _convolves(call: IrCall) -> bool:
-    """Whether it is a convolution, or a part of one that the stock target has taken apart."""
-    return "conv" in call.name or any(origin.node.startswith("conv") for origin in call.origins)
+def _wanted_narrow(node: Node, options: Options) -> bool:
+    """Whether it is a convolution whose weight the user has quantised, or has asked export to."""
+    if nodes.operator_name(node) != CONVOLUTION:
+        return False
+    weight = nodes.arguments(node)["weight"]
+    return bool(options.quantize) or dequantises(nodes.operator_name(weight))
 
 
 def half_notes(

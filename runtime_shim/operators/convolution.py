@@ -10,13 +10,12 @@ from runtime_shim.kernels.gemm import gemm, input_dtype
 from runtime_shim.kernels.gemm_launches import Form
 from runtime_shim.kernels.matrix import (
     Matrix,
-    in_memory_as_float32,
     in_memory_as_floats,
     prepacked,
     repacked,
     stored_weight,
-    widened,
 )
+from runtime_shim.operators.quantised import packed_scales
 from runtime_shim.operators.registry import aten, operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, Encoding, Tensor
@@ -135,16 +134,7 @@ def _matrix(
     packing = Panels(source, stored.encoding, groups, columns // groups, channels, taps, merged)
     if scales is None:
         return Matrix(prepacked(stored, packing))
-    return Matrix(prepacked(stored, packing), _in_panels(planner, scales), _ONE_GROUP)
-
-
-def _in_panels(planner: Planner, scales: Tensor) -> Tensor:
-    """Float32 [1, columns], followed by room for the rest of the last panel."""
-    scales, columns = widened(scales), scales.count
-    if columns % PANEL or not (stored_weight(scales) and in_memory_as_float32(scales)):
-        whole = planner.empty([round_up(columns, PANEL)], F32)
-        scales = copy_into(planner, whole.narrow(0, 0, columns), scales)
-    return scales.view((1, columns), (round_up(columns, PANEL), 1))
+    return Matrix(prepacked(stored, packing), packed_scales(planner, scales), _ONE_GROUP)
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:

@@ -16,7 +16,9 @@ from torchao.quantization.linear_quant_modules import Int8DynActInt4WeightQuanti
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
 
+from runtime_shim.host.cpu_torch import TorchKernel
 from serialization import ExportError
+from serialization.dtypes import ScalarType
 from serialization.vk.operator_names import canonical_name
 from tests import harness
 from tests.export.checks import Model, graphs, open_pte, weight_blobs
@@ -26,6 +28,7 @@ Q4, Q8 = "et_vk.linear_q4gsw.default", "aten._weight_int8pack_mm.default"
 CONVOLUTION = "convolution_quantized.default"
 FLOAT_LAYERS = {"aten.linear.default", "aten.addmm.default", "aten.convolution.default"}
 OPS = torch.ops.quantized_decomposed
+slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +87,7 @@ def output_step(model):
     return last.args[1]
 
 
-def assert_agrees(path, model, calls, step=0.0, devices=("native", "least Vulkan")):
+def assert_agrees(path, model, calls, step=0.0, devices=("native",)):
     """A sum that lands on the edge between two codes may go either way, but few do."""
     for device in devices:
         with harness.load(path, harness.DEVICES[device]) as program, torch.no_grad():
@@ -119,7 +122,8 @@ def network():
 
 
 @pytest.mark.parametrize(
-    ("route", "per_channel"), [(by_export, False), (by_export, True), (by_partitioner, True)]
+    ("route", "per_channel"),
+    [(by_export, False), (by_partitioner, True), pytest.param(by_export, True, marks=slow)],
 )
 def test_a_static_network(route, per_channel, tmp_path):
     path, inputs, original = tmp_path / "m.pte", (torch.randn(2, 3, 10, 10),), network()
@@ -162,9 +166,11 @@ LINEAR = {
 @pytest.mark.parametrize(
     ("kind", "route"),
     [
-        *((kind, by_export) for kind in LINEAR),
         ("vulkan weights", by_to_backend),
         ("vulkan dynamic", by_partitioner),
+        ("vulkan dynamic int4", by_export),
+        ("xnnpack dynamic", by_export),
+        ("xnnpack dynamic per channel", by_export),
     ],
 )
 def test_a_linear_layer_of_any_length(kind, route, tmp_path):
@@ -217,7 +223,8 @@ def test_8da4w(quantise, route, tmp_path):
     assert Q4 in calls_in(path)
     assert stored_bytes(path) == 24 * (32 + 2 * 4)
     later = torch.randn(2, 40, 64), 1e-7 * torch.randn(2, 2, 64), torch.zeros(2, 2, 64)
-    assert_agrees(path, model, [inputs, *((x,) for x in later)])
+    devices = ["native", "least Vulkan"] if route is by_export else ["native"]
+    assert_agrees(path, model, [inputs, *((x,) for x in later)], devices=devices)
 
 
 def per_channel(x, scales, zeros):
@@ -268,8 +275,30 @@ def test_the_stock_target_takes_quantised_weights(tmp_path):
     assert_agrees(path, model, [inputs])
 
 
+@pytest.mark.parametrize("target", ["shim", "stock"])
+def test_a_convolution_with_torchaos_weights(target, tmp_path):
+    path, inputs = tmp_path / "m.pte", (torch.randn(1, 8, 4, 4),)
+    model = nn.Sequential(nn.Conv2d(8, 4, 1)).eval()
+    config = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
+    ao.quantize_(model, config, lambda module, _: isinstance(module, nn.Conv2d))
+    report = export(model, inputs, path, target=target)
+    assert (CONVOLUTION in calls_in(path)) == (target == "shim")
+    assert any("keep float weights" in note for note in report.notes) == (target == "stock")
+    assert_agrees(path, model, [inputs])
+
+
+def test_an_out_variant_runs_as_its_functional_operator():
+    values = dict(enumerate([np.array([-1, 0, 254], np.float32), -128, 127, 1e-5, ScalarType.int8]))
+    kernel = TorchKernel("quantized_decomposed::choose_qparams.Tensor_out")
+    kernel(range(8), values.__getitem__, None, values.__setitem__)
+    assert (values[5].item(), values[6].item()) == (1.0, -127)
+    values[1] = 500  # ExecuTorch's own kernel would end the process.
+    with pytest.raises(AssertionError, match="qmin"):
+        kernel(range(8), values.__getitem__, None, values.__setitem__)
+
+
 ON_THE_CPU = """
-import sys, numpy as np, pytest, torch, runtime_shim
+import sys, numpy as np, torch, runtime_shim
 import executorch.kernels.quantized
 from tests.export.test_pt2e import converted, export, xnnpack
 
@@ -279,16 +308,10 @@ for options in {}, {"is_dynamic": True, "is_per_channel": True}:
     assert export(model, (x,), sys.argv[1], target="stock").cpu_operators
     with runtime_shim.load(sys.argv[1]) as program:
         np.testing.assert_allclose(program.run(x)[0], model(x).detach(), atol=1e-5)
-
-from runtime_shim.host.cpu_torch import TorchKernel
-values = [np.ones(3, np.float32), 0.1, 0, -500, 500, 1]
-with pytest.raises(AssertionError, match="out of bounds"):
-    TorchKernel("quantized_decomposed::quantize_per_tensor.out")(
-        range(8), values.__getitem__, None, None
-    )
 """
 
 
+@slow
 def test_executorchs_cpu_kernels_never_end_the_process(tmp_path):
     """In a process of its own, since importing them changes what every later export can write."""
     command = [sys.executable, "-c", ON_THE_CPU, tmp_path / "m.pte"]

@@ -26,6 +26,8 @@ class Compiled:
     provenance: Provenance
     quantised: list[tuple[IrTensor, Quantised]]
     """Each weight that `quantize` changed, and what it became."""
+    sources: Sequence[Node]
+    """The partition's FX calls."""
 
     def debug_handles(self) -> dict[int, tuple[int, ...]]:
         found = enumerate(self.provenance.handles)
@@ -54,4 +56,4 @@ def compile_partition(
     chain = builder.chain(graph)
     payload = write_delegate(built)
     provenance = trace_partition(partition, weights, chain, built, payload)
-    return Compiled(payload, blobs, chain, provenance, quantised)
+    return Compiled(payload, blobs, chain, provenance, quantised, partition.calls)

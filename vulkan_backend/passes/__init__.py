@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.graph import IrGraph, IrTensor
-from vulkan_backend.options import GROUP_SIZE, Options
+from vulkan_backend.options import Options
 from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
@@ -64,8 +64,7 @@ def run(
         remove_dead_code(graph)
     if options.quantize:
         # A router is small, and its rounding would send tokens to other experts.
-        group_size, kept = options.group_size or GROUP_SIZE, routers(graph)
-        quantised |= quantise_weights(graph, options.quantize, group_size, kept)
+        quantised |= quantise_weights(graph, options.quantiser, routers(graph))
     own_outputs(graph)
     if lower_bfloat16 not in skipped:
         lower_bfloat16(graph)
