@@ -2,8 +2,18 @@
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.memory_limit import StreamingNote
 from runtime_shim.executorch_shape import Runtime, Verification
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
 
-__all__ = ["DeviceArray", "Program", "Runtime", "Signature", "ValueSpec", "Verification", "load"]
+__all__ = [
+    "DeviceArray",
+    "Program",
+    "Runtime",
+    "Signature",
+    "StreamingNote",
+    "ValueSpec",
+    "Verification",
+    "load",
+]

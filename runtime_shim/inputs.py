@@ -11,11 +11,11 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.size_conditions import SizeConditions
 from serialization import InputError, pte
-from serialization.dtypes import ScalarType
+from serialization.dtypes import ScalarType, kind_of
 from serialization.errors import first_line
 from serialization.extras.metadata import InputDefault, InputInfo, MethodInfo
 
-_UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
+UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
 _OVERLAP_WORK = 100_000  # Deciding exactly whether two strided arrays overlap can take very long.
 
 
@@ -123,7 +123,7 @@ def _filled(spec: ValueSpec, default: InputDefault, given: Mapping[str, Any]) ->
     shape = list(spec.min_shape or ())
     for axis, source in enumerate(default.sizes):
         # If the input that gives this size has no such axis, its own conversion reports that later.
-        with contextlib.suppress(IndexError, *_UNREADABLE):
+        with contextlib.suppress(IndexError, *UNREADABLE):
             if source:
                 value = given[source.input]
                 value = value if hasattr(value, "shape") else as_array(value)
@@ -238,7 +238,7 @@ def _tensor(spec: ValueSpec, dtype: np.dtype[Any], value: Any, by_capacity: bool
     try:
         stays = isinstance(value, DeviceArray) and value.dtype == dtype
         array = value if stays else as_array(value)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         reason = first_line(error)
         raise _Mismatch(f"is a {type(value).__name__} that numpy cannot read: {reason}") from None
     if array.dtype != dtype:
@@ -275,7 +275,7 @@ def as_array(value: Any) -> np.ndarray:
 
 def _cast(array: np.ndarray, dtype: np.dtype[Any], *, is_literal: bool) -> np.ndarray:
     """Cast only within a kind, since integers where floats belong are usually a mistake."""
-    source, target = _kind(array.dtype), _kind(dtype)
+    source, target = kind_of(array.dtype), kind_of(dtype)
     if source != target and not (is_literal and (target == "f" or array.size == 0)):
         raise _Mismatch(f"has dtype {array.dtype.name}, but must be {dtype.name}")
     with np.errstate(all="ignore"):
@@ -284,7 +284,3 @@ def _cast(array: np.ndarray, dtype: np.dtype[Any], *, is_literal: bool) -> np.nd
     if lost.any():
         raise _Mismatch(f"holds {array[lost][0]}, which its dtype {dtype.name} cannot represent")
     return result
-
-
-def _kind(dtype: np.dtype[Any]) -> str:
-    return "i" if dtype.kind in "biu" else "f" if "float" in dtype.name else dtype.kind

@@ -5,19 +5,23 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.memory_limit import MemoryLimit
 from runtime_shim.execution.watchdog import submit_bound_ms
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.interpreter import Interpreter, check_operators
-from runtime_shim.inputs import Binder, Signature, signature_of
+from runtime_shim.host.named_tensors import read_named_tensors
+from runtime_shim.inputs import UNREADABLE, Binder, Signature, ValueSpec, as_array, signature_of
 from runtime_shim.internals import Internals
 from serialization import FormatError, InputError, UnsupportedError, pte
 from serialization.debug_info import layer_of
+from serialization.errors import first_line
 from serialization.model import Model, Source, find_method
 
 if TYPE_CHECKING:
@@ -37,6 +41,7 @@ def load(
     verify: bool = True,
     memory_budget: int | None = None,
     max_submit_ms: int | None = None,
+    memory_limit: MemoryLimit = "auto",
 ) -> "Program":
     """Open a .pte, from a path or from bytes. No weight is read until an operator needs it.
 
@@ -47,6 +52,9 @@ def load(
         memory_budget: the most bytes of weights that may be resident; the rest are streamed.
         max_submit_ms: the longest estimated time of one submit to the device. Lower it if the
             driver resets the device. Default: `VKPTE_MAX_SUBMIT_MS`, or else 400.
+        memory_limit: the most bytes of weights, state and activations together. "auto" follows
+            the device's free memory, and None is no limit. Weights that do not fit are streamed,
+            with a `StreamingNote`.
     """
     is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
     files: list[Any] = list(data) if is_many else [data]  # type: ignore[arg-type]
@@ -54,11 +62,17 @@ def load(
         if not isinstance(item, _SOURCE_TYPES):
             raise InputError(f"load() takes paths or bytes, not {type(item).__name__}")
     if memory_budget is not None:
-        if not isinstance(memory_budget, int | np.integer) or memory_budget <= 0:
-            raise InputError(f"memory_budget must be a positive integer, not {memory_budget!r}")
-        memory_budget = int(memory_budget)
-    max_submit_ms = submit_bound_ms(max_submit_ms)
-    return Program(Model(source, files, verify), device, verify, memory_budget, max_submit_ms)
+        memory_budget = _size("memory_budget", memory_budget)
+    if memory_limit is not None and not (isinstance(memory_limit, str) and memory_limit == "auto"):
+        memory_limit = _size("memory_limit", memory_limit, " or 'auto'")
+    limits = memory_budget, submit_bound_ms(max_submit_ms), memory_limit
+    return Program(Model(source, files, verify), device, verify, *limits)
+
+
+def _size(name: str, given: Any, others: str = "") -> int:
+    if not isinstance(given, int | np.integer) or given <= 0:
+        raise InputError(f"{name} must be a positive integer{others}, not {given!r}")
+    return int(given)
 
 
 class Program:
@@ -71,10 +85,13 @@ class Program:
         verify: bool,
         memory_budget: int | None,
         max_submit_ms: int | None = None,
+        memory_limit: MemoryLimit = "auto",
     ) -> None:
         self._model = model
         self._lock = threading.RLock()
         self._closed = False
+        self.binds = 0
+        """Grows with each `bind`, so that a caller can tell when its kept results are stale."""
         self._internals = Internals(model)
         self._host = HostData(model, verify)
         self._signatures: dict[str, Signature] = {}
@@ -93,9 +110,13 @@ class Program:
                     memory_budget=memory_budget,
                     weight_names=model.metadata.weights,
                     max_submit_ms=max_submit_ms,
+                    memory_limit=memory_limit,
                 )
             for method in model.program.methods.values():
                 self._add_method(method)
+            if self._engine:
+                layouts = (interpreter.layout for interpreter in self._select(None))
+                self._engine.shrink_caches({key for x in layouts for key, _ in x.state.values()})
         except BaseException:
             self.close()
             raise
@@ -109,6 +130,12 @@ class Program:
     def objects(self) -> Mapping[str, bytes]:
         """The objects stored at export. Each is read when asked for, and never unpickled."""
         return self._objects
+
+    @property
+    def replaceable(self) -> Mapping[str, ValueSpec]:
+        """The weights that `bind` can replace, by name."""
+        layouts = self._engine.replacements.layouts() if self._engine else {}
+        return {n: ValueSpec(n, dtype.name, shape, shape) for n, (dtype, shape) in layouts.items()}
 
     @property
     def device(self) -> "DeviceInfo | None":
@@ -160,6 +187,30 @@ class Program:
                 interpreter.prepare()
                 for delegate in interpreter.delegates:
                     delegate.prepack(progress)
+
+    def bind(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Replace weights that were exported as `replaceable`. If it fails, nothing has changed.
+
+        `weights` is a dict of arrays by name, or the path of a .safetensors or .ptd file. None in
+        place of an array restores the exported values. The values are copied.
+        """
+        if isinstance(weights, str | os.PathLike):
+            weights = read_named_tensors(Path(weights))
+        if not isinstance(weights, Mapping):
+            raise InputError(f"bind() takes a dict or a path, not a {type(weights).__name__}")
+        arrays = {n: None if v is None else _weight_array(n, v) for n, v in weights.items()}
+        with self.internals():
+            if arrays and not self.replaceable:
+                raise InputError(
+                    f"{self._model.origin} has no replaceable weight; export it with replaceable="
+                )
+            self.binds += 1
+            try:
+                if self._engine:
+                    self._engine.replacements.bind(arrays)
+            except InputError as error:
+                self.binds -= 1
+                raise InputError(f"{self._model.origin}: {error}") from None
 
     def reset(self) -> None:
         """Restore every mutable buffer to its initial value."""
@@ -240,6 +291,13 @@ class Program:
                 f"{label} is for the backend {item.backend!r}; only Vulkan delegates run here"
             )
         return self._engine.delegate(source.graph, source.inline, label, layers)
+
+
+def _weight_array(name: str, given: Any) -> np.ndarray:
+    try:
+        return as_array(given)
+    except UNREADABLE as error:
+        raise InputError(f"the weight {name!r} is not an array: {first_line(error)}") from None
 
 
 class _Objects(Mapping[str, bytes]):

@@ -98,3 +98,8 @@ def checked_layout(
     if dim_order and tuple(sorted(dim_order)) != axes:
         raise reader.error(f"a tensor of rank {len(sizes)} has the axis order {dim_order[:17]}")
     return TensorLayout(scalar_type, sizes, dim_order or axes)
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """Like `dtype.kind`, with "i" for every integer and boolean, and "f" for bfloat16 too."""
+    return "i" if dtype.kind in "biu" else "f" if "float" in dtype.name else dtype.kind

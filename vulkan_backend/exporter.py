@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_valu
 from vulkan_backend.frontend.interface import describe
 from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
 from vulkan_backend.frontend.size_conditions import size_conditions
+from vulkan_backend.fx.replaceable import Replaceable, replaceable_names
 from vulkan_backend.fx.signature import read_signature, state_names, with_tied_names
 from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
@@ -72,6 +73,8 @@ def export(
     fast_math: bool = False,
     objects: Mapping[str, Any] | None = None,
     debug_info: bool = True,
+    cache_precision: str | None = None,
+    replaceable: Replaceable = (),
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -93,8 +96,15 @@ def export(
             approximate, as its GELU does. The report lists such calls.
         objects: bytes or torch custom-class objects to store in the file, by name.
         debug_info: store each call's module and source line, which `vkpte compare` needs.
+        cache_precision: "fp32" or "fp16" for a key-value cache. By default it is "fp16" if the
+            weights are quantised, and else `precision`.
+        replaceable: patterns such as "head.*" for the weights that `Program.bind` may replace, or
+            a dict of those tensors by the names to give them. They are not folded or quantised.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
+    options = replace(options, cache_precision=cache_precision)
+    if replaceable and target == "stock":
+        raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
     runtime = target_for(options)
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
@@ -104,7 +114,7 @@ def export(
 
     with quiet(), torch.no_grad():
         methods = _trace(model, example_inputs, dynamic_shapes, runtime)
-        lowered, float32 = _lower(methods, runtime)
+        lowered, float32 = _lower(methods, runtime, replaceable)
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
@@ -159,17 +169,18 @@ def _trace(model: Any, examples: Any, dynamic_shapes: Any, target: Target) -> di
 
 
 def _lower(
-    methods: Mapping[str, _Traced], target: Target
+    methods: Mapping[str, _Traced], target: Target, replaceable: Replaceable
 ) -> tuple[dict[str, Lowered], dict[str, Float32Values]]:
     """Partition and compile each method. Also returns what stays float32 in each."""
     with _step("lower the model"):
         signatures = {name: read_signature(method.program) for name, method in methods.items()}
         states = state_names(signatures.values())
         target.check_buffers(signatures, states)
+        names = replaceable_names(signatures.values(), replaceable, states)
         float32 = _float32_values(methods, target.options)
         share_states(zip(float32.values(), signatures.values(), strict=True), states)
         lowered = {
-            name: lower(name, method.program, states, target, float32[name])
+            name: lower(name, method.program, states, target, float32[name], names)
             for name, method in methods.items()
         }
     return lowered, float32

@@ -30,6 +30,7 @@ class Options:
     buffer_limit: int | None = None
     """In elements."""
     plan_memory: bool = True
+    cache_precision: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -47,6 +48,10 @@ class Options:
             raise InputError(
                 "fast_math chooses among the C++ runtime's kernels; add target='stock'"
             )
+        if self.cache_precision not in (None, *PRECISIONS):
+            raise InputError(f"cache_precision is {self.cache_precision!r}; use 'fp32' or 'fp16'")
+        if self.target == "stock" and self.cache_precision not in (None, self.precision):
+            raise InputError("with target='stock', a cache has the precision of the rest")
         limits = self.texture_limits
         if not (
             isinstance(limits, list | tuple) and len(limits) == 3 and all(map(_is_count, limits))
@@ -66,6 +71,12 @@ class Options:
     def quantiser(self) -> Quantiser:
         assert self.quantize
         return Quantiser(self.quantize, self.group_size or GROUP_SIZE)
+
+    @property
+    def has_half_cache(self) -> bool:
+        """Beside quantised weights, the rounding of keys and values is too small to matter."""
+        follows = self.precision == "fp16" or (bool(self.quantize) and self.target != "stock")
+        return self.cache_precision == "fp16" if self.cache_precision else follows
 
     def to_specs(self) -> list[CompileSpec]:
         return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]

@@ -71,6 +71,24 @@ def choose(wanted: int | str | None) -> Adapter:
     raise DeviceError(f"no Vulkan device matches {text!r}; the devices are {known}")
 
 
+def free_memory(adapter: Adapter, used: int) -> int | None:
+    """The bytes that this process can still take of the device's largest heap.
+
+    If the driver does not say, that is the heap less what is `used`. A CPU driver's heap has a
+    made-up size, so then the answer is None.
+    """
+    if "VK_EXT_memory_budget" not in adapter.extensions:
+        return None if adapter.info.kind == "software" else adapter.info.memory_bytes - used
+    report = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+    chain = vk.VkPhysicalDeviceMemoryProperties2(pNext=report)
+    vk.lib.vkGetPhysicalDeviceMemoryProperties2(adapter.handle, vk.ffi.addressof(chain))
+    memory = chain.memoryProperties
+    heaps = list(memory.memoryHeaps[0 : memory.memoryHeapCount])
+    local = vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+    main = max(range(len(heaps)), key=lambda at: (heaps[at].flags & local, heaps[at].size))
+    return int(max(report.heapBudget[main] - report.heapUsage[main], 0))
+
+
 def _adapters() -> list[Adapter]:
     vulkan = instance()
     vulkan.check_process()

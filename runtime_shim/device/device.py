@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from runtime_shim.device.adapters import Adapter, choose
+from runtime_shim.device.adapters import Adapter, choose, free_memory
 from runtime_shim.device.avoidance import read_avoidance
 from runtime_shim.device.features import FeatureChain
 from runtime_shim.device.headroom import require_headroom, software_device_bytes
@@ -76,6 +76,10 @@ class Device:
                 yield
             finally:
                 self.queue.drain()
+
+    def free_bytes(self) -> int | None:
+        """How much more of its memory this process can take, or None if that is unknown."""
+        return free_memory(self.adapter, self.memory.used_bytes)
 
     def later(self, action: Callable[..., None], *args: object) -> None:
         """Run `action` the next time that the device is locked. Safe to call from a finalizer."""

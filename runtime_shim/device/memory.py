@@ -199,6 +199,10 @@ class Pool:
     def heap_bytes(self) -> int:
         return self._memory.ranked_types(-1, self._host)[0].heap_bytes
 
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.free.size for block in self._blocks)
+
     def allocate(self, size: int) -> Allocation:
         allocation = self.try_allocate(size)
         assert allocation is not None
@@ -219,7 +223,7 @@ class Pool:
         # A large request gets a block of its own size, which wastes nothing and is freed with it.
         block_bytes = size if size > self._block_bytes // 4 else self._block_bytes
         if self._capacity is not None:
-            left = self._capacity - sum(block.free.size for block in self._blocks)
+            left = self._capacity - self.reserved_bytes
             block_bytes = min(self._block_bytes, left) // limits.alignment * limits.alignment
             if block_bytes < size:
                 return None

@@ -19,6 +19,11 @@ class Arena:
     def nbytes(self) -> int:
         return sum(chunk.size for chunk in self._chunks.values())
 
+    def growth(self, layout: Layout) -> int:
+        """The bytes that `reserve` would add."""
+        held = {index: chunk.size for index, chunk in self._chunks.items()}
+        return sum(max(size - held.get(at, 0), 0) for at, size in enumerate(layout.chunk_bytes))
+
     def reserve(self, layout: Layout) -> None:
         # A driver that shares the host's memory may promise more than exists, and then be killed.
         if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._pool.heap_bytes:

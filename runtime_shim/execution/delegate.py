@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.caches import Caches
 from runtime_shim.execution.plan import Plan, Progress, Value
 from runtime_shim.execution.resources import Resources
 from runtime_shim.lowering.graph import Graph, device_dtype, host_dtype
@@ -26,6 +27,7 @@ class Delegate:
         self,
         graph: Graph,
         resources: Resources,
+        caches: Caches,
         peers: Sequence["Delegate"] = (),
         make_plan: PlanMaker | None = None,
     ) -> None:
@@ -35,6 +37,7 @@ class Delegate:
         self._make_plan = make_plan
         self._resources = resources
         self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
+        self._caches, self._planned_for = caches, resources.epoch
         self._sizes = graph.inputs_used_as_sizes()
         values = graph.source.values
         self._inputs = [values[index] for index in graph.source.input_ids]
@@ -53,6 +56,7 @@ class Delegate:
         shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
         device = self._resources.device
         with device.exclusive():
+            self._caches.make_room(self.graph, given)
             results = self._plan(shapes).run(given, self.graph.describe_in_model, keep_as)
             device.pipelines.save()
         return [
@@ -75,7 +79,7 @@ class Delegate:
 
     def with_plans(self, make_plan: PlanMaker) -> "Delegate":
         """A copy that shares the weights, arena and state, and runs the plans of `make_plan`."""
-        return Delegate(self.graph, self._resources, self._peers, make_plan)
+        return Delegate(self.graph, self._resources, self._caches, self._peers, make_plan)
 
     def traces(self) -> list[Trace]:
         """The traces of the plans that are cached."""
@@ -118,25 +122,26 @@ class Delegate:
             ) from None
 
     def _plan(self, shapes: Shapes) -> Plan:
-        if shapes in self._plans:
-            self._plans.move_to_end(shapes)
-        else:
+        resources = self._resources
+        while self._planned_for != resources.epoch or shapes not in self._plans:
+            if self._planned_for != resources.epoch:
+                self.close()
+                self._planned_for = resources.epoch
             try:
-                if self._make_plan:
-                    plan = self._make_plan(self.graph, shapes, self._resources)
-                else:
-                    plan = self._new_plan(shapes)
+                plan = (self._make_plan or self._new_plan)(self.graph, shapes, resources)
             except BudgetError as error:
                 budget = self._least_budget(shapes, error.piece_bytes)
-                raise InputError(f"{error}; give the program at least {budget:,} bytes") from None
+                raise InputError(f"{error}; {resources.least_setting(budget)}") from None
             if len(self._plans) == MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
+            plan.admit()
             self._plans[shapes] = plan
+        self._plans.move_to_end(shapes)
         return self._plans[shapes]
 
-    def _new_plan(self, shapes: Shapes) -> Plan:
-        resources = self._resources
-        return Plan(trace(self.graph, shapes, resources.planner()), resources)
+    @staticmethod
+    def _new_plan(graph: Graph, shapes: Shapes, resources: Resources) -> Plan:
+        return Plan(trace(graph, shapes, resources.planner()), resources)
 
     def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
         """The smallest memory budget with which every delegate of the program can be planned.

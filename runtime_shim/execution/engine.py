@@ -2,14 +2,16 @@
 
 import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from runtime_shim.device import open_device
+from runtime_shim.execution.caches import Caches
 from runtime_shim.execution.delegate import Delegate
+from runtime_shim.execution.memory_limit import MemoryLimit
 from runtime_shim.execution.resources import Resources
 from runtime_shim.lowering.graph import Graph, LayerOf
 from runtime_shim.weights.blob import Blob
@@ -54,6 +56,7 @@ class Engine:
         memory_budget: int | None,
         weight_names: Mapping[str, Sequence[str]],
         max_submit_ms: int | None = None,
+        memory_limit: MemoryLimit = None,
     ) -> None:
         self._data = data
         self._data_bytes = sum(blob.size for blob in data.values())
@@ -66,7 +69,9 @@ class Engine:
         self._named_states: dict[str, State] = {}
         self.delegates: list[Delegate] = []
         with self.device.exclusive():
-            self._resources = Resources(self.device, memory_budget, max_submit_ms)
+            self._resources = Resources(self.device, memory_budget, max_submit_ms, memory_limit)
+        self._caches = Caches(self._resources)
+        self.replacements = self._resources.replacements
         self.journal = self._resources.journal
         # The garbage collector may run in the middle of other device work, so the finalizer only
         # asks the device to release the memory later.
@@ -89,10 +94,15 @@ class Engine:
                 self._blobs[where] = Blob(data, key, names, self._verify, self._data_bytes)
             return self._blobs[where]
 
-        ready = Graph(graph, label, blob_of, self._named_states, layer_of)
-        delegate = Delegate(ready, self._resources, self.delegates)
+        ready = Graph(graph, label, blob_of, self._named_states, layer_of, self.replacements)
+        delegate = Delegate(ready, self._resources, self._caches, self.delegates)
         self.delegates.append(delegate)
         return delegate
+
+    def shrink_caches(self, on_host: Collection[Hashable]) -> None:
+        """Call this once all delegates are known, with the buffers that the host uses too."""
+        whole = [state for name, state in self._named_states.items() if name in on_host]
+        self._caches.shrink([delegate.graph for delegate in self.delegates], whole)
 
     def _states(self) -> set[State]:
         return {state for item in self.delegates for state in item.graph.states.values()}

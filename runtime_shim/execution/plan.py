@@ -16,6 +16,7 @@ from runtime_shim.lowering.tracing import Trace
 from runtime_shim.planning.arena import lay_out
 from runtime_shim.tensor import INT_MIN, Formula, Storage, Tensor
 from runtime_shim.weights.state import Backup, State
+from serialization.rounding import round_up
 
 Value = np.ndarray | DeviceArray | int
 Progress = Callable[[int, int], None]
@@ -35,6 +36,15 @@ class Plan:
             ends = accumulate(len(segment.dispatches) for segment in self._segments)
             for segment, end in zip(self._segments, ends, strict=True):
                 segment.stamp = end
+
+    def admit(self) -> None:
+        """Make room for it within the memory limit. That may outdate every plan, and this too."""
+        resources = self._resources
+        alignment = resources.limits.alignment
+        more = resources.arena.growth(self._layout)
+        more += sum(round_up(s.nbytes, alignment) for s in self._states if not s.resident_bytes)
+        more += sum(round_up(len(d.parameters), alignment) for d in self.trace.dispatches)
+        resources.admit(more, [piece for segment in self._segments for piece in segment.pieces])
 
     def compile(self) -> None:
         for dispatch in self.trace.dispatches:
@@ -109,6 +119,7 @@ class Plan:
 
     def _reserve(self) -> None:
         self._resources.journal.collect()
+        self._resources.refresh_weights()
         self._resources.arena.reserve(self._layout)
         for state in self._states:
             self._find(state)

@@ -15,7 +15,7 @@ _MESSAGES = {  # By the codes in common.glsl.
     2: "an int64 result does not fit the device's 32-bit integers",
     3: "integer division by zero",
     _HALF_OVERFLOW: "a result of {number:.3g} is past float16's 65,504; export again with "
-    "example inputs like these, or without precision='fp16'",
+    "example inputs like these, or without precision='fp16' and with cache_precision='fp32'",
 }
 
 

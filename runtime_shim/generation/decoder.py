@@ -31,11 +31,18 @@ class Decoder:
                 raise FormatError(f"{origin}: {METHOD!r} does not map ids and positions to logits")
         if self.settings.start_tokens and ENCODER not in program.methods:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
-        self._program = program
+        self._program, self._binds = program, program.binds
         self._source: np.ndarray | None = None
         self._held: list[int] = []
         self._furthest = 0
         """The most tokens that the cache has held since it was last empty."""
+
+    def is_current(self) -> bool:
+        """False if a weight has been replaced. What the old ones computed is then forgotten."""
+        if (binds := self._program.binds) == self._binds:
+            return True
+        self._held, self._source, self._binds = [], None, binds
+        return False
 
     def encode(self, source: np.ndarray) -> None:
         """Run the encoder, unless the state already holds what it makes of this."""

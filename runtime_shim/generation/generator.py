@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runtime_shim.execution.memory_limit import MemoryLimit
+from runtime_shim.generation.adapters import read_adapter, room_in
 from runtime_shim.generation.decoder import Decoder
 from runtime_shim.generation.messages import Messages
 from runtime_shim.generation.reply import Completion, Reply, Request
@@ -50,6 +53,7 @@ class Generator:
         verify: bool = True,
         memory_budget: int | None = None,
         max_submit_ms: int | None = None,
+        memory_limit: MemoryLimit = "auto",
     ) -> None:
         self.program = load(
             source,
@@ -58,6 +62,7 @@ class Generator:
             verify=verify,
             memory_budget=memory_budget,
             max_submit_ms=max_submit_ms,
+            memory_limit=memory_limit,
         )
         self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
@@ -183,6 +188,21 @@ class Generator:
         request = self._request(prompt, raw, None)
         return self._predict(request, request.prompt)[0]
 
+    def set_adapter(self, folder: str | os.PathLike[str] | None) -> None:
+        """Use the LoRA adapter that PEFT saved in a folder, or with None, the base model alone.
+
+        The file must have been exported with a LoRA rank. If this fails, nothing has changed.
+        """
+        room = room_in(self.program.replaceable)
+        if not isinstance(folder, str | os.PathLike | None):
+            raise InputError(f"an adapter is a folder or None, not a {type(folder).__name__}")
+        if folder is not None and not room:
+            raise InputError(
+                f"{self.origin} has no room for an adapter; export it with --lora-rank"
+            )
+        weights = {} if folder is None else read_adapter(Path(folder), room)
+        self.program.bind(dict.fromkeys(room) | weights)
+
     def text_of(self, tokens: Sequence[int]) -> str:
         """Without the special tokens."""
         return str(self._codec.tokenizer.decode(list(tokens)))
@@ -249,7 +269,7 @@ class Generator:
 
     def _predict(self, request: Request, ids: Sequence[int]) -> tuple[np.ndarray, int]:
         with self._lock:
-            follows = self._last_request is request
+            follows = self._decoder.is_current() and self._last_request is request
             self._last_request = None
             if request.source is not None and not follows:
                 self._decoder.encode(request.source)

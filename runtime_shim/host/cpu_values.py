@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from serialization import ByteRange, FormatError, pte
+from serialization.dtypes import TensorLayout
 from serialization.model import Model
 
 # With ExecuTorch's `share_mutable_buffers`, a buffer has one address in this arena for all methods.
@@ -31,11 +32,11 @@ class HostData:
         blob = self._blob(tensor)
         if blob not in self._constants:
             self._constants[blob] = self._read(tensor)
-        return _shaped(self._constants[blob], tensor)
+        return shaped(self._constants[blob], tensor.layout)
 
     def initial(self, tensor: pte.PteTensor) -> np.ndarray:
         if tensor.external or tensor.data:
-            return _shaped(self._read(tensor), tensor)
+            return shaped(self._read(tensor), tensor.layout)
         return np.zeros(tensor.layout.sizes, tensor.layout.scalar_type.numpy())
 
     def release(self) -> None:
@@ -59,8 +60,7 @@ class HostData:
         return raw
 
 
-def _shaped(raw: np.ndarray, tensor: pte.PteTensor) -> np.ndarray:
-    layout = tensor.layout
+def shaped(raw: np.ndarray, layout: TensorLayout) -> np.ndarray:
     stored = raw[: layout.nbytes].view(layout.scalar_type.numpy())
     stored = stored.reshape([layout.sizes[axis] for axis in layout.dim_order])
     return stored.transpose(np.argsort(layout.dim_order))

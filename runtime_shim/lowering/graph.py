@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from runtime_shim.operators import OPERATORS, canonical_name
 from runtime_shim.tensor import BOOL, F16, F32, I32, I64, Encoding, Tensor, dense_strides
 from runtime_shim.weights.blob import Blob
 from runtime_shim.weights.packing import Plain
+from runtime_shim.weights.replaceable import Replacements
 from runtime_shim.weights.state import State
 from runtime_shim.weights.weight import Weight
 from serialization.errors import FormatError, UnsupportedError
 from serialization.vk.graph import VkBytes, VkDataType, VkGraph, VkTensor
-from serialization.vk.operator_names import BFLOAT16_BITS, PREPACK, STATE
+from serialization.vk.operator_names import BFLOAT16_BITS, PREPACK, REPLACEABLE, STATE
 
 # The host's type, the dtype on the device, and how a constant is held there.
 _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
@@ -29,7 +31,9 @@ _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
     VkDataType.FLOAT32: (np.float32, F32, F32),
     VkDataType.FLOAT64: (np.float64, F32, F32),
 }
-_BFLOAT16, _STATE = canonical_name(BFLOAT16_BITS), canonical_name(STATE)
+_DECLARATIONS = _BFLOAT16, _REPLACEABLE, _STATE = tuple(
+    map(canonical_name, (BFLOAT16_BITS, REPLACEABLE, STATE))
+)
 
 LayerOf = Callable[[int], str]
 """Says where in the model a call came from, or nothing if the file does not tell."""
@@ -61,7 +65,9 @@ class Graph:
         blob_of: Callable[[VkBytes], Blob],
         shared_states: dict[str, State],
         layer_of: LayerOf | None = None,
+        replacements: Replacements | None = None,
     ) -> None:
+        self._replacements = replacements or Replacements()
         self._layer_of = layer_of
         self.source = source
         self.label = label
@@ -116,7 +122,7 @@ class Graph:
             if not call.args:
                 raise FormatError(f"{self.describe(position)} has no output")
             steps.append(Step(position, canonical_name(call.name), call.args[:-1], call.args[-1]))
-        supported = OPERATORS.keys() | {_BFLOAT16, _STATE}
+        supported = OPERATORS.keys() | set(_DECLARATIONS)
         if unknown := sorted(
             {self.source.chain[s.call].name for s in steps if s.name not in supported}
         ):
@@ -125,7 +131,7 @@ class Graph:
                 "have; a newer vkpte may"
             )
         for step in steps:
-            if step.name in (_BFLOAT16, _STATE):
+            if step.name in _DECLARATIONS:
                 self._declare(step, shared_states)
             elif step.name == PREPACK and step.args[:1] and step.args[0] in self.known:
                 self.known[step.output] = self.known[step.args[0]]
@@ -140,17 +146,22 @@ class Graph:
 
     def _declare(self, step: Step, shared_states: dict[str, State]) -> None:
         initial = self.known.get(step.args[0]) if step.args else None
-        name = self.source.values[step.args[-1]] if step.args else None
         if initial is None or not isinstance(weight := initial.storage, Weight):
             raise FormatError(f"{self.describe(step.call)} needs a constant")
         if step.name == _BFLOAT16:
             packing = Plain(Encoding.BF16.numpy, Encoding.BF16, initial.count)
             self.known[step.output] = self._constant(weight.blob, packing, F32, initial.shape)
             return
-        if not isinstance(name, str):
+        names: list[Any] = [self.source.values[index] for index in self.leaves(step.args[1:])]
+        if not names or not all(isinstance(name, str) for name in names):
             raise FormatError(f"{self.describe(step.call)} needs a name")
+        if step.name == _REPLACEABLE:
+            replaceable = Weight(self._replacements.declare(initial, names), weight.packing)
+            self.known[step.output] = dataclasses.replace(initial, storage=replaceable)
+            return
+        name = names[0]
         state = shared_states.setdefault(name, State(initial, self._dtype(step, step.output)))
-        if state.tensor != dataclasses.replace(initial, storage=state, dtype=state.encoding):
+        if state.shape != initial.shape:
             raise FormatError(f"{self.label}: the buffer {name!r} has two different shapes")
         self._make_state(step.output, state)
         self.named_states.add(step.output)

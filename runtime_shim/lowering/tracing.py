@@ -134,6 +134,7 @@ class _Tracer:
         self._planner = planner
         self._in_place = in_place_calls(graph) if graph.states else set()
         self.results: dict[int, Any] = dict(graph.known)
+        self.results |= {index: state.tensor for index, state in graph.states.items()}
         self._updates: dict[State, tuple[Planner, Tensor]] = {}
 
     def input(self, index: int, given: Given | int) -> Tensor | int:

@@ -15,6 +15,7 @@ from runtime_shim.kernels.splitting import Operands
 from runtime_shim.operators.registry import aten, operator
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import Tensor, broadcast_shape, constant, iota
+from runtime_shim.weights.state import State
 from serialization.errors import UnsupportedError
 
 
@@ -56,6 +57,10 @@ def attention(
     as one more score. All four broadcast against the scores, the last three with one column. Scores
     become cap * tanh(score / cap) before the mask. A row that sees nothing is zero, or NaN.
     """
+    if bias and bias.rank and isinstance(key.storage, State):
+        bias = bias.narrow(
+            -1, 0, min(bias.shape[-1], key.shape[-2])
+        )  # A cache may be held in part.
     modifiers = {"bias": bias, "first": first, "last": last, "sink": sink}
     result, operands = _arranged(planner, query, key, value, modifiers)
     scoring = Scoring(_scale(query, scale), cap or 0.0, math.nan if nan_if_unseen else 0.0)

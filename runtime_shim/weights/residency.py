@@ -5,7 +5,7 @@ one, weights are evicted to make room for others.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -68,6 +68,13 @@ class SharedWeights:
         self.segment_bytes = _SEGMENT_BYTES
         self.resident_bytes = 0
 
+    def held(self, pieces: Iterable[Piece]) -> int:
+        """The bytes of device memory that it would not have to take for these."""
+        return sum(piece.size for piece in pieces if piece in self._store.entries)
+
+    def loaded(self) -> list[tuple[Piece, Allocation]]:
+        return [(piece, self._store.entries[piece]) for piece in self._held]
+
     def keeps(self, pieces: Sequence[Piece]) -> bool:
         """Whether the pieces are on the device, and will stay there."""
         return all(piece in self._store.entries for piece in pieces)
@@ -116,6 +123,12 @@ class StreamedWeights:
     @property
     def resident_bytes(self) -> int:
         return self._pool.used_bytes
+
+    def held(self, pieces: Iterable[Piece]) -> int:
+        return self._pool.reserved_bytes
+
+    def loaded(self) -> list[tuple[Piece, Allocation]]:
+        return list(self._entries.items())
 
     def keeps(self, pieces: Sequence[Piece]) -> bool:
         """Always False: `acquire` may evict, so the previous segment must be submitted first."""

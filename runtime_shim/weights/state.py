@@ -1,20 +1,24 @@
 """Mutable buffers, which stay on the device between calls."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from runtime_shim.device import Device
 from runtime_shim.device.memory import Allocation, Pool
-from runtime_shim.tensor import Encoding, Storage, Tensor, dense_strides
+from runtime_shim.tensor import Encoding, Shape, Storage, Tensor, dense_strides
 from runtime_shim.weights.packing import Plain
 from runtime_shim.weights.weight import Weight
 
 
 class State(Storage):
-    """A mutable buffer. Unlike weights, two buffers with equal initial bytes never share memory."""
+    """A mutable buffer. Unlike weights, two buffers with equal initial bytes never share memory.
 
-    __slots__ = ("_allocation", "_initial", "fresh", "tensor")
+    A cache is held only in part: `tensor` then has the first slots of the last axis but one.
+    """
+
+    __slots__ = ("_allocation", "_initial", "fresh", "shape", "tensor")
 
     def __init__(self, initial: Tensor, dtype: Encoding) -> None:
         super().__init__(dtype, initial.count)
@@ -24,6 +28,8 @@ class State(Storage):
         self._allocation: Allocation | None = None
         self.fresh = True
         """Whether it must be set to its initial value before its next use."""
+        self.shape = initial.shape
+        """Of the whole buffer."""
         self.tensor = Tensor(self, dtype, initial.shape, dense_strides(initial.shape))
 
     @property
@@ -34,9 +40,41 @@ class State(Storage):
         if self._allocation is None:
             self._allocation = pool.allocate(self.nbytes)
         if self.fresh:
-            self._initial.upload(device, self._allocation, 0, self.nbytes)
+            self._fill(device, self._allocation, self.tensor.shape, None)
             self.fresh = False
         return self._allocation
+
+    def resize(self, device: Device, pool: Pool, slots: int) -> None:
+        """Hold this many slots, or all. Plans that were made before no longer fit."""
+        shape = (*self.shape[:-2], min(slots, self.shape[-2]), self.shape[-1])
+        if shape == self.tensor.shape:
+            return
+        size, old, new = math.prod(shape), self._allocation, None
+        nbytes = size * self.bits // 8
+        if old and not self.fresh:
+            new = pool.allocate(nbytes)
+            self._fill(device, new, shape, old)
+        tensor = Tensor(self, self.encoding, shape, dense_strides(shape))
+        self.tensor, self.size, self.nbytes, self._allocation = tensor, size, nbytes, new
+        if old:
+            device.queue.wait()
+            pool.free(old)
+
+    def _fill(
+        self, device: Device, target: Allocation, shape: Shape, old: Allocation | None
+    ) -> None:
+        """Each head's slots get what `old` holds of them, and after that their initial values."""
+        heads = 1 if shape == self.shape and not old else math.prod(shape[:-2])
+        whole, held, wanted = (
+            math.prod(each) * self.bits // 8 // heads
+            for each in (self.shape, self.tensor.shape, shape)
+        )
+        kept = held if old else 0
+        for head in range(heads):
+            if old:
+                device.transfer.copy(old.part(head * held, kept), target.part(head * wanted, kept))
+            rest = target.part(head * wanted + kept, target.size - head * wanted - kept)
+            self._initial.upload(device, rest, head * whole + kept, wanted - kept)
 
     def read(self, device: Device, pool: Pool) -> np.ndarray:
         array = np.empty(self.tensor.shape, self.encoding.numpy)

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 PREFIX = "vkpte."
 """This prefix on an operator's name makes the C++ runtime refuse the file. Ours ignores it."""
 
+ROUTED_LINEAR = "vkpte.routed_linear.default"
+
 # Calls that only declare a constant or a buffer.
 PREPACK = "et_vk.prepack.default"
-ROUTED_LINEAR = "vkpte.routed_linear.default"
 BFLOAT16_BITS = "vkpte.bfloat16_bits.default"
+REPLACEABLE = "vkpte.replaceable.default"
 STATE = "vkpte.state.default"
+DECLARATIONS = PREPACK, BFLOAT16_BITS, REPLACEABLE, STATE
 
 # Layers whose weight is in a block format; see blocks.py.
 LINEAR_BLOCKS = "vkpte.linear_blocks.default"

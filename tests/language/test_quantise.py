@@ -93,7 +93,13 @@ def test_a_language_model_stores_its_tied_pair_once(family, kind, share, tmp_pat
     model = tiny.model(family, vocab_size=4099)
     size = sum(p.nbytes for p in model.parameters())
     report = export_causal(
-        model, None, tmp_path / "m.pte", max_context=160, forward=False, quantize=kind
+        model,
+        None,
+        tmp_path / "m.pte",
+        max_context=160,
+        forward=False,
+        quantize=kind,
+        cache_precision="fp32",
     )
     eager = dequantised(in_float32(model), kind)
     for force in harness.DEVICES.values():

@@ -5,6 +5,7 @@ anew in each call, around buffers that become the file's state.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,11 +104,13 @@ class _KeysAndStates(_Keys, _States):
 
 
 @contextlib.contextmanager
-def cache_at(layers: Sequence[Any], positions: torch.Tensor, context: int) -> Iterator[Any]:
+def cache_at(
+    layers: Sequence[Any], positions: torch.Tensor, context: int, infinite: bool
+) -> Iterator[Any]:
     """The cache for one call of the model. Inside, its masks are those of these positions."""
     made = [_layer(buffers, positions, context) for buffers in layers]
     with (
-        _masks_at(positions, context),
+        _masks_at(positions, context, infinite),
         _ranges_of(positions.shape[0]),
         # Without this, transformers repeats the whole cache for each head of a group.
         mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: True),
@@ -132,7 +135,7 @@ def _layer(buffers: LayerBuffers, positions: torch.Tensor, context: int) -> Any:
 
 
 @contextlib.contextmanager
-def _masks_at(positions: torch.Tensor, context: int) -> Iterator[None]:
+def _masks_at(positions: torch.Tensor, context: int, infinite: bool) -> Iterator[None]:
     """Asks the model's own rule for a mask about the tokens' positions and those of the slots."""
 
     def visible(kv_length: int, mask_function: Any, attention_mask: Any = None, **_: Any) -> Any:
@@ -147,8 +150,8 @@ def _masks_at(positions: torch.Tensor, context: int) -> Iterator[None]:
         return torch.as_tensor(mask)
 
     def added(dtype: torch.dtype = torch.float32, **arguments: Any) -> Any:
-        mask = visible(**arguments)
-        return None if mask is None else torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)
+        mask, hidden = visible(**arguments), -math.inf if infinite else torch.finfo(dtype).min
+        return None if mask is None else torch.where(mask, 0, hidden).to(dtype)
 
     makers = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     makers["sdpa"], makers["eager"] = visible, added

@@ -12,6 +12,7 @@ import vulkan_backend
 from serialization import ExportError, InputError
 from serialization.extras.generation import METHOD, CacheRules
 from serialization.io.byte_range import StrPath
+from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.methods import Decode, Forward, Recipe
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.probing import find_recipe
@@ -33,6 +34,7 @@ def export_causal(
     max_context: int | None = None,
     forward: bool = True,
     objects: Mapping[str, Any] | None = None,
+    lora_rank: int | None = None,
     **options: Any,
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
@@ -42,10 +44,12 @@ def export_causal(
     Args:
         tokenizer: the model's transformers tokenizer, or None to store none.
         forward: also export the plain `forward(input_ids, attention_mask)`.
+        lora_rank: leave room for LoRA adapters up to this rank.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int4"`.
     """
     cached = Cached.of(model, max_context)
-    return cached.export(tokenizer, path, forward=forward, objects=objects, **options)
+    options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
+    return cached.export(tokenizer, path, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +109,11 @@ class Cached:
         *,
         forward: bool = True,
         objects: Mapping[str, Any] | None = None,
+        lora_rank: int | None = None,
         **options: Any,
     ) -> vulkan_backend.ExportReport:
+        wanted = options.get("replaceable", ())
+        options["replaceable"] = replaceable_in(self.model, wanted, lora_rank)
         methods: dict[str, Any] = {METHOD: self.decode}
         ids, along = _tokens(range(1, self.recipe.chunk + 1))
         inputs = {METHOD: {"input_ids": ids, "positions": torch.arange(ids.shape[1])}}

@@ -28,6 +28,8 @@ class Recipe:
     """Whether layers with a window keep only that, and room for a chunk."""
     needs_mask: bool = False
     """Whether the model takes the length of its cache from an attention mask."""
+    infinite_masks: bool = False
+    """Whether an added mask may hide with minus infinity. Export can then turn it into a range."""
 
     def slots(self, layer: LayerLayout, context: int) -> int:
         ring = layer.window + self.chunk - 1 if layer.window and self.rings else context
@@ -75,7 +77,9 @@ class Decode(nn.Module):
         if length is not None:
             length = torch.maximum(length[0], positions[-1] + 1)
         with (
-            cache_at(list(self.cache), positions, self.context) as cache,
+            cache_at(
+                list(self.cache), positions, self.context, self.recipe.infinite_masks
+            ) as cache,
             scaled_for(model, length),
         ):
             logits = model(**arguments, **{cache_argument(model): cache}).logits

@@ -74,6 +74,11 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
             except ExportError as error:
                 failures.append(error)
                 continue
+            if attention == "eager":
+                with contextlib.suppress(ExportError):
+                    infinite = dataclasses.replace(recipe, infinite_masks=True)
+                    _compare(Decode(model, slots, infinite), ids, calls, expected)
+                    recipe = infinite
             return dataclasses.replace(recipe, rings=_suits_rings(model, recipe, context, ids))
     raise failures[0]
 

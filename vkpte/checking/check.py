@@ -12,6 +12,7 @@ import runtime_shim
 from runtime_shim.inputs import as_array
 from serialization import DeviceError, ExportError, InputError, UnsupportedError, VkpteError
 from serialization.errors import first_line
+from serialization.extras.generation import METHOD
 from vkpte.checking.gaps import Gaps
 from vkpte.checking.references import CheckCall, CheckReference
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
@@ -70,9 +71,12 @@ class Check:
         except (DeviceError, UnsupportedError) as reason:
             return Verdict(reason=str(reason))
         tolerance = tolerances.OUTPUTS[precision]
+        if self._options.has_half_cache:
+            cached = (call.label for call in calls if call.method == METHOD)
+            gaps.tolerances = dict.fromkeys(cached, tolerances.OUTPUTS["fp16"])
         if (found := gaps.judge(tolerance, is_exact)) is None:
             return Verdict(reason=f"with {origin}, no output is finite and clear of zero")
-        judged, whole = found
+        (judged, whole), tolerance = found, max([tolerance, *gaps.tolerances.values()])
         return Verdict(True, None, device, origin, whole, tolerance, judged if rounded else None)
 
     def _round_alike(

@@ -22,6 +22,8 @@ class Gaps:
 
     def __init__(self, are_logits: bool) -> None:
         self._are_logits = are_logits
+        self.tolerances: dict[str, float] = {}
+        """For the outputs that are rounded further than the others."""
         self._outputs: dict[str, list[list[np.ndarray]]] = defaultdict(list)
 
     def add(self, label: str, got: np.ndarray, expected: np.ndarray, untouched: np.ndarray) -> None:
@@ -35,13 +37,14 @@ class Gaps:
             sides = [side - side.mean(-1, keepdims=True) for side in sides]
         self._outputs[label].append([np.ravel(side) for side in sides])
 
-    def judge(self, tolerance: float, is_exact: bool) -> tuple[float, float] | None:
+    def judge(self, usual: float, is_exact: bool) -> tuple[float, float] | None:
         """The largest gap to what was expected, and the largest to the untouched model.
 
         None if no output could show a fault. Raises ExportError if one does.
         """
         gaps = []
         for label, calls in self._outputs.items():
+            tolerance = max(usual, self.tolerances.get(label, 0))
             got, expected, untouched = map(np.concatenate, zip(*calls, strict=True))
             if not np.isfinite(expected).any() and not np.isfinite(got).any():
                 continue

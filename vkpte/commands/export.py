@@ -70,6 +70,12 @@ def export(
     check: Annotated[
         bool, typer.Option(help="Run the file against the model, and keep it only if they agree.")
     ] = True,
+    cache_precision: Annotated[
+        str | None, typer.Option(help="fp32 or fp16. Default: fp16 if the weights are quantised.")
+    ] = None,
+    lora_rank: Annotated[
+        int | None, typer.Option(min=1, help="Leave room for LoRA adapters up to this rank.")
+    ] = None,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -94,8 +100,15 @@ def export(
     }
     plain = ["--no-cache"] * (not cache)
     plain += [f"--{name.replace('_', '-')}" for name, value in shapes.items() if value is not None]
-    if plain and max_context is not None:
-        raise InputError(f"--max-context sizes a cache, and {plain[0]} exports without one")
+    # With any of these, a model that cannot have a cache is an error.
+    for_cache = {
+        "max-context": max_context,
+        "cache-precision": cache_precision,
+        "lora-rank": lora_rank,
+    }
+    needs_cache = next((f"--{name}" for name, value in for_cache.items() if value is not None), "")
+    if plain and needs_cache:
+        raise InputError(f"{needs_cache} needs a cache, and {plain[0]} exports without one")
     options: dict[str, Any] = {
         "precision": precision,
         "quantize": quantize,
@@ -103,19 +116,21 @@ def export(
         "target": target,
         "fast_math": fast_math,
         "debug_info": debug_info,
+        "cache_precision": cache_precision,
     }
     with progress(f"Loading {source}"):
         from vkpte.checking.check import Check
         from vulkan_backend.options import Options
 
         chosen = Options(**options)
-        job = None if plain else _load_cached(source, max_context, stored, target)
+        job = None if plain else _load_cached(source, max_context, stored, target, needs_cache)
         is_cached = job is not None
         job = job or _load_plain(source, shapes, target)
 
     with Staging() as staging:
         places = {"path": staging.place(output), "weights": weights and staging.place(weights)}
         options |= {**places, "shard_bytes": shard_size, "objects": stored}
+        options |= {"lora_rank": lora_rank} if lora_rank else {}
 
         def attempt(job: _Job) -> tuple["Check | None", "ExportReport"]:
             with progress(f"Exporting to {output}"):
@@ -124,7 +139,7 @@ def export(
         try:
             pending, report = attempt(job)
         except ExportError as error:
-            if not is_cached or max_context is not None:
+            if not is_cached or needs_cache:
                 raise
             _note_no_cache(source, error)
             pending, report = attempt(_load_plain(source, shapes, target))
@@ -162,7 +177,7 @@ def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdic
 
 
 def _load_cached(
-    source: str, context: int | None, stored: dict[str, bytes], target: str
+    source: str, context: int | None, stored: dict[str, bytes], target: str, needed_by: str
 ) -> _Job | None:
     """None if the source is no model that generates, or if it cannot be given a cache."""
     from vkpte.causal.checkpoint import causal_config
@@ -174,12 +189,12 @@ def _load_cached(
             job, tokenizer = _load_causal(source, context)
         elif is_seq2seq(source):
             job, tokenizer = _load_seq2seq(source, context, target)
-        elif context is None:
+        elif not needed_by:
             return None
         else:
-            raise InputError(f"--max-context needs a model that generates, and {source} is none")
+            raise InputError(f"{needed_by} needs a model that generates, and {source} is none")
     except ExportError as error:
-        if context is not None:
+        if needed_by:
             raise
         _note_no_cache(source, error)
         return None

@@ -12,7 +12,15 @@ import typer
 
 from serialization import InputError
 from serialization.extras.generation import CHAT_TEMPLATE, METHOD
-from vkpte.commands.options import Data, Device, Json, MemoryBudget, Verify
+from vkpte.commands.options import (
+    Data,
+    Device,
+    Json,
+    MemoryBudget,
+    MemoryLimit,
+    Verify,
+    parse_limit,
+)
 from vkpte.output import note, printable, progress, warnings_as_notes
 
 if TYPE_CHECKING:
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
 _TIMES = "prefill_seconds", "decode_seconds"
 
 
+@warnings_as_notes()
 def generate(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A language model from `vkpte export`.")],
@@ -69,6 +78,10 @@ def generate(
     timestamps: Annotated[
         bool, typer.Option("--timestamps", help="Say when each part of the speech comes.")
     ] = False,
+    adapter: Annotated[
+        Path | None, typer.Option(help="A PEFT adapter's folder, for a file with --lora-rank.")
+    ] = None,
+    memory_limit: MemoryLimit = "auto",
 ) -> None:
     """Generate text from a prompt, a picture or speech, or chat."""
     from runtime_shim.generation import Generator
@@ -85,9 +98,9 @@ def generate(
             raise InputError(f"{unused[0]} needs --audio")
     elif unused := _flags(raw=raw, stop=stop, chat_template_kwargs=chat_template_kwargs):
         raise InputError(f"{unused[0]} does not apply to --audio")
-    with Generator(
-        file, data=data or (), device=device, verify=verify, memory_budget=memory_budget
-    ) as generator:
+    limits = {"memory_budget": memory_budget, "memory_limit": parse_limit(memory_limit)}
+    with Generator(file, data=data or (), device=device, verify=verify, **limits) as generator:
+        generator.set_adapter(adapter)
         _check_kind(generator.program.objects, given, file)
         is_chat = not raw and CHAT_TEMPLATE in generator.program.objects
         if system is not None and not is_chat:
@@ -208,8 +221,7 @@ class _Session:
     def answer(self, text: Any) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         prompt = text if self._opening is None else [*self._opening, *turns]
-        with warnings_as_notes():
-            result = self._complete(prompt, on_text=None if self._as_json else _write)
+        result = self._complete(prompt, on_text=None if self._as_json else _write)
         self._turns = [*turns, {"role": "assistant", "content": result.text}]
         rates = _rates(result)
         # One line for each reply, so that a chat is JSON Lines.

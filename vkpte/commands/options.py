@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +22,11 @@ def parse_size(text: str) -> int:
         if size := int(float(number) * (1024 if binary else 1000) ** power):
             return size
     raise typer.BadParameter(f"{text!r} is not a positive size such as 64MiB or 2GB")
+
+
+def parse_limit(text: str) -> Any:
+    """`--memory-limit` as `load()` takes it."""
+    return text if text == "auto" else None if text == "none" else parse_size(text)
 
 
 def size_option(text: str) -> typer.models.OptionInfo:
@@ -63,5 +68,12 @@ Inputs = Annotated[
 ]
 Method = Annotated[str, typer.Option(help="The method to run.")]
 MemoryBudget = Annotated[int | None, size_option("Stream weights through this much.")]
+MemoryLimit = Annotated[
+    str,
+    typer.Option(
+        metavar="SIZE",
+        help="Of weights, state and activations together: a size, auto for what is free, or none.",
+    ),
+]
 Html = Annotated[Path | None, typer.Option(help="Also write a self-contained page to this file.")]
 ShardSize = Annotated[int | None, size_option("Split the .ptd into files of at most this size.")]

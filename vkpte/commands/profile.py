@@ -22,7 +22,7 @@ from vkpte.commands.options import (
     check_writable,
 )
 from vkpte.files.arrays import made_up, read_arguments
-from vkpte.output import note, print_json, print_table, progress, say, size_text
+from vkpte.output import note, print_json, print_table, progress, say, size_text, warnings_as_notes
 from vkpte.reports import Page, Section, write_page, write_trace
 from vkpte.reports.perfetto import rates
 from vkpte.reports.sentences import memory_lines, time_lines
@@ -31,6 +31,7 @@ from vkpte.reports.tables import module_text
 _SHOWN = 20
 
 
+@warnings_as_notes()
 def profile(
     file: Pte,
     inputs: Inputs = None,

@@ -18,10 +18,12 @@ from vkpte.commands.options import (
     Inputs,
     Json,
     MemoryBudget,
+    MemoryLimit,
     Method,
     Pte,
     Verify,
     check_writable,
+    parse_limit,
 )
 from vkpte.files.arrays import check_destination, read_arguments, write_arrays
 from vkpte.output import note, print_json, print_table, progress, say, size_text, warnings_as_notes
@@ -29,6 +31,7 @@ from vkpte.output import note, print_json, print_table, progress, say, size_text
 _PREVIEW = 5
 
 
+@warnings_as_notes()
 def run(
     file: Pte,
     inputs: Inputs = None,
@@ -66,6 +69,7 @@ def run(
     language: Annotated[
         str | None, typer.Option(help="The speech's language, for Whisper. Default: detect it.")
     ] = None,
+    memory_limit: MemoryLimit = "auto",
 ) -> None:
     """Run a .pte file on a text, a picture or a sound, or on arrays from .npy or .npz files."""
     loading: dict[str, Any] = {
@@ -73,6 +77,7 @@ def run(
         "device": device,
         "verify": verify,
         "memory_budget": memory_budget,
+        "memory_limit": parse_limit(memory_limit),
     }
     choices = {
         "top_k": top_k,
@@ -178,7 +183,7 @@ def _answer(
     from vkpte.tasks import TaskPipeline
     from vkpte.tasks.record import EMBEDDING
 
-    with warnings_as_notes(), TaskPipeline(file, **loading) as pipeline:
+    with TaskPipeline(file, **loading) as pipeline:
         if kind != pipeline.takes:
             raise InputError(
                 f"{file} is for {pipeline.task}; give --{pipeline.takes}, not --{kind}"

@@ -6,9 +6,10 @@ import runtime_shim
 from runtime_shim import tuning
 from vkpte.commands.options import Data, Device, Inputs, Json, Method, Pte
 from vkpte.files.arrays import read_arguments
-from vkpte.output import note, print_json, print_table, progress, say
+from vkpte.output import note, print_json, print_table, progress, say, warnings_as_notes
 
 
+@warnings_as_notes()
 def tune(
     file: Pte,
     inputs: Inputs = None,

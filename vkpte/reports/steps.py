@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from runtime_shim.debugging import CallTime, Footprint, Profile
 from runtime_shim.debugging.calls import CPU, Call, CallTable, HostCall
 from runtime_shim.debugging.footprint import Moment
-from serialization.vk.operator_names import BFLOAT16_BITS, PREPACK, STATE
+from serialization.vk.operator_names import DECLARATIONS
 from vkpte.debugging.results import Comparison, Row
-
-_DECLARATIONS = (STATE, BFLOAT16_BITS, PREPACK)
 
 
 @dataclass
@@ -87,7 +85,7 @@ def _working(
     measured = {(row.delegate, row.call) for row in (comparison.operators if comparison else ())}
     measured |= {(call.delegate, call.call) for call in (profile.calls if profile else ())}
     declared = {
-        (call.delegate, *call.writes) for call in table.calls if call.operator in _DECLARATIONS
+        (call.delegate, *call.writes) for call in table.calls if call.operator in DECLARATIONS
     }
     return [
         call

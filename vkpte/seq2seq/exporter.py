@@ -12,6 +12,7 @@ import vulkan_backend
 from serialization import ExportError, InputError
 from serialization.extras.generation import ENCODER, METHOD, CacheRules
 from serialization.io.byte_range import StrPath
+from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.cache import LayerLayout
 from vkpte.causal.exporter import choose_context
 from vkpte.causal.marian import as_fast
@@ -32,6 +33,7 @@ def export_seq2seq(
     *,
     max_context: int | None = None,
     objects: Mapping[str, Any] | None = None,
+    lora_rank: int | None = None,
     **options: Any,
 ) -> vulkan_backend.ExportReport:
     """Export the methods `encode` and `decode`. The model is left as it was.
@@ -39,6 +41,7 @@ def export_seq2seq(
     Args:
         processor: the model's transformers processor, or for a text model its tokenizer.
         max_context: the most tokens in a reply, and in a text that the encoder reads.
+        lora_rank: leave room for LoRA adapters up to this rank.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int8"`.
     """
     parts = (getattr(processor, name, None) for name in ("image_processor", "feature_extractor"))
@@ -47,7 +50,7 @@ def export_seq2seq(
         next(filter(None, parts), None),
     )
     pair = EncoderDecoder.of(model, as_fast(tokenizer), preprocessor, max_context)
-    return pair.export({}, {}, path, objects=objects, **options)
+    return pair.export({}, {}, path, objects=objects, lora_rank=lora_rank, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,10 +102,12 @@ class EncoderDecoder:
         *,
         dynamic_shapes: Mapping[str, Any] | None = None,
         objects: Mapping[str, Any] | None = None,
+        lora_rank: int | None = None,
         **options: Any,
     ) -> vulkan_backend.ExportReport:
         """Like `vulkan_backend.export`, with the two methods added."""
         model, context, name = self.model, self.context, self.model.main_input_name
+        options["replaceable"] = replaceable_in(model, options.get("replaceable", ()), lora_rank)
         memory = EncoderMemory(self.layouts, context if name == TEXT else self.encoded.shape[1])
         decoder = Conditioned(model, memory, self.encoded)
         methods = {

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from serialization.errors import ExportError
+from serialization.vk.operator_names import REPLACEABLE
 from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxWeight
@@ -77,7 +78,8 @@ class _Reader:
         if arg not in self.values:
             weight = self.weights[arg]
             mutable = identity(weight.tensor) in self.state_names
-            self.values[arg] = self._state(weight).value if mutable else self._constant(weight)
+            read = self._replaceable if weight.replaceable_as else self._constant
+            self.values[arg] = self._state(weight).value if mutable else read(weight)
         return self.values[arg]
 
     def _constant(self, weight: FxWeight) -> IrTensor:
@@ -87,6 +89,15 @@ class _Reader:
         if weight.name not in tensor.constant.names:
             tensor.constant.names += (weight.name,)
         return tensor
+
+    def _replaceable(self, weight: FxWeight) -> IrTensor:
+        """The result of a call, so that no pass takes it for a constant."""
+        if (key := identity(weight.tensor)) not in self.constants:
+            initial = _weight_tensor(weight)
+            args = {"self": initial, "names": list(weight.replaceable_as)}
+            self.constants[key] = initial.like()
+            self.graph.calls.append(IrCall(REPLACEABLE, args, [self.constants[key]]))
+        return self.constants[key]
 
     def _state(self, weight: FxWeight) -> IrState:
         key = identity(weight.tensor)

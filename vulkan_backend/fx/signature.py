@@ -22,6 +22,8 @@ class FxWeight:
     tensor: torch.Tensor
     tag: str | None = None
     mutable: bool = False
+    replaceable_as: tuple[str, ...] = ()
+    """The names by which a caller may replace it at run time."""
 
 
 @dataclass

@@ -15,6 +15,7 @@ from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
+from vulkan_backend.fx.replaceable import Names
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
@@ -42,8 +43,9 @@ def lower(
     state_names: Mapping[Hashable, str],
     target: Target,
     float32: Float32Values,
+    replaceable: Names | None = None,
 ) -> Lowered:
-    return _Lowering(method, state_names, target, float32).lower(program)
+    return _Lowering(method, state_names, target, float32).lower(program, replaceable or {})
 
 
 def prepared(program: ExportedProgram) -> GraphModule:
@@ -68,13 +70,16 @@ class _Lowering:
         self.partitions: list[Compiled] = []
         self.cpu_operators: list[CpuOperator] = []
 
-    def lower(self, program: ExportedProgram) -> Lowered:
+    def lower(self, program: ExportedProgram, replaceable: Names) -> Lowered:
         module = prepared(program)
         for part in nodes.graph_modules(module):
             self.target.prepare(part.graph)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = signature.weights
+        for node, weight in weights.items() if replaceable else ():
+            names = replaceable.get(identity(weight.tensor), ())
+            weights[node] = replace(weight, replaceable_as=names)
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
         constants = {node: weights[node] for node in weights if node not in mutable}
         on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
@@ -92,6 +97,12 @@ class _Lowering:
             rewrites.copy_for_host(node, rewrites.host_readers(node))
 
         host, copies = self._splice(module, weights, constants, states)
+        for node, weight in weights.items():
+            if weight.replaceable_as and copies[node].users:
+                raise ExportError(
+                    f"{weight.replaceable_as[0]!r} cannot be replaceable, because "
+                    f"{nodes.operator_name(next(iter(copies[node].users)))} reads it on the CPU"
+                )
         results = list(host.graph.output_node().args[0])
         host_signature = FxSignature(
             {copies[node]: weight for node, weight in weights.items()},

@@ -1,6 +1,7 @@
 """The IR passes, in the order in which they run. Each changes the graph in place."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.ir.graph import IrGraph, IrTensor
@@ -8,6 +9,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
+from vulkan_backend.passes.caches import caches, narrow_caches
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
@@ -69,5 +71,8 @@ def run(
     if lower_bfloat16 not in skipped:
         lower_bfloat16(graph)
     if options.precision == "fp16":
-        narrow_to_half(graph, float32)
+        wide = {state.name for state in caches(graph) if options.cache_precision == "fp32"}
+        narrow_to_half(graph, replace(float32, states=float32.states | wide))
+    elif options.has_half_cache:
+        narrow_caches(graph)
     return list(quantised.items())

@@ -18,6 +18,7 @@ import torch
 
 from serialization.operator_table import Trait, base_name, family, has_trait
 from serialization.vk.graph import CHECKS_HALVES
+from serialization.vk.operator_names import REPLACEABLE
 from vulkan_backend.frontend.half_ranges import (
     HALF_MAX,
     HALF_TINY,
@@ -34,16 +35,16 @@ def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
         # This depends only on what all methods share, so they agree on the buffer's dtype.
         initial = state.initial
         narrows = initial.numel > KEPT_ELEMENTS and state.name not in seen.states
-        if state.value.dtype == torch.float32 and narrows and _fits(initial):
+        if state.value.dtype == torch.float32 and narrows and fits_half(initial):
             initial.dtype = torch.float16
-            _narrow(state.value)
+            store_as_half(state.value)
 
     exact = _exact_values(graph, seen)
     wide: set[IrTensor] = set()
     for value in graph.users():
         if isinstance(value, IrTensor) and is_constant(value) and value.dtype == torch.float32:
             assert value.constant is not None
-            if not _fits(value):
+            if not fits_half(value):
                 wide.add(value)
             elif value in exact or not seen.weights.isdisjoint(value.constant.names):
                 continue
@@ -65,11 +66,11 @@ def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
                 if _follows_input(call)
                 else result not in exact
             ):
-                _narrow(result)
+                store_as_half(result)
     graph.remarks.append(CHECKS_HALVES)
 
 
-def _narrow(tensor: IrTensor) -> None:
+def store_as_half(tensor: IrTensor) -> None:
     tensor.dtype, tensor.interface = torch.float16, torch.float32
 
 
@@ -86,7 +87,9 @@ def _exact_values(graph: IrGraph, seen: Float32Values) -> set[IrTensor]:
     exact.update(_floats(s.update for s in graph.states if s.value.dtype == torch.float32))
     for call in reversed(graph.calls):
         operands = _floats(call.inputs())
-        if _magnifies(call):
+        if call.name == REPLACEABLE:  # Nothing is known of the values that it will hold.
+            exact.update(_floats([*operands, call.output]))
+        elif _magnifies(call):
             exact.update(operands)
         elif not exact.isdisjoint(call.outputs):
             # Every fused call is a product or a norm, and has no family.
@@ -129,6 +132,6 @@ def _out_of_range(arg: Any) -> bool:
     return abs(arg) > HALF_MAX or 0 < abs(arg) < HALF_TINY
 
 
-def _fits(tensor: IrTensor) -> bool:
+def fits_half(tensor: IrTensor) -> bool:
     assert tensor.constant is not None
     return not _out_of_range(peak(tensor.constant.load()))

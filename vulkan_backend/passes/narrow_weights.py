@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from serialization.operator_table import Trait, has_trait
+from serialization.vk.operator_names import REPLACEABLE
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Value, is_constant
 from vulkan_backend.passes.folding import fold
 from vulkan_backend.passes.linear import is_plain_product, make_linear, transpose_of, untransposed
@@ -39,7 +40,7 @@ def read_narrow_weights(graph: IrGraph) -> None:
                 call.args["weight"], call.evaluate = weight, None
         elif is_plain_product(call):
             right = call.args["mat2"]
-            if weight := _narrow(right, producers):
+            if (weight := _narrow(right, producers)) and is_constant(weight):
                 make_linear(call, transposed(weight))
             elif weight := _narrow(untransposed(right, producers), producers):
                 make_linear(call, weight)
@@ -51,5 +52,5 @@ def _narrow(value: IrTensor | None, producers: Mapping[Value, IrCall]) -> IrTens
     if cast is None or not has_trait(cast.name, Trait.CAST) or cast.output.dtype != torch.float32:
         return None
     weight: IrTensor = cast.args["self"]
-    is_narrow = is_constant(weight) and weight.dtype in (torch.bfloat16, torch.float16)
-    return weight if is_narrow else None
+    is_stored = is_constant(weight) or getattr(producers.get(weight), "name", "") == REPLACEABLE
+    return weight if is_stored and weight.dtype in (torch.bfloat16, torch.float16) else None

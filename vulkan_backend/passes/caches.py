@@ -1,0 +1,41 @@
+"""Store a decoder's keys and values as float16, whatever the precision of the rest."""
+
+import torch
+
+from serialization.operator_table import base_name
+from serialization.vk.graph import CHECKS_HALVES
+from vulkan_backend.ir.graph import IrGraph, IrState
+from vulkan_backend.passes.half import fits_half, store_as_half
+
+_ATTENTION = "attention", "cached_attention", "scaled_dot_product_attention"
+
+
+def caches(graph: IrGraph) -> list[IrState]:
+    """The float32 buffers that are written by index, and then read only by attention."""
+    producers, users = graph.producers(), graph.users()
+    found = []
+    for state in graph.states:
+        write = producers.get(state.update) if state.update else None
+        if not write or write.name != "aten.index_put.default" or users[state.value] != [write]:
+            continue
+        readers = [user for user in users[write.output] if user]
+        attends = all(
+            base_name(user.name) in _ATTENTION
+            and write.output in (user.args["key"], user.args["value"])
+            for user in readers
+        )
+        is_plain = write.args["self"] is state.value and not write.args["accumulate"]
+        if readers and attends and is_plain and state.value.dtype == torch.float32:
+            found.append(state)
+    return found
+
+
+def narrow_caches(graph: IrGraph) -> None:
+    narrowed = [state for state in caches(graph) if fits_half(state.initial)]
+    for state in narrowed:
+        assert state.update
+        state.initial.dtype = torch.float16
+        store_as_half(state.value)
+        store_as_half(state.update)
+    if narrowed:
+        graph.remarks.append(CHECKS_HALVES)
