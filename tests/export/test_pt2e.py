@@ -293,7 +293,7 @@ def test_an_out_variant_runs_as_its_functional_operator():
     kernel(range(8), values.__getitem__, None, values.__setitem__)
     assert (values[5].item(), values[6].item()) == (1.0, -127)
     values[1] = 500  # ExecuTorch's own kernel would end the process.
-    with pytest.raises(AssertionError, match="qmin"):
+    with pytest.raises(AssertionError, match="must include 0"):
         kernel(range(8), values.__getitem__, None, values.__setitem__)
 
 
