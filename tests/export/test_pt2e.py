@@ -319,7 +319,9 @@ def test_executorchs_cpu_kernels_never_end_the_process(tmp_path):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def test_the_stock_target_refuses_quantised_activations(tmp_path):
+def test_the_stock_target_refuses_quantised_activations(tmp_path, monkeypatch):
+    # As it is without ExecuTorch's quantised CPU kernels, which another test may have imported.
+    monkeypatch.setattr("vulkan_backend.compat.executorch_api.can_emit", lambda op: False)
     inputs = (torch.randn(3, 32),)
     model = converted(nn.Linear(32, 24), inputs, xnnpack())
     with pytest.raises(ExportError, match=r"quantize_per_tensor.*for the stock runtime"):
