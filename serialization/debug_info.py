@@ -16,6 +16,8 @@ from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
 from serialization.vk.graph import VkGraph
 
+CALIBRATED = "calibrated"
+"""As `quantize`, it says that the stored codes do not follow from the model's weights alone."""
 DEBUG_KEY = "vkpte/debug"
 """Where `export()` puts it. A partitioner adds one for each partition, under its SHA256."""
 

@@ -1,9 +1,10 @@
 """Export PyTorch models to ExecuTorch .pte files that run on Vulkan."""
 
 import vulkan_backend.shadowing  # noqa: F401 - must run before anything imports `serialization`.
+from vulkan_backend.calibration.samples import Calibration
 from vulkan_backend.exporter import export
 from vulkan_backend.frontend.optional_inputs import optional
 from vulkan_backend.partitioner import VulkanPartitioner
 from vulkan_backend.report import ExportReport
 
-__all__ = ["ExportReport", "VulkanPartitioner", "export", "optional"]
+__all__ = ["Calibration", "ExportReport", "VulkanPartitioner", "export", "optional"]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from serialization.debug_info import DEBUG_KEY, DebugInfo
+from serialization.debug_info import CALIBRATED, DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
 from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
 from serialization.io.atomic import check_target
@@ -21,6 +21,8 @@ from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.reader import read_pte
 from serialization.segments import Entry
 from serialization.stock.verdict import stock_verdict
+from vulkan_backend.calibration.planning import ModelPlan, plan_model
+from vulkan_backend.calibration.samples import Calibration
 from vulkan_backend.compat import executorch_api
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit.host_program import host_program
@@ -41,7 +43,7 @@ from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.target import Target
-from vulkan_backend.report import ExportReport
+from vulkan_backend.report import ExportReport, QuantisedSize
 from vulkan_backend.targets import target_for
 
 
@@ -75,6 +77,8 @@ def export(
     debug_info: bool = True,
     cache_precision: str | None = None,
     replaceable: Replaceable = (),
+    bits: float | None = None,
+    calibration: Any = None,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -88,7 +92,7 @@ def export(
         weights: a .ptd file for the weights. None keeps them in the .pte.
         shard_bytes: split `weights` into files of at most this size.
         precision: "fp32", or "fp16" for half storage behind a float32 interface.
-        quantize: "int8" or "int4" for the weights of linear layers and embeddings.
+        quantize: "int8" or "int4" for the weights of linear layers, embeddings and convolutions.
         group_size: how many int4 weights share a scale; a multiple of 8, and 32 by default.
         target: "shim" for `runtime_shim`, or "stock" for a file that ExecuTorch's C++ runtime
             runs too.
@@ -100,11 +104,16 @@ def export(
             weights are quantised, and else `precision`.
         replaceable: patterns such as "head.*" for the weights that `Program.bind` may replace, or
             a dict of those tensors by the names to give them. They are not folded or quantised.
+        bits: quantise to this many bits a weight on average, from 3.5 to 8.5, and give the most to
+            the matrices where they help most.
+        calibration: a list of inputs like `example_inputs`, on which each layer's rounding errors
+            are made to cancel; by method name with several methods. Or a `Calibration`.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
-    options = replace(options, cache_precision=cache_precision)
+    options = replace(options, cache_precision=cache_precision, bits=bits)
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
+    calibration = _calibration(calibration, model, options)
     runtime = target_for(options)
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
@@ -114,17 +123,20 @@ def export(
 
     with quiet(), torch.no_grad():
         methods = _trace(model, example_inputs, dynamic_shapes, runtime)
-        lowered, float32 = _lower(methods, runtime, replaceable)
+        plan = _plan(methods, options, calibration, replaceable)
+        planned = target_for(replace(options, plan=plan.matrices))
+        lowered, float32 = _lower(methods, planned, replaceable)
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
             skeleton = _emit(methods, lowered, data)
         signatures = (read_signature(method.program) for method in methods.values())
         metadata.weights = with_tied_names(data.names, signatures)
-        debug = _debug_info(lowered, options) if debug_info else None
+        debug = _debug_info(lowered, options, calibration is not None) if debug_info else None
         data_files = _write(path, weights, shard_bytes, skeleton, data, metadata, debug)
 
     partitions = _partitions(lowered)
+    quantised = QuantisedSize.of(pair for part in partitions for pair in part.quantised)
     return ExportReport(
         path=path,
         data_files=data_files,
@@ -137,11 +149,51 @@ def export(
         notes=(
             *training_notes({name: method.model for name, method in methods.items()}),
             *quantisation_notes(partitions, options),
+            *plan.notes,
+            *_budget_notes(quantised, bits),
             *half_notes(partitions, float32, options),
             *runtime.notes(metadata.methods),
         ),
         target=target,
+        quantised=quantised,
+        cost=plan.cost,
     )
+
+
+def _calibration(given: Any, model: Any, options: Options) -> Calibration | None:
+    """Check its form before tracing, which may take minutes."""
+    if given is None:
+        return None
+    if not options.quantize:
+        raise InputError("calibration improves quantised weights; give quantize or bits too")
+    calibration = given if isinstance(given, Calibration) else Calibration(given)
+    is_several = isinstance(model, Mapping) and calibration.model is None
+    calibration.by_method(list(model) if is_several else ["forward"])
+    return calibration
+
+
+def _plan(
+    methods: Mapping[str, _Traced],
+    options: Options,
+    calibration: Calibration | None,
+    replaceable: Replaceable,
+) -> ModelPlan:
+    if not (options.bits or calibration):
+        return ModelPlan()
+    programs = {name: method.program for name, method in methods.items()}
+    signatures = [read_signature(program) for program in programs.values()]
+    states = state_names(signatures)
+    changing = {*states, *replaceable_names(signatures, replaceable, states)}
+    with _step("calibrate the model" if calibration else "share out the bits"):
+        return plan_model(programs, changing, options.quantiser, options.bits, calibration)
+
+
+def _budget_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[str]:
+    if size and bits and round(size.bits_per_weight, 2) > bits:
+        yield (
+            f"bits={bits:g} is not met, since some weights cannot be that narrow: convolutions are "
+            "int8, and short or odd rows take more"
+        )
 
 
 def _trace(model: Any, examples: Any, dynamic_shapes: Any, target: Target) -> dict[str, _Traced]:
@@ -216,12 +268,12 @@ def _emit(
     return read_pte(ByteRange.from_bytes(executorch_api.emit(hosts)))
 
 
-def _debug_info(lowered: Mapping[str, Lowered], options: Options) -> DebugInfo:
+def _debug_info(lowered: Mapping[str, Lowered], options: Options, calibrated: bool) -> DebugInfo:
     methods = [
         describe_method(name, each.calls, [part.provenance for part in each.partitions])
         for name, each in lowered.items()
     ]
-    return DebugInfo(methods, options.quantize, options.group_size)
+    return DebugInfo(methods, CALIBRATED if calibrated else options.quantize, options.group_size)
 
 
 def _write(

@@ -12,11 +12,12 @@ from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.constant import SMALL_BYTES
 from vulkan_backend.ir.graph import IrTensor
-from vulkan_backend.options import GROUP_SIZE, Options
+from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.quantise.blocks import GROUP_STEP
 from vulkan_backend.quantise.convolutions import CONVOLUTION, QUANTISED_CONVOLUTION
 from vulkan_backend.quantise.pt2e import dequantises
+from vulkan_backend.quantise.quantiser import GROUP_SIZE
 
 _NAMED = 3
 _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")

@@ -1,17 +1,17 @@
 """The choices that shape a delegate, and how they travel from partitioner to backend."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 
 from serialization.errors import InputError
+from serialization.vk.blocks import HEADER_BITS, PLANES
 from vulkan_backend.compat.executorch_api import CompileSpec
 from vulkan_backend.quantise.blocks import GROUP_STEP
-from vulkan_backend.quantise.quantiser import Quantiser
+from vulkan_backend.quantise.quantiser import GROUP_SIZE, Planned, Quantiser
 
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")
-GROUP_SIZE = 32
 TARGETS = ("shim", "stock")
 TEXTURE_LIMITS = (2048, 2048, 2048)
 """The width, height and depth of a 3D texture that desktop GPUs and phones all allow."""
@@ -31,8 +31,14 @@ class Options:
     """In elements."""
     plan_memory: bool = True
     cache_precision: str | None = None
+    bits: float | None = None
+    """A budget for the quantised matrices, in bits a weight. It implies "int4"."""
+    plan: Mapping[str, Planned] = field(default_factory=dict, compare=False, repr=False)
+    """What `export()` has decided from the whole model. It is in no compile spec."""
 
     def __post_init__(self) -> None:
+        if self.bits is not None and self.quantize is None:
+            object.__setattr__(self, "quantize", "int4")
         if self.precision not in PRECISIONS:
             raise InputError(f"precision is {self.precision!r}; use 'fp32' or 'fp16'")
         if self.quantize not in (None, *QUANTISATIONS):
@@ -44,6 +50,8 @@ class Options:
                 raise InputError(f"the group size is {size!r}; use a multiple of {GROUP_STEP}")
         if self.target not in TARGETS:
             raise InputError(f"target is {self.target!r}; use 'shim' or 'stock'")
+        if self.bits is not None:
+            self._check_bits(self.bits)
         if self.fast_math and self.target != "stock":
             raise InputError(
                 "fast_math chooses among the C++ runtime's kernels; add target='stock'"
@@ -62,6 +70,19 @@ class Options:
                 f"buffer_limit is {self.buffer_limit!r}; give a positive number of elements"
             )
 
+    def _check_bits(self, bits: float) -> None:
+        if self.quantize != "int4":
+            raise InputError("bits chooses each matrix's width, and int8 fixes it; give only one")
+        if self.target == "stock":
+            raise InputError(
+                "bits needs block formats, which ExecuTorch's C++ runtime lacks; with "
+                "target='stock', use quantize='int4' or 'int8'"
+            )
+        header = HEADER_BITS / (self.group_size or GROUP_SIZE)
+        least, most = min(PLANES) + header, max(PLANES) + header
+        if type(bits) not in (int, float) or not least <= bits <= most:
+            raise InputError(f"bits is {bits!r}; give a number from {least:g} to {most:g}")
+
     @property
     def exact(self) -> bool:
         """Whether to spend calls on making up for the C++ runtime's small differences."""
@@ -70,7 +91,9 @@ class Options:
     @property
     def quantiser(self) -> Quantiser:
         assert self.quantize
-        return Quantiser(self.quantize, self.group_size or GROUP_SIZE)
+        return Quantiser(
+            self.quantize, self.group_size or GROUP_SIZE, self.target == "stock", self.plan
+        )
 
     @property
     def has_half_cache(self) -> bool:
@@ -79,12 +102,14 @@ class Options:
         return self.cache_precision == "fp16" if self.cache_precision else follows
 
     def to_specs(self) -> list[CompileSpec]:
-        return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]
+        return [CompileSpec(key, json.dumps(getattr(self, key)).encode()) for key in _SPECS]
 
     @classmethod
     def from_specs(cls, specs: Iterable[CompileSpec]) -> "Options":
-        known = asdict(cls())
-        return cls(**{spec.key: json.loads(spec.value) for spec in specs if spec.key in known})
+        return cls(**{spec.key: json.loads(spec.value) for spec in specs if spec.key in _SPECS})
+
+
+_SPECS = [each.name for each in fields(Options) if each.name != "plan"]
 
 
 def _is_count(value: object) -> bool:

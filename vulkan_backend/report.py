@@ -1,11 +1,42 @@
 """What an export did."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from serialization.extras.metadata import CpuOperator
 from serialization.stock.verdict import StockVerdict
+from vulkan_backend.ir.graph import IrTensor
+from vulkan_backend.quantise.blocks import Quantised
+from vulkan_backend.quantise.cost import QuantisationCost
+
+
+@dataclass(frozen=True)
+class QuantisedSize:
+    bits_per_weight: float
+    """Of the quantised weights, with their scales."""
+    weights: dict[str, int]
+    """How many weights have codes of each width, such as "int4"."""
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[IrTensor, Quantised]]) -> "QuantisedSize | None":
+        """From each weight and what it became. One that several methods read counts once."""
+        forms = {
+            (weight.constant and weight.constant.names[:1], weight.shape, form.bits): (weight, form)
+            for weight, form in pairs
+        }
+        once = sorted(forms.values(), key=lambda pair: pair[1].bits)
+        counts = Counter[str]()
+        for weight, form in once:
+            counts[f"int{form.bits}"] += weight.numel
+        size = sum(form.nbytes for _, form in once)
+        return cls(8 * size / counts.total(), dict(counts)) if once else None
+
+    def __str__(self) -> str:
+        total = sum(self.weights.values())
+        shares = ", ".join(f"{count / total:.0%} {kind}" for kind, count in self.weights.items())
+        return f"quantised: {self.bits_per_weight:.2f} bits a weight ({shares})"
 
 
 @dataclass(frozen=True)
@@ -26,6 +57,9 @@ class ExportReport:
     notes: tuple[str, ...] = ()
     """What the user may not expect of the file, such as an option that changed nothing."""
     target: str = "shim"
+    quantised: QuantisedSize | None = None
+    cost: QuantisationCost | None = None
+    """What quantisation loses. Calibration measures it, and so does the check of `vkpte export`."""
 
     def __str__(self) -> str:
         lines = [
@@ -34,6 +68,8 @@ class ExportReport:
             f", {self.weight_bytes / 2**20:.1f} MiB of weights"
         ]
         lines += [f"  weights: {path}" for path in self.data_files]
+        lines += [f"  {self.quantised}"] * bool(self.quantised)
+        lines += [f"  {line}" for line in (self.cost.lines() if self.cost else ())]
         calls = Counter((c.operator, c.method, c.layer, c.reason) for c in self.cpu_operators)
         for (operator, method, layer, reason), count in calls.items():
             place = f"layer '{layer}' of {method}" if layer else method

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from serialization import pte
 from serialization.debug_info import MethodDebug, Operation, outline, read_debug
 from serialization.model import Model, find_method
+from serialization.vk.blocks import PLANES
 from serialization.vk.graph import VkDataType, VkGraph, VkTensor
 from serialization.vk.operator_names import canonical_name
 
@@ -32,7 +33,7 @@ class Call:
     half: bool = False
     """Whether any of them is float16."""
     quantised: str | None = None
-    """Its weights' type: "int8" or "int4"."""
+    """Its weights' type, from "int3" to "int8"."""
 
 
 @dataclass
@@ -118,7 +119,11 @@ def _describe(position: int, index: int, graph: VkGraph, debug: MethodDebug) -> 
     operator = name if bare.count(".") == 1 and not bare.endswith(".int") else bare
     call = Call(position, index, operator, reads=list(reads), writes=list(writes))
     call.half = VkDataType.FLOAT16 in types
-    if _QUANTISED.search(name):
+    if name.endswith("_blocks.default"):
+        # The bits and the group size are its last two numbers.
+        numbers = [value for at in args if type(value := graph.values[at]) is int]
+        call.quantised = next((f"int{bits}" for bits in numbers[-2:-1] if bits in PLANES), None)
+    elif _QUANTISED.search(name):
         packed = any(t.datatype == VkDataType.UINT8 and t.constant_id >= 0 for t in reads.values())
         call.quantised = "int4" if packed or "4" in name else "int8"
     if position in debug.delegates:

@@ -22,7 +22,7 @@ class LiveRun:
         self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
         with program.internals() as internals:
             self.table = call_table(internals.model, method)
-            self.origin = internals.model.origin
+            self.model, self.origin = internals.model, internals.model.origin
             delegates = internals.interpreter(method).delegates
         info, signature = program.device, program.methods[method]
         self.device = f"{info.name}, {info.driver}" if info else "CPU"

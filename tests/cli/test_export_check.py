@@ -22,7 +22,7 @@ from tests.models.checkpoints import bert, save, tokenizer
 from vkpte.causal import cache
 from vkpte.checking import check
 from vkpte.sources import load_source
-from vulkan_backend.quantise import blocks
+from vulkan_backend.quantise import grids
 
 pytestmark = pytest.mark.usefixtures("folder")
 SHARDED = ["--weights", "m.ptd", "--shard-size", "16KiB"]
@@ -63,7 +63,7 @@ def traced(model, *inputs):
         ([], "aten.linear.default", 1.01, 1e-5),
         (["--precision", "fp16"], "aten.linear.default", 1.2, 5e-3),
         (["--quantize", "int8"], "aten._weight_int8pack_mm.default", 1.01, 0.02),
-        (["--quantize", "int4"], "et_vk.linear_q4gsw.default", 1.01, 0.2),
+        (["--quantize", "int4"], "linear_blocks.default", 1.01, 0.2),
     ],
 )
 def test_rounding_passes_and_a_fault_does_not(options, operator, factor, most, vkpte, monkeypatch):
@@ -78,8 +78,8 @@ def test_rounding_passes_and_a_fault_does_not(options, operator, factor, most, v
 
 
 def test_a_wrong_quantiser_is_not_its_own_judge(vkpte, monkeypatch):
-    right = blocks._scales
-    monkeypatch.setattr(blocks, "_scales", lambda *args, **kw: right(*args, **kw) / 2)
+    right = grids._short
+    monkeypatch.setattr(grids, "_short", lambda scales: right(scales / 2))
     assert_refused(vkpte, "more than rounding explains", "base.pt2", "--quantize", "int4")
 
 

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 
+from runtime_shim.debugging.footprint import TYPICAL
+from runtime_shim.planning.planner import Planner, Worklist
 from serialization import ExportError, InputError
+from serialization.vk.blocks import PLANES, BlockFormat
 from tests import harness
 from tests.comparing import assert_within
 from tests.export.checks import Model, weight_blobs
@@ -16,11 +19,13 @@ from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
+from vkpte.doctor.exercise import Exercise
 from vulkan_backend import export
+from vulkan_backend.quantise.grids import BlockGrid, ScaledGrid
 
 Q4, Q8 = "et_vk.linear_q4gsw.default", "aten._weight_int8pack_mm.default"
 OWN, TABLE = "vkpte.linear_quantized.default", "vkpte.embedding_quantized.default"
-STOCK_TABLE = "et_vk.embedding_q4gsw.default"
+BLOCKS = {"vkpte.linear_blocks.default", "vkpte.embedding_blocks.default"}
 IDS = torch.tensor([[0, 19, 7], [3, 3, 11]])
 
 
@@ -39,10 +44,10 @@ def assert_agrees(path, expected, tolerance=1e-5):
     ("kind", "group", "width", "outputs", "operators"),
     [
         ("int8", None, 61, 13, {Q8, TABLE}),
-        ("int4", None, 64, 12, {Q4, STOCK_TABLE}),
-        ("int4", 8, 64, 10, {OWN, STOCK_TABLE}),
-        ("int4", 128, 72, 12, {Q4, TABLE}),
-        ("int4", None, 72, 12, {Q4, TABLE}),
+        ("int4", None, 64, 12, BLOCKS),
+        ("int4", 8, 64, 40, BLOCKS),
+        ("int4", 128, 72, 12, BLOCKS),
+        ("int4", None, 72, 12, BLOCKS),
         ("int4", None, 61, 12, {Q8, TABLE}),
     ],
 )
@@ -64,26 +69,75 @@ def test_every_variant_takes_quantised_weights(kind, tmp_path):
             assert_within(program.run(IDS), dequantised(model, kind)(IDS), allowed)
 
 
-@pytest.mark.parametrize(("kind", "group", "levels"), [("int8", 2048, 254), ("int4", 32, 8)])
-def test_rounding_error_is_bounded(kind, group, levels):
-    """Half a step, but for int4's short side, which is a whole one. Spans several chunks."""
-    model = nn.Linear(2048, 300, dtype=torch.bfloat16).requires_grad_(False)
-    model.weight *= torch.logspace(-3, 3, 300).unsqueeze(1)
-    exact = model.weight.float().unflatten(1, (-1, group))
-    error = (dequantised(model, kind).weight.view_as(exact) - exact).abs()
-    assert (error <= 1.001 * exact.abs().amax(-1, keepdim=True) / levels).all()
+@pytest.mark.parametrize(
+    "grid",
+    [ScaledGrid(8, 2048), ScaledGrid(4, 32), *(BlockGrid(bits, 32) for bits in PLANES)],
+    ids=str,
+)
+def test_the_search_beats_the_plain_range_at_any_magnitude(grid):
+    rows = torch.randn(60, 2048, generator=torch.Generator().manual_seed(0))
+    rows *= torch.logspace(-8, 5, 60).unsqueeze(1)
+    rows[7] = 0
+    groups = rows.unflatten(1, (-1, grid.group))
+    stored = grid.store(rounded := grid.round(rows))
+    assert stored.shape == (60, grid.row_bytes(2048))
+    assert torch.equal(grid.values(stored, 2048), rounded.values())
+    assert not rounded.values()[7].any()
+    low, high = groups.aminmax(dim=2)
+    span = high - low if isinstance(grid, BlockGrid) else 2 * torch.maximum(high, -low)
+    plain = (span / grid.top).square().mean(1) / 12
+    ratios = ((rounded.values() - rows).square().mean(1) / plain).nan_to_num(0)
+    assert ratios.max() < 1.15
+    assert ratios.mean() < (0.92 if grid.bits < 6 else 1.02)
 
 
-def test_the_packed_layout(tmp_path):
+def test_the_packed_layout_for_the_stock_runtime(tmp_path):
     model = nn.Linear(16, 4, bias=False)
     scales = torch.arange(1.0, 9).view(4, 2)
     codes = torch.tensor([-8, 7, 0, 1, 2, -3, 4, -5]).repeat(4, 2)
     model.weight.data = codes * scales.repeat_interleave(8, 1)
-    export(model, (torch.ones(1, 16),), tmp_path / "m.pte", quantize="int4", group_size=8)
+    options = {"quantize": "int4", "group_size": 8, "target": "stock"}
+    export(model, (torch.ones(1, 16),), tmp_path / "m.pte", **options)
     assert {blob.read() for blob in weight_blobs(tmp_path / "m.pte").values()} == {
         bytes([0xF0, 0x98, 0x5A, 0x3C] * 8),
         np.array([1, 3, 5, 7, 2, 4, 6, 8], np.float32).tobytes(),
     }
+
+
+def test_the_layout_of_a_block_format():
+    codes = np.array([[0, 31, 16, 1, 2, 19, 4, 5, 16, 0, 0, 0, 0, 0, 0, 17]], np.uint8)
+    scales, zeros = np.float32([[1, 1.5 / 1024]]), np.float32([[0.5, 31.5]])
+    row = BlockFormat(5, 8).pack(codes, scales, zeros)
+    low, high = [0xF0, 0x10, 0x32, 0x54, 0, 0, 0, 0x10], [0b0110, 0b0001, 0b0010, 0b1000]
+    headers = np.array([40 << 10 | 1, 30 << 10 | 8 << 6 | 63], "<u2")
+    assert row.tobytes() == bytes(low + high) + headers.tobytes()
+    expected = (codes - zeros.repeat(8, 1)) * scales.repeat(8, 1)
+    np.testing.assert_array_equal(BlockFormat(5, 8).unpack(row, 16), expected)
+
+
+def test_int4_gives_a_fifth_bit_to_vocabularies_and_to_layers_that_narrow(tmp_path):
+    model = nn.Sequential(nn.Embedding(768, 64), nn.Linear(64, 128), nn.Linear(128, 64)).eval()
+    report = export(model, (IDS,), tmp_path / "m.pte", quantize="int4")
+    assert report.quantised.weights == {"int4": 128 * 64, "int5": (768 + 128) * 64}
+    assert report.quantised.bits_per_weight == 5.375
+    assert report.weight_bytes == 5.375 * 1024 * 64 / 8 + 4 * (128 + 64)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((7, 32), "codes of 7 bits"),
+        ((4, 12), "multiple of 8"),
+        ((4, 24), "divide"),
+        ((5, 32), "44"),
+    ],
+)
+def test_the_runtime_checks_a_block_format(arguments, message):
+    e = Exercise(0)
+    x, weight = e.input(e.floats(1, 64)), e.constant(np.zeros((4, 36), np.uint8))
+    e.expect(e.call("linear_blocks.default", x, weight, *arguments, None, shape=(1, 4)), None)
+    with pytest.raises(InputError, match=message):
+        e.trace(Planner(TYPICAL, 1 << 30, {}, Worklist()))
 
 
 @pytest.mark.parametrize(
@@ -149,6 +203,9 @@ def test_a_weight_that_is_not_finite(tmp_path):
     model[1].weight.data[3, 5] = torch.nan
     with pytest.raises(ExportError, match=r"'1\.weight' holds an infinity or a NaN"):
         export(model, (IDS,), tmp_path / "m.pte", quantize="int8")
+    model[1].weight.data[3, 5] = 1e12
+    with pytest.raises(ExportError, match=r"'1\.weight' holds 1e\+12.*use quantize='int8'"):
+        export(model, (IDS,), tmp_path / "m.pte", quantize="int4")
 
 
 @pytest.mark.parametrize(
@@ -157,6 +214,17 @@ def test_a_weight_that_is_not_finite(tmp_path):
         ({"quantize": "int2"}, "use 'int8' or 'int4'"),
         ({"quantize": "int8", "group_size": 32}, "needs int4"),
         ({"quantize": "int4", "group_size": 12}, "multiple of 8"),
+        ({"bits": 3}, "from 3.5 to 8.5"),
+        ({"bits": float("nan")}, "from 3.5 to 8.5"),
+        ({"bits": 5, "quantize": "int8"}, "give only one"),
+        ({"bits": 5, "target": "stock"}, "C.. runtime lacks"),
+        ({"calibration": [(IDS,)]}, "give quantize or bits"),
+        ({"bits": 5, "calibration": []}, "calibration is empty"),
+        ({"bits": 5, "calibration": IDS}, "calibration is a Tensor"),
+        ({"bits": 5, "calibration": {"decode": [(IDS,)]}}, "keyed by some of"),
+        ({"bits": 5, "calibration": [(IDS, IDS)]}, "sample 0 is not in the form"),
+        ({"bits": 5, "calibration": [IDS, IDS[:1]]}, r"int64\[1, 3\] in calibration sample 1"),
+        ({"bits": 5, "calibration": [IDS + 9]}, "fails in layer '0'"),
     ],
 )
 def test_wrong_options(options, message, tmp_path):

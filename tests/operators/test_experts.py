@@ -10,7 +10,7 @@ from tests.comparing import assert_matches, assert_within
 from tests.harness import Function, check, load
 from tests.language import decoders
 from vulkan_backend import export
-from vulkan_backend.quantise.blocks import dequantised_matrix
+from vulkan_backend.quantise.quantiser import Quantiser
 
 ROUTED = "vkpte.routed_linear.default"
 ROUTES = torch.tensor([4, 0, -1, 2, 2, 1, 3])
@@ -40,7 +40,7 @@ def test_narrow_experts_are_not_copied_and_stream_under_a_budget(kind, columns, 
     model = Function(lambda x, routes, w: FORMS["column"](x, routes, w.float()), [weight])
     report = export(model, (x, ROUTES), tmp_path / "m.pte", quantize=kind)
     assert report.weight_bytes < {"int4": 0.4, "int8": 0.6, None: 1.1}[kind] * weight.nbytes
-    held = dequantised_matrix(weight.flatten(0, 1), kind, 32) if kind else weight.float()
+    held = Quantiser(kind).dequantised(weight) if kind else weight.float()
     expected = FORMS["column"](x, ROUTES, held.view(weight.shape))
     with load(report.path) as program:
         assert_matches(program.run(x, ROUTES), expected, 2e-5)

@@ -130,9 +130,8 @@ def _export(
         buffer.data = original
     quantize = kind if kind.startswith("int") else None
     export_causal(stored, tokenizer, path, forward=False, quantize=quantize, **options)
-    return _last_logits(
-        dequantised(in_float32(stored), kind) if quantize else in_float32(stored), ids
-    )
+    twin, target = in_float32(stored), options.get("target", "shim")
+    return _last_logits(dequantised(twin, kind, target=target) if quantize else twin, ids)
 
 
 def _last_logits(model: Any, ids: list[int]) -> Any:

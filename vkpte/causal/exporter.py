@@ -13,11 +13,13 @@ from serialization import ExportError, InputError
 from serialization.extras.generation import METHOD, CacheRules
 from serialization.io.byte_range import StrPath
 from vkpte.causal.adapters import replaceable_in
+from vkpte.causal.calibration import Progress, own_text
 from vkpte.causal.methods import Decode, Forward, Recipe
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.probing import find_recipe
 from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
+from vkpte.files.calibration_data import LENGTH, text_windows
 
 CONTEXT = 2048
 # `forward` returns a whole vocabulary for each position: 300 MiB at this length, for Qwen.
@@ -35,6 +37,8 @@ def export_causal(
     forward: bool = True,
     objects: Mapping[str, Any] | None = None,
     lora_rank: int | None = None,
+    calibration: bool | str | torch.Tensor | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
@@ -45,9 +49,18 @@ def export_causal(
         tokenizer: the model's transformers tokenizer, or None to store none.
         forward: also export the plain `forward(input_ids, attention_mask)`.
         lora_rank: leave room for LoRA adapters up to this rank.
+        calibration: True to calibrate the quantised weights on a text that the model writes
+            itself. Or a text, or token ids as [windows, length].
+        progress: called with the steps done and their number, first of writing that text and then
+            of calibrating.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int4"`.
     """
     cached = Cached.of(model, max_context)
+    if calibration is not None and calibration is not False:
+        if not (options.get("quantize") or options.get("bits")):
+            raise InputError("calibration improves quantised weights; give quantize or bits too")
+        windows = cached.windows(calibration, tokenizer, progress)
+        options["calibration"] = cached.calibration(windows, forward, progress)
     options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
     return cached.export(tokenizer, path, **options)
 
@@ -100,6 +113,36 @@ class Cached:
             rewind=min(rewinds, default=None),
             plain_length=min((scaling.plain_length for scaling in scalings), default=None),
             switches=any(scaling.kind == "longrope" for scaling in scalings),
+        )
+
+    def windows(self, given: Any, tokenizer: Any, progress: Progress | None = None) -> torch.Tensor:
+        """The tokens for `export_causal`'s `calibration`, as [windows, length]."""
+        lengths = self.forward_lengths
+        length = min(LENGTH, lengths[-1])
+        if given is True:
+            return own_text(self.model, length, progress)
+        if isinstance(given, str):
+            return torch.from_numpy(text_windows(given, tokenizer, length))
+        is_ids = isinstance(given, torch.Tensor) and given.dim() == 2 and given.numel()
+        if not is_ids or given.is_floating_point() or given.shape[1] not in lengths:
+            raise InputError(
+                "calibration must be True, a text, or token ids as [windows, length] with a length "
+                f"from {lengths[0]} to {lengths[-1]}"
+            )
+        return given.long()
+
+    def calibration(
+        self, windows: torch.Tensor, forward: bool = True, progress: Progress | None = None
+    ) -> vulkan_backend.Calibration:
+        """It runs `forward`, which is traced for the purpose if the file will not have it."""
+        samples = [
+            {"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in windows.split(1)
+        ]
+        return vulkan_backend.Calibration(
+            {"forward": samples},
+            model=None if forward else Forward(self.model).eval(),
+            logits=True,
+            progress=progress,
         )
 
     def export(

@@ -13,15 +13,19 @@ from runtime_shim.inputs import as_array
 from serialization import DeviceError, ExportError, InputError, UnsupportedError, VkpteError
 from serialization.errors import first_line
 from serialization.extras.generation import METHOD
+from serialization.model import Model
 from vkpte.checking.gaps import Gaps
-from vkpte.checking.references import CheckCall, CheckReference
+from vkpte.checking.references import LOGITS, CheckCall, CheckReference
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
-from vkpte.files.weight_files import StoredWeight, open_weights
+from vkpte.debugging.metrics import is_float
+from vkpte.files.stored_matrices import stored_matrices
+from vkpte.files.weight_files import StoredWeight, weights_of
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
-from vulkan_backend.options import GROUP_SIZE, Options
+from vulkan_backend.options import Options
+from vulkan_backend.quantise.cost import LayerErrors, QuantisationCost
 
 _BUDGET = 512 * 2**20
 
@@ -36,9 +40,14 @@ class _Unchecked(Exception):
 class Check:
     """Checks a file. It runs the model before the export, so that export cannot affect that run."""
 
-    def __init__(self, reference: CheckReference, options: Options) -> None:
+    def __init__(
+        self, reference: CheckReference, options: Options, calibrated: bool = False
+    ) -> None:
         self._reference: CheckReference | None = reference
         self._options, self._skipped = options, ""
+        self._calibrated, self._layer_errors = calibrated, LayerErrors()
+        self.cost: QuantisationCost | None = None
+        """What quantisation loses on the device, once `run` has measured it."""
         try:
             _require_device()
             state = torch.get_rng_state()
@@ -56,9 +65,13 @@ class Check:
             return Verdict(reason=self._skipped)
         precision = "fp16" if self._options.fast_math else self._options.precision
         calls, origin, gaps = reference.calls, reference.origin, Gaps(reference.is_causal)
-        with open_weights(path, data) as weights:
-            budget = _budget(weights)
-            rounded, unexplained = self._round_alike(reference, weights)
+        with Model(path, data) as model:
+            weights = weights_of(model)
+            budget, is_quantised = _budget(weights), any(map(is_codes, weights))
+            is_quantised &= bool(self._options.quantize)
+            rounded, unexplained = None, "fp32"
+            if is_quantised:
+                rounded, unexplained = self._round_alike(reference, model, weights)
         precision = tolerances.coarsest([precision, reference.precision, unexplained])
         is_exact = precision == "fp32" and not reference.breaks_ties
         del reference
@@ -66,8 +79,8 @@ class Check:
         try:
             with runtime_shim.load(path, data=data, memory_budget=budget) as program:
                 device = program.device.name if program.device else "the CPU"
-                for step in zip(calls, rounded or self._untouched, self._untouched, strict=True):
-                    _add_call(gaps, program, *step)
+                steps = zip(calls, rounded or self._untouched, self._untouched, strict=True)
+                results = [_add_call(gaps, program, *step) for step in steps]
         except (DeviceError, UnsupportedError) as reason:
             return Verdict(reason=str(reason))
         tolerance = tolerances.OUTPUTS[precision]
@@ -77,25 +90,41 @@ class Check:
         if (found := gaps.judge(tolerance, is_exact)) is None:
             return Verdict(reason=f"with {origin}, no output is finite and clear of zero")
         (judged, whole), tolerance = found, max([tolerance, *gaps.tolerances.values()])
+        if is_quantised:
+            self.cost = self._cost(calls, results, origin)
         return Verdict(True, None, device, origin, whole, tolerance, judged if rounded else None)
 
+    def _cost(
+        self, calls: list[CheckCall], results: Answers, origin: str
+    ) -> QuantisationCost | None:
+        """Of a language model's logits at every position, or else of the first call."""
+        at = next((at for at, call in enumerate(calls) if call.label == LOGITS), 0)
+        pairs = [
+            (torch.from_numpy(got.astype(np.float32)), torch.from_numpy(exact.astype(np.float32)))
+            for got, exact in zip(results[at], self._untouched[at], strict=False)
+            if exact is not None and is_float(exact)
+        ]
+        return QuantisationCost.of(pairs, calls[at].label == LOGITS, self._layer_errors, origin)
+
     def _round_alike(
-        self, reference: CheckReference, weights: list[StoredWeight]
+        self, reference: CheckReference, model: Model, weights: list[StoredWeight]
     ) -> tuple[Answers | None, str]:
         """The model's answers with the file's quantised weights, and the precision left over.
 
         There are no answers if the model reads none of those weights as they are.
         """
-        if not ((kind := self._options.quantize) and any(map(is_codes, weights))):
-            return None, "fp32"
-        group_size = self._options.group_size or GROUP_SIZE
-        rounding = Rounding(reference.weights, weights, kind, group_size)
+        matrices, quantiser = stored_matrices(model), self._options.quantiser
+        kind = "int3" if any(matrix.bits < 4 for matrix in matrices) else quantiser.kind
+        rounding = Rounding(reference.weights, weights, matrices, quantiser, self._calibrated)
+        self._layer_errors = rounding.errors
         try:
             answers = _answers(reference, rounding)
         except _Unchecked:
             return None, kind
         if rounding.far_off:
-            raise ExportError(f"{kind} moves '{rounding.far_off}' by more than rounding explains")
+            raise ExportError(
+                f"quantising moves '{rounding.far_off}' by more than rounding explains"
+            )
         return answers if rounding.seen else None, "fp32" if rounding.is_complete else kind
 
 
@@ -133,13 +162,8 @@ def _require_same(first: Answers, second: Answers) -> None:
 
 
 def _budget(weights: list[StoredWeight]) -> int | None:
-    """The budget for checking a large file: twice any weight, and eight times any scales."""
-    quantised = {name for weight in weights if is_codes(weight) for name in weight.names}
-    needs = (
-        weight.size * (8 if quantised.intersection(weight.names) and not is_codes(weight) else 2)
-        for weight in weights
-    )
-    budget = max(_BUDGET, *needs, 0)
+    """The budget for checking a large file: at least twice any weight."""
+    budget = max(_BUDGET, *(2 * weight.size for weight in weights), 0)
     return budget if sum(weight.size for weight in weights) > budget else None
 
 
@@ -149,7 +173,8 @@ def _add_call(
     call: CheckCall,
     expected: list[Any],
     untouched: list[Any],
-) -> None:
+) -> list[Any]:
+    """Returns the file's outputs, of which there are none if it may refuse the call and does."""
     inputs, signature = call.inputs, program.signature(call.method)
     if not isinstance(inputs, list):
         # An input that the file lacks is not an error here. It shows in the answer, if it matters.
@@ -160,10 +185,11 @@ def _add_call(
         raise
     except VkpteError as error:
         if call.may_be_refused and isinstance(error, InputError):
-            return
+            return []
         raise ExportError(f"it does not run: {error}") from error
     if len(results) != len(expected):
         raise ExportError(f"it has {len(results)} outputs, and the model has {len(expected)}")
     for spec, *sides in zip(signature.outputs, results, expected, untouched, strict=True):
         if sides[1] is not None:
             gaps.add(call.label or f"{call.method}'s output '{spec.name}'", *sides)
+    return list(results)

@@ -18,6 +18,9 @@ from vulkan_backend.frontend.optional_inputs import is_optional
 from vulkan_backend.fx import nodes
 
 _PROMPT, _STEPS = 24, 3
+_SCORED = 128
+"""The most tokens on which the cost of quantising a language model is measured."""
+LOGITS = "forward's logits"
 _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -79,19 +82,21 @@ def _weights(model: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def for_causal(
-    model: Any, tokenizer: Any, chunk: int, lengths: range, context: int
+    model: Any, tokenizer: Any, chunk: int, lengths: range, context: int, scored: bool = False
 ) -> CheckReference:
     """A prompt and then one token through the cache, and both through `forward`.
 
     `decode` takes `chunk` tokens at a time, and `forward` takes the `lengths`.
+    If its logits are to be `scored`, it gets a longer text.
     """
-    count, vocabulary = min(_PROMPT, context), model.config.get_text_config().vocab_size
-    tokens = tokenizer(media.passage(0, count))["input_ids"][:count] if tokenizer else []
+    count = min(_SCORED if scored else _PROMPT, context, lengths[-1])
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = tokenizer(media.story())["input_ids"][:count] if tokenizer else []
     origin, ids = "a sample from its tokenizer", torch.tensor([tokens])
     if len(tokens) < 2 or max(tokens) >= vocabulary:
         random = torch.Generator().manual_seed(0)
         origin, ids = "made-up tokens", torch.randint(vocabulary, (1, count), generator=random)
-    prompt, step = torch.arange(ids.shape[1]).tensor_split([-1])
+    prompt, step = torch.arange(min(ids.shape[1], _PROMPT)).tensor_split([-1])
     feeds = [*prompt.split(chunk), step]
     labels = [*["the prefill's logits"] * (len(feeds) - 1), "the decode step's logits"]
     calls = [
@@ -99,7 +104,7 @@ def for_causal(
         for positions, label in zip(feeds, labels, strict=True)
     ]
     whole = ids[:, torch.arange(max(ids.shape[1], lengths[0])) % ids.shape[1]]
-    calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], "forward's logits"))
+    calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], LOGITS))
 
     def answers() -> list[Any]:
         logits = model(input_ids=whole, use_cache=False).logits

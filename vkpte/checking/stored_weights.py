@@ -2,17 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from serialization.dtypes import ScalarType
+from vkpte.files.stored_matrices import StoredMatrix, closest_rows
 from vkpte.files.weight_files import StoredWeight
 from vulkan_backend.compat import pytree
-from vulkan_backend.quantise.blocks import dequantised_matrix
+from vulkan_backend.ir.constant import identity
 from vulkan_backend.quantise.convolutions import with_rounded_rows
+from vulkan_backend.quantise.cost import LayerErrors
+from vulkan_backend.quantise.grids import is_rounding_of
+from vulkan_backend.quantise.quantiser import Quantiser
 
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.
@@ -20,9 +24,6 @@ _MATRICES = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "__matmul__": 1}
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d")
 _NARROW = torch.float16, torch.bfloat16
 _LOOKS = "__get__", "size", "dim", "data_ptr", "t", "transpose"
-# How far rounding can move a weight, as a share of its row's peak: half a step, or for int4 the
-# whole step by which its positive side is short.
-_STEPS = {"int8": 1 / 254, "int4": 1 / 8}
 
 
 class Layers(TorchFunctionMode):
@@ -39,33 +40,46 @@ class Layers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        if self._rounding and _CONVOLUTION.fullmatch(name) and len(args) > 1:
+        rounding = self._rounding
+        if rounding and _CONVOLUTION.fullmatch(name) and len(args) > 1:
             groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
-            weight = self._rounding.round_kernel(args[1], groups if "transpose" in name else None)
-            args = (args[0], weight if self._widen else weight.to(args[1].dtype), *args[2:])
+            if found := rounding.kernel(args[1], groups if "transpose" in name else None):
+                kernel = found[1] if self._widen else found[1].to(args[1].dtype)
+                result = self._call(name, func, (args[0], kernel, *args[2:]), kwargs)
+                return rounding.compared(found[0], result, self._call(name, func, args, kwargs))
         # The function and the operator take an embedding and its indices in opposite orders.
         at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
         if at is None or at >= len(args) or args[at].dim() != 2:
-            return _in_float32(name, func, args, kwargs) if self._widen else func(*args, **kwargs)
+            return self._call(name, func, args, kwargs)
         weight = args[at]
-        rounded = self._rounding.name_of(weight) if self._rounding else None
-        if not (rounded or (self._widen and weight.dtype != torch.float32)):
-            return func(*args, **kwargs)
-
-        def change(rows: torch.Tensor) -> torch.Tensor:
-            values = self._rounding.round(rows, rounded) if self._rounding and rounded else rows
-            return values.to(torch.float32 if self._widen else rows.dtype)
-
+        matrix = weight if name in ("linear", "embedding") else weight.t()
+        dtype = torch.float32 if self._widen else weight.dtype
         if name == "embedding":
-            rows = func(*args, **kwargs)
-            return change(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
-        if name != "linear":
-            matrix = change(weight.t()).t()
-            return func(*(arg.to(matrix.dtype) for arg in args[:at]), matrix, **kwargs)
-        step = max(1, _CHUNK_ELEMENTS // weight.shape[1])
-        result = torch.cat([func(args[0], change(rows)) for rows in weight.split(step)], -1)
+            rows = func(*args, **kwargs).to(dtype)
+            return rounding.looked_up(matrix, args[1 - at], rows) if rounding else rows
+        held = rounding.find(matrix) if rounding else None
+        if not held and dtype == weight.dtype:
+            return func(*args, **kwargs)
+        x, parts = args[at - 1].to(dtype), []
+        for rows, start in _chunks(matrix):
+            result = torch.nn.functional.linear(x, rows.to(dtype))
+            if rounding and held:
+                stored = rounding.rows(held, rows, start).to(dtype)
+                result = rounding.compared(held[0], torch.nn.functional.linear(x, stored), result)
+            parts.append(result)
+        result = torch.cat(parts, -1)
+        if name == "addmm":
+            return kwargs.get("alpha", 1) * result + kwargs.get("beta", 1) * args[0]
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
         return result if bias is None else result + bias
+
+    def _call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        return _in_float32(name, func, args, kwargs) if self._widen else func(*args, **kwargs)
+
+
+def _chunks(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, int]]:
+    step = max(1, _CHUNK_ELEMENTS // max(matrix.shape[1], 1))
+    return zip(matrix.split(step), range(0, len(matrix) + 1, step), strict=False)
 
 
 def _in_float32(name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -83,16 +97,31 @@ class Rounding:
     """Knows which weights a file holds as integers, and the values that those stand for."""
 
     def __init__(
-        self, weights: Mapping[str, Any], stored: Iterable[StoredWeight], kind: str, group_size: int
+        self,
+        weights: Mapping[str, Any],
+        stored: Sequence[StoredWeight],
+        matrices: Sequence[StoredMatrix],
+        quantiser: Quantiser,
+        calibrated: bool,
     ) -> None:
-        self._kind, self._group_size = kind, group_size
-        stored = list(stored)
+        self._matrices, self._quantiser, self._calibrated = matrices, quantiser, calibrated
         self._codes = [weight.names for weight in stored if is_codes(weight)]
-        self._uses = Counter(name for weight in stored for name in weight.names)
+        # Codes have scales beside them, unless they are in a block format.
+        alone = {matrix.keys[0] for matrix in matrices if len(matrix.keys) == 1}
+        self._spare = Counter(name for weight in stored for name in weight.names)
+        for weight in filter(is_codes, stored):
+            self._spare.subtract(weight.names * (1 if weight.key in alone else 2))
         self._quantised = {n: weights[n] for names in self._codes for n in names if n in weights}
+        self._found: dict[Hashable, tuple[str, StoredMatrix] | None] = {}
+        self._strays: set[str] = set()
+        self._moved: str | None = None
         self.seen: set[str] = set()
-        self.far_off: str | None = None
+        self.errors = LayerErrors()
+
+    @property
+    def far_off(self) -> str | None:
         """A weight that moved by more than rounding can explain."""
+        return self._moved or min(self._strays - self.seen, default=None)
 
     @property
     def is_complete(self) -> bool:
@@ -101,31 +130,79 @@ class Rounding:
         It does not if export computed a matrix from several weights, or folded one use of a weight
         before it rounded the others. The file then holds more of it than codes and scales.
         """
-        codes = Counter(name for names in self._codes for name in names)
         return all(self.seen.intersection(names) for names in self._codes) and all(
-            self._uses[name] <= 2 * codes[name] for name in self.seen
+            self._spare[name] <= 0 for name in self.seen
         )
 
-    def name_of(self, weight: torch.Tensor) -> str | None:
-        """The name of the quantised weight that this tensor is a view of, or None."""
-        names = [name for name, whole in self._quantised.items() if _is_part(weight, whole)]
+    def find(self, matrix: torch.Tensor) -> tuple[str, StoredMatrix] | None:
+        """The name of the weight that `matrix` is a view of, and its rows in the file."""
+        if (key := identity(matrix)) not in self._found and (names := self._names(matrix)):
+            own = [each for each in self._matrices if not set(names).isdisjoint(each.names)]
+            stored = closest_rows(own, matrix.shape, lambda at: matrix[at].detach().float().numpy())
+            if stored:
+                rows = next(_chunks(matrix))[0]
+                if not self._is_near(
+                    torch.from_numpy(stored.read(0, len(rows))), rows, stored.bits
+                ):
+                    # Export may have folded this view away, and stored another of the same shape.
+                    self._strays.update(names)
+                    stored = None
+            self.seen.update(names if stored else ())
+            self._found[key] = (names[0], stored) if stored else None
+        return self._found.get(key)
+
+    def rows(self, found: tuple[str, StoredMatrix], rows: torch.Tensor, start: int) -> torch.Tensor:
+        name, stored = found
+        return self._held(
+            name, torch.from_numpy(stored.read(start, start + len(rows))), rows, stored.bits
+        )
+
+    def looked_up(
+        self, table: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        """`rows` are the table's own at those indices."""
+        names, flat = self._names(table), rows.reshape(-1, rows.shape[-1])
+        if not (names and len(flat)):
+            return rows
+        if found := self.find(table):
+            values, bits = torch.from_numpy(found[1].at(indices.flatten().tolist())), found[1].bits
+        elif self._quantiser.stock:
+            # C++ has no kernel for some tables, which are then written as other calls.
+            values, bits = self._quantiser.dequantised(flat), self._quantiser.grid(*flat.shape).bits
+            self.seen.update(names)
+        else:
+            return rows
+        values = self._held(names[0], values, flat, bits).to(rows.dtype).view(rows.shape)
+        return self.compared(names[0], values, rows)
+
+    def kernel(
+        self, weight: torch.Tensor, transposed_groups: int | None
+    ) -> tuple[str, torch.Tensor] | None:
+        """A convolution's weight is rounded here, since a file's scales include its batch norm."""
+        if not (names := self._names(weight)):
+            return None
         self.seen.update(names)
-        return names[0] if names else None
 
-    def round_kernel(self, weight: torch.Tensor, transposed_groups: int | None) -> torch.Tensor:
-        """A convolution's weight, which is int8 if it is quantised at all."""
-        if (name := self.name_of(weight)) is None:
-            return weight
-        return with_rounded_rows(weight, transposed_groups, lambda r: self.round(r, name, "int8"))
+        def rounded(rows: torch.Tensor) -> torch.Tensor:
+            return self._held(names[0], Quantiser("int8").dequantised(rows), rows, 8)
 
-    def round(self, rows: torch.Tensor, name: str, kind: str | None = None) -> torch.Tensor:
-        kind = kind or self._kind
-        rounded = dequantised_matrix(rows.detach(), kind, self._group_size)
-        # The exporter's own code did this, so it is held to a bound that does not depend on it.
-        bound = 1.001 * _STEPS[kind] * rows.float().abs().amax(1, keepdim=True)
-        if not ((rounded - rows).abs() <= bound + torch.finfo(torch.float32).tiny).all():
-            self.far_off = self.far_off or name
-        return rounded
+        return names[0], with_rounded_rows(weight, transposed_groups, rounded)
+
+    def compared(self, name: str, result: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        self.errors.add(name, result, exact)
+        return result
+
+    def _names(self, view: torch.Tensor) -> list[str]:
+        return [name for name, whole in self._quantised.items() if _is_part(view, whole)]
+
+    def _held(self, name: str, values: torch.Tensor, rows: torch.Tensor, bits: int) -> torch.Tensor:
+        """The exporter made these values, so their bound must not depend on it."""
+        if not self._is_near(values, rows, bits):
+            self._moved = self._moved or name
+        return values
+
+    def _is_near(self, values: torch.Tensor, rows: torch.Tensor, bits: int) -> bool:
+        return is_rounding_of(values, rows, bits, self._calibrated)
 
 
 def is_codes(weight: StoredWeight) -> bool:

@@ -15,6 +15,7 @@ from serialization.extras.generation import TOKENIZER
 from vkpte.checking.verdict import Verdict
 from vkpte.commands.options import Inputs, Json, ShardSize
 from vkpte.files.arrays import read_inputs, split_item
+from vkpte.files.calibration_data import CalibrationData, read_calibration_data
 from vkpte.files.overwriting import check_kind, check_weights_kept, is_among
 from vkpte.files.staging import Staging
 from vkpte.files.weight_files import open_weights
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
     from vkpte.checking.check import Check
     from vkpte.checking.references import CheckReference
     from vkpte.sources import Source
-    from vulkan_backend import ExportReport
+    from vulkan_backend import Calibration, ExportReport
+    from vulkan_backend.options import Options
 
 
 class _Job(NamedTuple):
     write: Callable[..., "ExportReport"]
     reference: Callable[[], "CheckReference"]
+    calibration: Callable[[CalibrationData], "Calibration"]
 
 
 def export(
@@ -42,7 +45,8 @@ def export(
     max_length: Annotated[int | None, typer.Option(help="Allow any length up to this.")] = None,
     precision: Annotated[str, typer.Option(help="fp32, or fp16 for half storage.")] = "fp32",
     quantize: Annotated[
-        str | None, typer.Option(help="int8 or int4, for linear layers and embeddings.")
+        str | None,
+        typer.Option(help="int8 or int4, for linear layers, embeddings and convolutions."),
     ] = None,
     group_size: Annotated[
         int | None, typer.Option(help="How many int4 weights share a scale. Default: 32.")
@@ -76,6 +80,16 @@ def export(
     lora_rank: Annotated[
         int | None, typer.Option(min=1, help="Leave room for LoRA adapters up to this rank.")
     ] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Quantise to this many bits a weight, from 3.5 to 8.5.")
+    ] = None,
+    calibrate: Annotated[
+        bool,
+        typer.Option("--calibrate", help="Round better, on a text that the model writes itself."),
+    ] = False,
+    calibration_data: Annotated[
+        Path | None, typer.Option(help="Calibrate on this text, or these .npy or .npz samples.")
+    ] = None,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -85,11 +99,17 @@ def export(
     if inputs and not (positional or named):
         raise InputError(f"{inputs[0]} holds no arrays")
     object_files = _object_files(objects or [])
-    sources = _sources(source, inputs or [], object_files.values())
+    sources = _sources(
+        source, inputs or [], [*object_files.values(), *filter(None, [calibration_data])]
+    )
     _check_output(output, ".pte", sources)
     if weights:
         _check_output(weights, ".ptd", sources)
     stored = {name: _read(path) for name, path in object_files.items()}
+    calibrate |= calibration_data is not None
+    if calibrate and quantize is None and bits is None:
+        raise InputError("calibration improves quantised weights; add --quantize or --bits")
+    data = read_calibration_data(calibration_data) if calibration_data else None
 
     shapes: dict[str, Any] = {
         "inputs": named or positional or None,
@@ -117,13 +137,14 @@ def export(
         "fast_math": fast_math,
         "debug_info": debug_info,
         "cache_precision": cache_precision,
+        "bits": bits,
     }
     with progress(f"Loading {source}"):
         from vkpte.checking.check import Check
         from vulkan_backend.options import Options
 
         chosen = Options(**options)
-        job = None if plain else _load_cached(source, max_context, stored, target, needs_cache)
+        job = None if plain else _load_cached(source, max_context, stored, chosen, needs_cache)
         is_cached = job is not None
         job = job or _load_plain(source, shapes, target)
 
@@ -133,8 +154,12 @@ def export(
         options |= {"lora_rank": lora_rank} if lora_rank else {}
 
         def attempt(job: _Job) -> tuple["Check | None", "ExportReport"]:
-            with progress(f"Exporting to {output}"):
-                return Check(job.reference(), chosen) if check else None, job.write(**options)
+            samples = job.calibration(data) if calibrate else None
+            label = f"{'Calibrating, and exporting' if samples else 'Exporting'} to {output}"
+            with progress(label) as advance:
+                pending = Check(job.reference(), chosen, calibrate) if check else None
+                samples = samples and dataclasses.replace(samples, progress=advance)
+                return pending, job.write(**options, calibration=samples)
 
         try:
             pending, report = attempt(job)
@@ -155,8 +180,9 @@ def export(
                 verdict = _run_check(pending, report, output)
         staging.install(report.path, report.data_files)
 
+    cost = (pending and pending.cost) or report.cost
     data_files = tuple(map(staging.target, report.data_files))
-    report = dataclasses.replace(report, path=output, data_files=data_files)
+    report = dataclasses.replace(report, path=output, data_files=data_files, cost=cost)
     if verdict.reason:
         verdict = Verdict(reason=staging.in_users_terms(verdict.reason))
     if as_json:
@@ -177,7 +203,7 @@ def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdic
 
 
 def _load_cached(
-    source: str, context: int | None, stored: dict[str, bytes], target: str, needed_by: str
+    source: str, context: int | None, stored: dict[str, bytes], options: "Options", needed_by: str
 ) -> _Job | None:
     """None if the source is no model that generates, or if it cannot be given a cache."""
     from vkpte.causal.checkpoint import causal_config
@@ -186,9 +212,9 @@ def _load_cached(
 
     try:
         if causal_config(source) is not None:
-            job, tokenizer = _load_causal(source, context)
+            job, tokenizer = _load_causal(source, context, bool(options.quantize))
         elif is_seq2seq(source):
-            job, tokenizer = _load_seq2seq(source, context, target)
+            job, tokenizer = _load_seq2seq(source, context, options.target)
         elif not needed_by:
             return None
         else:
@@ -205,10 +231,11 @@ def _load_cached(
     return job
 
 
-def _load_causal(source: str, context: int | None) -> tuple[_Job, Any]:
+def _load_causal(source: str, context: int | None, quantised: bool) -> tuple[_Job, Any]:
     from vkpte.causal import checkpoint, exporter
     from vkpte.checking.references import for_causal
     from vkpte.pretrained import loading, trial_load, unused_weights
+    from vkpte.sources.calibration import as_windows
 
     with loading(source):
         unused = unused_weights(source, *trial_load(source))
@@ -218,8 +245,13 @@ def _load_causal(source: str, context: int | None) -> tuple[_Job, Any]:
         note(unused)
     tokenizer = checkpoint.load_tokenizer(source)
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
-    reference = partial(for_causal, model, tokenizer, *sizes)
-    return _Job(partial(cached.export, tokenizer), reference), tokenizer
+    reference = partial(for_causal, model, tokenizer, *sizes, scored=quantised)
+
+    def calibration(data: CalibrationData) -> "Calibration":
+        with progress("Reading the text" if data else "Writing a text to calibrate on") as advance:
+            return cached.calibration(cached.windows(as_windows(data), tokenizer, advance))
+
+    return _Job(partial(cached.export, tokenizer), reference, calibration), tokenizer
 
 
 def _load_seq2seq(source: str, context: int | None, target: str) -> tuple[_Job, Any]:
@@ -230,8 +262,8 @@ def _load_seq2seq(source: str, context: int | None, target: str) -> tuple[_Job, 
 
     loaded = load_source(source)
     pair = load_pair(source, loaded.model, context)
-    job = _plain_job(dataclasses.replace(loaded, model=pair.model), target, pair.export)
-    return _Job(job.write, lambda: with_decoder(job.reference(), pair)), pair.tokenizer
+    job = _plain_job(source, dataclasses.replace(loaded, model=pair.model), target, pair.export)
+    return job._replace(reference=lambda: with_decoder(job.reference(), pair)), pair.tokenizer
 
 
 def _note_no_cache(source: str, reason: ExportError) -> None:
@@ -244,18 +276,24 @@ def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
 
     # C++ takes the memory for a file's largest sizes at once, so none is dynamic unasked.
     loaded = load_source(source, **shapes, task=True, dynamic=target != "stock")
-    return _plain_job(loaded, target, vulkan_backend.export)
+    return _plain_job(source, loaded, target, vulkan_backend.export)
 
 
-def _plain_job(loaded: "Source", target: str, export: Callable[..., "ExportReport"]) -> _Job:
+def _plain_job(
+    name: str, loaded: "Source", target: str, export: Callable[..., "ExportReport"]
+) -> _Job:
     from vkpte.checking.references import for_module, for_program
+    from vkpte.sources.calibration import calibration_of
     from vkpte.tasks.record import EMBED_METHOD, FULL_METHOD
     from vulkan_backend.frontend.optional_inputs import is_optional
 
     for line in loaded.notes:
         note(line)
     if (inputs := loaded.inputs) is None:
-        return _Job(partial(export, loaded.model, None), partial(for_program, loaded.model))
+        samples = partial(calibration_of, name, loaded)
+        return _Job(
+            partial(export, loaded.model, None), partial(for_program, loaded.model), samples
+        )
     methods = {"forward": inputs}
     required = {name: each for name, each in inputs.items() if not is_optional(each)}
     if target == "stock" and len(required) < len(inputs):
@@ -278,7 +316,10 @@ def _plain_job(loaded: "Source", target: str, export: Callable[..., "ExportRepor
             **options,
         )
 
-    return _Job(partial(_with_fallback, write, loaded), partial(for_module, loaded, methods))
+    samples = partial(calibration_of, name, loaded)
+    return _Job(
+        partial(_with_fallback, write, loaded), partial(for_module, loaded, methods), samples
+    )
 
 
 def _with_fallback(

@@ -13,23 +13,25 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from runtime_shim.debugging.calls import Call
+from runtime_shim.debugging.live_run import LiveRun
 from runtime_shim.debugging.probe import Stop
 from runtime_shim.inputs import as_array
 from serialization import InputError
-from serialization.debug_info import Operation
+from serialization.debug_info import CALIBRATED, Operation
 from vkpte.debugging.alignment import align, piece_of, without_prefix, wrapper_prefix
 from vkpte.debugging.evaluation import Evaluation, Rewrite
 from vkpte.debugging.reference import Pass, Subject
+from vkpte.files.stored_matrices import closest_rows, stored_matrices
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit import provenance
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.interface import describe
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import read_signature
-from vulkan_backend.options import GROUP_SIZE
 from vulkan_backend.partition.lowering import prepared
-from vulkan_backend.quantise.blocks import dequantised_matrix
 from vulkan_backend.quantise.convolutions import with_rounded_rows
+from vulkan_backend.quantise.grids import is_rounding_of
+from vulkan_backend.quantise.quantiser import GROUP_SIZE, Quantiser
 
 aten = torch.ops.aten
 
@@ -101,6 +103,9 @@ class EagerReference:
                 if place in by_place:
                     self._nodes[delegate, index] = by_place[place]
         self._is_quantised = any("dequantize" in nodes.operator_name(node) for node in calls)
+        self._matrices = []
+        if isinstance(subject, LiveRun) and table.quantize:
+            self._matrices = stored_matrices(subject.model)
         if not table.operations and table.calls:
             self.notes.append(
                 "the file has no debug information, so only its outputs were compared; export it "
@@ -138,7 +143,7 @@ class EagerReference:
         rewrites: dict[Node, Rewrite] = {}
         for call in self.table.calls if as_stored else ():
             if node := self._layer(call):
-                rewrites[node] = partial(self._quantise, *_WEIGHTS[node.target])
+                rewrites[node] = partial(self._quantise, call, *_WEIGHTS[node.target])
         evaluation = Evaluation(self._module, self._given, rewrites)
         return _EagerPass(evaluation, self._nodes, self._outputs)
 
@@ -173,17 +178,41 @@ class EagerReference:
             s for node in pending[:1] if node.target not in _WEIGHTS for s in node.all_input_nodes
         ]
         layers = {node for node in pending if node.target in _WEIGHTS}
-        return layers.pop() if len(layers) == 1 else None
+        layer = layers.pop() if len(layers) == 1 else None
+        return layer if self._can_round(call) or self._matrices else None
 
-    def _quantise(self, at: int, transposed: bool, args: list[Any]) -> None:
-        if args[at].dim() > 2:  # A convolution's, which is always int8.
-            rounding = partial(dequantised_matrix, kind="int8", group_size=GROUP_SIZE)
-            stored = with_rounded_rows(args[at].detach(), args[8] if args[6] else None, rounding)
-            args[at] = stored.to(args[at].dtype)
-            return
-        weight, kind = args[at].t() if transposed else args[at], str(self.table.quantize)
-        stored = dequantised_matrix(weight.detach(), kind, self.table.group_size or GROUP_SIZE)
-        args[at] = (stored.t() if transposed else stored).to(weight.dtype)
+    def _can_round(self, call: Call) -> bool:
+        """Whether export's rounding can be repeated here, which shows the least change of a weight.
+
+        Calibration cannot be, and the scales of int4 outside a block format depend on the release.
+        """
+        is_plain = call.quantised == "int8" or "_blocks" in call.operator
+        return "convolution" in call.operator or (is_plain and self.table.quantize != CALIBRATED)
+
+    def _quantise(self, call: Call, at: int, transposed: bool, args: list[Any]) -> None:
+        weight = args[at].detach()
+        if weight.dim() > 2:  # A convolution's, which is always int8.
+            groups = args[8] if args[6] else None
+            stored = with_rounded_rows(weight, groups, Quantiser("int8").dequantised)
+        else:
+            rounding = self._rounded if self._can_round(call) else self._from_file
+            stored = rounding(call, weight.t()).t() if transposed else rounding(call, weight)
+        args[at] = stored.to(weight.dtype)
+
+    def _rounded(self, call: Call, matrix: torch.Tensor) -> torch.Tensor:
+        if "_blocks" not in call.operator:
+            return Quantiser("int8").dequantised(matrix)
+        bits = int(str(call.quantised).removeprefix("int"))
+        return Quantiser("int4", self.table.group_size or GROUP_SIZE).dequantised(matrix, bits)
+
+    def _from_file(self, _: Call, matrix: torch.Tensor) -> torch.Tensor:
+        """A matrix that the file's is no rounding of stays as it is, so that its layer diverges."""
+        stored = closest_rows(self._matrices, matrix.shape, lambda at: matrix[at].float().numpy())
+        if stored is None:
+            return matrix
+        values = torch.from_numpy(stored.read(0, stored.rows))
+        calibrated = self.table.quantize == CALIBRATED
+        return values if is_rounding_of(values, matrix, stored.bits, calibrated) else matrix
 
 
 def _renamed(item: Any, prefix: str) -> Any:

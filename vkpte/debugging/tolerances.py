@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
-OWN = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "int4": 0.5}
+OWN = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+OWN |= {"int8": 0.2, "int6": 0.3, "int5": 0.4, "int4": 0.5, "int3": 0.7}
 """The tolerance for one operator, from the finest precision to the coarsest."""
 
-OUTPUTS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.15, "int8": 0.3, "int4": 0.9}
+OUTPUTS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.15}
+OUTPUTS |= {"int8": 0.3, "int6": 0.5, "int5": 0.7, "int4": 0.9, "int3": 0.9}
 """The tolerance for the outputs of a whole method."""
 
 OUTPUT_FLOOR = 1e-6

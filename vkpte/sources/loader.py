@@ -111,7 +111,7 @@ def load_source(
             )
         examples = make_examples(name, model, preprocessors, batch or 1, length, *bounds)
     else:
-        examples = Examples([_name_inputs(model, inputs)], "the given inputs")
+        examples = Examples([name_inputs(model, inputs)], "the given inputs")
         if task:
             found = _task_beside_inputs(name, model)
     notes += examples.notes
@@ -163,7 +163,7 @@ def _load_program(path: Path) -> Any:
         raise FormatError(f"{path}: not a program from torch.export.save: {cause}") from error
 
 
-def _name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> Tensors:
+def name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> Tensors:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not isinstance(inputs, Mapping):
@@ -173,10 +173,10 @@ def _name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> Tenso
     for name in inputs:
         if name not in names:
             raise InputError(f"the model has no input '{name}'; it takes {', '.join(names)}")
-    return {name: _tensor(name, np.asarray(inputs[name])) for name in names if name in inputs}
+    return {name: as_input(name, np.asarray(inputs[name])) for name in names if name in inputs}
 
 
-def _tensor(name: str, array: np.ndarray) -> torch.Tensor:
+def as_input(name: str, array: np.ndarray) -> torch.Tensor:
     if array.dtype.kind not in "biufc":
         raise InputError(f"the input '{name}' has dtype {array.dtype.name}; give numbers")
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))

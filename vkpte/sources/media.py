@@ -14,6 +14,11 @@ _SENTENCES = (
     "Storms can close the crossing for days, so most families keep a full cellar.",
     "In spring, visitors come to count the birds that nest on the northern cliffs.",
 )
+_ENDING = (
+    "Last winter the council voted to build a bridge, though nobody knows who will pay for it.",
+    "The older fishermen fear that cars will ruin the place, while the young want work in town.",
+    "For now the engineers are still measuring the depth of the channel.",
+)
 
 
 def question(row: int) -> str:
@@ -25,6 +30,11 @@ def passage(row: int, words: int) -> str:
     shortest = min(len(sentence.split()) for sentence in _SENTENCES)
     count = words // shortest + 1
     return " ".join(_SENTENCES[(row + at) % len(_SENTENCES)] for at in range(count))
+
+
+def story() -> str:
+    """About 140 tokens in which no sentence comes twice."""
+    return " ".join(_SENTENCES + _ENDING)
 
 
 def picture(row: int, height: int, width: int) -> np.ndarray:

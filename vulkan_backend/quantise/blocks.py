@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
 from serialization.errors import ExportError
+from serialization.vk.blocks import RUN
 from vulkan_backend.ir.constant import CHUNK_ELEMENTS, Constant
 from vulkan_backend.ir.graph import IrTensor, derived
+from vulkan_backend.quantise.grids import Grid, ScaledGrid, pack_nibbles
 from vulkan_backend.quantise.threads import one_thread
 
-GROUP_STEP = 8
+GROUP_STEP = RUN
 """Eight 4-bit codes fill a word, and the kernels read one scale for each word."""
 
 
@@ -21,41 +22,77 @@ class Quantised:
 
     codes: IrTensor
     """int8 [N, K], or uint8 [N, K / 2] holding code + 8, with the even k in the low nibble."""
-    scales: IrTensor
-    """float32 [K / group, N], or [N] for int8 with one group."""
+    scales: IrTensor | None
+    """float32 [K / group, N], or [N] for int8 with one group. None in a block format."""
     group: int
+    block_bits: int = 0
+    """If set, `codes` is uint8 [N, the bytes of a row] in that block format, scales and all."""
 
     @property
     def is_packed(self) -> bool:
         return self.codes.dtype == torch.uint8
 
+    @property
+    def bits(self) -> int:
+        return self.block_bits or (4 if self.is_packed else 8)
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + (self.scales.nbytes if self.scales else 0)
+
 
 def quantise(weight: IrTensor, kind: str, group_size: int) -> Quantised:
-    """Round to the nearest code. Rows that no group size divides get int8 even for "int4"."""
-    assert weight.constant is not None
+    """As signed codes and float32 scales. `group_size` is for "int4", and must divide a row."""
     depth = weight.shape[1]
-    packed = kind == "int4" and depth % GROUP_STEP == 0
-    sizes = range(min(group_size, depth), 0, -GROUP_STEP)
-    group = next(size for size in sizes if depth % size == 0) if packed else depth
-    scales_of = partial(_scales, group=group, packed=packed, name=", ".join(weight.constant.names))
+    grid = ScaledGrid(4, group_size) if kind == "int4" else ScaledGrid(8, depth)
+    return as_quantised(rounded_rows(weight, grid), grid, depth)
+
+
+def rounded_rows(weight: IrTensor, grid: Grid) -> IrTensor:
+    """The grid's stored rows, with each weight at its nearest code."""
+    assert weight.constant is not None
+    names = weight.constant.names
+
+    def stored(rows: torch.Tensor) -> torch.Tensor:
+        return grid.store(grid.round(quantisable(rows, grid, ", ".join(names))))
+
+    return by_rows(stored, weight, dtype=torch.uint8, columns=grid.row_bytes(weight.shape[1]))
+
+
+def quantisable(rows: torch.Tensor, grid: Grid, name: str) -> torch.Tensor:
+    """The rows as dense float32, if the grid can hold them."""
+    rows = rows.float().contiguous()
+    peak = torch.stack(rows.aminmax()).abs().max()
+    if not peak.isfinite():
+        raise ExportError(f"weight '{name}' holds an infinity or a NaN, which cannot be quantised")
+    if peak > grid.largest:
+        raise ExportError(
+            f"weight '{name}' holds {peak:.3g}, and {grid.bits}-bit blocks reach "
+            f"{grid.largest:.3g}; use quantize='int8'"
+        )
+    return rows
+
+
+def as_quantised(stored: IrTensor, grid: Grid, depth: int) -> Quantised:
+    """Scaled rows become two constants. Reading the codes leaves the scales ready to be read."""
+    if not isinstance(grid, ScaledGrid):
+        return Quantised(stored, None, grid.group, grid.bits)
+    assert stored.constant is not None
+    source, count, ready = stored.constant, stored.shape[0], list[torch.Tensor]()
+    shape = (count,) if grid.bits == 8 else (depth // grid.group, count)
 
     def codes_of(rows: torch.Tensor) -> torch.Tensor:
-        rows = rows.float().contiguous()
-        scales = scales_of(rows).unsqueeze(-1)
-        ratios = rows.unflatten(1, (-1, group)) / torch.where(scales == 0, 1, scales)
-        limit = 8 if packed else 128
-        return ratios.round_().clamp_(-limit, limit - 1).flatten(1).to(torch.int8)
+        codes, scales = grid.parts(rows, depth)
+        ready[:] = [scales]
+        return codes
 
-    scales = by_rows(scales_of, weight, dtype=torch.float32, columns=depth // group)
-    return assemble(codes_of, [weight], scales, group, packed)
+    def scales_of() -> torch.Tensor:
+        return (ready.pop() if ready else grid.parts(source.load(), depth)[1]).t().reshape(shape)
 
-
-def dequantised_matrix(weight: torch.Tensor, kind: str, group_size: int) -> torch.Tensor:
-    """The numbers that a file holds for this weight, in float32."""
-    source = IrTensor(weight.dtype, tuple(weight.shape), constant=Constant.of(weight))
-    stored = quantise(source, kind, group_size)
-    assert stored.codes.constant and stored.scales.constant
-    return expand(stored.codes.constant.load(), stored.scales.constant.load())
+    dtype = torch.int8 if grid.bits == 8 else torch.uint8
+    codes = derived(codes_of, stored, dtype=dtype, shape=(count, depth * grid.bits // 8))
+    scales = Constant(scales_of, (), source.names, source.tag, source.depth + 1)
+    return Quantised(codes, IrTensor(torch.float32, shape, constant=scales), grid.group)
 
 
 def assemble(
@@ -96,29 +133,5 @@ def by_rows(
     return derived(compute, *sources, dtype=dtype, shape=(count, columns))
 
 
-def _scales(rows: torch.Tensor, group: int, packed: bool, name: str) -> torch.Tensor:
-    groups = rows.float().contiguous().unflatten(1, (-1, group))
-    low, high = groups.amin(-1), groups.amax(-1)
-    extreme = torch.where(-low > high, low, high)
-    if not extreme.isfinite().all():
-        raise ExportError(f"weight '{name}' holds an infinity or a NaN, which cannot be quantised")
-    # Four bits hold -8 to 7. The scale takes a sign, so that the extreme value maps to -8.
-    return extreme / -8 if packed else extreme.abs() / 127
-
-
 def _pack(codes: torch.Tensor) -> torch.Tensor:
-    raised = (codes + 8).to(torch.uint8)
-    return raised[:, 0::2] | raised[:, 1::2] << 4
-
-
-def nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """Unpack 4-bit codes into a byte each, which still holds the code plus 8."""
-    return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
-
-
-def expand(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """The matrix that the elements of a `Quantised` stand for."""
-    if codes.dtype == torch.uint8:
-        codes = nibbles(codes).to(torch.int8) - 8
-    by_row = scales.reshape(-1, len(codes)).t().unsqueeze(-1)
-    return (codes.unflatten(1, (by_row.shape[1], -1)) * by_row).flatten(1)
+    return pack_nibbles((codes + 8).to(torch.uint8))

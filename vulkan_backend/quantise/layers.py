@@ -6,9 +6,14 @@ from typing import Any
 import torch
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
-from serialization.vk.operator_names import ROUTED_LINEAR
+from serialization.vk.operator_names import (
+    EMBEDDING_BLOCKS,
+    LINEAR_BLOCKS,
+    ROUTED_BLOCKS,
+    ROUTED_LINEAR,
+)
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, derived, is_constant
-from vulkan_backend.quantise.blocks import Quantised, quantise
+from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.quantise.quantiser import Quantiser
 
 _LINEAR, _EMBEDDING = "aten.linear.default", "aten.embedding.default"
@@ -16,14 +21,13 @@ _LAYERS = _LINEAR, _EMBEDDING, ROUTED_LINEAR
 
 
 def quantise_weights(
-    graph: IrGraph, quantiser: Quantiser | str, *rest: Any
+    graph: IrGraph, quantiser: Quantiser, kept: Collection[IrTensor]
 ) -> dict[IrTensor, Quantised]:
     """Quantise each weight that only layers read. Any other would have to be stored twice."""
-    if isinstance(quantiser, str):
-        quantiser = Quantiser(quantiser, rest[0])
-    kept: Collection[IrTensor] = rest[-1]
     chosen = {
-        weight: quantise(weight, quantiser.kind, quantiser.group_size)
+        weight: quantiser.quantise(
+            weight, max(user.args.get("experts", 1) for user in users if user)
+        )
         for weight, users in graph.users().items()
         if isinstance(weight, IrTensor)
         and is_constant(weight)
@@ -57,7 +61,9 @@ def use_quantised(graph: IrGraph, replacements: Mapping[IrTensor, Quantised]) ->
     rewritten = {}
     for call in layers:
         weight = replacements[call.args["weight"]]
-        if call.name == _LINEAR:
+        if weight.block_bits:
+            rewritten[call] = [_in_blocks(call, weight)]
+        elif call.name == _LINEAR:
             rewritten[call] = _linear(call, weight)
         elif call.name == ROUTED_LINEAR:
             call.args |= {"weight": weight.codes, "scales": weight.scales}
@@ -67,10 +73,20 @@ def use_quantised(graph: IrGraph, replacements: Mapping[IrTensor, Quantised]) ->
     graph.calls = [new for call in graph.calls for new in rewritten.get(call, [call])]
 
 
+def _in_blocks(call: IrCall, weight: Quantised) -> IrCall:
+    name, order = {
+        _LINEAR: (LINEAR_BLOCKS, "input weight bits group_size bias"),
+        _EMBEDDING: (EMBEDDING_BLOCKS, "weight bits group_size indices"),
+        ROUTED_LINEAR: (ROUTED_BLOCKS, "input weight routes experts bits group_size"),
+    }[call.name]
+    args = call.args | {"weight": weight.codes, "bits": weight.bits, "group_size": weight.group}
+    return IrCall(name, {key: args[key] for key in order.split()}, call.outputs, call.origins)
+
+
 def _linear(call: IrCall, weight: Quantised) -> list[IrCall]:
     bias, outputs = call.args["bias"], weight.codes.shape[0]
     args = {"input": call.args["input"], "weight": weight.codes, "scales": weight.scales}
-    if len(weight.scales.shape) == 1:
+    if weight.scales and len(weight.scales.shape) == 1:
         product = call.output if bias is None else call.output.like()
         calls = [IrCall("aten._weight_int8pack_mm.default", args, [product], call.origins)]
         if bias is not None:
@@ -97,6 +113,7 @@ def _embedding(call: IrCall, weight: Quantised, is_tied: bool) -> IrCall:
     # The stock embedding needs transposed scales, so it cannot share them with a linear layer.
     if is_tied or not weight.is_packed or call.output.shape[-1] % INT4_EMBEDDING_STEP:
         return IrCall("vkpte.embedding_quantized.default", args, call.outputs, call.origins)
+    assert weight.scales
     scales = derived(torch.t, weight.scales, dtype=torch.float32, shape=weight.scales.shape[::-1])
     args |= {"scales": scales, "is_linear_weight": True}
     return IrCall("et_vk.embedding_q4gsw.default", args, call.outputs, call.origins)

@@ -1,9 +1,87 @@
 """Chooses each matrix's grid, and makes the constants that hold it."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from vulkan_backend.ir.constant import Constant, chunks
+from vulkan_backend.ir.graph import IrTensor
+from vulkan_backend.quantise.blocks import GROUP_STEP, Quantised, as_quantised, rounded_rows
+from vulkan_backend.quantise.grids import BlockGrid, Grid, ScaledGrid
+
+GROUP_SIZE = 32
+_VOCABULARY = 12
+"""A matrix with this many rows for each column is a vocabulary's table, or its output layer."""
+
+
+class Planned(NamedTuple):
+    """What a look at the whole model has decided for one matrix."""
+
+    grid: Grid
+    stored: torch.Tensor | None = None
+    """Its calibrated rows. Without them, each weight goes to its nearest code."""
 
 
 @dataclass(frozen=True)
 class Quantiser:
     kind: str
-    group_size: int
+    group_size: int = GROUP_SIZE
+    stock: bool = False
+    """Whether to keep to the forms that ExecuTorch's C++ runtime has."""
+    plan: Mapping[str, Planned] = field(default_factory=dict)
+    """By `matrix_key`."""
+
+    def grid(self, rows: int, depth: int, bits: int | None = None) -> Grid:
+        """Rows that no group size divides get int8 even for "int4"."""
+        if self.kind == "int8" or depth % GROUP_STEP:
+            return ScaledGrid(8, depth)
+        sizes = range(min(self.group_size, depth), 0, -GROUP_STEP)
+        group = next(size for size in sizes if depth % size == 0)
+        if self.stock:
+            return ScaledGrid(4, group)
+        return BlockGrid(bits or (5 if likely_sensitivity(rows, depth) >= 2 else 4), group)
+
+    def quantise(self, weight: IrTensor, experts: int = 1) -> Quantised:
+        """`weight` is the matrices of its `experts`, one below the other."""
+        grid, rows = self._stored(weight, experts)
+        return as_quantised(rows, grid, weight.shape[1])
+
+    def dequantised(self, weight: torch.Tensor, bits: int | None = None) -> torch.Tensor:
+        """The float32 numbers that a file holds for [rows, depth] or [experts, rows, depth]."""
+        matrix = weight.flatten(0, -2)
+        source = IrTensor(matrix.dtype, tuple(matrix.shape), constant=Constant.of(matrix))
+        grid, rows = self._stored(source, len(matrix) // weight.shape[-2], bits)
+        assert rows.constant is not None
+        return grid.values(rows.constant.load(), matrix.shape[1]).reshape(weight.shape)
+
+    def _stored(
+        self, weight: IrTensor, experts: int, bits: int | None = None
+    ) -> tuple[Grid, IrTensor]:
+        source, (rows, depth) = weight.constant, weight.shape
+        assert source is not None
+        planned = self.plan.get(matrix_key(source.load())) if self.plan else None
+        grid, stored = planned or Planned(self.grid(rows // experts, depth, bits))
+        if stored is None:
+            return grid, rounded_rows(weight, grid)
+        constant = Constant.of(stored, source.names, source.tag)
+        return grid, IrTensor(torch.uint8, tuple(stored.shape), constant=constant)
+
+
+def likely_sensitivity(rows: int, depth: int) -> float:
+    """How much an error in one weight costs, by its matrix's shape alone; 1 for most.
+
+    A vocabulary's weights decide the logits directly. A layer that narrows, as a transformer's
+    value and down projections do, adds up more errors in each of fewer results.
+    """
+    return 3 if rows >= _VOCABULARY * depth else min(max(depth / rows, 1), 4)
+
+
+def matrix_key(matrix: torch.Tensor) -> str:
+    """Equal for equal values, under whatever name, layout or float type a method reads them."""
+    digest = hashlib.sha256(str(tuple(matrix.shape)).encode())
+    for chunk in chunks(matrix):
+        digest.update(chunk.float().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir.graph import IrTensor, derived, is_constant
-from vulkan_backend.quantise.blocks import expand, nibbles
+from vulkan_backend.quantise.grids import expand, nibbles
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, working
