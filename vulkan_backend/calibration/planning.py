@@ -72,7 +72,8 @@ def plan_model(
             grids = budget.spend(bits, listed, quantiser, sensitivities)
         plan.matrices = {key: Planned(grid) for key, grid in grids.items()}
         if runs:
-            _calibrate(plan, matrices, runs, quantiser, logits, advance)
+            tables = {key for replay in replays.values() for key in replay.tables}
+            _calibrate(plan, matrices, tables, runs, quantiser, logits, advance)
     advance(total - done)
     return plan
 
@@ -126,12 +127,12 @@ def _sensitivities(
 def _calibrate(
     plan: ModelPlan,
     matrices: Mapping[str, WeightMatrix],
+    tables: set[str],
     runs: _Runs,
     quantiser: Quantiser,
     logits: bool,
     advance: Callable[[], None],
 ) -> None:
-    tables = {key for replay, _ in runs for key in replay.tables}
     rounder = _Rounder(plan.matrices, tables, advance)
     (first, samples), *others = runs
     holds_out = len(samples) >= _ENOUGH_TO_HOLD_ONE_OUT

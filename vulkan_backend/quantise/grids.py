@@ -14,9 +14,22 @@ from torch import Tensor
 
 from serialization.vk.blocks import DROPPED_BITS, LEAST_SCALE, MOST_SCALE, ZERO_STEPS, BlockFormat
 
-# Candidates, as the steps by which a group may overhang its grid, and by which it lies off centre.
-_QUICK = (0.0, 0.7), (-0.25, 0.25)
-_THOROUGH = (-0.6, 0.0, 0.6, 1.2, 1.8), (-0.35, 0.0, 0.35)
+# Candidates by the bits in a code: the steps by which a group may overhang its grid, and those by
+# which it lies off centre. For wide codes, a header's scales and zeros are several steps apart.
+_QUICK = {
+    3: ((0.3, 0.9), (-0.2, 0.2)),
+    4: ((0.0, 0.7), (-0.25, 0.25)),
+    5: ((-0.9, 0.4), (-0.25, 0.25)),
+    6: ((-4.5, -2.0, 0.5), (0.0,)),
+    8: ((-18.0, -9.0, 0.0), (0.0,)),
+}
+_THOROUGH = {
+    3: ((-0.3, 0.1, 0.5, 0.9, 1.4), (-0.3, 0.0, 0.3)),
+    4: ((-0.6, 0.0, 0.6, 1.2, 1.8), (-0.3, 0.0, 0.3)),
+    5: ((-2.0, -0.8, 0.4, 1.6), (-0.5, 0.0, 0.5)),
+    6: ((-4.5, -2.0, 0.5, 3.0), (-0.5, 0.5)),
+    8: ((-18.0, -9.0, 0.0), (-2.0, 2.0)),
+}
 
 
 class Rounded(NamedTuple):
@@ -100,14 +113,15 @@ class BlockGrid(Grid):
 
     def _candidates(self, groups: Tensor, shares: Tensor | None) -> Iterator[Tensor]:
         low, high = groups.amin(0).clamp_(max=0), groups.amax(0).clamp_(min=0)
-        overhangs, offsets = _QUICK if shares is None else _THOROUGH
+        overhangs, offsets = (_QUICK if shares is None else _THOROUGH)[self.bits]
         step = 2**self.bits / ZERO_STEPS
         for overhang in overhangs:
             scale = _short((high - low) / (self.top + overhang))
             steps, centred = groups / scale, (self.top - (high + low) / scale) / 2
             for offset in offsets:
+                first_zero = ((centred + offset) / step).round_() * step
                 # With these codes, the best zero is the mean of what each code leaves over.
-                left = (steps + (centred + offset)).round_().clamp_(0, self.top).sub_(steps)
+                left = (steps + first_zero).round_().clamp_(0, self.top).sub_(steps)
                 zero = (_mean(left, shares) / step).round_().clamp_(0, ZERO_STEPS - 1) * step
                 error = _mean(left.sub_(zero).square_(), shares).sqrt_() * scale
                 yield torch.stack([error, scale, zero])
