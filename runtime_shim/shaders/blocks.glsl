@@ -59,7 +59,7 @@ Columns value_in(Packed packed, int k) {
     return values;
 }
 
-// The scale or the header of value k's group.
+// The word with the scale of value k. In a block format, it has the headers of a pair of groups.
 Words load_header(Place place, int k) {
     if (GROUP == 0) return Words(0u);
     int group = int(uint(k) / uint(GROUP));

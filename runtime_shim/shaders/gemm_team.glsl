@@ -143,8 +143,12 @@ void add_steps(ivec4 batch, Steps steps, int panel, int member) {
     [[unroll]] for (int r = 0; r < TILE; r++) own_rows[r] = row_at[r] + own.y + first_shared;
     if (TAP_RANK > 0) {
         for (; i < last; i += apart) add_step(locate(i, TAP_AXES, TAP_RANK + 1).xyz);
-    } else {
-        for (ivec3 at = ivec3(0); at.x < end; at += apart * step) add_step(at);
+    } else if (end > 0) {
+        ivec3 at = ivec3(0);
+        do {
+            add_step(at);
+            at += apart * step;
+        } while (at.x < end);
     }
     if (!TAIL) return;
     int left = run - tail_start;

@@ -10,19 +10,40 @@ Columns input_at(Cursor cursor, int k) {
     return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
 }
 
+// A step of one row by a block format, with the zero applied to the sum of `a`. The codes in each
+// byte of a word have a sum of their own, so that they need no shift.
+void accumulate_codes(ivec3 at, Place place) {
+    Cursor inputs = a_cursor(row_at[0].y + at.y);
+    Scaling scaling = scaling_in(load_header(place, at.x), at.x);
+    Columns by_byte[4] = {Columns(0.0), Columns(0.0), Columns(0.0), Columns(0.0)};
+    float sum_of_a = 0.0;
+    [[unroll]] for (int k = 0; k < STEP; k++) {
+        Words bytes = code_bytes(load_packed(place, at.x, at.z, k), k | at.x & 31 & -STEP);
+        int byte = k >> 1 & 3;
+        float x = a_value(inputs, k);
+        by_byte[byte] = fma(Columns(x), Columns(bytes & 255u << byte * 8), by_byte[byte]);
+        sum_of_a += x;
+    }
+    Columns total = by_byte[3];
+    [[unroll]] for (int byte = 2; byte >= 0; byte--) total = total * (1.0 / 256.0) + by_byte[byte];
+    sums[0] = fma(total - scaling.zero * sum_of_a, scaling.scale, sums[0]);
+}
+
 // Add `length` products from value `k` of a tap. `at` is (k, offset in a, word of b).
 void accumulate(ivec3 at, Place place, int length, int k_in_word) {
+    if (TILE == 1 && BITS > 0) {
+        accumulate_codes(at, place);
+        return;
+    }
     Cursor inputs[TILE];
     [[unroll]] for (int r = 0; r < TILE; r++) inputs[r] = a_cursor(row_at[r].y + at.y);
     Scaling scaling = scaling_in(load_header(place, at.x), at.x);
-    Columns partial = Columns(0.0), sum_of_a = Columns(0.0);
-    if (BITS > 0) k_in_word = at.x & 31 & -STEP;
+    Columns partial = Columns(0.0);
     [[unroll]] for (int k = 0; k < length; k++) {
         Packed packed = load_packed(place, at.x, at.z, k);
-        int within = BITS > 0 ? k | k_in_word : k + k_in_word;
+        int within = BITS > 0 ? k | at.x & 31 & -STEP : k + k_in_word;
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
             partial = fma(input_at(inputs[0], k), value_in(packed, within), partial);
-            sum_of_a += input_at(inputs[0], k);
             continue;
         }
         Columns weights = weight_in(packed, within, scaling);
@@ -30,7 +51,6 @@ void accumulate(ivec3 at, Place place, int length, int k_in_word) {
             sums[r] = fma(input_at(inputs[r], k), weights, sums[r]);
         }
     }
-    if (BITS > 0) partial -= scaling.zero * sum_of_a;
     if (TILE == 1) sums[0] = fma(partial, scaling.scale, sums[0]);
 }
 
