@@ -46,7 +46,9 @@ def test_quantised_logits(kind, tmp_path):
     ids = torch.tensor([tokenizer.encode(" ".join(PROMPTS))])
     count = ids.shape[1]
     expected = dequantised(model, kind)(ids).logits
-    export_causal(model, tokenizer, tmp_path / "m.pte", forward=False, quantize=kind)
+    export_causal(
+        model, tokenizer, tmp_path / "m.pte", forward=False, quantize=kind, cache_precision="fp32"
+    )
     with Generator(tmp_path / "m.pte") as generator:
         for start, end in [(0, count - 1), (count - 1, count)]:
             got = generator.program.run(

@@ -76,7 +76,7 @@ def test_int4_smollm2(data, oracle, tmp_path):
     model, tokenizer = checkpoint.load_model(SMOLLM2), checkpoint.load_tokenizer(SMOLLM2)
     ids = torch.tensor([tokenizer.encode("The history of the Roman Empire begins with a myth")])
     with torch.no_grad():
-        logits = dequantised(model, "int4")(ids).logits
+        logits = dequantised(model, "int4", target="stock")(ids).logits
     options = {"max_context": 64, "quantize": "int4", "weights": data and tmp_path / data}
     report = export_causal(model, tokenizer, tmp_path / "m.pte", target="stock", **options)
     assert_close(oracle, report, [(ids, torch.ones_like(ids))], logits)

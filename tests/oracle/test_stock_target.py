@@ -254,7 +254,7 @@ def test_quantised_layers(kind, lengths, run, tmp_path):
     model.head.weight = model.tied.weight
     calls = [(torch.randint(11, (1, n)),) for n in lengths]
     dynamic = [{1: Dim.DYNAMIC(max=12)}] if len(calls) > 1 else None
-    like = dequantised(model, kind)
+    like = dequantised(model, kind, target="stock")
     check(run, tmp_path, model, *calls, dynamic=dynamic, like=like, quantize=kind, tolerance=1e-4)
 
 
@@ -267,7 +267,7 @@ def test_an_int8_layer_too_wide_for_a_texture(run, tmp_path):
 
 def test_a_language_model_with_integer_masks_and_a_cache(run, tmp_path):
     model, padded = tiny.model(num_hidden_layers=1), padded_tokens(1, 12, 99)
-    like, ids = dequantised(model, "int4"), torch.randint(99, (1, 9))
+    like, ids = dequantised(model, "int4", target="stock"), torch.randint(99, (1, 9))
     options = {"max_context": 16, "quantize": "int4", "target": "stock"}
     report = export_causal(model, None, tmp_path / "m.pte", **options)
     assert report.stock.runs and not report.cpu_operators

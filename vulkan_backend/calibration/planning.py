@@ -44,7 +44,7 @@ def plan_model(
     bits: float | None,
     calibration: Calibration | None,
 ) -> ModelPlan:
-    """`programs` are the decomposed methods. The weights in `changing`, by identity, stay floats."""
+    """`programs` are the decomposed methods. `changing` identifies weights that stay floats."""
     plan, replays = (
         ModelPlan(),
         {name: Replay(program, changing) for name, program in programs.items()},
