@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from runtime_shim.kernels.matrix import panel_words
 from runtime_shim.kernels.splitting import Operands
 from runtime_shim.planning.chain import Chain, in_registers, tensors_of
 from runtime_shim.planning.planner import Planner
@@ -81,6 +82,10 @@ def _sibling_arguments(pieces: Sequence[Operands], product: "Product") -> dict[s
         arguments[f"scale_stride{suffix}"] = (
             piece["scales"].strides[-1] if piece and "scales" in piece else 0
         )
+        arguments[f"panel_words{suffix}"] = panel_words(piece["b"]) if piece and "b" in piece else 0
+        arguments[f"BITS{suffix}"] = (
+            product.siblings[number] if number and piece else product
+        ).bits
         if number:
             panels = round_up(panels, product.variant.panels) if piece else panels
             arguments[f"first_panel{number}"] = panels if piece else INT_MAX
@@ -161,7 +166,6 @@ def launch_whole(
             units=units,
             rows=rows,
             tiles=tiles,
-            panel_words=PANEL * b.shape[-1] // per_word,
             first_step=first,
             last_step=min(first + budget, total),
             taps=tap_count if final else 0,
@@ -182,7 +186,6 @@ def launch_whole(
             TILE=variant.tile,
             DEPTHWISE=form.depthwise,
             GROUP=product.group,
-            BITS=product.bits,
             SIBLINGS=bool(product.siblings),
             **constants,
         )

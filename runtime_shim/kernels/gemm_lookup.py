@@ -1,6 +1,6 @@
 """Rows of a quantised table, decoded from the panels that a tied product reads; see the shader."""
 
-from runtime_shim.kernels.matrix import Matrix
+from runtime_shim.kernels.matrix import Matrix, panel_words
 from runtime_shim.kernels.splitting import Cut, split
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import INT_MAX, Tensor, iota
@@ -33,7 +33,7 @@ def look_up(planner: Planner, result: Tensor, table: Matrix, index: Tensor) -> N
                 first_row=rows.offset,
                 rows=rows.count,
                 run=width,
-                panel_words=PANEL * data.shape[1] // data.storage.encoding.per_word,
+                panel_words=panel_words(data),
                 scale_stride=table.scales.strides[1] if table.scales else 0,
                 GROUP=table.group,
                 BITS=table.bits,

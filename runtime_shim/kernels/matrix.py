@@ -44,6 +44,10 @@ class Matrix:
         return self.data.shape[-1] == math.prod(taps) * round_up(run, per_word)
 
 
+def panel_words(data: Tensor) -> int:
+    return PANEL * data.shape[-1] // data.storage.encoding.per_word
+
+
 def stored_weight(x: Tensor) -> Weight | None:
     """The weight, if `x` is all of one, in the file's order."""
     weight = x.storage

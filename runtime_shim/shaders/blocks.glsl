@@ -5,12 +5,15 @@
 // headers follow one another in each column of `b`, which is bound as PACKED_I4.
 //
 // The including shader defines the types Columns and Words, with one float or word for each of WIDTH
-// columns, and two loads, in which `ahead` is a constant: load_b(at, ahead) and load_scales(at).
+// columns; two loads, load_b(at, ahead) and load_scales(at), where `ahead` is a constant; and own_bits,
+// which differs from BITS in a sibling with codes of another width.
 // Loading and decoding are apart, so that a kernel can do other work while it waits for memory.
 
-const int LOW = BITS == 3 ? 2 : 4, HIGH = BITS > LOW ? BITS - LOW : 0;  // the planes' widths
-int high_start = (run * LOW + 31 >> 5) * PANEL;
-int header_start = high_start + (run * HIGH + 31 >> 5) * PANEL;
+// The widths of the planes, and where the second one and the headers begin.
+#define LOW (BITS > 0 && own_bits == 3 ? 2 : 4)
+#define HIGH (BITS > 0 ? own_bits - LOW : 0)
+int high_start() { return (run * LOW + 31 >> 5) * PANEL; }
+int header_start() { return high_start() + (run * HIGH + 31 >> 5) * PANEL; }
 
 // Where the thread's columns begin, in b and in the scales.
 struct Place {
@@ -30,7 +33,7 @@ Packed load_packed(Place place, int k, int word, int ahead) {
                           : load_b(word, (ahead >> word_shift(b_encoding)) * PANEL);
     packed.high = Words(0u);
     if (HIGH > 0) {
-        packed.high = load_b(place.b + high_start + (k * HIGH >> 5) * PANEL, (ahead * HIGH >> 5) * PANEL);
+        packed.high = load_b(place.b + high_start() + (k * HIGH >> 5) * PANEL, (ahead * HIGH >> 5) * PANEL);
     }
     return packed;
 }
@@ -64,7 +67,7 @@ Words load_header(Place place, int k) {
     if (GROUP == 0) return Words(0u);
     int group = int(uint(k) / uint(GROUP));
     if (BITS == 0) return load_scales(place.scales + group * PANEL);
-    return load_b(place.b + header_start + (group >> 1) * PANEL, 0);
+    return load_b(place.b + header_start() + (group >> 1) * PANEL, 0);
 }
 
 struct Scaling {
@@ -76,7 +79,7 @@ Scaling scaling_in(Words header, int k) {
     if (BITS == 0) return Scaling(uintBitsToFloat(header), Columns(0.0));
     int at = (int(uint(k) / uint(GROUP)) & 1) * 16;
     Words scale = ((header >> at + 6 & 1023u) << 19) + (127u - 40u << 23);
-    return Scaling(uintBitsToFloat(scale), Columns(header >> at & 63u) * (float(1 << BITS) / 64.0));
+    return Scaling(uintBitsToFloat(scale), Columns(header >> at & 63u) * (float(1 << own_bits) / 64.0));
 }
 
 Columns weight_in(Packed packed, int k, Scaling scaling) {

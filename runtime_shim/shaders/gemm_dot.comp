@@ -27,7 +27,7 @@ void load_step(ivec3 at, int length) {
 }
 
 // The products take signed bytes, so this is taken from each unsigned code.
-const int MIDDLE = BITS > 0 ? 1 << BITS - 1 : 8;
+#define MIDDLE (BITS > 0 ? 1 << own_bits - 1 : 8)
 
 // The thread's four codes of each column.
 uvec4 signed_bytes() {

@@ -31,6 +31,6 @@ void main() {
     int scales = OWN(5, 10, 14);
     scales_address = cursor_at(address_of(scales), operands[scales].x);
     ivec4 batch = locate(unit / tiles / panels, 0, BATCH_RANK);
-    sum_tile(batch, tile, panel, 0);
+    FOR_BITS(sum_tile(batch, tile, panel, 0));
     store_tile(batch, panel * PANEL + int(gl_SubgroupInvocationID), 8);
 }

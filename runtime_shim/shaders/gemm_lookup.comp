@@ -17,7 +17,7 @@ STATUS(4)
 // The decoder works on vectors, and the compiler drops the column that nothing reads.
 #define Columns vec2
 #define Words uvec2
-const int WIDTH = 2, PANEL = 16;
+const int WIDTH = 2, PANEL = 16, own_bits = BITS;
 Words load_b(int at, int ahead) { return Words(b_word(at + ahead << word_shift(b_encoding))); }
 Words load_scales(int at) { return Words(scales_word(at)); }
 #include "blocks.glsl"

@@ -28,8 +28,8 @@
     int part_steps; int part_batches; \
     int adds_residual; int skips_chain; int bias_stride; int column_stride; float low; float high; \
     int scale_stride; int row_stride; \
-    int first_panel1; int columns1; int scale_stride1; int call1; \
-    int first_panel2; int columns2; int scale_stride2; int call2;
+    int first_panel1; int panel_words1; int columns1; int scale_stride1; int call1; \
+    int first_panel2; int panel_words2; int columns2; int scale_stride2; int call2;
 #define CHAIN_LINKS 4
 #include "common.glsl"
 #include "math.glsl"
@@ -44,6 +44,8 @@ layout(constant_id = 14) const bool DEPTHWISE = false;
 layout(constant_id = 15) const int GROUP = 0;  // values of k to a scale, if b is quantised
 layout(constant_id = 16) const bool SIBLINGS = false;
 layout(constant_id = 24) const int BITS = 0;  // of a code, if b is in a block format
+layout(constant_id = 25) const int BITS1 = 0;
+layout(constant_id = 26) const int BITS2 = 0;
 
 OUTPUT(0, result)
 INPUT(1, a)
@@ -68,6 +70,7 @@ const int ROW_AXES = BATCH_RANK, TAP_AXES = BATCH_RANK + ROW_RANK;
 
 // Which of the siblings this thread works on, and that one's arguments.
 int sibling = 0, own_columns = columns, own_scale_stride = scale_stride, own_row_stride = 1;
+int own_bits = BITS;
 #define OWN(first, second, third) (sibling == 0 ? (first) : sibling == 1 ? (second) : (third))
 
 // Turns a panel's number among all into its number in its own product.
@@ -76,6 +79,7 @@ int choose_sibling(int panel) {
     sibling = int(panel >= first_panel1) + int(panel >= first_panel2);
     own_columns = OWN(columns, columns1, columns2);
     own_scale_stride = OWN(scale_stride, scale_stride1, scale_stride2);
+    own_bits = OWN(BITS, BITS1, BITS2);
     own_row_stride = OWN(row_stride, columns1, columns2);
     current_call = OWN(launch.w, call1, call2);
     return panel - OWN(0, first_panel1, first_panel2);
@@ -83,9 +87,15 @@ int choose_sibling(int panel) {
 
 // Gives each sibling its own copy of the code, so that no load in it has to choose a buffer.
 #define FOR_SIBLING(call)                                                                        \
-    if (sibling == 0) sibling = 0, call;                                                         \
-    else if (sibling == 1) sibling = 1, call;                                                    \
-    else sibling = 2, call
+    if (sibling == 0) sibling = 0, own_bits = BITS, call;                                        \
+    else if (sibling == 1) sibling = 1, own_bits = BITS1, call;                                  \
+    else sibling = 2, own_bits = BITS2, call
+
+// The same, but only for siblings whose codes differ in width.
+#define FOR_BITS(call)                                                                           \
+    if (BITS == BITS1 && BITS == BITS2 || own_bits == BITS) own_bits = BITS, call;               \
+    else if (BITS1 == BITS2 || own_bits == BITS1) own_bits = BITS1, call;                        \
+    else own_bits = BITS2, call
 
 // The steps of one part of the sum. The last part also has the tail of each tap.
 struct Steps {
@@ -106,7 +116,7 @@ float own_bias(ivec4 batch, int n) {
 // The first word of a panel, from the start of its b's binding.
 int panel_start(ivec4 batch, int panel) {
     int base = OWN(b_base(), b1_base(), b2_base());
-    return ((base + batch.z) >> word_shift(b_encoding)) + panel * panel_words;
+    return ((base + batch.z) >> word_shift(b_encoding)) + panel * OWN(panel_words, panel_words1, panel_words2);
 }
 
 // Where column n's first scale is, from the first element of its scales.

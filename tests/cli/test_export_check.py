@@ -123,7 +123,7 @@ def test_given_inputs_are_the_sample_and_the_model_is_freed_first(vkpte, monkeyp
 
 
 def test_a_language_model_is_checked_through_its_cache(vkpte, monkeypatch):
-    options = ["--quantize", "int4"]
+    options = ["--quantize", "int4", "--cache-precision", "fp32"]
     config = transformers.LlamaConfig(**DECODER, initializer_range=0.2)
     save("hf", transformers.LlamaForCausalLM(config).bfloat16(), tokenizer())
     verdict = vkpte("export", "hf", "-o", "m.pte", "--json", *options).json["check"]

@@ -33,7 +33,7 @@ def run(build, *arguments, **forced):
         trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
         with plan_of(trace, resources) as plan:
             outputs = plan.run(exercise.inputs, str)
-    (variant,) = [product.variant for product in trace.products.values()] or [BASELINE]
+    (variant,) = {product.variant for product in trace.products.values()} or [BASELINE]
     assert not exercise.fault(outputs, variant.rounding_error), arguments
     return variant, [dispatch.kernel.shader for dispatch in trace.dispatches], limits
 
@@ -59,6 +59,20 @@ def test_each_variant_decodes_block_formats(name, count):
         arguments = *sizes, weights, np.float32, group
         variant, _, limits = run(products.linear, *arguments, variant=name, rounding=True)
         assert (variant.name == name) == (wanted.feature in (None, *limits.features))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("lanes-row", 1),
+        ("row-subgroups", 1),
+        ("shared", 33),
+        *(pytest.param(name, 5, marks=pytest.mark.slow) for name in VARIANTS if name != "winograd"),
+    ],
+)
+def test_siblings_of_three_widths_share_a_dispatch(name, rows):
+    _, shaders, _ = run(products.sibling_linears, rows, 96, (4, 3, 6), variant=name, rounding=True)
+    assert len(shaders) == 1
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", *products.BLOCK_TYPES])

@@ -37,10 +37,9 @@ def _linears() -> list[Task]:
                 name = f"linear, {count}x{depth} {np.dtype(dtype)} by {weights}"
                 arguments = count, 139, depth, weights, dtype
                 tasks.append(Task("products", name, products.linear, arguments, weights))
-    for weights, bits in products.BLOCK_TYPES.items():
-        # The formats differ only in their planes, so every variant runs one that has two.
-        topic = "blocks" if bits == 5 else ""
-        for count, depth in ((133, 160), (1, 1056)) if bits in (4, 5) else ((1, 1056),):
+    # Every variant runs a format with two planes. The checks of siblings have the other widths.
+    for weights, topic in ("4-bit blocks", ""), ("5-bit blocks", "blocks"):
+        for count, depth in (133, 160), (1, 1056):
             name = f"linear, {count}x{depth} by {weights}"
             tasks.append(
                 Task("products", name, products.linear, (count, 139, depth, weights), topic)
@@ -112,6 +111,8 @@ CHECKS = [
     Task("products", "long sums", products.linear, (37, 21, 1056, "float32")),
     Task("products", "three linears of one row", products.sibling_linears, (1, 96)),
     Task("products", "three linears", products.sibling_linears, (37, 96)),
+    Task("products", "three widths of one row", products.sibling_linears, (1, 96, (3, 6, 8))),
+    Task("products", "three linears in blocks", products.sibling_linears, (37, 96, (4, 5, 5))),
     Task("products", "experts", products.routed_linear, (5, 37, 160, 3)),
     Task("products", "experts in blocks", products.routed_blocks, (5, 37, 160, 3)),
     Task("products", "batched, with an epilogue", products.batched_product, (3, 37, 21, 45), "bmm"),

@@ -1,6 +1,6 @@
 """Exercises for the matrix-product kernels: linear layers of each weight type, and convolutions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -28,11 +28,11 @@ def linear(
     _layer(e, e.input(e.floats(rows, depth, dtype=dtype)), columns, weights, group)
 
 
-def sibling_linears(e: Exercise, rows: int, depth: int) -> None:
+def sibling_linears(e: Exercise, rows: int, depth: int, bits: Sequence[int] = (0, 0, 0)) -> None:
     """Like a query, a key and a value, which share a dispatch."""
     x = e.input(e.floats(rows, depth))
-    for columns in (80, 16, 48):
-        _layer(e, x, columns, "float32")
+    for columns, width in zip((80, 16, 48), bits, strict=True):
+        _layer(e, x, columns, f"{width}-bit blocks" if width else "float32")
 
 
 def _layer(e: Exercise, x: Term, columns: int, weights: str, group: int = _GROUP) -> None:

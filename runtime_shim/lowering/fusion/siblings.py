@@ -33,7 +33,7 @@ def _family(product: Product) -> Hashable:
         name in operands and operands[name].storage.encoding for name in ("result", "b", "scales")
     ]
     settings = product.form, product.variant, product.bounds, product.checks_halves
-    return operands["a"], product.group, product.bits, *settings, *encodings
+    return operands["a"], product.group, bool(product.bits), *settings, *encodings
 
 
 def _joined(launches: LaunchList, first: object, product: Product) -> Product | None:
