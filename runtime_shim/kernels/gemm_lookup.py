@@ -32,7 +32,6 @@ def look_up(planner: Planner, result: Tensor, table: Matrix, index: Tensor) -> N
                 count=own.count,
                 first_row=rows.offset,
                 rows=rows.count,
-                run=width,
                 panel_words=panel_words(data),
                 scale_stride=table.scales.strides[1] if table.scales else 0,
                 GROUP=table.group,

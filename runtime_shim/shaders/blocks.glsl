@@ -1,42 +1,52 @@
 // The decoder of weights, for every kernel that reads them in panels.
 //
 // A weight is a float, an integer code times a scale from `scales`, or with BITS, a block format's
-// scale * (code - zero). serialization/vk/blocks.py gives that format's layout. Its planes and its
-// headers follow one another in each column of `b`, which is bound as PACKED_I4.
+// scale * (code - zero). serialization/vk/blocks.py gives that format's layout. A column of `b` is
+// then a row's records, and is bound as PACKED_I4.
 //
-// The including shader defines the types Columns and Words, with one float or word for each of WIDTH
-// columns; two loads, load_b(at, ahead) and load_scales(at), where `ahead` is a constant; and own_bits,
-// which differs from BITS in a sibling with codes of another width.
+// The including shader defines
+//   the types Columns and Words, with a float or a word for each of WIDTH columns;
+//   load_b(at, ahead), where `ahead` is a constant, and load_scales(at);
+//   own_bits, which differs from BITS in a sibling with codes of another width.
 // Loading and decoding are apart, so that a kernel can do other work while it waits for memory.
 
-// The widths of the planes, and where the second one and the headers begin.
+// The widths of the planes, and the words that each takes in a record.
 #define LOW (BITS > 0 && own_bits == 3 ? 2 : 4)
 #define HIGH (BITS > 0 ? own_bits - LOW : 0)
-int high_start() { return (run * LOW + 31 >> 5) * PANEL; }
-int header_start() { return high_start() + (run * HIGH + 31 >> 5) * PANEL; }
+const int RECORD = BITS > 0 ? 2 * GROUP : 1;  // values of k
+int plane_words(int width) { return RECORD * width + 31 >> 5; }
 
 // Where the thread's columns begin, in b and in the scales.
 struct Place {
     int b, scales;
 };
 
+int record_of(Place place, int k) {
+    return place.b + int(uint(k) / uint(RECORD)) * ((1 + plane_words(HIGH) + plane_words(LOW)) * PANEL);
+}
+
+int in_record(int k) { return int(uint(k) % uint(RECORD)); }
+
 // The words that hold a value of each column.
 struct Packed {
     Words low, high;
 };
 
-// Those of value `k + ahead`, where `word` is that of value k in a column of one plane. In a block
-// format, k is a multiple of eight, and adding `ahead` to it carries no bit.
+// Those of value `k + ahead`, where `word` is that of value k outside a block format. In one, k is a
+// multiple of eight, and adding `ahead` to its place in the record carries no bit.
 Packed load_packed(Place place, int k, int word, int ahead) {
+    if (BITS == 0) return Packed(load_b(word, (ahead >> word_shift(b_encoding)) * PANEL), Words(0u));
+    int record = record_of(place, k), first = in_record(k);
     Packed packed;
-    packed.low = LOW == 2 ? load_b(place.b + (k >> 4) * PANEL, (ahead >> 4) * PANEL)
-                          : load_b(word, (ahead >> word_shift(b_encoding)) * PANEL);
+    packed.low = load_b(record + (first * LOW >> 5) * PANEL, (1 + plane_words(HIGH) + (ahead * LOW >> 5)) * PANEL);
     packed.high = Words(0u);
-    if (HIGH > 0) {
-        packed.high = load_b(place.b + high_start() + (k * HIGH >> 5) * PANEL, (ahead * HIGH >> 5) * PANEL);
-    }
+    if (HIGH > 0) packed.high = load_b(record + (first * HIGH >> 5) * PANEL, (1 + (ahead * HIGH >> 5)) * PANEL);
     return packed;
 }
+
+// What the functions below need to know of the k at which a step begins. It is a constant where
+// steps are whole words of each plane.
+int phase_of(int k, int step) { return BITS > 0 ? in_record(k) & 31 & -step : 0; }
 
 // A plane's bits of value k and of the next three of the same parity, as bytes shifted up by `up`.
 Words plane_bytes(Words words, int width, int k, int up) {
@@ -54,7 +64,7 @@ Words code_bytes(Packed packed, int k) {
 // GPUs convert a byte of a word in one instruction.
 Columns byte_of(Words bytes, int k) { return Columns(bytes >> (k >> 1 & 3) * 8 & 255u); }
 
-// Value k before its zero and scale. Only the low five bits of k matter.
+// Value k before its zero and scale. This k is counted from the step's phase.
 Columns value_in(Packed packed, int k) {
     if (BITS > 0) return byte_of(code_bytes(packed, k), k);
     Columns values;
@@ -65,9 +75,8 @@ Columns value_in(Packed packed, int k) {
 // The word with the scale of value k. In a block format, it has the headers of a pair of groups.
 Words load_header(Place place, int k) {
     if (GROUP == 0) return Words(0u);
-    int group = int(uint(k) / uint(GROUP));
-    if (BITS == 0) return load_scales(place.scales + group * PANEL);
-    return load_b(place.b + header_start() + (group >> 1) * PANEL, 0);
+    if (BITS > 0) return load_b(record_of(place, k), 0);
+    return load_scales(place.scales + int(uint(k) / uint(GROUP)) * PANEL);
 }
 
 struct Scaling {

@@ -32,7 +32,7 @@ void load_step(ivec3 at, int length) {
 // The thread's four codes of each column.
 uvec4 signed_bytes() {
     if (b_encoding != PACKED_I4) return loaded_b.low;
-    int k = loaded_k + (B_K & -8), at = (B_K & 4) * 4;
+    int k = phase_of(loaded_k, STEP) + (B_K & -8), at = (B_K & 4) * 4;
     uvec4 even = code_bytes(loaded_b, k) >> at, odd = code_bytes(loaded_b, k + 1) >> at;
     uvec4 bytes = even & 255u | (odd & 255u | even & 0xff00u) << 8 | (odd & 0xff00u) << 16;
     return bytes + uint(128 - MIDDLE) * 0x01010101u ^ 0x80808080u;

@@ -1,7 +1,7 @@
 #version 450
 // result[i] = the row of the quantised table `b` that index[i] names. A table too large to bind is
 // taken some panels at a time, so a row outside these is left for another dispatch.
-#define ARGUMENTS int count; int first_row; int rows; int run; int panel_words; int scale_stride;
+#define ARGUMENTS int count; int first_row; int rows; int panel_words; int scale_stride;
 #include "common.glsl"
 
 layout(local_size_x = 64) in;
@@ -31,5 +31,6 @@ void main() {
     int panel = (row - first_row) / PANEL, column = row % PANEL;
     Place place = Place(panel * panel_words + column, panel * PANEL * scale_stride + column);
     Packed packed = load_packed(place, k & -8, place.b + (k >> word_shift(b_encoding)) * PANEL, 0);
-    result_store(at.x, weight_in(packed, k, scaling_in(load_header(place, k), k)).x);
+    Scaling scaling = scaling_in(load_header(place, k), k);
+    result_store(at.x, weight_in(packed, BITS > 0 ? phase_of(k, 1) : k, scaling).x);
 }

@@ -44,7 +44,7 @@ void stage_step(int length) {
     }
     int shift = word_shift(b_encoding);
     Scaling scaling = scaling_in(loaded_header, loaded_k);
-    int first = (BITS > 0 ? loaded_k & 31 & -STEP : 0) + B_K;
+    int first = phase_of(loaded_k, STEP) + B_K;
     [[unroll]] for (int i = 0; i < B_LOADS; i++) {
         vec4 weights = weight_in(loaded_b[i >> shift << shift], first + i, scaling);
         if ((TAIL || STEP < DEPTH) && B_K + i >= length) weights = vec4(0.0);

@@ -35,9 +35,9 @@ int k_of(int v) { return (v & -PER_WORD) * PAIR + (v & PER_WORD - 1); }
 
 Packed own_packed(ivec3 at, int v) { return load_packed(place, own.x + at.x, own.z + at.z, k_of(v)); }
 
-// What decoding needs of value v's k. This is a constant where steps are whole words of each plane.
+// What decoding needs of value v's k. The second quad of a pair is eight values ahead.
 int own_k(ivec3 at, int v) {
-    return BITS > 0 ? k_of(v) | own.x + at.x & 31 & (-STEP | (PAIR - 1) * 8) : v;
+    return BITS > 0 ? k_of(v) | phase_of(own.x + at.x, STEP) | own.x & (PAIR - 1) * 8 : v;
 }
 
 // Value v of the `count` that the thread reads in each step, from `first`.

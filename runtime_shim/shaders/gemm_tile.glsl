@@ -18,7 +18,7 @@ void accumulate_codes(ivec3 at, Place place) {
     Columns by_byte[4] = {Columns(0.0), Columns(0.0), Columns(0.0), Columns(0.0)};
     float sum_of_a = 0.0;
     [[unroll]] for (int k = 0; k < STEP; k++) {
-        Words bytes = code_bytes(load_packed(place, at.x, at.z, k), k | at.x & 31 & -STEP);
+        Words bytes = code_bytes(load_packed(place, at.x, at.z, k), k | phase_of(at.x, STEP));
         int byte = k >> 1 & 3;
         float x = a_value(inputs, k);
         by_byte[byte] = fma(Columns(x), Columns(bytes & 255u << byte * 8), by_byte[byte]);
@@ -41,7 +41,7 @@ void accumulate(ivec3 at, Place place, int length, int k_in_word) {
     Columns partial = Columns(0.0);
     [[unroll]] for (int k = 0; k < length; k++) {
         Packed packed = load_packed(place, at.x, at.z, k);
-        int within = BITS > 0 ? k | at.x & 31 & -STEP : k + k_in_word;
+        int within = BITS > 0 ? k | phase_of(at.x, STEP) : k + k_in_word;
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
             partial = fma(input_at(inputs[0], k), value_in(packed, within), partial);
             continue;

@@ -110,7 +110,7 @@ def test_the_layout_of_a_block_format():
     row = BlockFormat(5, 8).pack(codes, scales, zeros)
     low, high = [0xF0, 0x10, 0x32, 0x54, 0, 0, 0, 0x10], [0b0110, 0b0001, 0b0010, 0b1000]
     headers = np.array([40 << 10 | 1, 30 << 10 | 8 << 6 | 63], "<u2")
-    assert row.tobytes() == bytes(low + high) + headers.tobytes()
+    assert row.tobytes() == headers.tobytes() + bytes(high + low)
     expected = (codes - zeros.repeat(8, 1)) * scales.repeat(8, 1)
     np.testing.assert_array_equal(BlockFormat(5, 8).unpack(row, 16), expected)
 
