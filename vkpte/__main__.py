@@ -8,6 +8,7 @@ from vkpte import process
 def main() -> None:
     signals = process.Signals()
     process.prepare_streams()
+    process.collect_garbage_seldom()
     with process.within_address_limit():
         try:
             from vkpte.cli import run_app

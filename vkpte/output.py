@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 from rich import box
@@ -101,9 +101,23 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
+class Bar:
+    def __init__(self, bar: Progress, label: str) -> None:
+        self._bar, self._label = bar, label
+        self._task = bar.add_task(printable(label), total=None)
+
+    def __call__(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
+
+    def start(self, stage: str) -> None:
+        """Name the stage after the label, and pulse again."""
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(printable(f"{self._label}: {stage}"), total=None)
+
+
 @contextlib.contextmanager
-def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, which pulses until the callback is given (done, total)."""
+def progress(label: str, *, in_bytes: bool = False) -> Iterator[Bar]:
+    """A bar on a terminal, which pulses until it is called with (done, total)."""
     console = Console(stderr=True)
     columns = [TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()]
     with Progress(
@@ -114,5 +128,4 @@ def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, i
         disable=not console.is_terminal,
         refresh_per_second=4,
     ) as bar:
-        task = bar.add_task(printable(label), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield Bar(bar, label)

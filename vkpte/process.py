@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -91,6 +92,12 @@ def _address_limit() -> int | None:
 
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
+
+
+def collect_garbage_seldom() -> None:
+    """Tracing keeps millions of objects, which each full collection and the exit would walk."""
+    gc.set_threshold(50_000, 10, 20)
+    atexit.register(gc.freeze)
 
 
 def prepare_streams() -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,13 +36,22 @@ from vulkan_backend.frontend.interface import describe
 from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
 from vulkan_backend.frontend.size_conditions import size_conditions
 from vulkan_backend.fx.replaceable import Replaceable, replaceable_names
-from vulkan_backend.fx.signature import read_signature, state_names, with_tied_names
+from vulkan_backend.fx.signature import (
+    FxWeight,
+    embedding_tables,
+    read_signature,
+    state_names,
+    with_tied_names,
+)
+from vulkan_backend.ir.constant import identity
+from vulkan_backend.ir.paging import Spill
 from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.target import Target
+from vulkan_backend.quantise.quantiser import Rounded
 from vulkan_backend.report import ExportReport, QuantisedSize
 from vulkan_backend.targets import target_for
 
@@ -79,6 +88,7 @@ def export(
     replaceable: Replaceable = (),
     bits: float | None = None,
     calibration: Any = None,
+    on_stage: Callable[[str], object] | None = None,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -108,6 +118,7 @@ def export(
             the matrices where they help most.
         calibration: a list of inputs like `example_inputs`, on which each layer's rounding errors
             are made to cancel; by method name with several methods. Or a `Calibration`.
+        on_stage: called with a few words as each long step starts, such as "tracing".
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
     options = replace(options, cache_precision=cache_precision, bits=bits)
@@ -122,9 +133,15 @@ def export(
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     with quiet(), torch.no_grad():
+        announce = on_stage or str
+        announce("tracing")
         methods = _trace(model, example_inputs, dynamic_shapes, runtime)
+        if calibration or bits:
+            announce("calibrating" if calibration else "sharing out the bits")
         plan = _plan(methods, options, calibration, replaceable)
-        planned = target_for(replace(options, plan=plan.matrices))
+        announce(f"{'quantising' if options.quantize else 'hashing'} the weights")
+        spill = Spill(path.parent)
+        planned = target_for(replace(options, plan=plan.matrices, rounded=Rounded(spill)), spill)
         lowered, float32 = _lower(methods, planned, replaceable)
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
@@ -133,6 +150,7 @@ def export(
         signatures = (read_signature(method.program) for method in methods.values())
         metadata.weights = with_tied_names(data.names, signatures)
         debug = _debug_info(lowered, options, calibration is not None) if debug_info else None
+        announce("writing")
         data_files = _write(path, weights, shard_bytes, skeleton, data, metadata, debug)
 
     partitions = _partitions(lowered)
@@ -229,10 +247,16 @@ def _lower(
         states = state_names(signatures.values())
         target.check_buffers(signatures, states)
         names = replaceable_names(signatures.values(), replaceable, states)
+        tables = embedding_tables(signatures.values())
+
+        def annotate(weight: FxWeight) -> FxWeight:
+            key = identity(weight.tensor)
+            return replace(weight, replaceable_as=names.get(key, ()), is_table=key in tables)
+
         float32 = _float32_values(methods, target.options)
         share_states(zip(float32.values(), signatures.values(), strict=True), states)
         lowered = {
-            name: lower(name, method.program, states, target, float32[name], names)
+            name: lower(name, method.program, states, target, float32[name], annotate)
             for name, method in methods.items()
         }
     return lowered, float32

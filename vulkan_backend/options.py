@@ -8,7 +8,7 @@ from serialization.errors import InputError
 from serialization.vk.blocks import HEADER_BITS, PLANES
 from vulkan_backend.compat.executorch_api import CompileSpec
 from vulkan_backend.quantise.blocks import GROUP_STEP
-from vulkan_backend.quantise.quantiser import GROUP_SIZE, Planned, Quantiser
+from vulkan_backend.quantise.quantiser import GROUP_SIZE, Planned, Quantiser, Rounded
 
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")
@@ -35,6 +35,8 @@ class Options:
     """A budget for the quantised matrices, in bits a weight. It implies "int4"."""
     plan: Mapping[str, Planned] = field(default_factory=dict, compare=False, repr=False)
     """What `export()` has decided from the whole model. It is in no compile spec."""
+    rounded: Rounded | None = field(default=None, compare=False, repr=False)
+    """Where `export()` keeps the matrices that it has quantised. It is in none either."""
 
     def __post_init__(self) -> None:
         if self.bits is not None and self.quantize is None:
@@ -92,7 +94,11 @@ class Options:
     def quantiser(self) -> Quantiser:
         assert self.quantize
         return Quantiser(
-            self.quantize, self.group_size or GROUP_SIZE, self.target == "stock", self.plan
+            self.quantize,
+            self.group_size or GROUP_SIZE,
+            self.target == "stock",
+            self.plan,
+            self.rounded,
         )
 
     @property
@@ -109,7 +115,7 @@ class Options:
         return cls(**{spec.key: json.loads(spec.value) for spec in specs if spec.key in _SPECS})
 
 
-_SPECS = [each.name for each in fields(Options) if each.name != "plan"]
+_SPECS = [each.name for each in fields(Options) if each.compare]
 
 
 def _is_count(value: object) -> bool:

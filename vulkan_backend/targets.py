@@ -1,6 +1,6 @@
 """The targets by name, and the default one, which writes for `runtime_shim`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -9,12 +9,14 @@ from serialization.vk.graph import VkGraph
 from vulkan_backend import passes
 from vulkan_backend.compat import sizes
 from vulkan_backend.emit import builder
-from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.emit.blob import HashedConstant, Hashes
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import IrGraph, IrTensor
+from vulkan_backend.ir.paging import Spill
 from vulkan_backend.options import Options
 from vulkan_backend.partition.target import Target
+from vulkan_backend.passes.parts import store_in_parts
 from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.stock.naming import prefix_own_forms
 from vulkan_backend.stock.target import StockTarget
@@ -37,13 +39,16 @@ class ShimTarget(Target):
     def passes(self, graph: IrGraph, float32: Float32Values) -> list[tuple[IrTensor, Quantised]]:
         return passes.run(graph, self.options, float32)
 
+    def divide(self, graph: IrGraph, tables: Collection[str]) -> None:
+        store_in_parts(graph, tables)
+
     def build(
         self, graph: IrGraph, sources: Sequence[Node]
     ) -> tuple[VkGraph, list[HashedConstant]]:
-        built, blobs = builder.build(graph)
+        built, blobs = builder.build(graph, self.hashes)
         prefix_own_forms(built, builder.chain(graph), sources)
         return built, blobs
 
 
-def target_for(options: Options) -> Target:
-    return StockTarget(options) if options.target == "stock" else ShimTarget(options)
+def target_for(options: Options, spill: Spill | None = None) -> Target:
+    return (StockTarget if options.target == "stock" else ShimTarget)(options, Hashes(spill))

@@ -73,7 +73,11 @@ class TimedPlan(Plan):
 
     def replay(self) -> None:
         queue, self._seconds = self._resources.device.queue, []
+        demands = self._demands()
         for segment in self._segments:
+            if segment.demand and not demands.is_met(segment.demand):
+                self._seconds += [0.0] * len(segment.dispatches)
+                continue
             recording = segment.bind(self._find)
             queue.wait()
             started = time.perf_counter()

@@ -1,7 +1,7 @@
 """One delegate of a program: its graph, and a bounded cache of plans by input shapes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from runtime_shim.lowering.tracing import Given, Shapes, Trace, trace
 from runtime_shim.planning.planner import BudgetError
 from runtime_shim.weights.packing import narrowed
 from runtime_shim.weights.residency import PIECES_IN_BUDGET
+from runtime_shim.weights.state import State
 from serialization.errors import FormatError, InputError, VkpteError
 from serialization.vk.graph import SymInt, VkTensor
 
@@ -36,7 +37,7 @@ class Delegate:
         self._peers = peers
         self._make_plan = make_plan
         self._resources = resources
-        self._plans: OrderedDict[Shapes, Plan] = OrderedDict()
+        self._plans: OrderedDict[tuple[Shapes, int], Plan] = OrderedDict()
         self._caches, self._planned_for = caches, resources.epoch
         self._sizes = graph.inputs_used_as_sizes()
         values = graph.source.values
@@ -56,8 +57,8 @@ class Delegate:
         shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
         device = self._resources.device
         with device.exclusive():
-            self._caches.make_room(self.graph, given)
-            results = self._plan(shapes).run(given, self.graph.describe_in_model, keep_as)
+            appended = self._caches.before_run(self.graph, given)
+            results = self._plan(shapes, appended).run(given, self.graph.describe_in_model, keep_as)
             device.pipelines.save()
         return [
             value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
@@ -90,8 +91,9 @@ class Delegate:
         return shapes if len(shapes) == len(self._inputs) and not self._sizes else None
 
     def _largest_plan(self) -> Plan | None:
-        shapes = self._largest_shapes()
-        return None if shapes is None else self._plan(shapes)
+        if (shapes := self._largest_shapes()) is None:
+            return None
+        return self._plan(shapes, self._caches.appended_at_first(self.graph, shapes))
 
     def _known(self, position: int, value: Value) -> Given | int:
         """What a plan may depend on: an input's shape, and its values if they are used as sizes."""
@@ -121,9 +123,10 @@ class Delegate:
                 f"{self.graph.label}: input {position} is of the wrong kind"
             ) from None
 
-    def _plan(self, shapes: Shapes) -> Plan:
-        resources = self._resources
-        while self._planned_for != resources.epoch or shapes not in self._plans:
+    def _plan(self, shapes: Shapes, appended: Collection[State]) -> Plan:
+        resources, key = self._resources, (shapes, len(appended))
+        resources.appended = appended
+        while self._planned_for != resources.epoch or key not in self._plans:
             if self._planned_for != resources.epoch:
                 self.close()
                 self._planned_for = resources.epoch
@@ -135,9 +138,9 @@ class Delegate:
             if len(self._plans) == MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
             plan.admit()
-            self._plans[shapes] = plan
-        self._plans.move_to_end(shapes)
-        return self._plans[shapes]
+            self._plans[key] = plan
+        self._plans.move_to_end(key)
+        return self._plans[key]
 
     @staticmethod
     def _new_plan(graph: Graph, shapes: Shapes, resources: Resources) -> Plan:

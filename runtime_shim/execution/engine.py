@@ -110,6 +110,7 @@ class Engine:
     def reset(self) -> None:
         for state in self._states():
             state.fresh = True
+        self._caches.reset()
         self.journal.clear()
 
     def read_state(self, name: str) -> np.ndarray | None:

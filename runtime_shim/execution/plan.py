@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.execution.demands import Demands
 from runtime_shim.execution.journal import Undo
 from runtime_shim.execution.resources import Resources
 from runtime_shim.execution.segment import cut, run_segments
@@ -51,12 +52,13 @@ class Plan:
             self._resources.device.pipelines.get(dispatch.kernel)
 
     def prepack(self, progress: Progress | None) -> None:
-        """Load the weights. Under a memory budget, load only those that fit."""
+        """Load the weights. Under a memory budget, only those that fit and are always used."""
         resources = self._resources
         self._reserve()
-        total = sum(piece.size for piece in {p for s in self._segments for p in s.pieces})
+        segments = [segment for segment in self._segments if not segment.demand]
+        total = sum(piece.size for piece in {p for s in segments for p in s.pieces})
         seen, done = set(), 0
-        for segment in self._segments:
+        for segment in segments:
             new = [piece for piece in segment.pieces if piece not in seen]
             done += sum(piece.size for piece in set(new))
             seen.update(new)
@@ -99,7 +101,10 @@ class Plan:
 
     def replay(self) -> None:
         """Run the dispatches on whatever the arena holds, and wait for them."""
-        run_segments(self._segments, self._find, self._resources)
+        run_segments(self._segments, self._find, self._resources, self._demands())
+
+    def _demands(self) -> Demands:
+        return Demands(lambda indices: self._span(indices)[1])
 
     def _undos(self) -> list[Undo]:
         """The undos for the writes to buffers that the last run made before it stopped."""

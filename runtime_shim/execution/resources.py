@@ -22,6 +22,7 @@ from runtime_shim.weights.residency import (
     SharedWeights,
     StreamedWeights,
 )
+from runtime_shim.weights.state import State
 from serialization.errors import InputError
 from serialization.rounding import round_up
 
@@ -48,6 +49,8 @@ class Resources:
         self.replacements = Replacements()
         self.epoch = 0
         """Changes when every plan must be made again: a cache has grown, or the budget shrunk."""
+        self.appended: Collection[State] = ()
+        """As in `Worklist`, for the run that is being planned."""
         self._limit = memory_limit
         self._pieces: set[Piece] = set()
         self.pool = Pool(device.memory, block_bytes=1 << 20)
@@ -61,7 +64,9 @@ class Resources:
         self.submits = 0
 
     def planner(self) -> Planner:
-        return Planner(self.limits, self.weights.piece_bytes, self.tuned, Worklist())
+        piece_bytes, streams = self.weights.piece_bytes, not self.weights.stays_put
+        worklist = Worklist(appended=self.appended)
+        return Planner(self.limits, piece_bytes, self.tuned, worklist, streams=streams)
 
     def admit(self, more: int, pieces: Collection[Piece] = ()) -> None:
         """Keep to the memory limit when `more` bytes of the pool and these weights are added.

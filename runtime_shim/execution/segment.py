@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 
 from runtime_shim.device.memory import Allocation
 from runtime_shim.device.recording import Command, Recording
+from runtime_shim.execution.demands import Demands
 from runtime_shim.execution.resources import Resources
 from runtime_shim.planning.bindings import Window
 from runtime_shim.planning.encoder import OPERAND_BYTES, OPERANDS_AT, Dispatch
+from runtime_shim.planning.launch import Demand
 from runtime_shim.tensor import Storage
 from runtime_shim.weights.residency import Piece
 from runtime_shim.weights.weight import Weight
@@ -17,13 +19,13 @@ from serialization.rounding import round_up
 _MAX_DISPATCHES = 512
 
 
-def piece_of(window: Window, piece_bytes: int) -> Piece:
+def piece_of(window: Window, piece_bytes: int, on_demand: bool = False) -> Piece:
     """What to load for a window: the whole weight, unless that is larger than `piece_bytes`."""
     weight = window.storage
     assert isinstance(weight, Weight)
-    if weight.nbytes <= piece_bytes:
+    if weight.nbytes <= piece_bytes and not on_demand:
         return Piece(weight.identity, 0, weight.nbytes, weight)
-    return Piece(weight.identity, window.start, window.size, weight)
+    return Piece(weight.identity, window.start, window.size, weight, on_demand)
 
 
 def cut(
@@ -41,16 +43,18 @@ def cut(
         windows = [
             w for w in dict.fromkeys(dispatch.windows) if w and isinstance(w.storage, Weight)
         ]
-        pieces = dict.fromkeys(piece_of(window, weights.piece_bytes) for window in windows)
+        demand = dispatch.demand
+        pieces = dict.fromkeys(piece_of(w, weights.piece_bytes, bool(demand)) for w in windows)
         size = sum(round_up(piece.size, resources.device.limits.alignment) for piece in pieces)
         seconds = resources.speed.seconds(dispatch)
         if (
             not segments
+            or segments[-1].demand != demand
             or segments[-1].seconds + seconds > resources.max_submit_seconds
             or (size and held and held + size > weights.segment_bytes)
             or len(segments[-1].dispatches) == _MAX_DISPATCHES
         ):
-            segments.append(Segment(resources, make))
+            segments.append(Segment(resources, make, demand))
             held = 0
         segments[-1].dispatches.append(dispatch)
         segments[-1].pieces += pieces
@@ -60,14 +64,17 @@ def cut(
 
 
 def run_segments(
-    segments: Sequence["Segment"], find: Callable[[Storage], Allocation], resources: Resources
+    segments: Sequence["Segment"],
+    find: Callable[[Storage], Allocation],
+    resources: Resources,
+    demands: Demands,
 ) -> None:
     """Run the segments in as few submits as the bound on a submit's time allows, and wait."""
     queue = resources.device.queue
     batch: list[Recording] = []
     seconds, last_ticket = 0.0, 0
     for segment in segments:
-        if batch and not segment.is_resident():
+        if batch and (segment.demand or not segment.is_resident()):
             # The device computes what it has been given while this segment's weights load.
             resources.submit(batch)
             batch, seconds = [], 0.0
@@ -76,8 +83,9 @@ def run_segments(
             ticket = resources.submit(batch)
             queue.wait(last_ticket)
             batch, seconds, last_ticket = [], 0.0, ticket
-        batch.append(segment.bind(find))
-        seconds += segment.seconds
+        if segment.demand is None or demands.is_met(segment.demand):
+            batch.append(segment.bind(find))
+            seconds += segment.seconds
     if batch:
         resources.submit(batch)
     queue.wait()
@@ -86,8 +94,12 @@ def run_segments(
 class Segment:
     """Consecutive dispatches, recorded again only when the arena or a weight has moved."""
 
-    def __init__(self, resources: Resources, make: Callable[..., Recording]) -> None:
+    def __init__(
+        self, resources: Resources, make: Callable[..., Recording], demand: Demand | None
+    ) -> None:
         self._make = make
+        self.demand = demand
+        """If it has one, it is skipped unless that is met."""
         self.dispatches: list[Dispatch] = []
         self.pieces: list[Piece] = []
         self.seconds = 0.0
@@ -134,7 +146,7 @@ class Segment:
         def locate(window: Window) -> Allocation:
             if not isinstance(window.storage, Weight):
                 return find(window.storage).part(window.start, window.size)
-            piece = piece_of(window, resources.weights.piece_bytes)
+            piece = piece_of(window, resources.weights.piece_bytes, bool(self.demand))
             return weights[piece].part(window.start - piece.start, window.size)
 
         sizes = [round_up(len(d.parameters), device.limits.alignment) for d in self.dispatches]

@@ -16,7 +16,7 @@ from runtime_shim.kernels.gemm import Form, gemm
 from runtime_shim.kernels.matrix import Matrix, in_memory_as_float32, repacked
 from runtime_shim.kernels.splitting import Operands, shared_cuts, split
 from runtime_shim.planning.planner import Planner
-from runtime_shim.tensor import F32, Tensor, merged_axes
+from runtime_shim.tensor import F16, F32, Tensor, merged_axes
 
 _MAX_SCORES = 1 << 20  # Held at once, so that memory does not grow with the square of the length.
 _FEW_QUERIES, _MANY_KEYS = 4, 64  # Then packing the keys costs more than all of flash attention.
@@ -78,6 +78,8 @@ def suits_lanes(planner: Planner, operands: Operands, scoring: Scoring) -> bool:
         and key.strided_as(value.strides)
         and key.shape[-1] in range(8, 257, 8)  # A workgroup holds a whole head in registers.
         and key.shape[-2] <= 8 * planner.limits.max_loop
+        and in_memory_as_float32(query)
+        and key.storage.encoding == value.storage.encoding in (F32, F16)
         and all(map(_loads_as_vectors, (query, key, value)))
         and all(planner.fits(t.view(t.shape[-2:], t.strides[-2:])) for t in (key, value))
     )
@@ -85,7 +87,7 @@ def suits_lanes(planner: Planner, operands: Operands, scoring: Scoring) -> bool:
 
 def _loads_as_vectors(x: Tensor) -> bool:
     starts = x.offset, *x.strides[:-1]
-    return in_memory_as_float32(x) and x.strides[-1] == 1 and all(n % 4 == 0 for n in starts)
+    return x.strides[-1] == 1 and all(n * x.storage.bits % 128 == 0 for n in starts)
 
 
 def attend_in_lanes(planner: Planner, operands: Operands, scale: float) -> None:
@@ -101,6 +103,7 @@ def attend_in_lanes(planner: Planner, operands: Operands, scale: float) -> None:
         count = piece["position"].count
         walked = [piece[n].strides[: len(rows)] for n in ("query", "key", "position", "result")]
         axes = merged_axes(piece["position"].shape, walked)
+        axes += [(1, (0, 0, 0, 0))] * (3 - len(axes))  # One pipeline serves prompts and steps.
         planner.launch(
             "attend_lanes",
             8 * count,

@@ -54,13 +54,14 @@ def scatter_at(
     if not isinstance(x.storage, State) or not places.count:
         _scatter(planner, x, values, places, offsets, how)
         return x
-    old = planner.empty(places.shape, x.dtype)
-    planner.worklist.backups.append(Backup(x.storage, places, offsets, old))
     operands = {"value": values, "window": x, "offset": offsets.expand(places.shape)}
-    if how == "last" and offsets.count == 1:
-        operands["old"] = old
-    else:
-        gather_at(planner, old, x, places, offsets)
+    if x.storage not in planner.worklist.appended:
+        old = planner.empty(places.shape, x.dtype)
+        planner.worklist.backups.append(Backup(x.storage, places, offsets, old))
+        if how == "last" and offsets.count == 1:
+            operands["old"] = old
+        else:
+            gather_at(planner, old, x, places, offsets)
     if how == "last":
         planner.record(Scatter(operands=operands, places=places, **planner.origin))
     else:

@@ -28,9 +28,10 @@ from runtime_shim.tensor import F16, F32, I32, Encoding, Tensor, iota
 from runtime_shim.weights.packing import PANEL
 
 _PLAIN = Form()
+_BY_EXPERT = Cut({"b": 0, "scales": 1, "experts": 0})
 _ROUTED_CUTS = (
-    Cut(dict.fromkeys(("result", "a", "column"), 0)),
-    Cut({"b": 0, "scales": 1, "experts": 0}),
+    Cut(dict.fromkeys(("result", "a", "column", "vectors"), 0)),
+    _BY_EXPERT,
     Cut({"result": 1, "b": 1, "scales": 2}, PANEL),
 )
 _BINDINGS = 5  # The activations, three weights and the status word.
@@ -167,6 +168,7 @@ def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: 
         a = _dense(planner, a, input_dtype(a, limits))
     problem = Problem(a.shape[0], 1, columns, a.shape[-1], b.kind, False, False, routed=True)
     operands = {"result": result, "a": a, "b": b.data, "column": routes, "experts": iota(experts)}
+    operands["vectors"] = iota(routes.count)
     operands |= {"scales": b.scales} if b.scales else {}
     product = Product(
         operands=operands,
@@ -177,11 +179,19 @@ def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: 
         variant=problem.choose(limits),
         **planner.origin,
     )
-    for piece in split(planner, operands, _ROUTED_CUTS, limits.max_work // (2 * length)):
-        own = dict(piece)
-        if first := own.pop("experts").offset:
-            own["column"] = compute(planner, "add", I32, own["column"], -first)
-        launch_whole(planner, [own], product)
+    pieces = []
+    for part, first, count in planner.parts(b.data, routes, columns):
+        own = _BY_EXPERT.narrow(operands, first, count)
+        cut = split(planner, own, _ROUTED_CUTS, limits.max_work // (2 * length))
+        pieces += [(part, dict(piece)) for piece in cut]
+    if any(piece["experts"].offset for _, piece in pieces):
+        # A piece counts its experts from zero. Row e has the routes for one that starts at e.
+        shifted = compute(planner, "sub", I32, routes, iota(experts).unsqueeze(1))
+    for part, piece in pieces:
+        vectors = piece.pop("vectors")
+        if first := piece.pop("experts").offset:
+            piece["column"] = shifted.select(0, first).narrow(0, vectors.offset, vectors.count)
+        launch_whole(part, [piece], product)
 
 
 def input_dtype(x: Tensor, limits: Limits) -> Encoding:

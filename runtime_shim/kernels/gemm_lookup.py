@@ -1,21 +1,28 @@
 """Rows of a quantised table, decoded from the panels that a tied product reads; see the shader."""
 
 from runtime_shim.kernels.matrix import Matrix, panel_words
-from runtime_shim.kernels.splitting import Cut, split
+from runtime_shim.kernels.splitting import Cut, Operands, split
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import INT_MAX, Tensor, iota
 from runtime_shim.weights.packing import PANEL
 
-_TABLE_CUTS = (Cut({"row": 0, "b": 0, "scales": 1}, PANEL),)
+_BY_ROW = Cut({"row": 0, "b": 0, "scales": 1}, PANEL)
 _RESULT_CUTS = (Cut({"result": 0, "index": 0}),)
 
 
 def look_up(planner: Planner, result: Tensor, table: Matrix, index: Tensor) -> None:
     """result[i] = table[index[i]], with checked indices."""
-    data, width = table.data, result.shape[1]
-    whole = {"row": iota(data.shape[0]), "b": data}
+    whole = {"row": iota(table.data.shape[0]), "b": table.data}
     whole |= {"scales": table.scales} if table.scales else {}
-    for part in split(planner, whole, _TABLE_CUTS, INT_MAX):
+    for part, first, count in planner.parts(table.data, index):
+        _look_up(part, result, table, index, _BY_ROW.narrow(whole, first, count))
+
+
+def _look_up(
+    planner: Planner, result: Tensor, table: Matrix, index: Tensor, block: Operands
+) -> None:
+    data, width = table.data, result.shape[1]
+    for part in split(planner, block, [_BY_ROW], INT_MAX):
         weights = dict(part)
         rows = weights.pop("row")
         for piece in split(planner, {"result": result, "index": index}, _RESULT_CUTS):

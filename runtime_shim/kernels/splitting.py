@@ -18,6 +18,12 @@ class Cut(NamedTuple):
     axes: Mapping[str, int]
     granule: int = 1
 
+    def narrow(self, operands: Operands, start: int, length: int) -> Operands:
+        axes = self.axes
+        return {
+            n: t.narrow(axes[n], start, length) if n in axes else t for n, t in operands.items()
+        }
+
 
 def split(
     planner: Planner,
@@ -54,10 +60,7 @@ def split(
     _, size, cut = max(options, key=lambda option: option[:2])
     half = round_up(size // 2, cut.granule)
     for start, length in ((0, half), (half, size - half)):
-        halves = {
-            n: t.narrow(cut.axes[n], start, length) for n, t in operands.items() if n in cut.axes
-        }
-        yield from split(planner, {**operands, **halves}, cuts, most, fitting)
+        yield from split(planner, cut.narrow(operands, start, length), cuts, most, fitting)
 
 
 def shared_cuts(names: Sequence[str], rank: int) -> list[Cut]:

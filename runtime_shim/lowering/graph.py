@@ -12,13 +12,14 @@ import numpy as np
 from runtime_shim.operators import OPERATORS, canonical_name
 from runtime_shim.tensor import BOOL, F16, F32, I32, I64, Encoding, Tensor, dense_strides
 from runtime_shim.weights.blob import Blob
+from runtime_shim.weights.joined import JoinedBlob
 from runtime_shim.weights.packing import Plain
 from runtime_shim.weights.replaceable import Replacements
 from runtime_shim.weights.state import State
 from runtime_shim.weights.weight import Weight
 from serialization.errors import FormatError, UnsupportedError
 from serialization.vk.graph import VkBytes, VkDataType, VkGraph, VkTensor
-from serialization.vk.operator_names import BFLOAT16_BITS, PREPACK, REPLACEABLE, STATE
+from serialization.vk.operator_names import BFLOAT16_BITS, JOINED, PREPACK, REPLACEABLE, STATE
 
 # The host's type, the dtype on the device, and how a constant is held there.
 _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
@@ -31,9 +32,8 @@ _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
     VkDataType.FLOAT32: (np.float32, F32, F32),
     VkDataType.FLOAT64: (np.float64, F32, F32),
 }
-_DECLARATIONS = _BFLOAT16, _REPLACEABLE, _STATE = tuple(
-    map(canonical_name, (BFLOAT16_BITS, REPLACEABLE, STATE))
-)
+_BFLOAT16, _JOINED, _REPLACEABLE = map(canonical_name, (BFLOAT16_BITS, JOINED, REPLACEABLE))
+_DECLARATIONS = {_BFLOAT16, _JOINED, _REPLACEABLE, canonical_name(STATE)}
 
 LayerOf = Callable[[int], str]
 """Says where in the model a call came from, or nothing if the file does not tell."""
@@ -109,9 +109,9 @@ class Graph:
         return {at for at, index in enumerate(self.source.input_ids) if index in wanted}
 
     def _constant(self, blob: Blob, packing: Plain, dtype: Encoding, dims: Sequence[int]) -> Tensor:
-        if (needed := packing.source_offset(packing.units)) > blob.data.size:
+        if (needed := packing.source_offset(packing.units)) > blob.size:
             raise FormatError(
-                f"{self.label}: {blob.label} has {blob.data.size} bytes, "
+                f"{self.label}: {blob.label} has {blob.size} bytes, "
                 f"but its shape {list(dims)} needs {needed}"
             )
         return Tensor(Weight(blob, packing), dtype, tuple(dims), dense_strides(dims))
@@ -122,7 +122,7 @@ class Graph:
             if not call.args:
                 raise FormatError(f"{self.describe(position)} has no output")
             steps.append(Step(position, canonical_name(call.name), call.args[:-1], call.args[-1]))
-        supported = OPERATORS.keys() | set(_DECLARATIONS)
+        supported = OPERATORS.keys() | _DECLARATIONS
         if unknown := sorted(
             {self.source.chain[s.call].name for s in steps if s.name not in supported}
         ):
@@ -131,7 +131,9 @@ class Graph:
                 "have; a newer vkpte may"
             )
         for step in steps:
-            if step.name in _DECLARATIONS:
+            if step.name == _JOINED:
+                self.known[step.output] = self._joined(step)
+            elif step.name in _DECLARATIONS:
                 self._declare(step, shared_states)
             elif step.name == PREPACK and step.args[:1] and step.args[0] in self.known:
                 self.known[step.output] = self.known[step.args[0]]
@@ -143,6 +145,26 @@ class Graph:
             for index in (step.output, *mutated):
                 if index in self.known and index not in self.states:
                     self._make_state(index, State(self.known[index], self._dtype(step, index)))
+
+    def _joined(self, step: Step) -> Tensor:
+        """The constants one below the other. All but the last have one shape."""
+        parts = [self.known.get(index) for index in self.leaves(step.args)]
+        weights = [w for part in parts if part and isinstance(w := part.storage, Weight)]
+        matrices = [part for part in parts if part and part.rank == 2 and part.count]
+        if not parts or not len(parts) == len(weights) == len(matrices):
+            raise FormatError(f"{self.describe(step.call)} needs constant matrices")
+        first, (rows, width), packing = matrices[0], matrices[0].shape, weights[0].packing
+        for part, weight in zip(matrices, weights, strict=True):
+            is_alike = part.shape == (rows, width) or (
+                part is matrices[-1] and part.shape[0] < rows and part.shape[1] == width
+            )
+            is_whole = weight.blob.size == packing.source_offset(part.count)
+            if not (is_alike and is_whole and weight.packing.source == packing.source):
+                raise FormatError(f"{self.describe(step.call)} has parts that differ")
+        shape = sum(part.shape[0] for part in matrices), width
+        blob = JoinedBlob([weight.blob for weight in weights], rows)
+        whole = Plain(packing.source, packing.encoding, math.prod(shape))
+        return self._constant(blob, whole, first.dtype, shape)
 
     def _declare(self, step: Step, shared_states: dict[str, State]) -> None:
         initial = self.known.get(step.args[0]) if step.args else None

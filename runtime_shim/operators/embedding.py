@@ -10,6 +10,7 @@ from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import BOOL, F32, I32, INT_MIN, Encoding, Tensor, constant
 from runtime_shim.weights.packing import PANEL
+from serialization.rounding import round_up
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -27,8 +28,10 @@ def panel_rows(planner: Planner, data: Tensor, valid: Tensor, dtype: Encoding) -
     offsets = compute(planner, "panel_row", I32, valid, PANEL * length, per_word)
     shape = (*valid.shape, length // per_word, per_word)
     places = data.addresses().view(shape, (*[0] * valid.rank, PANEL * per_word, 1))
-    whole = data.view([data.storage.size], [1])
-    rows = gather_at(planner, planner.empty(shape, dtype), whole, places, offsets.with_trailing(2))
+    rows = planner.empty(shape, dtype)
+    for part, first, count in planner.parts(data, valid):
+        block = data.view([round_up(count, PANEL) * length], [1], first * length)
+        gather_at(part, rows, block, places, offsets.with_trailing(2))
     return reshape(planner, rows, (*valid.shape, length))
 
 

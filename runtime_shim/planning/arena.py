@@ -28,7 +28,7 @@ def lay_out(
     limits: Limits,
 ) -> Layout:
     """Give activations places. Two share memory only if no dispatch lies in both lifetimes."""
-    uses = [inputs, *([w.storage for w in d.windows if w] for d in dispatches), outputs]
+    uses = [inputs, *(dispatch.storages for dispatch in dispatches), outputs]
     scratch = [
         {s: round_up(s.nbytes or 1, limits.alignment) for s in storages if isinstance(s, Scratch)}
         for storages in uses

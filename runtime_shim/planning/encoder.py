@@ -8,10 +8,10 @@ from runtime_shim.device.features import STORAGE16
 from runtime_shim.device.pipelines import Kernel
 from runtime_shim.planning.bindings import Window, routes_of, window_of
 from runtime_shim.planning.chain import Link
-from runtime_shim.planning.launch import ShaderLaunch
+from runtime_shim.planning.launch import Demand, ShaderLaunch
 from runtime_shim.planning.planner import Planner
 from runtime_shim.shaders import Shader, manifest
-from runtime_shim.tensor import F16, INT_MAX, INT_MIN, Axis, Formula, Tensor
+from runtime_shim.tensor import F16, INT_MAX, INT_MIN, Axis, Formula, Storage, Tensor
 from runtime_shim.weights.weight import Weight
 from serialization.errors import UnsupportedError
 
@@ -33,6 +33,13 @@ class Dispatch(NamedTuple):
     work: int
     calls: tuple[int, ...]
     """The positions in the graph's chain of the calls that it belongs to."""
+    demand: Demand | None = None
+
+    @property
+    def storages(self) -> list[Storage]:
+        """Those that it binds, and the one that says whether it runs."""
+        bound = [window.storage for window in self.windows if window]
+        return [*bound, self.demand.indices.storage] if self.demand else bound
 
 
 def encode(launch: ShaderLaunch, planner: Planner) -> Dispatch:
@@ -74,7 +81,9 @@ def encode(launch: ShaderLaunch, planner: Planner) -> Dispatch:
     )
     routes = routes_of(windows, can_fail, limits.max_bindings)
     kernel = _kernel(launch.shader, routes, tuple(sorted(constants)))
-    return Dispatch(kernel, tuple(windows), can_fail, parameters, grid, launch.work, launch.calls)
+    return Dispatch(
+        kernel, tuple(windows), can_fail, parameters, grid, launch.work, launch.calls, launch.demand
+    )
 
 
 @functools.lru_cache(4096)

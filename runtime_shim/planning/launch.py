@@ -21,6 +21,14 @@ class Share(NamedTuple):
     size: int
 
 
+class Demand(NamedTuple):
+    """A launch does nothing unless one of `indices` is in this range, so it may be skipped."""
+
+    indices: Tensor
+    start: int
+    stop: int
+
+
 @dataclass(kw_only=True, eq=False)
 class Launch:
     """One kernel's work on whole tensors, whatever the device's limits.
@@ -67,6 +75,7 @@ class ShaderLaunch(Launch):
     chain: Chain = ()
     workgroup: int = WORKGROUP
     can_fail: bool = False
+    demand: Demand | None = None
 
     @property
     def outputs(self) -> Sequence[str]:

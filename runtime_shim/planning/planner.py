@@ -1,14 +1,14 @@
 """What operators plan with: their call's context, scratch tensors, and the list of launches."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runtime_shim.device.limits import Limits
 from runtime_shim.planning.bindings import window_of
 from runtime_shim.planning.chain import Chain
-from runtime_shim.planning.launch import WORKGROUP, Launch, ShaderLaunch, Share
+from runtime_shim.planning.launch import WORKGROUP, Demand, Launch, ShaderLaunch, Share
 from runtime_shim.shaders import manifest
 from runtime_shim.tensor import (
     F32,
@@ -51,6 +51,8 @@ class CallContext(NamedTuple):
     """Which of its results anything reads."""
     in_place: bool = False
     """Whether it may overwrite its first argument."""
+    demand: Demand | None = None
+    """Set by `Planner.parts`, for the shader launches that read one part of a weight."""
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Worklist:
     """The elements of the inputs that the plan depends on."""
     known: dict[Hashable, Tensor] = field(default_factory=dict)
     """Results that several calls ask for."""
+    appended: Collection[State] = ()
+    """The caches that are written only in slots which still have their initial values."""
 
 
 class Planner(NamedTuple):
@@ -77,9 +81,11 @@ class Planner(NamedTuple):
     """The fastest variant, by matrix product."""
     worklist: Worklist
     call: CallContext = CallContext()
+    streams: bool = False
+    """Whether weights are loaded again in each run, so that it pays to load only what is used."""
 
     def for_call(self, call: CallContext) -> "Planner":
-        return Planner(self.limits, self.piece_bytes, self.tuned, self.worklist, call)
+        return Planner(self.limits, self.piece_bytes, self.tuned, self.worklist, call, self.streams)
 
     def giving(self, dtype: Encoding) -> "Planner":
         """For an operator that is used as a step of another, whose result has another dtype."""
@@ -116,6 +122,24 @@ class Planner(NamedTuple):
         if whole_key not in known or isinstance(source.storage, State):
             known[whole_key] = make()
         return known[whole_key]
+
+    def parts(
+        self, weight: Tensor, indices: Tensor, rows_each: int = 1
+    ) -> Iterator[tuple["Planner", int, int]]:
+        """Divides the work of picking along a weight's first axis by the parts in the file.
+
+        Gives a planner, a first index and a count for each. An index stands for `rows_each` rows.
+        That planner's launches must write only for the indices in its range.
+        """
+        storage, count = weight.storage, weight.shape[0]
+        step = storage.blob.part_rows // rows_each if isinstance(storage, Weight) else 0
+        whole_units = step * weight.strides[0] % storage.granule == 0
+        if not (self.streams and step and whole_units and isinstance(indices.storage, Scratch)):
+            yield self, 0, count
+            return
+        for start in range(0, count, step):
+            demand = Demand(indices, start, min(start + step, count))
+            yield self.for_call(self.call._replace(demand=demand)), start, demand.stop - start
 
     def binding_bytes(self, storage: Storage) -> int:
         limit = self.limits.max_binding_bytes
@@ -177,6 +201,7 @@ class Planner(NamedTuple):
                     work=threads * 16 if work is None else work,
                     can_fail=can_fail,
                     shares=shares,
+                    demand=self.call.demand,
                     calls=self.call.calls,
                     checks_halves=self.call.checks_halves,
                 )

@@ -4,7 +4,10 @@ import functools
 import json
 import struct
 from dataclasses import dataclass
-from importlib import resources
+from pathlib import Path
+
+# `importlib.resources` would import 2 MiB of modules for archives.
+_COMPILED = Path(__file__).with_name("spirv")
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ class Shader:
 
 @functools.cache
 def manifest() -> dict[str, Shader]:
-    text = (resources.files(__name__) / "spirv" / "manifest.json").read_text()
+    text = (_COMPILED / "manifest.json").read_text()
     return {name: Shader(**entry) for name, entry in json.loads(text).items()}
 
 
 def spirv(shader: str) -> bytes:
-    return (resources.files(__name__) / "spirv" / f"{shader}.spv").read_bytes()
+    return (_COMPILED / f"{shader}.spv").read_bytes()

@@ -27,13 +27,26 @@ STATUS(5)
                        f(f(LANE(x, 4), LANE(x, 5)), f(LANE(x, 6), LANE(x, 7))))
 float plus(float a, float b) { return a + b; }
 
+// Keys and values have one encoding. Lane i gets element `ahead + i` of the row at `element`.
+const int PER_WORD = key_encoding == F16 ? 2 : 1;
+Cursor row_at(Cursor start, int element) { return cursor_at(start, element / PER_WORD); }
+
+float lane_element(Cursor row, int ahead) {
+    if (PER_WORD == 1) return lane_float(row, ahead);
+    uvec4 four = Vectors(row).words[ahead >> 3];
+    uint lane = gl_SubgroupInvocationID;
+    uvec2 two = mix(four.xy, four.zw, bvec2(lane >= 4u));
+    vec2 pair = halves_in(mix(two.x, two.y, (lane & 2u) != 0u));
+    return mix(pair.x, pair.y, (lane & 1u) != 0u);
+}
+
 void main() {
     int i = group_index(), lane = int(gl_SubgroupInvocationID);
     if (i >= count) return;
     ivec4 at = locate(i, 0, RANK);
     Cursor query_row = cursor_at(address_of(1), query_base() + at.x);
-    Cursor key_rows = cursor_at(address_of(2), key_base() + at.y);
-    Cursor value_rows = cursor_at(address_of(3), value_base() + at.y);
+    Cursor key_rows = row_at(address_of(2), key_base() + at.y);
+    Cursor value_rows = row_at(address_of(3), value_base() + at.y);
     float q[VECTORS], sums[VECTORS], top = -3.0e38, totals = 0.0;
     [[unroll]] for (int v = 0; v < VECTORS; v++) {
         q[v] = lane_float(query_row, 8 * v) * scale, sums[v] = 0.0;
@@ -42,9 +55,9 @@ void main() {
     for (int k = 0; k <= last; k += 8) {
         float scores = 0.0;
         [[unroll]] for (int j = 0; j < 8; j++) {
-            Cursor row = cursor_at(key_rows, max(min(k + j, last), 0) * stride);
+            Cursor row = row_at(key_rows, max(min(k + j, last), 0) * stride);
             float part = 0.0;
-            [[unroll]] for (int v = 0; v < VECTORS; v++) part = fma(q[v], lane_float(row, 8 * v), part);
+            [[unroll]] for (int v = 0; v < VECTORS; v++) part = fma(q[v], lane_element(row, 8 * v), part);
             scores = mix(scores, ACROSS(plus, part), lane == j);
         }
         float highest = max(top, ACROSS(max, scores)), fade = exp_of(top - highest);
@@ -53,9 +66,9 @@ void main() {
                            LANE(weights, 4), LANE(weights, 5), LANE(weights, 6), LANE(weights, 7)};
         [[unroll]] for (int v = 0; v < VECTORS; v++) sums[v] *= fade;
         [[unroll]] for (int j = 0; j < 8; j++) {
-            Cursor row = cursor_at(value_rows, max(min(k + j, last), 0) * stride);
+            Cursor row = row_at(value_rows, max(min(k + j, last), 0) * stride);
             [[unroll]] for (int v = 0; v < VECTORS; v++) {
-                sums[v] = fma(of_key[j], lane_float(row, 8 * v), sums[v]);
+                sums[v] = fma(of_key[j], lane_element(row, 8 * v), sums[v]);
             }
         }
         totals = totals * fade + weights, top = highest;

@@ -16,10 +16,13 @@ _OVERLAP_BYTES = 2 << 20
 
 
 class Blob:
+    part_rows = 0
+    """If the file holds it in parts that can be read alone: how many rows each has."""
+
     def __init__(
         self, data: ByteRange, key: str, names: Sequence[str], verify: bool, model_bytes: int = 0
     ) -> None:
-        self.data = data
+        self.data, self.size = data, data.size
         self.chunk_bytes = 1 << 20 if model_bytes >= 200 << 20 else 1 << 18
         """Large chunks load faster but malloc holds on to a few, so small models avoid them."""
         self.label = f"weight {' / '.join(map(repr, names))}" if names else f"constant {key!r}"

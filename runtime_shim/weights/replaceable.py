@@ -21,6 +21,7 @@ class ReplaceableBlob(Blob):
         assert isinstance(initial.storage, Weight)
         self._original, self._owner = initial.storage.blob, owner
         super().__init__(self._original.data, "", [name], False)
+        self.size = self._original.size
         self.packing, self.shape = initial.storage.packing, initial.shape
 
     def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:

@@ -15,6 +15,7 @@ from runtime_shim.weights.weight import Weight
 from serialization.errors import InputError
 
 _SEGMENT_BYTES = 16 << 20
+_MAX_HEAT = 64
 PIECES_IN_BUDGET = 8
 """A piece, and a segment's weights, may take an eighth of the budget. The running segment and the
 next then leave most of the budget to weights that stay loaded.
@@ -29,6 +30,8 @@ class Piece:
     start: int
     size: int
     weight: Weight = field(compare=False)
+    on_demand: bool = field(default=False, compare=False)
+    """Whether only some runs use it, as with an expert."""
 
     def load(self, device: Device, pool: Pool, allocation: Allocation) -> Allocation:
         try:
@@ -114,6 +117,9 @@ class StreamedWeights:
         self._entries: dict[Piece, Allocation] = {}
         self._clock = 0
         self._last_use: dict[Piece, int] = {}
+        self._cycle_start = 0
+        self._heat: dict[Piece, float] = {}
+        """For those that are loaded on demand: how often each was used, lately above all."""
         self._tickets: dict[Piece, int] = {}
         self._watchers: dict[Piece, set[Callable[[], None]]] = {}
         self._running: Sequence[Piece] = ()
@@ -142,6 +148,7 @@ class StreamedWeights:
         for piece in self._running:
             self._tickets[piece] = self._device.queue.submitted
         self._clock += 1
+        self._note_uses(pieces)
         if not self._load(pieces):
             # The pool is fragmented by this segment's own weights, or Ctrl-C has leaked a range of
             # it. Start again from an empty pool.
@@ -154,6 +161,15 @@ class StreamedWeights:
         for piece in pieces:
             self._watchers.setdefault(piece, set()).add(on_move)
         return [self._entries[piece] for piece in pieces]
+
+    def _note_uses(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            if not piece.on_demand:
+                self._cycle_start = self._last_use.get(piece, 0)
+                continue
+            self._heat[piece] = self._heat.get(piece, 0) + 1
+            if self._heat[piece] > _MAX_HEAT:
+                self._heat = {each: heat / 2 for each, heat in self._heat.items()}
 
     def _load(self, pieces: Sequence[Piece]) -> bool:
         for piece in pieces:
@@ -171,15 +187,17 @@ class StreamedWeights:
         """Choose a piece to evict.
 
         A model reads its weights in a cycle, so the most recently used one is needed again last,
-        and is the best to evict. There are two exceptions. Pieces that went unused for a whole
+        and is the best to evict. There are three exceptions. Pieces that went unused for a whole
         cycle, such as another method's, go first. Those of the running segment go last, since
-        evicting them means waiting.
+        evicting them means waiting. Experts and rows go before what every run uses, coldest first.
         """
-        cycle_start = self._last_use.get(wanted, 0)
+        cycle_start = self._cycle_start if wanted.on_demand else self._last_use.get(wanted, 0)
 
-        def preference(piece: Piece) -> tuple[bool, bool, int]:
-            used = self._last_use[piece]
-            return used < cycle_start, used < self._clock - 1, used
+        def preference(piece: Piece) -> tuple[bool, bool, bool, float, int]:
+            used, is_idle = self._last_use[piece], self._last_use[piece] < self._clock - 1
+            if piece.on_demand:
+                return False, True, is_idle, -self._heat.get(piece, 0), -used
+            return used < cycle_start, False, is_idle, 0, used
 
         return max((p for p in self._entries if p not in needed), key=preference, default=None)
 

@@ -40,7 +40,7 @@ class State(Storage):
         if self._allocation is None:
             self._allocation = pool.allocate(self.nbytes)
         if self.fresh:
-            self._fill(device, self._allocation, self.tensor.shape, None)
+            self._fill(device, self._allocation, self.tensor.shape)
             self.fresh = False
         return self._allocation
 
@@ -53,28 +53,32 @@ class State(Storage):
         nbytes = size * self.bits // 8
         if old and not self.fresh:
             new = pool.allocate(nbytes)
-            self._fill(device, new, shape, old)
+            self._fill(device, new, shape, self.tensor.shape[-2])
+            heads = math.prod(shape[:-2])
+            kept, step = self.nbytes // heads, nbytes // heads
+            for head in range(heads):
+                device.transfer.copy(old.part(head * kept, kept), new.part(head * step, kept))
         tensor = Tensor(self, self.encoding, shape, dense_strides(shape))
         self.tensor, self.size, self.nbytes, self._allocation = tensor, size, nbytes, new
         if old:
             device.queue.wait()
             pool.free(old)
 
-    def _fill(
-        self, device: Device, target: Allocation, shape: Shape, old: Allocation | None
-    ) -> None:
-        """Each head's slots get what `old` holds of them, and after that their initial values."""
-        heads = 1 if shape == self.shape and not old else math.prod(shape[:-2])
-        whole, held, wanted = (
-            math.prod(each) * self.bits // 8 // heads
-            for each in (self.shape, self.tensor.shape, shape)
-        )
-        kept = held if old else 0
+    def clear_from(self, device: Device, slot: int) -> None:
+        """Give a cache's slots from this one on their initial values."""
+        if self._allocation and not self.fresh:
+            with device.exclusive():
+                self._fill(device, self._allocation, self.tensor.shape, slot)
+
+    def _fill(self, device: Device, target: Allocation, shape: Shape, slot: int = 0) -> None:
+        """Write the initial values of each head's slots, from `slot` on."""
+        heads = 1 if shape == self.shape and not slot else math.prod(shape[:-2])
+        whole, held = (math.prod(each) * self.bits // 8 // heads for each in (self.shape, shape))
+        skipped = slot and held // shape[-2] * slot
         for head in range(heads):
-            if old:
-                device.transfer.copy(old.part(head * held, kept), target.part(head * wanted, kept))
-            rest = target.part(head * wanted + kept, target.size - head * wanted - kept)
-            self._initial.upload(device, rest, head * whole + kept, wanted - kept)
+            start = head * held + skipped
+            rest = target.part(start, target.size - start)
+            self._initial.upload(device, rest, head * whole + skipped, held - skipped)
 
     def read(self, device: Device, pool: Pool) -> np.ndarray:
         array = np.empty(self.tensor.shape, self.encoding.numpy)

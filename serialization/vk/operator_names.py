@@ -10,9 +10,10 @@ ROUTED_LINEAR = "vkpte.routed_linear.default"
 # Calls that only declare a constant or a buffer.
 PREPACK = "et_vk.prepack.default"
 BFLOAT16_BITS = "vkpte.bfloat16_bits.default"
+JOINED = "vkpte.joined.default"
 REPLACEABLE = "vkpte.replaceable.default"
 STATE = "vkpte.state.default"
-DECLARATIONS = PREPACK, BFLOAT16_BITS, REPLACEABLE, STATE
+DECLARATIONS = PREPACK, BFLOAT16_BITS, JOINED, REPLACEABLE, STATE
 
 # Layers whose weight is in a block format; see blocks.py.
 LINEAR_BLOCKS = "vkpte.linear_blocks.default"

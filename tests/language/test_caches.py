@@ -121,3 +121,15 @@ def test_a_key_past_float16_is_an_error(tmp_path):
     path = export(model, (x, torch.tensor([0])), tmp_path / "m.pte", cache_precision="fp16").path
     with harness.load(path) as program, pytest.raises(InputError, match="cache_precision='fp32'"):
         program.run(x * 1e6, [0])
+
+
+def test_a_failed_prompt_leaves_nothing_behind_whether_it_appends_or_overwrites(tmp_path):
+    model, x = Attends(False).eval(), torch.randn(1, 2, 2, 8)
+    path = export(model, (x, torch.tensor([0, 1])), tmp_path / "m.pte").path
+    with harness.load(path) as program:
+        program.run(x, [0, 1])
+        model(x, torch.tensor([0, 1]))
+        for first, later in (5, [7, 8]), (1, [9, 10]):
+            with pytest.raises(InputError, match="600"):
+                program.run(x * 9, [first, 600])
+            assert_within(program.run(x, later), model(x, torch.tensor(later)), 1e-5)

@@ -1,5 +1,6 @@
 """Plans the memory measurements for a model or a file, and relates them to its weights."""
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -9,17 +10,19 @@ from typing import Any
 
 import psutil
 
+from runtime_shim.device.adapters import choose
 from serialization import VkpteError
-from serialization.extras.generation import METHOD
+from serialization.extras.generation import METHOD, SETTINGS, Settings
 from serialization.inline_layout import write_inline
 from serialization.io.atomic import atomic_write
 from serialization.model import Model
 from vkpte.bench import llama_shapes, rss
-from vkpte.bench.workers import in_fresh_process
+from vkpte.bench.workers import PROMPT_TOKENS, STEPS, in_fresh_process
 from vkpte.files.weight_files import weights_of
 from vkpte.output import size_text
 
-MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "mlp-160x2048")
+MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "smollm2-chat", "mlp-160x2048")
+_CHAT = "-chat"
 _TRIVIAL = "mlp-1x8"
 _MLP_BUDGET = 64 * 2**20
 _LLAMA_BUDGET = 512 * 2**20
@@ -48,6 +51,8 @@ class Bench:
         return self._run(path, inputs)
 
     def measure_model(self, name: str) -> dict[str, Any]:
+        if name.endswith(_CHAT):
+            return self._measure_chat(name.removesuffix(_CHAT)) | {"model": name, "export": None}
         if llama_shapes.is_llama(name):
             path = self._folder / "model.pte"
             in_fresh_process("llama export", model=name, path=path)
@@ -67,6 +72,28 @@ class Bench:
     ) -> dict[str, Any]:
         result = self._measure(path, data, inputs, method, self._budget)
         return result | {"model": path.name, "export": None}
+
+    def _measure_chat(self, name: str) -> dict[str, Any]:
+        """A language model in four bits, beside llama.cpp if that is installed."""
+        from vkpte.bench.runtimes import llama_cpp
+
+        path, gguf = self._folder / "model.pte", self._folder / "model.gguf"
+        wanted = gguf if llama_cpp.is_installed() else None
+        converted = in_fresh_process("chat export", model=name, path=path, gguf=wanted)["converted"]
+        result = self._measure(path, [], [], METHOD, self._budget)
+        with Model(path) as model:
+            stored = model.data[model.metadata.objects[SETTINGS].key].read()
+        context, peers = Settings.from_bytes(stored, name).context, {}
+        devices = {"llama.cpp, Vulkan": choose(self._device).info, "llama.cpp, CPU": None}
+        for peer, device in devices.items() if converted else ():
+            for _ in range(2):  # The first warms the driver's shader cache.
+                with contextlib.closing(llama_cpp.Server(gguf, device, context)) as server:
+                    server.complete(list(range(PROMPT_TOKENS)), STEPS, cached=False)
+                    peers[peer] = {
+                        "weight_bytes": gguf.stat().st_size,
+                        "peak_rss": server.peak_rss(),
+                    }
+        return result | {"peers": peers}
 
     def _measure(
         self, path: Path, data: Sequence[Path], inputs: list[str], method: str, budget: int | None

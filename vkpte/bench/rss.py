@@ -11,8 +11,8 @@ def current(pid: int | str = "self") -> int:
     return _status(pid, "VmRSS")
 
 
-def peak() -> int:
-    return _status("self", "VmHWM")
+def peak(pid: int | str = "self") -> int:
+    return _status(pid, "VmHWM")
 
 
 def reset_peak() -> int:

@@ -131,4 +131,14 @@ def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
             ),
         )
         for item in measured + result["runs"]
+    ] + [
+        (
+            result["model"],
+            size_text(peer["weight_bytes"]),
+            name,
+            "",
+            "",
+            f"{peer['peak_rss'] / _MIB:.1f}",
+        )
+        for name, peer in result.get("peers", {}).items()
     ]

@@ -23,7 +23,7 @@ from vkpte.bench import llama_shapes, rss
 from vkpte.files.arrays import made_up, read_inputs, write_arrays
 
 _SAMPLE_S = 0.004
-_PROMPT_TOKENS, _STEPS = 16, 4
+PROMPT_TOKENS, STEPS = 128, 32
 
 
 def in_fresh_process(job: str, **arguments: Any) -> dict[str, Any]:
@@ -86,6 +86,20 @@ def _export_llama(model: str, path: str) -> dict[str, Any]:
     return {}
 
 
+def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
+    """With four bits, and if `gguf` is given and llama.cpp has the architecture, for that too."""
+    from vkpte.bench.models import PRETRAINED
+    from vkpte.bench.runtimes import llama_cpp
+    from vkpte.causal import checkpoint, export_causal
+
+    source = PRETRAINED[model][0] if model in PRETRAINED else model
+    loaded, tokenizer = checkpoint.load_model(source), checkpoint.load_tokenizer(source)
+    export_causal(loaded, tokenizer, path, quantize="int4")
+    if converts := bool(gguf and llama_cpp.can_convert(loaded)):
+        llama_cpp.convert(loaded.float(), Path(str(gguf)))
+    return {"converted": converts}
+
+
 def _run(
     path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
 ) -> dict[str, Any]:
@@ -134,12 +148,12 @@ def _run(
 
 
 def _generate(program: runtime_shim.Program, path: str) -> list[np.ndarray]:
-    """The logits of a short prompt, and of a few greedy steps."""
+    """The logits of a prompt, and of the last of some greedy steps."""
     decoder = Decoder(program, path)
-    length = max(1, min(_PROMPT_TOKENS, decoder.settings.context - _STEPS))
+    length = max(1, min(PROMPT_TOKENS, decoder.settings.context - STEPS))
     logits = [decoder.feed([n % decoder.vocabulary for n in range(length)])]
-    for _ in range(min(_STEPS, decoder.settings.context - length)):
-        logits.append(decoder.feed([int(logits[-1].argmax())]))
+    for _ in range(min(STEPS, decoder.settings.context - length)):
+        logits[1:] = [decoder.feed([int(logits[-1].argmax())])]
     return logits
 
 
@@ -156,6 +170,7 @@ def _main(request: str, result_path: str) -> None:
     jobs: dict[str, Callable[..., dict[str, Any]]] = {
         "export": _export,
         "llama export": _export_llama,
+        "chat export": _export_chat,
         "run": _run,
     }
     try:

@@ -1,12 +1,14 @@
 """Loads a causal model and its tokenizer from a Hugging Face name or folder."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from serialization import FileError
 from serialization.errors import first_line
 from vkpte.causal.marian import as_fast
 from vkpte.output import note
+from vkpte.paging import converting_on_disk
 from vkpte.pretrained import (
     TOKENIZER_FILES,
     checkpoint_config,
@@ -15,6 +17,7 @@ from vkpte.pretrained import (
     loading,
     local_file,
     missing_weights,
+    unused_weights,
 )
 
 
@@ -27,10 +30,10 @@ def causal_config(source: str) -> Any:
     return config if kind and kind.__name__ in (config.architectures or ()) else None
 
 
-def load_model(source: str) -> Any:
-    """Load the model in the checkpoint's own dtype."""
+def load_model(source: str, spill_folder: Path | None = None) -> Any:
+    """Load the model in the checkpoint's own dtype. Converted weights go to `spill_folder`."""
     generation = generation_config(source)
-    with loading(source) as transformers:
+    with loading(source) as transformers, converting_on_disk(spill_folder):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             dtype="auto",
@@ -40,6 +43,8 @@ def load_model(source: str) -> Any:
         )
     if problem := missing_weights(source, found):
         raise FileError(problem)
+    if unused := unused_weights(source, model, found):
+        note(unused)
     return model.eval().requires_grad_(False)
 
 

@@ -15,6 +15,7 @@ from transformers import cache_utils
 from serialization.errors import ExportError, first_line
 from vkpte.causal.cache import LayerLayout
 from vkpte.causal.methods import CHUNK, Decode, Recipe, cache_argument
+from vkpte.paging import PagingOut
 from vulkan_backend.compat.quiet import quiet
 
 _TOKENS = 6
@@ -43,7 +44,7 @@ def find_recipe(model: Any, context: int, chunk: int = CHUNK) -> Recipe:
 
 @contextlib.contextmanager
 def probing(model: Any) -> Iterator[None]:
-    with quiet(), torch.no_grad():
+    with quiet(), torch.no_grad(), PagingOut():
         try:
             yield
         except ExportError as error:

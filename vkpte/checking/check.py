@@ -22,12 +22,13 @@ from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import is_float
 from vkpte.files.stored_matrices import stored_matrices
 from vkpte.files.weight_files import StoredWeight, weights_of
+from vkpte.paging import PagingOut
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.options import Options
 from vulkan_backend.quantise.cost import LayerErrors, QuantisationCost
 
-_BUDGET = 512 * 2**20
+_LARGE_FILE, _BUDGET = 512 * 2**20, 64 * 2**20
 
 Answers = list[list[Any]]
 """For each call, its flat outputs."""
@@ -141,7 +142,7 @@ def _answers(reference: CheckReference, rounding: Rounding | None = None) -> Ans
     is_plain = not (reference.is_causal or rounding)
     layers = contextlib.nullcontext() if is_plain else Layers(reference.is_causal, rounding)
     try:
-        with quiet(), torch.no_grad(), layers:
+        with quiet(), torch.no_grad(), layers, PagingOut():
             answers = reference.answers()
     except MemoryError:
         raise
@@ -162,9 +163,9 @@ def _require_same(first: Answers, second: Answers) -> None:
 
 
 def _budget(weights: list[StoredWeight]) -> int | None:
-    """The budget for checking a large file: at least twice any weight."""
-    budget = max(_BUDGET, *(2 * weight.size for weight in weights), 0)
-    return budget if sum(weight.size for weight in weights) > budget else None
+    """For checking a large file. Quantised matrices can be cut, and the rest may not."""
+    budget = max(_BUDGET, *(2 * weight.size for weight in weights if not is_codes(weight)), 0)
+    return budget if sum(weight.size for weight in weights) > max(budget, _LARGE_FILE) else None
 
 
 def _add_call(

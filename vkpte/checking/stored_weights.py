@@ -13,6 +13,7 @@ from vkpte.files.stored_matrices import StoredMatrix, closest_rows
 from vkpte.files.weight_files import StoredWeight
 from vulkan_backend.compat import pytree
 from vulkan_backend.ir.constant import identity
+from vulkan_backend.ir.paging import page_out
 from vulkan_backend.quantise.convolutions import with_rounded_rows
 from vulkan_backend.quantise.cost import LayerErrors
 from vulkan_backend.quantise.grids import is_rounding_of
@@ -79,7 +80,9 @@ class Layers(TorchFunctionMode):
 
 def _chunks(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, int]]:
     step = max(1, _CHUNK_ELEMENTS // max(matrix.shape[1], 1))
-    return zip(matrix.split(step), range(0, len(matrix) + 1, step), strict=False)
+    for start in range(0, max(len(matrix), 1), step):
+        yield matrix[start : start + step], start
+        page_out(matrix)
 
 
 def _in_float32(name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -107,7 +110,8 @@ class Rounding:
         self._matrices, self._quantiser, self._calibrated = matrices, quantiser, calibrated
         self._codes = [weight.names for weight in stored if is_codes(weight)]
         # Codes have scales beside them, unless they are in a block format.
-        alone = {matrix.keys[0] for matrix in matrices if len(matrix.keys) == 1}
+        codes = {weight.key for weight in stored if is_codes(weight)}
+        alone = {key for matrix in matrices if codes.issuperset(matrix.keys) for key in matrix.keys}
         self._spare = Counter(name for weight in stored for name in weight.names)
         for weight in filter(is_codes, stored):
             self._spare.subtract(weight.names * (1 if weight.key in alone else 2))

@@ -20,7 +20,7 @@ Models = Annotated[
         "--model",
         "-m",
         help="mlp, mlp-LAYERSxWIDTH, resnet-50, minilm, vit, distilgpt2, smollm2, "
-        "llama-1b, llama-3b or llama-LAYERSxWIDTH (memory only), "
+        "NAME-chat, llama-1b, llama-3b or llama-LAYERSxWIDTH (memory only), "
         "or a Hugging Face name or folder. Repeatable.",
     ),
 ]

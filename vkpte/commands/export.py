@@ -144,9 +144,11 @@ def export(
         from vulkan_backend.options import Options
 
         chosen = Options(**options)
-        job = None if plain else _load_cached(source, max_context, stored, chosen, needs_cache)
+        folder, job = output.parent, None
+        if not plain:
+            job = _load_cached(source, max_context, stored, chosen, needs_cache, folder)
         is_cached = job is not None
-        job = job or _load_plain(source, shapes, target)
+        job = job or _load_plain(source, shapes, target, folder)
 
     with Staging() as staging:
         places = {"path": staging.place(output), "weights": weights and staging.place(weights)}
@@ -155,11 +157,10 @@ def export(
 
         def attempt(job: _Job) -> tuple["Check | None", "ExportReport"]:
             samples = job.calibration(data) if calibrate else None
-            label = f"{'Calibrating, and exporting' if samples else 'Exporting'} to {output}"
-            with progress(label) as advance:
+            with progress(f"Exporting to {output}") as advance:
                 pending = Check(job.reference(), chosen, calibrate) if check else None
                 samples = samples and dataclasses.replace(samples, progress=advance)
-                return pending, job.write(**options, calibration=samples)
+                return pending, job.write(**options, calibration=samples, on_stage=advance.start)
 
         try:
             pending, report = attempt(job)
@@ -167,7 +168,7 @@ def export(
             if not is_cached or needs_cache:
                 raise
             _note_no_cache(source, error)
-            pending, report = attempt(_load_plain(source, shapes, target))
+            pending, report = attempt(_load_plain(source, shapes, target, folder))
         del job  # The check frees the model before it loads the file.
         for staged in report.data_files:
             # The shards' names are known only now.
@@ -203,7 +204,12 @@ def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdic
 
 
 def _load_cached(
-    source: str, context: int | None, stored: dict[str, bytes], options: "Options", needed_by: str
+    source: str,
+    context: int | None,
+    stored: dict[str, bytes],
+    options: "Options",
+    needed_by: str,
+    folder: Path,
 ) -> _Job | None:
     """None if the source is no model that generates, or if it cannot be given a cache."""
     from vkpte.causal.checkpoint import causal_config
@@ -212,9 +218,9 @@ def _load_cached(
 
     try:
         if causal_config(source) is not None:
-            job, tokenizer = _load_causal(source, context, bool(options.quantize))
+            job, tokenizer = _load_causal(source, context, bool(options.quantize), folder)
         elif is_seq2seq(source):
-            job, tokenizer = _load_seq2seq(source, context, options.target)
+            job, tokenizer = _load_seq2seq(source, context, options.target, folder)
         elif not needed_by:
             return None
         else:
@@ -231,18 +237,15 @@ def _load_cached(
     return job
 
 
-def _load_causal(source: str, context: int | None, quantised: bool) -> tuple[_Job, Any]:
+def _load_causal(
+    source: str, context: int | None, quantised: bool, folder: Path
+) -> tuple[_Job, Any]:
     from vkpte.causal import checkpoint, exporter
     from vkpte.checking.references import for_causal
-    from vkpte.pretrained import loading, trial_load, unused_weights
     from vkpte.sources.calibration import as_windows
 
-    with loading(source):
-        unused = unused_weights(source, *trial_load(source))
-    model = checkpoint.load_model(source)
+    model = checkpoint.load_model(source, folder)
     cached = exporter.Cached.of(model, context)
-    if unused:
-        note(unused)
     tokenizer = checkpoint.load_tokenizer(source)
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
     reference = partial(for_causal, model, tokenizer, *sizes, scored=quantised)
@@ -254,13 +257,13 @@ def _load_causal(source: str, context: int | None, quantised: bool) -> tuple[_Jo
     return _Job(partial(cached.export, tokenizer), reference, calibration), tokenizer
 
 
-def _load_seq2seq(source: str, context: int | None, target: str) -> tuple[_Job, Any]:
+def _load_seq2seq(source: str, context: int | None, target: str, folder: Path) -> tuple[_Job, Any]:
     """The plain `forward` stays beside the two methods that generate."""
     from vkpte.checking.references import with_decoder
     from vkpte.seq2seq.checkpoint import load_pair
     from vkpte.sources import load_source
 
-    loaded = load_source(source)
+    loaded = load_source(source, spill_folder=folder)
     pair = load_pair(source, loaded.model, context)
     job = _plain_job(source, dataclasses.replace(loaded, model=pair.model), target, pair.export)
     return job._replace(reference=lambda: with_decoder(job.reference(), pair)), pair.tokenizer
@@ -270,12 +273,14 @@ def _note_no_cache(source: str, reason: ExportError) -> None:
     note(f"{source} gets no cache, so `vkpte generate` cannot run its file: {reason}")
 
 
-def _load_plain(source: str, shapes: dict[str, Any], target: str) -> _Job:
+def _load_plain(source: str, shapes: dict[str, Any], target: str, folder: Path) -> _Job:
     import vulkan_backend
     from vkpte.sources import load_source
 
     # C++ takes the memory for a file's largest sizes at once, so none is dynamic unasked.
-    loaded = load_source(source, **shapes, task=True, dynamic=target != "stock")
+    loaded = load_source(
+        source, **shapes, task=True, dynamic=target != "stock", spill_folder=folder
+    )
     return _plain_job(source, loaded, target, vulkan_backend.export)
 
 

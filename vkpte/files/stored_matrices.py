@@ -11,7 +11,7 @@ from serialization import ByteRange, FormatError
 from serialization.model import Model
 from serialization.vk.blocks import BlockFormat
 from serialization.vk.graph import VK_SCALAR_TYPES, VkGraph, VkTensor
-from serialization.vk.operator_names import canonical_name
+from serialization.vk.operator_names import JOINED, canonical_name
 
 # The positions of the weight, of the bits and of the tensor whose last axes give the depth.
 _BLOCKS = {
@@ -34,7 +34,7 @@ _PROBES = 5
 @dataclass(frozen=True)
 class StoredMatrix:
     keys: tuple[str, ...]
-    """Of its codes, and then of its scales if they are apart."""
+    """Of its codes or their parts, and then of its scales if they are apart."""
     names: tuple[str, ...]
     rows: int
     depth: int
@@ -54,14 +54,20 @@ class StoredMatrix:
 
 @dataclass(frozen=True)
 class _Stored:
-    key: str
-    blob: ByteRange
+    keys: Sequence[str]
+    parts: Sequence[ByteRange]
+    """All but the last have one size."""
     dtype: np.dtype
     dims: tuple[int, ...]
 
     def read(self, start: int, count: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        return np.frombuffer(self.blob.slice(start * size, count * size).read(), self.dtype)
+        start, end = (at * self.dtype.itemsize for at in (start, start + count))
+        step, pieces = self.parts[0].size, []
+        while start < end:
+            part, at = self.parts[start // step], start % step
+            pieces.append(part.slice(at, min(end - start, step - at)).read())
+            start += len(pieces[-1])
+        return np.frombuffer(b"".join(pieces), self.dtype)
 
     def rows(self, first: int, last: int) -> np.ndarray:
         width = self.dims[1] if len(self.dims) > 1 else 1
@@ -114,13 +120,20 @@ def _joined(parts: Sequence[StoredMatrix], rows: int) -> StoredMatrix:
 
 def _of(model: Model, graph: VkGraph) -> Iterator[StoredMatrix]:
     def stored(value: Any) -> _Stored | None:
-        if not isinstance(value, VkTensor) or value.constant_id < 0:
+        parts: list[Any] = joined.get(id(value), [value])
+        if not all(isinstance(part, VkTensor) and part.constant_id >= 0 for part in parts):
             return None
-        key, dtype = graph.constants[value.constant_id].named_key, VK_SCALAR_TYPES[value.datatype]
-        return (
-            _Stored(key, model.data[key], dtype.numpy(), value.dims) if key in model.data else None
-        )
+        keys = [graph.constants[part.constant_id].named_key for part in parts]
+        if not all(key in model.data for key in keys):
+            return None
+        dtype = VK_SCALAR_TYPES[value.datatype].numpy()
+        return _Stored(keys, [model.data[key] for key in keys], dtype, value.dims)
 
+    joined = {
+        id(graph.values[call.args[-1]]): [graph.values[at] for at in graph.leaves(call.args[:-1])]
+        for call in graph.chain
+        if call.name == JOINED
+    }
     keys: tuple[str, ...]
     for call in graph.chain:
         name, args = canonical_name(call.name), list[Any](graph.values[at] for at in call.args)
@@ -130,18 +143,18 @@ def _of(model: Model, graph: VkGraph) -> Iterator[StoredMatrix]:
             depth = dims[-1] * (dims[-2] if name.startswith("routed") else 1)
             if codes.dims[1:] != (form.row_bytes(depth),) or codes.dtype != np.uint8:
                 raise ValueError(f"{codes.dims} does not hold rows of {depth} weights")
-            keys, bits = (codes.key,), form.bits
+            keys, bits = tuple(codes.keys), form.bits
             read = partial(_block_rows, codes, form, depth)
         elif name in _SCALED and (codes := stored(args[_SCALED[name][0]])):
             _, at, by_row = _SCALED[name]
             if (scales := stored(args[at])) is None:
                 continue
             bits = 4 if codes.dtype == np.uint8 else 8
-            keys, depth = (codes.key, scales.key), codes.dims[1] * 8 // bits
+            keys, depth = (*codes.keys, *scales.keys), codes.dims[1] * 8 // bits
             read = partial(_scaled_rows, codes, scales, by_row)
         else:
             continue
-        names = tuple(model.metadata.weights.get(codes.key, ()))
+        names = tuple(model.metadata.weights.get(codes.keys[0], ()))
         yield StoredMatrix(keys, names, codes.dims[0], depth, bits, read)
 
 

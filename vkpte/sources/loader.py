@@ -14,6 +14,7 @@ from torch.export import Dim
 from serialization.errors import FileError, FormatError, InputError, first_line
 from serialization.io.byte_range import StrPath
 from vkpte.files.file_kinds import mistaken_kind
+from vkpte.paging import converting_on_disk
 from vkpte.sources.examples import Examples, make_examples
 from vkpte.sources.head import load_with_head
 from vkpte.sources.made_up import Tensors, is_sequence
@@ -67,6 +68,7 @@ def load_source(
     max_length: int | None = None,
     task: bool = False,
     dynamic: bool = True,
+    spill_folder: Path | None = None,
 ) -> Source:
     """Load a model for inference, in float32 and without a key-value cache.
 
@@ -77,6 +79,8 @@ def load_source(
         max_batch, max_length: make that size dynamic, up to this bound.
         task: find the model's task, for `vkpte.pipeline`. An embedding model gets an `embedder`.
         dynamic: with `task`, sizes that are not given are dynamic where the task needs it.
+        spill_folder: keep the weights that loading converts in temporary files there, so that the
+            model may be larger than memory.
     """
     sizes = {"batch": batch, "length": length, "max_batch": max_batch, "max_length": max_length}
     given = [name for name, size in sizes.items() if size is not None]
@@ -98,7 +102,8 @@ def load_source(
         raise InputError(f"{path}: give a .pt2 file, or a Hugging Face model's name or folder")
 
     name = os.fspath(source)
-    model, notes = load_with_head(name)
+    with converting_on_disk(spill_folder):
+        model, notes = load_with_head(name)
     found, bounds = None, (max_batch, max_length)
     if inputs is None:
         preprocessors = Preprocessors(name, model)

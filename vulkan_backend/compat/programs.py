@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import NodeSource, NodeSourceAction
 
 NO_MODULE = "_empty_nn_module_stack"
 """How the module path starts for a node that torch adds itself, such as one that reads a size."""
@@ -40,6 +41,13 @@ def trace_function(
 def fake_mode_of(example: torch.Tensor) -> Any:
     """A context in which new tensors are fake ones of the same trace as `example`."""
     return example.fake_mode
+
+
+def meta_of_piece(origin: Node, piece: Node) -> dict[str, Any]:
+    """What is known of `piece`, as one of the calls that `origin` is decomposed into."""
+    source = NodeSource(origin, "decompose", NodeSourceAction.CREATE)
+    own = {"val": piece.meta.get("val"), "tensor_meta": piece.meta.get("tensor_meta")}
+    return {**origin.meta, **own, "from_node": [source]}
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,15 +4,19 @@ The public method patches and restores the kernels of about 900 composite operat
 which is four fifths of a small model's export. Nearly all are patched to do what they do anyway.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.export import exported_program as internals
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from vulkan_backend.compat.executorch_api import core_decompositions
 
@@ -39,6 +43,38 @@ class Retracer:
 
         `called` holds the operators that the program calls.
         """
+        patched, plain = self._tables(called, kept, extra)
+        decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
+        with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", drop_final_copies):
+            return decompose(
+                program,
+                cia_to_decomp=patched,
+                python_decomp_table=plain,
+                joint_loss_index=None,
+                decompose_custom_triton_ops=False,
+            )
+
+    @contextmanager
+    def tracing_calls(
+        self, called: Collection[Any], kept: Collection[Any], extra: Mapping[Any, Any], mode: Any
+    ) -> Iterator[Callable[[Callable[..., Any], list[Any]], GraphModule]]:
+        """Gives a function that does the same for one call, on fake tensors of `mode`."""
+        patched, plain = self._tables(called, kept, extra)
+
+        def trace(call: Callable[..., Any], examples: list[Any]) -> GraphModule:
+            functional = dispatch_functionalize(call, FunctionalTensorMode(export=True))
+            with mode, enable_python_dispatcher():
+                # Tracing tells its inputs apart as objects.
+                own = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
+                return make_fx(lambda *values: functional(*values), plain)(*own)
+
+        with internals._override_composite_implicit_decomp(patched):
+            yield trace
+
+    def _tables(
+        self, called: Collection[Any], kept: Collection[Any], extra: Mapping[Any, Any]
+    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The rules for composite operators, and those for the others."""
         core, composite = self.rules, self._composite_rules
         patched = {
             op: internals._special_op_to_preserve_cia if op in kept else rule
@@ -46,18 +82,10 @@ class Retracer:
             if op in called or op in kept or op in self._own or op not in core
         }
         plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
-        decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
-        with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", _drop_final_copies):
-            return decompose(
-                program,
-                cia_to_decomp=patched,
-                python_decomp_table=plain | dict(extra),
-                joint_loss_index=None,
-                decompose_custom_triton_ops=False,
-            )
+        return patched, plain | dict(extra)
 
 
-def _drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:
+def drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:
     """Lets a buffer's new value be what was copied into it, where that is the same tensor.
 
     torch's own pass does so even if the copy casts or broadcasts. It also lets one node be the new

@@ -1,5 +1,6 @@
 """Encode an IR graph as a VK00 graph, with its constants as named blobs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from serialization.stock.rules import BUFFER, CHANNELS_PACKED, TEXTURE, WIDTH_PACKED
 from serialization.vk import graph as vk
 from serialization.vk.operator_names import STATE
-from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.emit.blob import HashedConstant, Hashes
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, copy_call
 
 _DATATYPES = {
@@ -38,8 +39,8 @@ def chain(graph: IrGraph) -> list[IrCall]:
     return [*declarations, *graph.calls, *write_backs]
 
 
-def build(graph: IrGraph) -> tuple[vk.VkGraph, list[HashedConstant]]:
-    builder = _Builder()
+def build(graph: IrGraph, hashes: Hashes) -> tuple[vk.VkGraph, list[HashedConstant]]:
+    builder = _Builder(hashes)
     built = builder.graph
     built.input_ids = [builder.index(value) for value in graph.inputs]
     for position, call in enumerate(chain(graph)):
@@ -53,7 +54,8 @@ def build(graph: IrGraph) -> tuple[vk.VkGraph, list[HashedConstant]]:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, hashes: Hashes) -> None:
+        self._hashes = hashes
         self.graph = vk.VkGraph()
         self.blobs: list[HashedConstant] = []
         self.indices: dict[Any, int] = {}
@@ -87,14 +89,22 @@ class _Builder:
             return vk.DoubleList(tuple(map(float, items)))
         return vk.ValueList(tuple(map(self.index, items)))
 
-    def _tensor(self, tensor: IrTensor) -> vk.VkTensor:
-        constant_id = -1
-        if tensor.constant is not None:
-            blob = HashedConstant(tensor.constant, tensor.dtype)
-            constant_id = len(self.blobs)
-            self.blobs.append(blob)
-            self.graph.constants.append(vk.VkBytes(vk.NAMED_OFFSET, blob.size, blob.key))
-        return describe(tensor, constant_id)
+    def _tensor(self, tensor: IrTensor) -> vk.VkValue:
+        if tensor.constant is None:
+            return describe(tensor, -1)
+        blobs = self._hashes.of(tensor.constant, tensor.dtype, tensor.part_rows)
+        if not tensor.part_rows:
+            return self._constant(tensor, blobs[0])
+        first, (rows, width) = len(self.graph.values), tensor.shape
+        for blob in blobs:
+            part = replace(tensor, shape=(blob.size * rows // tensor.nbytes, width))
+            self.graph.values.append(self._constant(part, blob))
+        return vk.ValueList(tuple(range(first, len(self.graph.values))))
+
+    def _constant(self, tensor: IrTensor, blob: HashedConstant) -> vk.VkTensor:
+        self.blobs.append(blob)
+        self.graph.constants.append(vk.VkBytes(vk.NAMED_OFFSET, blob.size, blob.key))
+        return describe(tensor, len(self.blobs) - 1)
 
 
 def describe(tensor: IrTensor, constant_id: int) -> vk.VkTensor:

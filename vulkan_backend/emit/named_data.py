@@ -13,7 +13,7 @@ from serialization.dtypes import ScalarType, TensorLayout
 from serialization.errors import InputError
 from serialization.extras.metadata import ObjectInfo
 from serialization.segments import Entry
-from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.emit.blob import HashedConstant, Hashes
 from vulkan_backend.fx.nodes import dtype_name
 from vulkan_backend.fx.signature import FxWeight
 from vulkan_backend.ir.constant import Constant
@@ -35,7 +35,7 @@ class NamedData:
         if self._weights is None:
             return None
         tensor = weight.tensor
-        blob = HashedConstant(Constant.of(tensor, (weight.name,)), tensor.dtype)
+        (blob,) = Hashes().of(Constant.of(tensor, (weight.name,)), tensor.dtype)
         scalar_type = ScalarType[dtype_name(tensor.dtype)]
         layout = TensorLayout(scalar_type, tuple(tensor.shape), tuple(range(tensor.dim())))
         # A key has one layout, and the same bytes may be two tensors.

@@ -14,10 +14,13 @@ from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unfla
 from vulkan_backend.compat.retrace import Retracer
 from vulkan_backend.frontend.aliases import under_one_name
 from vulkan_backend.frontend.decomposition_rules import RULES, RULES_BY_NAME
+from vulkan_backend.frontend.templates import decompose_by_templates
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
 
 Check = Callable[[Node], str | None]
+
+_MANY_NODES = 150  # In a smaller program, too few calls are alike for templates to pay.
 
 
 def _traced_operator(name: str) -> Any:
@@ -58,6 +61,19 @@ def _retracer() -> Retracer:
 def _retrace(program: ExportedProgram, kept: list[Any], extra: dict[Any, Any]) -> ExportedProgram:
     called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
     named = {op: RULES_BY_NAME[str(op)] for op in called if str(op) in RULES_BY_NAME}
+    examples = nodes.example(program.graph.find_nodes(op="placeholder"))
+    fake = next((each for each in examples if isinstance(each, torch.Tensor)), None)
+    if fake is not None and len(program.graph.nodes) >= _MANY_NODES:
+
+        def is_final(node: Node) -> bool:
+            op = nodes.overload(node)
+            stays = op not in _retracer().rules and nodes.operator_name(node) in OPERATORS
+            return op in kept or stays
+
+        mode = programs.fake_mode_of(fake)
+        with _retracer().tracing_calls(called, kept, named | extra, mode) as trace:
+            if decomposed := decompose_by_templates(program, is_final, trace):
+                return decomposed
     return _retracer().retrace(program, called, kept, named | extra)
 
 

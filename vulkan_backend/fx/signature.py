@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
+from serialization.operator_table import DEQUANTISE, Trait, has_trait
+from vulkan_backend.fx.nodes import operator_name
 from vulkan_backend.ir.constant import identity
 
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -24,6 +26,8 @@ class FxWeight:
     mutable: bool = False
     replaceable_as: tuple[str, ...] = ()
     """The names by which a caller may replace it at run time."""
+    is_table: bool = False
+    """Whether only embeddings read it, in any method."""
 
 
 @dataclass
@@ -78,6 +82,23 @@ def state_names(signatures: Iterable[FxSignature]) -> dict[Hashable, str]:
                 name = f"{name}#{len(names)}"
             names.setdefault(identity(weight.tensor), name)
     return names
+
+
+def embedding_tables(signatures: Iterable[FxSignature]) -> set[Hashable]:
+    """The identities of the weights that nothing reads but embeddings."""
+
+    def is_looked_up(node: Node) -> bool:
+        names = {user: operator_name(user) for user in node.users if user.op != "output"}
+        return len(names) == len(node.users) and all(
+            is_looked_up(user)
+            if has_trait(name, Trait.CAST) or name == DEQUANTISE
+            else name == "aten.embedding.default"
+            for user, name in names.items()
+        )
+
+    weights = [pair for signature in signatures for pair in signature.weights.items()]
+    others = {identity(weight.tensor) for node, weight in weights if not is_looked_up(node)}
+    return {identity(weight.tensor) for _, weight in weights} - others
 
 
 def with_tied_names(

@@ -1,11 +1,13 @@
 """Constants as recipes: a converted weight exists only while it is hashed or written."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-CHUNK_ELEMENTS = 1 << 18
+from vulkan_backend.ir.paging import CHUNK_ELEMENTS, chunks
+
+__all__ = ["CHUNK_ELEMENTS", "SMALL_BYTES", "Constant", "chunks", "identity"]
 
 SMALL_BYTES = 1 << 16
 """A constant up to this size may be kept in memory, duplicated, or made from nothing."""
@@ -22,12 +24,14 @@ class Constant:
     tag: str | None = None
     """ExecuTorch's `delegate_constant_tag`: the .ptd file that it belongs in."""
     depth: int = 0
+    tensor: torch.Tensor | None = None
+    """Its value, if it is no recipe."""
 
     @classmethod
     def of(
         cls, tensor: torch.Tensor, names: tuple[str, ...] = (), tag: str | None = None
     ) -> "Constant":
-        return cls(tensor.detach, (), names, tag)
+        return cls(tensor.detach, (), names, tag, tensor=tensor)
 
     @classmethod
     def derive(
@@ -44,20 +48,14 @@ class Constant:
             known[self] = self.function(*(source.load(known) for source in self.sources))
         return known[self]
 
+    def holds(self, value: torch.Tensor) -> bool:
+        """Whether a value views memory that this keeps alive, so that its identity lasts."""
+        if self.tensor is None:
+            return any(source.holds(value) for source in self.sources)
+        own, other = (each.untyped_storage().data_ptr() for each in (self.tensor, value))
+        return bool(own == other)
+
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for two tensors that are the same elements in memory, such as tied weights."""
     return (tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride())
-
-
-def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Bounded views that cover the tensor's own elements in row-major order."""
-    if tensor.numel() <= CHUNK_ELEMENTS:
-        yield tensor
-        return
-    rows = CHUNK_ELEMENTS // (tensor.numel() // len(tensor))
-    if rows:
-        yield from tensor.split(rows)
-    else:
-        for row in tensor:
-            yield from chunks(row)

@@ -38,6 +38,8 @@ class IrTensor:
     """The dtype that the model has and a caller sees, when it is stored in a narrower one."""
     texture: bool = False
     """ExecuTorch's C++ runtime holds it as a channels-packed texture, and not as a buffer."""
+    part_rows: int = 0
+    """If not 0, this constant is written as a list of parts with that many rows."""
 
     @property
     def numel(self) -> int:

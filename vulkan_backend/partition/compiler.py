@@ -52,6 +52,7 @@ def compile_partition(
         if any(user.op != "output" and user not in inside for user in node.users)
     }
     quantised = target.passes(graph, replace(float32, exact=float32.exact | handed_on))
+    target.divide(graph, {weight.name for weight in weights.values() if weight.is_table})
     built, blobs = target.build(graph, partition.calls)
     chain = builder.chain(graph)
     payload = write_delegate(built)

@@ -1,6 +1,6 @@
 """Lower one method: compile its partitions, and leave a small program for the host."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.replaceable import Names
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
@@ -43,9 +42,10 @@ def lower(
     state_names: Mapping[Hashable, str],
     target: Target,
     float32: Float32Values,
-    replaceable: Names | None = None,
+    annotate: Callable[[FxWeight], FxWeight],
 ) -> Lowered:
-    return _Lowering(method, state_names, target, float32).lower(program, replaceable or {})
+    """`annotate` adds to a weight what only a look at all methods shows."""
+    return _Lowering(method, state_names, target, float32).lower(program, annotate)
 
 
 def prepared(program: ExportedProgram) -> GraphModule:
@@ -70,16 +70,13 @@ class _Lowering:
         self.partitions: list[Compiled] = []
         self.cpu_operators: list[CpuOperator] = []
 
-    def lower(self, program: ExportedProgram, replaceable: Names) -> Lowered:
+    def lower(self, program: ExportedProgram, annotate: Callable[[FxWeight], FxWeight]) -> Lowered:
         module = prepared(program)
         for part in nodes.graph_modules(module):
             self.target.prepare(part.graph)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
-        weights = signature.weights
-        for node, weight in weights.items() if replaceable else ():
-            names = replaceable.get(identity(weight.tensor), ())
-            weights[node] = replace(weight, replaceable_as=names)
+        weights = {node: annotate(weight) for node, weight in signature.weights.items()}
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
         constants = {node: weights[node] for node in weights if node not in mutable}
         on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
 from serialization.extras.metadata import MethodInfo
 from serialization.vk.graph import VkGraph
-from vulkan_backend.emit.blob import HashedConstant
+from vulkan_backend.emit.blob import HashedConstant, Hashes
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature
@@ -25,6 +25,7 @@ class Target(ABC):
     """
 
     options: Options
+    hashes: Hashes = field(default_factory=Hashes)
 
     @abstractmethod
     def prepare(self, graph: Graph) -> None:
@@ -53,6 +54,10 @@ class Target(ABC):
         """
         calls = (node for node in nodes.operator_calls(graph) if node not in refused)
         return {node: reason for node in calls if (reason := self.refusal(node))}, set()
+
+    def divide(self, graph: IrGraph, tables: Collection[str]) -> None:
+        """Store in parts what a run may need only part of: experts, and these embedding tables."""
+        return
 
     def check_buffers(
         self, signatures: Mapping[str, FxSignature], names: Mapping[Hashable, str]

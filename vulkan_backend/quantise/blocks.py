@@ -9,6 +9,7 @@ from serialization.errors import ExportError
 from serialization.vk.blocks import RUN
 from vulkan_backend.ir.constant import CHUNK_ELEMENTS, Constant
 from vulkan_backend.ir.graph import IrTensor, derived
+from vulkan_backend.ir.paging import paged
 from vulkan_backend.quantise.grids import Grid, ScaledGrid, pack_nibbles
 from vulkan_backend.quantise.threads import one_thread
 
@@ -51,12 +52,14 @@ def quantise(weight: IrTensor, kind: str, group_size: int) -> Quantised:
 def rounded_rows(weight: IrTensor, grid: Grid) -> IrTensor:
     """The grid's stored rows, with each weight at its nearest code."""
     assert weight.constant is not None
-    names = weight.constant.names
-
-    def stored(rows: torch.Tensor) -> torch.Tensor:
-        return grid.store(grid.round(quantisable(rows, grid, ", ".join(names))))
-
+    stored = rounding(weight.constant, grid)
     return by_rows(stored, weight, dtype=torch.uint8, columns=grid.row_bytes(weight.shape[1]))
+
+
+def rounding(weight: Constant, grid: Grid) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From some of the weight's rows to their stored form."""
+    name = ", ".join(weight.names)
+    return lambda rows: grid.store(grid.round(quantisable(rows, grid, name)))
 
 
 def quantisable(rows: torch.Tensor, grid: Grid, name: str) -> torch.Tensor:
@@ -119,18 +122,24 @@ def by_rows(
     function: Callable[..., torch.Tensor], *sources: IrTensor, dtype: torch.dtype, columns: int
 ) -> IrTensor:
     """A constant made from bounded slices of its sources, so that none is widened whole."""
-    count, depth = sources[0].shape
-    step = max(1, CHUNK_ELEMENTS // depth)
+    shape = sources[0].shape[0], columns
 
     def compute(*tensors: torch.Tensor) -> torch.Tensor:
-        result = torch.empty(count, columns, dtype=dtype)
-        # Each operation is so short that threads would spend most of their time waiting.
-        with one_thread():
-            for start in range(0, count, step):
-                result[start : start + step] = function(*(t[start : start + step] for t in tensors))
-        return result
+        return fill_by_rows(torch.empty(shape, dtype=dtype), function, *tensors)
 
-    return derived(compute, *sources, dtype=dtype, shape=(count, columns))
+    return derived(compute, *sources, dtype=dtype, shape=shape)
+
+
+def fill_by_rows(
+    result: torch.Tensor, function: Callable[..., torch.Tensor], *sources: torch.Tensor
+) -> torch.Tensor:
+    count, depth = sources[0].shape
+    step = max(1, CHUNK_ELEMENTS // depth)
+    # Each operation is so short that threads would spend most of their time waiting.
+    with one_thread():
+        for start in paged(range(0, count, step), result, *sources):
+            result[start : start + step] = function(*(t[start : start + step] for t in sources))
+    return result
 
 
 def _pack(codes: torch.Tensor) -> torch.Tensor:

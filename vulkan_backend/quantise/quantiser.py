@@ -1,15 +1,23 @@
 """Chooses each matrix's grid, and makes the constants that hold it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from vulkan_backend.ir.constant import Constant, chunks
+from vulkan_backend.ir.constant import Constant, chunks, identity
 from vulkan_backend.ir.graph import IrTensor
-from vulkan_backend.quantise.blocks import GROUP_STEP, Quantised, as_quantised, rounded_rows
+from vulkan_backend.ir.paging import Spill
+from vulkan_backend.quantise.blocks import (
+    GROUP_STEP,
+    Quantised,
+    as_quantised,
+    fill_by_rows,
+    rounded_rows,
+    rounding,
+)
 from vulkan_backend.quantise.grids import BlockGrid, Grid, ScaledGrid
 
 GROUP_SIZE = 32
@@ -25,6 +33,22 @@ class Planned(NamedTuple):
     """Its calibrated rows. Without them, each weight goes to its nearest code."""
 
 
+class Rounded:
+    """Rounds each matrix once, however many methods read it, and keeps its rows on disk."""
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill = spill
+        self._known: dict[Hashable, tuple[Constant, torch.Tensor]] = {}
+
+    def rows(self, source: Constant, grid: Grid) -> torch.Tensor:
+        matrix = source.load()
+        key = identity(matrix) if source.holds(matrix) else source, grid
+        if key not in self._known:
+            stored = self._spill.empty((len(matrix), grid.row_bytes(matrix.shape[1])), torch.uint8)
+            self._known[key] = source, fill_by_rows(stored, rounding(source, grid), matrix)
+        return self._known[key][1]
+
+
 @dataclass(frozen=True)
 class Quantiser:
     kind: str
@@ -33,6 +57,8 @@ class Quantiser:
     """Whether to keep to the forms that ExecuTorch's C++ runtime has."""
     plan: Mapping[str, Planned] = field(default_factory=dict)
     """By `matrix_key`."""
+    rounded: Rounded | None = None
+    """Without it, a matrix is rounded whenever it is hashed or written."""
 
     def grid(self, rows: int, depth: int, bits: int | None = None) -> Grid:
         """Rows that no group size divides get int8 even for "int4"."""
@@ -64,6 +90,8 @@ class Quantiser:
         assert source is not None
         planned = self.plan.get(matrix_key(source.load())) if self.plan else None
         grid, stored = planned or Planned(self.grid(rows // experts, depth, bits))
+        if stored is None and self.rounded:
+            stored = self.rounded.rows(source, grid)
         if stored is None:
             return grid, rounded_rows(weight, grid)
         constant = Constant.of(stored, source.names, source.tag)

@@ -58,7 +58,7 @@ class StockTarget(Target):
         if not options.exact:
             fuse_clamps(graph)
         place(graph, options)
-        built, blobs = builder.build(graph)
+        built, blobs = builder.build(graph, self.hashes)
         if options.plan_memory:
             plan_memory(built)
         if options.exact:

@@ -29,7 +29,8 @@ class LaunchList:
         """`kept` are the storages that are read after the last launch."""
         self.planner = planner
         self.fused_copies: dict[Storage, FusedCopy] = {}
-        self._kept = set(kept)
+        demands = (getattr(launch, "demand", None) for launch in planner.worklist.launches)
+        self._kept = {*kept, *(demand.indices.storage for demand in demands if demand)}
         self._slots: list[Launch | None] = list(planner.worklist.launches)
         self._readers: dict[Storage, set[int]] = defaultdict(set)
         self._writers: dict[Storage, set[int]] = defaultdict(set)

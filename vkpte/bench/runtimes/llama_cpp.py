@@ -21,6 +21,7 @@ import torch
 
 from runtime_shim.device import DeviceInfo
 from serialization import VkpteError
+from vkpte.bench import rss
 
 _START_SECONDS = 300
 _TOP_TOKENS = 20
@@ -77,20 +78,22 @@ def convert(model: Any, path: Path) -> Any:
 
 
 class Server:
-    def __init__(self, path: Path, device: DeviceInfo, context: int) -> None:
+    def __init__(self, path: Path, device: DeviceInfo | None, context: int) -> None:
+        """Without a device, it runs on the CPU."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        software = device.kind == "software"
+        software = device is not None and device.kind == "software"
         command = ["llama-server", "--model", str(path), "--host", "127.0.0.1", "--port", str(port)]
         command += ["--ctx-size", str(context), "--parallel", "1", "--cache-ram", "0"]
         # Naming the device makes it fail where it would otherwise fall back to the CPU.
-        command += ["--device", "Vulkan0", "--n-gpu-layers", "all"]
+        command += ["--device", "Vulkan0", "--n-gpu-layers", "all"] if device else ["-dev", "none"]
         command += ["--flash-attn", "off" if software else "auto"]
-        settings = {"GGML_VK_VISIBLE_DEVICES": str(device.index)}
+        settings = {"GGML_VK_VISIBLE_DEVICES": str(device.index) if device else ""}
         settings |= _FOR_SOFTWARE if software else {}
+        settings |= {} if device else {"VK_ICD_FILENAMES": os.devnull}  # Or it loads the driver.
         self._process = subprocess.Popen(
             command, env=os.environ | settings, stdout=self._log, stderr=self._log
         )
@@ -104,6 +107,9 @@ class Server:
     def processor_seconds(self) -> float:
         times = psutil.Process(self._process.pid).cpu_times()
         return float(times.user + times.system)
+
+    def peak_rss(self) -> int:
+        return rss.peak(self._process.pid)
 
     def complete(self, ids: Sequence[int], tokens: int, cached: bool, **options: Any) -> Any:
         """Generate exactly `tokens` tokens greedily. With `cached`, a known prompt is not fed."""
