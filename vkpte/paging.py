@@ -13,20 +13,27 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from vulkan_backend.compat.pytree import tree_leaves
-from vulkan_backend.ir.paging import LARGE_BYTES, Spill, copy_paged, page_out
+from vulkan_backend.ir.paging import LARGE_BYTES, Spill, copy_paged, page_out, return_freed_memory
 
 _CONVERTED_IN_MEMORY = 64 << 20
+_TRIM_BYTES = 64 << 20
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class PagingOut(TorchFunctionMode):
     """While a model runs, a weight stays resident only for the call that reads it."""
 
+    _made = 0
+
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(args) if isinstance(result, torch.Tensor) else ():
             if isinstance(tensor, torch.Tensor):
                 page_out(tensor)
+        self._made += result.nbytes if type(result) is torch.Tensor and not result.is_sparse else 0
+        if self._made > _TRIM_BYTES:
+            self._made = 0
+            return_freed_memory()
         return result
 
 

@@ -1,8 +1,6 @@
 """A constant's bytes under their SHA256, streamed from the model's own memory."""
 
-import ctypes
 import hashlib
-import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO
@@ -11,7 +9,7 @@ import torch
 
 from serialization.errors import IntegrityError
 from vulkan_backend.ir.constant import Constant, chunks, identity
-from vulkan_backend.ir.paging import Spill
+from vulkan_backend.ir.paging import Spill, return_freed_memory
 
 _TRIM_BYTES = 1 << 20
 
@@ -79,7 +77,7 @@ def _hashed(
 def _load(constant: Constant, dtype: torch.dtype) -> torch.Tensor:
     tensor = constant.load()
     if tensor.nbytes > _TRIM_BYTES and (constant.sources or tensor.dtype != dtype):
-        _return_freed_memory()
+        return_freed_memory()
     return tensor
 
 
@@ -90,9 +88,3 @@ def _pieces(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
             # A one-element view counts as contiguous whatever its stride.
             flat = dense.as_strided((dense.numel(),), (1,))
             yield flat.view(torch.uint8).numpy().data
-
-
-def _return_freed_memory() -> None:
-    """glibc seldom reuses the holes that aligned temporaries leave, so they would add up."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -53,6 +53,12 @@ def page_out(tensor: torch.Tensor) -> None:
         ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
 
 
+def return_freed_memory() -> None:
+    """glibc seldom reuses the holes that aligned temporaries leave, so they would add up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def paged(parts: Iterable[Part], *tensors: torch.Tensor) -> Iterator[Part]:
     """Gives the parts, each a chunk of the tensors, and pages the tensors out on the way."""
     for number, part in enumerate(parts, 1):
