@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -10,6 +9,7 @@ from torch.nn import functional
 from serialization import InputError
 from serialization.extras.adapters import DOWN, UP
 from vulkan_backend.fx.replaceable import Replaceable, matching
+from vulkan_backend.ir.paging import untouched_zeros
 
 _MAX_RANK = 1024
 
@@ -44,8 +44,7 @@ def _add_room(twin: Any, rank: int) -> dict[str, torch.Tensor]:
 
 
 def _zeros(*shape: int) -> nn.Parameter:
-    # numpy's zeros take no memory until they are written.
-    return nn.Parameter(torch.from_numpy(np.zeros(shape, np.float32)), requires_grad=False)
+    return nn.Parameter(untouched_zeros(shape), requires_grad=False)
 
 
 def _adapted(layer: Any, inputs: tuple[torch.Tensor, ...], result: torch.Tensor) -> torch.Tensor:

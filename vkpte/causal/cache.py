@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import nn
 from transformers import cache_utils, masking_utils
 from transformers.integrations import sdpa_attention
 
 from serialization import ExportError
+from vulkan_backend.ir.paging import untouched_zeros
 
 Shape = tuple[int, ...]
 
@@ -49,8 +49,7 @@ class LayerBuffers(nn.Module):
             if token:
                 shapes[name] = (*token[:-2], slots, token[-1])
         for name, shape in shapes.items():
-            # numpy's zeros take no memory until they are written, and export only reads them.
-            self.register_buffer(name, torch.from_numpy(np.zeros(shape, np.float32)))
+            self.register_buffer(name, untouched_zeros(shape))
 
 
 class _Keys(cache_utils.DynamicLayer):

@@ -92,6 +92,14 @@ def copy_paged(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target
 
 
+def untouched_zeros(shape: Sequence[int]) -> torch.Tensor:
+    """float32 zeros that take no memory until they are written. An allocator's may."""
+    if (size := 4 * math.prod(shape)) < LARGE_BYTES:
+        return torch.zeros(tuple(shape), dtype=torch.float32)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.float32).view(tuple(shape))
+
+
 class Spill:
     """Makes tensors in temporary files, which have no names and go when their tensors do.
 
