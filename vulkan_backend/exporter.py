@@ -51,7 +51,7 @@ from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.target import Target
-from vulkan_backend.quantise.quantiser import Rounded
+from vulkan_backend.quantise.quantiser import RoundedOnce
 from vulkan_backend.report import ExportReport, QuantisedSize
 from vulkan_backend.targets import target_for
 
@@ -141,7 +141,9 @@ def export(
         plan = _plan(methods, options, calibration, replaceable)
         announce(f"{'quantising' if options.quantize else 'hashing'} the weights")
         spill = Spill(path.parent)
-        planned = target_for(replace(options, plan=plan.matrices, rounded=Rounded(spill)), spill)
+        planned = target_for(
+            replace(options, plan=plan.matrices, rounded=RoundedOnce(spill)), spill
+        )
         lowered, float32 = _lower(methods, planned, replaceable)
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]

@@ -8,7 +8,7 @@ from serialization.errors import InputError
 from serialization.vk.blocks import HEADER_BITS, PLANES
 from vulkan_backend.compat.executorch_api import CompileSpec
 from vulkan_backend.quantise.blocks import GROUP_STEP
-from vulkan_backend.quantise.quantiser import GROUP_SIZE, Planned, Quantiser, Rounded
+from vulkan_backend.quantise.quantiser import GROUP_SIZE, Planned, Quantiser, RoundedOnce
 
 PRECISIONS = ("fp32", "fp16")
 QUANTISATIONS = ("int8", "int4")
@@ -35,7 +35,7 @@ class Options:
     """A budget for the quantised matrices, in bits a weight. It implies "int4"."""
     plan: Mapping[str, Planned] = field(default_factory=dict, compare=False, repr=False)
     """What `export()` has decided from the whole model. It is in no compile spec."""
-    rounded: Rounded | None = field(default=None, compare=False, repr=False)
+    rounded: RoundedOnce | None = field(default=None, compare=False, repr=False)
     """Where `export()` keeps the matrices that it has quantised. It is in none either."""
 
     def __post_init__(self) -> None:

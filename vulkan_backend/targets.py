@@ -10,13 +10,13 @@ from vulkan_backend import passes
 from vulkan_backend.compat import sizes
 from vulkan_backend.emit import builder
 from vulkan_backend.emit.blob import HashedConstant, Hashes
+from vulkan_backend.emit.parts import store_in_parts
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.ir.paging import Spill
 from vulkan_backend.options import Options
 from vulkan_backend.partition.target import Target
-from vulkan_backend.passes.parts import store_in_parts
 from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.stock.naming import prefix_own_forms
 from vulkan_backend.stock.target import StockTarget

@@ -169,6 +169,7 @@ def test_integers_and_a_program_without_examples(vkpte, monkeypatch):
 def test_a_large_file_is_streamed(vkpte, monkeypatch):
     budgets, load = [], runtime_shim.load
     monkeypatch.setattr(check, "_BUDGET", 1)
+    monkeypatch.setattr(check, "_LARGE_FILE", 0)
     monkeypatch.setattr(
         runtime_shim, "load", lambda *a, **k: budgets.append(k["memory_budget"]) or load(*a, **k)
     )

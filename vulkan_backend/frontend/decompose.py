@@ -13,8 +13,8 @@ from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from vulkan_backend.compat.retrace import Retracer
 from vulkan_backend.frontend.aliases import under_one_name
-from vulkan_backend.frontend.decomposition_rules import RULES, RULES_BY_NAME
-from vulkan_backend.frontend.templates import decompose_by_templates
+from vulkan_backend.frontend.decomposition.rules import RULES, RULES_BY_NAME
+from vulkan_backend.frontend.decomposition.templates import decompose_by_templates
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
 

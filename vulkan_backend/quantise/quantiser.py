@@ -33,7 +33,7 @@ class Planned(NamedTuple):
     """Its calibrated rows. Without them, each weight goes to its nearest code."""
 
 
-class Rounded:
+class RoundedOnce:
     """Rounds each matrix once, however many methods read it, and keeps its rows on disk."""
 
     def __init__(self, spill: Spill) -> None:
@@ -57,7 +57,7 @@ class Quantiser:
     """Whether to keep to the forms that ExecuTorch's C++ runtime has."""
     plan: Mapping[str, Planned] = field(default_factory=dict)
     """By `matrix_key`."""
-    rounded: Rounded | None = None
+    rounded: RoundedOnce | None = None
     """Without it, a matrix is rounded whenever it is hashed or written."""
 
     def grid(self, rows: int, depth: int, bits: int | None = None) -> Grid:

@@ -1,0 +1,1 @@
+"""What `decompose.py` works with: our own rules, and a way to apply them to a large program."""
