@@ -27,6 +27,9 @@ int record_of(Place place, int k) {
 
 int in_record(int k) { return int(uint(k) % uint(RECORD)); }
 
+// How far into a plane's part of a panel the word of value k is. Here k is a multiple of eight.
+int word_of(int k, int width) { return width == 4 ? k * (PANEL / 8) : (k * width >> 5) * PANEL; }
+
 // The words that hold a value of each column.
 struct Packed {
     Words low, high;
@@ -38,20 +41,27 @@ Packed load_packed(Place place, int k, int word, int ahead) {
     if (BITS == 0) return Packed(load_b(word, (ahead >> word_shift(b_encoding)) * PANEL), Words(0u));
     int record = record_of(place, k), first = in_record(k);
     Packed packed;
-    packed.low = load_b(record + (first * LOW >> 5) * PANEL, (1 + plane_words(HIGH) + (ahead * LOW >> 5)) * PANEL);
+    int low_start = (1 + plane_words(HIGH)) * PANEL;
+    packed.low = load_b(record + word_of(first, LOW), low_start + word_of(ahead & -8, LOW));
     packed.high = Words(0u);
-    if (HIGH > 0) packed.high = load_b(record + (first * HIGH >> 5) * PANEL, (1 + (ahead * HIGH >> 5)) * PANEL);
+    if (HIGH > 0) packed.high = load_b(record + word_of(first, HIGH), PANEL + word_of(ahead & -8, HIGH));
     return packed;
 }
 
-// What the functions below need to know of the k at which a step begins. It is a constant where
-// steps are whole words of each plane.
+// Where in its planes' words a step begins. It is a constant where steps are whole words of each.
 int phase_of(int k, int step) { return BITS > 0 ? in_record(k) & 31 & -step : 0; }
+
+// Moves the codes at a phase to the start of their words, so that a step finds them by constants.
+Packed from_phase(Packed packed, int phase) {
+    if (LOW < 4) packed.low >>= phase * LOW >> 2 & 7;
+    if (HIGH > 0 && HIGH < 4) packed.high >>= phase * HIGH >> 2 & 7;
+    return packed;
+}
 
 // A plane's bits of value k and of the next three of the same parity, as bytes shifted up by `up`.
 Words plane_bytes(Words words, int width, int k, int up) {
-    int down = ((k & -8) * width >> 2 & 7) + (k & 1) * width - up;
-    Words moved = down < 0 ? words << -down : words >> down;
+    int down = (width < 4 ? (k & -8) * width >> 2 & 7 : 0) + (k & 1) * width - up;
+    Words moved = words << max(-down, 0) >> max(down, 0);
     return moved & uint((1 << width) - 1 << up) * 0x01010101u;
 }
 
@@ -64,7 +74,7 @@ Words code_bytes(Packed packed, int k) {
 // GPUs convert a byte of a word in one instruction.
 Columns byte_of(Words bytes, int k) { return Columns(bytes >> (k >> 1 & 3) * 8 & 255u); }
 
-// Value k before its zero and scale. This k is counted from the step's phase.
+// Value k of the step, before its zero and scale.
 Columns value_in(Packed packed, int k) {
     if (BITS > 0) return byte_of(code_bytes(packed, k), k);
     Columns values;
@@ -80,19 +90,20 @@ Words load_header(Place place, int k) {
 }
 
 struct Scaling {
-    Columns scale, zero;
+    Columns scale, zero;  // The zero counts in units of ZERO_STEP.
 };
+#define ZERO_STEP (float(1 << own_bits) / 64.0)
 
 Scaling scaling_in(Words header, int k) {
     if (GROUP == 0) return Scaling(Columns(1.0), Columns(0.0));
     if (BITS == 0) return Scaling(uintBitsToFloat(header), Columns(0.0));
-    int at = (int(uint(k) / uint(GROUP)) & 1) * 16;
-    Words scale = ((header >> at + 6 & 1023u) << 19) + (127u - 40u << 23);
-    return Scaling(uintBitsToFloat(scale), Columns(header >> at & 63u) * (float(1 << own_bits) / 64.0));
+    int at = int(uint(k) / uint(GROUP) << 4) & 16;
+    Words scale = (bitfieldExtract(header, at + 6, 10) << 19) + (127u - 40u << 23);
+    return Scaling(uintBitsToFloat(scale), Columns(bitfieldExtract(header, at, 6)));
 }
 
 Columns weight_in(Packed packed, int k, Scaling scaling) {
     Columns values = value_in(packed, k);
-    if (BITS > 0) values -= scaling.zero;
+    if (BITS > 0) values -= scaling.zero * ZERO_STEP;
     return GROUP > 0 ? values * scaling.scale : values;
 }

@@ -32,8 +32,9 @@ void load_step(ivec3 at, int length) {
 // The thread's four codes of each column.
 uvec4 signed_bytes() {
     if (b_encoding != PACKED_I4) return loaded_b.low;
-    int k = phase_of(loaded_k, STEP) + (B_K & -8), at = (B_K & 4) * 4;
-    uvec4 even = code_bytes(loaded_b, k) >> at, odd = code_bytes(loaded_b, k + 1) >> at;
+    Packed packed = from_phase(loaded_b, phase_of(loaded_k, STEP) + (B_K & -8));
+    int at = (B_K & 4) * 4;
+    uvec4 even = code_bytes(packed, 0) >> at, odd = code_bytes(packed, 1) >> at;
     uvec4 bytes = even & 255u | (odd & 255u | even & 0xff00u) << 8 | (odd & 0xff00u) << 16;
     return bytes + uint(128 - MIDDLE) * 0x01010101u ^ 0x80808080u;
 }
@@ -61,7 +62,7 @@ void stage_step(int length) {
     if (B_K != 0) return;
     Scaling scaling = scaling_in(loaded_header, loaded_k);
     b_scales[OWN_QUAD] = scaling.scale;
-    if (BITS > 0) b_zeros[OWN_QUAD] = scaling.zero - float(MIDDLE);
+    if (BITS > 0) b_zeros[OWN_QUAD] = scaling.zero * ZERO_STEP - float(MIDDLE);
 }
 
 void multiply_staged() {

@@ -32,5 +32,5 @@ void main() {
     Place place = Place(panel * panel_words + column, panel * PANEL * scale_stride + column);
     Packed packed = load_packed(place, k & -8, place.b + (k >> word_shift(b_encoding)) * PANEL, 0);
     Scaling scaling = scaling_in(load_header(place, k), k);
-    result_store(at.x, weight_in(packed, BITS > 0 ? phase_of(k, 1) : k, scaling).x);
+    result_store(at.x, weight_in(from_phase(packed, phase_of(k, 8)), k & 7, scaling).x);
 }

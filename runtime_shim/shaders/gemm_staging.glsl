@@ -44,9 +44,9 @@ void stage_step(int length) {
     }
     int shift = word_shift(b_encoding);
     Scaling scaling = scaling_in(loaded_header, loaded_k);
-    int first = phase_of(loaded_k, STEP) + B_K;
+    int phase = phase_of(loaded_k, STEP) + (B_K & -8);
     [[unroll]] for (int i = 0; i < B_LOADS; i++) {
-        vec4 weights = weight_in(loaded_b[i >> shift << shift], first + i, scaling);
+        vec4 weights = weight_in(from_phase(loaded_b[i >> shift << shift], phase), (B_K & 7) + i, scaling);
         if ((TAIL || STEP < DEPTH) && B_K + i >= length) weights = vec4(0.0);
         staged_b[(B_K + i) * QUADS + LOCAL_INDEX % QUADS] = Staged4(weights);
     }

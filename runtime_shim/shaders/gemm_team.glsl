@@ -33,11 +33,10 @@ int own_rows[TILE];  // Where that step's values of a begin.
 // How far a quad's value v is from its first.
 int k_of(int v) { return (v & -PER_WORD) * PAIR + (v & PER_WORD - 1); }
 
-Packed own_packed(ivec3 at, int v) { return load_packed(place, own.x + at.x, own.z + at.z, k_of(v)); }
-
-// What decoding needs of value v's k. The second quad of a pair is eight values ahead.
-int own_k(ivec3 at, int v) {
-    return BITS > 0 ? k_of(v) | phase_of(own.x + at.x, STEP) | own.x & (PAIR - 1) * 8 : v;
+// The second quad of a pair is eight codes ahead of the first.
+Packed own_packed(ivec3 at, int v) {
+    int k = own.x + at.x;
+    return from_phase(load_packed(place, k, own.z + at.z, k_of(v)), phase_of(k, PAIR == 1 ? STEP : 8));
 }
 
 // Value v of the `count` that the thread reads in each step, from `first`.
@@ -74,28 +73,28 @@ float a_value(int r, int at, int v, float factor) {
     return own_a(own_rows[r], at, v, OWN_STEP) * factor;
 }
 
-float sum_of_a(int at) {
+float sum_of_a(int r, int at) {
 #ifdef SUBGROUPS
     if (SHARES_A) {
-        float sum = quarter[0];
-        [[unroll]] for (int v = 1; v < QUARTER; v++) sum += quarter[v];
+        float sum = quarter[r * QUARTER];
+        [[unroll]] for (int v = 1; v < QUARTER; v++) sum += quarter[r * QUARTER + v];
         sum += subgroupQuadSwapHorizontal(sum);
         return sum + subgroupQuadSwapVertical(sum);
     }
 #endif
     float sum = 0.0;
-    [[unroll]] for (int v = 0; v < OWN_STEP; v++) sum += a_value(0, at, v, 1.0);
+    [[unroll]] for (int v = 0; v < OWN_STEP; v++) sum += a_value(r, at, v, 1.0);
     return sum;
 }
 
 // One row by unsigned codes, with the zero applied to the sum of `a`. Four-bit codes at odd k stay in
 // the top of their bytes. They are then 16 times too large, and `a` makes up for it.
-vec4 code_products(ivec3 at, vec4 zero) {
-    vec4 total = zero * -sum_of_a(at.y);
+vec4 code_products(ivec3 at, Scaling scaling) {
+    vec4 total = BITS > 0 ? scaling.zero * (sum_of_a(0, at.y) * -ZERO_STEP) : vec4(sum_of_a(0, at.y) * -8.0);
     [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
         Packed packed = own_packed(at, v);
         bool raised = HIGH == 0 && (v & 1) != 0;
-        uvec4 bytes = raised ? plane_bytes(packed.low, 4, v, 4) : code_bytes(packed, own_k(at, v));
+        uvec4 bytes = raised ? plane_bytes(packed.low, 4, v, 4) : code_bytes(packed, k_of(v));
         total = fma(vec4(a_value(0, at.y, v, raised ? 0.0625 : 1.0)), byte_of(bytes, v), total);
     }
     return total;
@@ -109,14 +108,16 @@ void add_step(ivec3 at) {
 #endif
     Scaling scaling = scaling_at(own.x + at.x);
     if (TILE == 1 && b_encoding == PACKED_I4) {
-        sums[0] = fma(code_products(at, BITS > 0 ? scaling.zero : vec4(8.0)), scaling.scale, sums[0]);
+        sums[0] = fma(code_products(at, scaling), scaling.scale, sums[0]);
         return;
     }
     vec4 partial[TILE];
-    [[unroll]] for (int r = 0; r < TILE; r++) partial[r] = GROUP > 0 ? vec4(0.0) : sums[r];
+    [[unroll]] for (int r = 0; r < TILE; r++) {
+        partial[r] = GROUP > 0 ? vec4(0.0) : sums[r];
+        if (BITS > 0) partial[r] = scaling.zero * (sum_of_a(r, at.y) * -ZERO_STEP);
+    }
     [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
-        vec4 weights = value_in(own_packed(at, v), own_k(at, v));
-        if (BITS > 0) weights -= scaling.zero;
+        vec4 weights = value_in(own_packed(at, v), k_of(v));
         [[unroll]] for (int r = 0; r < TILE; r++) {
             partial[r] = fma(vec4(a_value(r, at.y, v, 1.0)), weights, partial[r]);
         }

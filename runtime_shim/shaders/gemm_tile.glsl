@@ -10,23 +10,28 @@ Columns input_at(Cursor cursor, int k) {
     return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
 }
 
+Packed packed_at(ivec3 at, Place place, int k) {
+    return from_phase(load_packed(place, at.x, at.z, k), phase_of(at.x, STEP));
+}
+
 // A step of one row by a block format, with the zero applied to the sum of `a`. The codes in each
 // byte of a word have a sum of their own, so that they need no shift.
 void accumulate_codes(ivec3 at, Place place) {
     Cursor inputs = a_cursor(row_at[0].y + at.y);
     Scaling scaling = scaling_in(load_header(place, at.x), at.x);
     Columns by_byte[4] = {Columns(0.0), Columns(0.0), Columns(0.0), Columns(0.0)};
-    float sum_of_a = 0.0;
+    vec4 sums_of_a = vec4(0.0);
     [[unroll]] for (int k = 0; k < STEP; k++) {
-        Words bytes = code_bytes(load_packed(place, at.x, at.z, k), k | phase_of(at.x, STEP));
+        Words bytes = code_bytes(packed_at(at, place, k), k);
         int byte = k >> 1 & 3;
         float x = a_value(inputs, k);
         by_byte[byte] = fma(Columns(x), Columns(bytes & 255u << byte * 8), by_byte[byte]);
-        sum_of_a += x;
+        sums_of_a[byte] += x;
     }
     Columns total = by_byte[3];
     [[unroll]] for (int byte = 2; byte >= 0; byte--) total = total * (1.0 / 256.0) + by_byte[byte];
-    sums[0] = fma(total - scaling.zero * sum_of_a, scaling.scale, sums[0]);
+    float sum_of_a = sums_of_a.x + sums_of_a.y + (sums_of_a.z + sums_of_a.w);
+    sums[0] = fma(total - scaling.zero * (sum_of_a * ZERO_STEP), scaling.scale, sums[0]);
 }
 
 // Add `length` products from value `k` of a tap. `at` is (k, offset in a, word of b).
@@ -40,13 +45,12 @@ void accumulate(ivec3 at, Place place, int length, int k_in_word) {
     Scaling scaling = scaling_in(load_header(place, at.x), at.x);
     Columns partial = Columns(0.0);
     [[unroll]] for (int k = 0; k < length; k++) {
-        Packed packed = load_packed(place, at.x, at.z, k);
-        int within = BITS > 0 ? k | phase_of(at.x, STEP) : k + k_in_word;
+        Packed packed = packed_at(at, place, k);
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
-            partial = fma(input_at(inputs[0], k), value_in(packed, within), partial);
+            partial = fma(input_at(inputs[0], k), value_in(packed, k + k_in_word), partial);
             continue;
         }
-        Columns weights = weight_in(packed, within, scaling);
+        Columns weights = weight_in(packed, k + k_in_word, scaling);
         [[unroll]] for (int r = 0; r < TILE; r++) {
             sums[r] = fma(input_at(inputs[r], k), weights, sums[r]);
         }
