@@ -6,16 +6,21 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from runtime_shim.host.foreign import executorch_backends, executorch_runs
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
-from serialization import InputError, UnsupportedError
+from serialization import InputError
 from serialization.dtypes import ScalarType
+from serialization.io.byte_range import StrPath
 from serialization.model import Source
 from serialization.vk.delegate_blob import BACKEND_ID
+
+if TYPE_CHECKING:
+    from runtime_shim.debugging import ETDumpRecorder
 
 
 class Verification(enum.Enum):
@@ -71,15 +76,20 @@ class MethodMeta:
 
 
 class Method:
-    def __init__(self, program: Program, metadata: MethodMeta) -> None:
-        self._program = program
+    def __init__(
+        self, program: Program, metadata: MethodMeta, recorder: "ETDumpRecorder | None" = None
+    ) -> None:
+        self._program, self._recorder = program, recorder
         self.metadata = metadata
 
     def execute(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs are torch tensors if torch is loaded and no input is a numpy array."""
         name = self.metadata.name()
-        with self._program.internals() as internals:
-            outputs = internals.run(name, tuple(inputs), {}, by_capacity=True)
+        if self._recorder:
+            outputs = self._recorder.run(tuple(inputs), name, by_capacity=True)
+        else:
+            with self._program.internals() as internals:
+                outputs = internals.run(name, tuple(inputs), {}, by_capacity=True)
         torch = sys.modules.get("torch")
         if any(isinstance(value, np.ndarray) for value in inputs):
             torch = None
@@ -96,8 +106,8 @@ def _from_numpy(torch: Any, array: np.ndarray) -> Any:
 
 
 class LoadedProgram:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, recorder: "ETDumpRecorder | None" = None) -> None:
+        self._program, self._recorder = program, recorder
 
     @property
     def method_names(self) -> set[str]:
@@ -107,16 +117,25 @@ class LoadedProgram:
         return MethodMeta(method_name, self._program.signature(method_name))
 
     def load_method(self, name: str) -> Method:
-        return Method(self._program, self.metadata(name))
+        return Method(self._program, self.metadata(name), self._recorder)
+
+    def write_etdump_result_to_file(
+        self, etdump_path: StrPath, debug_buffer_path: StrPath | None = None
+    ) -> None:
+        """Write the events of the runs since the last time, and the results that they kept."""
+        if self._recorder is None:
+            raise InputError("there is no ETDump to write; load with enable_etdump=True")
+        self._recorder.write(etdump_path, debug_buffer_path)
 
 
 class BackendRegistry:
     @property
     def registered_backend_names(self) -> list[str]:
-        return [BACKEND_ID]
+        """Ours, and those of ExecuTorch's wheel if it is installed."""
+        return list(dict.fromkeys([BACKEND_ID, *executorch_backends()]))
 
     def is_available(self, backend_name: str) -> bool:
-        return backend_name == BACKEND_ID
+        return backend_name == BACKEND_ID or executorch_runs(backend_name)
 
 
 class Runtime:
@@ -136,7 +155,17 @@ class Runtime:
         debug_buffer_size: int = 0,
         data_path: Source | None = None,
     ) -> LoadedProgram:
-        if enable_etdump or debug_buffer_size:
-            raise UnsupportedError("ETDump is not written here; leave enable_etdump off")
+        if debug_buffer_size and not enable_etdump:
+            raise InputError("debug_buffer_size needs enable_etdump=True")
         source = data.read() if hasattr(data, "read") else data
-        return LoadedProgram(load(source, data=() if data_path is None else data_path))
+        program = load(source, data=() if data_path is None else data_path)
+        if not enable_etdump:
+            return LoadedProgram(program)
+        # Imported here because the debuggers need the Vulkan loader.
+        from runtime_shim.debugging import ETDumpRecorder
+
+        try:
+            return LoadedProgram(program, ETDumpRecorder(program, debug_buffer_size))
+        except InputError:
+            program.close()
+            raise

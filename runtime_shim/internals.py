@@ -43,6 +43,7 @@ class Internals:
         *,
         by_capacity: bool = False,
         on_device: bool = False,
+        interpreter: Interpreter | None = None,
     ) -> list[Any]:
         """Check the inputs, run the method, and write back the inputs that it changes.
 
@@ -50,8 +51,10 @@ class Internals:
             by_capacity: accept a dynamic input of any shape that has no more elements than its
                 largest one, as ExecuTorch does.
             on_device: return the outputs as `DeviceArray`s where that is possible.
+            interpreter: an instrumented one, in place of the method's own.
         """
-        binder, interpreter = self._find(method)
+        binder, usual = self._find(method)
+        interpreter = interpreter or usual
         arguments = binder.arrange(inputs, named)
         converted = binder.convert(arguments, by_capacity)
         changed_inputs = interpreter.layout.changed_inputs

@@ -15,11 +15,12 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.memory_limit import MemoryLimit
 from runtime_shim.execution.watchdog import submit_bound_ms
 from runtime_shim.host.cpu_values import HostData
+from runtime_shim.host.foreign import ForeignDelegates
 from runtime_shim.host.interpreter import Interpreter, check_operators
 from runtime_shim.host.named_tensors import read_named_tensors
 from runtime_shim.inputs import UNREADABLE, Binder, Signature, ValueSpec, as_array, signature_of
 from runtime_shim.internals import Internals
-from serialization import FormatError, InputError, UnsupportedError, pte
+from serialization import FormatError, InputError, pte
 from serialization.debug_info import layer_of
 from serialization.errors import first_line
 from serialization.model import Model, Source, find_method
@@ -96,8 +97,11 @@ class Program:
         self._host = HostData(model, verify)
         self._signatures: dict[str, Signature] = {}
         self._objects = _Objects(model, verify)
+        self._foreign: ForeignDelegates | None = None
         try:
             model.require_data()
+            if model.foreign_backends():
+                self._foreign = ForeignDelegates(model, verify)
             check_operators(list(model.program.methods.values()), model.origin)
             if model.graphs:
                 # Imported here so that a program without delegates needs no Vulkan loader.
@@ -185,6 +189,7 @@ class Program:
         with self.internals():
             for interpreter in self._select(method):
                 interpreter.prepare()
+                interpreter.load_foreign()
                 for delegate in interpreter.delegates:
                     delegate.prepack(progress)
 
@@ -217,6 +222,8 @@ class Program:
         with self.internals():
             if self._engine:
                 self._engine.reset()
+            if self._foreign:
+                self._foreign.reset()
             self._host.state.clear()
 
     @contextlib.contextmanager
@@ -238,6 +245,8 @@ class Program:
             self._closed = True
             self._internals.methods.clear()
             self._host.release()
+            if self._foreign:
+                self._foreign.close()
             with self._model:
                 if self._engine:
                     self._engine.close()
@@ -261,14 +270,16 @@ class Program:
 
     def _add_method(self, method: pte.PteMethod) -> None:
         label = f"{self._model.origin}: method {method.name!r}"
-        delegates = [
-            self._delegate(
+        foreign = self._foreign.calls_of(method) if self._foreign else {}
+        delegates = {
+            index: self._delegate(
                 item, f"{label}, delegate {index}", partial(layer_of, self._model, method, index)
             )
             for index, item in enumerate(method.delegates)
-        ]
+            if item.blob in self._model.graphs
+        }
         for step in method.instructions:
-            if isinstance(step, pte.DelegateCall):
+            if isinstance(step, pte.DelegateCall) and step.delegate in delegates:
                 graph = self._model.graphs[method.delegates[step.delegate].blob].graph
                 if len(step.args) != (count := len(graph.input_ids) + len(graph.output_ids)):
                     raise FormatError(
@@ -279,17 +290,14 @@ class Program:
         self._signatures[method.name] = signature
         self._internals.methods[method.name] = (
             Binder(method, signature, label, self._model.conditions(method)),
-            Interpreter(method, delegates, self._engine, self._host, label),
+            Interpreter(method, delegates, foreign, self._engine, self._host, label),
         )
 
     def _delegate(
         self, item: pte.PteDelegate, label: str, layers: Callable[[int], str]
     ) -> "Delegate":
-        source = self._model.graphs.get(item.blob)
-        if source is None or self._engine is None:
-            raise UnsupportedError(
-                f"{label} is for the backend {item.backend!r}; only Vulkan delegates run here"
-            )
+        source = self._model.graphs[item.blob]
+        assert self._engine is not None
         return self._engine.delegate(source.graph, source.inline, label, layers)
 
 

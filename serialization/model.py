@@ -17,6 +17,7 @@ from serialization.errors import (
 )
 from serialization.extras.conditions import GRAPH_PREFIX
 from serialization.extras.metadata import METADATA_KEY, Metadata
+from serialization.extras.xnnpack import XNNPACK, xnnpack_keys
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.named_data import NamedDataMap, promised_digest
@@ -45,6 +46,8 @@ class Model:
         """The graph of each Vulkan delegate, keyed by its blob."""
         self.needed: dict[str, int] = {}
         """Every key that the program refers to, with the least size that it must have."""
+        self.foreign_keys: dict[ByteRange, list[str] | None] = {}
+        """The keys that each delegate of another backend reads, or None if only it knows them."""
         try:
             self.program = read_pte(self._open(source))
             self.origin = self.program.file.origin
@@ -75,6 +78,11 @@ class Model:
         """The size of the constants that lie inside the delegates' blobs."""
         return sum(source.inline.size for source in self.graphs.values())
 
+    @property
+    def has_unknown_needs(self) -> bool:
+        """Whether a delegate may read any of the named data, and not only what is `needed`."""
+        return None in self.foreign_keys.values()
+
     def delegate_blobs(self, method: pte.PteMethod) -> dict[int, ByteRange]:
         """The method's Vulkan delegate blobs, by the position of the calling instruction."""
         return {
@@ -83,6 +91,11 @@ class Model:
             if isinstance(step, pte.DelegateCall)
             and (blob := method.delegates[step.delegate].blob) in self.graphs
         }
+
+    def foreign_backends(self) -> list[str]:
+        """The backends of the delegates that are not Vulkan's."""
+        delegates = (item for method in self.program.methods.values() for item in method.delegates)
+        return sorted({item.backend for item in delegates} - {BACKEND_ID})
 
     def conditions(self, method: pte.PteMethod) -> list[str]:
         """The conditions on the sizes of the method's inputs."""
@@ -182,11 +195,17 @@ class Model:
                 if isinstance(value, pte.PteTensor) and value.external
             ]
             for delegate in method.delegates:
-                if delegate.backend != BACKEND_ID or delegate.blob in self.graphs:
+                is_ours = delegate.backend == BACKEND_ID
+                if delegate.blob in (self.graphs if is_ours else self.foreign_keys):
                     continue
                 # Overlapping blobs would make the work of parsing quadratic in the file's size.
                 if (unclaimed := unclaimed - delegate.blob.size) < 0:
                     raise FormatError(f"{self.origin}: damaged .pte: its delegates overlap")
+                if not is_ours:
+                    found = xnnpack_keys(delegate.blob) if delegate.backend == XNNPACK else None
+                    self.foreign_keys[delegate.blob] = None if found is None else list(dict(found))
+                    needs += found or []
+                    continue
                 graph, inline = read_delegate(delegate.blob)
                 self.graphs[delegate.blob] = DelegateGraph(graph, inline)
                 needs += [(c.named_key, c.length) for c in graph.constants if c.named_key]
@@ -202,7 +221,7 @@ class Model:
         named = [path.with_name(name) for name in self.metadata.data_files]
         named = named or [path.with_suffix(".ptd")]
         for candidate in named:
-            if self.missing() and os.path.isfile(candidate):
+            if (self.missing() or self.has_unknown_needs) and os.path.isfile(candidate):
                 self._attach(read_ptd(self._open(candidate)))
         if not self.missing():
             return

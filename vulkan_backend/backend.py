@@ -109,4 +109,5 @@ def _compile(
         described = describe_method(method, partition.calls, [compiled.provenance])
         objects.append(DebugInfo([described], options.quantize, options.group_size).to_bytes())
     data = named_data(compiled.blobs, objects)
-    return PreprocessResult(compiled.payload, compiled.debug_handles(), data)
+    handles = compiled.debug_handles(len(graph.output_node().args[0]))
+    return PreprocessResult(compiled.payload, handles, data)

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from serialization.debug_info import CALIBRATED, DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
 from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
-from serialization.io.atomic import check_target
+from serialization.io.atomic import AtomicGroup, check_target
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.pte import PteFile
 from serialization.pte.file_set import split_into_shards, write_files
@@ -48,6 +48,7 @@ from vulkan_backend.ir.paging import Spill
 from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
+from vulkan_backend.partition.etrecord import write_etrecord
 from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.target import Target
@@ -89,6 +90,7 @@ def export(
     bits: float | None = None,
     calibration: Any = None,
     on_stage: Callable[[str], object] | None = None,
+    etrecord: StrPath | Mapping[str, StrPath] | None = None,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -119,6 +121,8 @@ def export(
         calibration: a list of inputs like `example_inputs`, on which each layer's rounding errors
             are made to cancel; by method name with several methods. Or a `Calibration`.
         on_stage: called with a few words as each long step starts, such as "tracing".
+        etrecord: write the ETRecord of `forward` here, for ExecuTorch's Inspector. It holds a copy
+            of the weights. For other methods, give a path by each one's name.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
     options = replace(options, cache_precision=cache_precision, bits=bits)
@@ -129,10 +133,11 @@ def export(
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
     _check_weights(path, weights, shard_bytes)
+    records = _record_paths(etrecord, model, [path, weights])
     data = NamedData(path, weights)
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
-    with quiet(), torch.no_grad():
+    with quiet(), torch.no_grad(), AtomicGroup() as record_files:
         announce = on_stage or str
         announce("tracing")
         methods = _trace(model, example_inputs, dynamic_shapes, runtime)
@@ -148,7 +153,14 @@ def export(
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
-            skeleton = _emit(methods, lowered, data)
+            emitted = _emit(methods, lowered, data)
+            skeleton = read_pte(ByteRange.from_bytes(emitted.content))
+        for name, record in records.items():
+            with record_files.write(record) as file, _step(f"write the ETRecord of '{name}'"):
+                written = lowered[name], skeleton.methods[name], emitted.handles[name]
+                write_etrecord(
+                    file, methods[name].program, _examples(name, methods[name]), *written
+                )
         signatures = (read_signature(method.program) for method in methods.values())
         metadata.weights = with_tied_names(data.names, signatures)
         debug = _debug_info(lowered, options, calibration is not None) if debug_info else None
@@ -271,16 +283,21 @@ def _float32_values(methods: Mapping[str, _Traced], options: Options) -> dict[st
     found: dict[str, Float32Values] = {}
     written: dict[Any, Any] = {}
     for name, method in methods.items():
-        examples = method.original.example_inputs
-        if isinstance(method.model, ExportedProgram) and method.examples is not None:
-            examples = as_arguments(name, method.examples)
+        examples = _examples(name, method)
         found[name] = find_float32_values(method.program, examples, method.model, written)
     return found
 
 
+def _examples(name: str, method: _Traced) -> Any:
+    """The positional and the keyword arguments, or None if an exported program has lost them."""
+    if isinstance(method.model, ExportedProgram) and method.examples is not None:
+        return as_arguments(name, method.examples)
+    return method.original.example_inputs
+
+
 def _emit(
     methods: Mapping[str, _Traced], lowered: Mapping[str, Lowered], data: NamedData
-) -> PteFile:
+) -> executorch_api.Emitted:
     """The .pte without its named data. The weights that it refers to are added to `data`."""
     for partition in _partitions(lowered):
         for blob in partition.blobs:
@@ -291,7 +308,7 @@ def _emit(
         )
         for name, each in lowered.items()
     }
-    return read_pte(ByteRange.from_bytes(executorch_api.emit(hosts)))
+    return executorch_api.emit(hosts)
 
 
 def _debug_info(lowered: Mapping[str, Lowered], options: Options, calibrated: bool) -> DebugInfo:
@@ -335,6 +352,22 @@ def _destination(what: str, given: Any) -> Path:
     path = Path(given)
     check_target(path)
     return path
+
+
+def _record_paths(given: Any, model: Any, others: list[Path | None]) -> dict[str, Path]:
+    """By method. The Inspector takes a record of only one."""
+    if given is None:
+        return {}
+    names = list(model) if isinstance(model, Mapping) else ["forward"]
+    if not isinstance(given, Mapping):
+        given = {names[0] if len(names) == 1 else "forward": given}
+    if not given.keys() <= set(names):
+        raise InputError(f"etrecord must be a dict of paths keyed by the method names {names}")
+    paths = {name: _destination("etrecord", each) for name, each in given.items()}
+    every = [each.resolve() for each in (*others, *paths.values()) if each]
+    if len(set(every)) < len(every):
+        raise InputError("etrecord names a path that is in use; give each record its own file")
+    return paths
 
 
 def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:

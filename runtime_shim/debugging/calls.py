@@ -1,6 +1,7 @@
 """A method's delegated calls, each with the place in the model that it came from."""
 
 import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from serialization import pte
@@ -38,7 +39,7 @@ class Call:
 
 @dataclass
 class HostCall:
-    """An operator that runs on the CPU."""
+    """An operator that runs on the CPU, or a delegate of another backend under that one's name."""
 
     position: int
     operator: str
@@ -86,16 +87,7 @@ def call_table(model: Model, name: str) -> CallTable:
         [[position, *v] for position, info in debug.delegates.items() for v in info.values],
         debug.quantize,
         debug.group_size,
-        [
-            HostCall(
-                position,
-                method.operators[step.operator],
-                _flat(method, step.args[:-1]),
-                _flat(method, step.args[-1:]),
-            )
-            for position, step in enumerate(method.instructions)
-            if isinstance(step, pte.KernelCall)
-        ],
+        list(_host_calls(method, graphs)),
         [
             [position, *port]
             for position, step in enumerate(method.instructions)
@@ -103,6 +95,18 @@ def call_table(model: Model, name: str) -> CallTable:
             for port in zip(graph.input_ids + graph.output_ids, step.args, strict=False)
         ],
     )
+
+
+def _host_calls(method: pte.PteMethod, graphs: Container[int]) -> Iterator[HostCall]:
+    known = set(method.inputs)
+    for position, step in enumerate(method.instructions):
+        if isinstance(step, pte.KernelCall):
+            reads, writes = _flat(method, step.args[:-1]), _flat(method, step.args[-1:])
+            yield HostCall(position, method.operators[step.operator], reads, writes)
+        elif isinstance(step, pte.DelegateCall) and position not in graphs:
+            reads, writes = ([i for i in step.args if (i in known) == old] for old in (True, False))
+            yield HostCall(position, method.delegates[step.delegate].backend, reads, writes)
+        known.update(_flat(method, getattr(step, "args", ())))
 
 
 def _flat(method: pte.PteMethod, args: tuple[int, ...]) -> list[int]:

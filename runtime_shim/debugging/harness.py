@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.execution.delegate import PlanMaker
+from runtime_shim.host.cpu_values import Frame
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.program import Program
-from serialization import pte
 
 
 class Harness:
@@ -20,8 +20,8 @@ class Harness:
         self.interpreter = usual.instrumented(make_plan, self._watch)
         self.position = 0
         """The position of the instruction that is running."""
-        self.after_kernel: Callable[[int, str, float], None] | None = None
-        """Is given each CPU operator's position, name and seconds."""
+        self.after_step: Callable[[int, float, Frame], None] | None = None
+        """Is given each instruction's position and seconds, and the values after it."""
 
     def outputs(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         # Copied, since a method may write to its inputs.
@@ -29,14 +29,11 @@ class Harness:
         return self.interpreter.run(copies)[0]
 
     @contextlib.contextmanager
-    def _watch(self, position: int) -> Iterator[None]:
+    def _watch(self, position: int, frame: Frame) -> Iterator[None]:
         self.position, started = position, time.perf_counter()
         yield
-        method = self.interpreter.method
-        step = method.instructions[position]
-        if self.after_kernel and isinstance(step, pte.KernelCall):
-            seconds = time.perf_counter() - started
-            self.after_kernel(position, method.operators[step.operator], seconds)
+        if self.after_step:
+            self.after_step(position, time.perf_counter() - started, frame)
 
 
 def bind(program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from runtime_shim.debugging.calls import call_table
 from runtime_shim.debugging.harness import bind
 from runtime_shim.debugging.probe import Visitor, probe
 from runtime_shim.program import Program
-from serialization.extras.generation import METHOD, SETTINGS, Settings
+from serialization.extras.generation import SETTINGS, Settings, cached_method
 
 
 class LiveRun:
@@ -32,7 +32,7 @@ class LiveRun:
         self.fuses = bool(delegates)
         self.context = None
         """How many tokens a language model's cache holds."""
-        if SETTINGS in program.objects and method == METHOD:
+        if SETTINGS in program.objects and method == cached_method(program.methods):
             self.context = Settings.from_bytes(program.objects[SETTINGS], self.origin).context
 
     def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:

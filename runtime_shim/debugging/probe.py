@@ -46,14 +46,14 @@ def probe(
         def stop(calls: tuple[int, ...], values: dict[int, np.ndarray]) -> Any:
             return visit(Stop(runner.position, calls, values))
 
-        return _SteppedPlan(graph, shapes, resources, fused, stop)
+        return SteppedPlan(graph, shapes, resources, fused, stop)
 
     with harness(program, method, plan) as runner:
         program.reset()
         return runner.outputs(inputs)
 
 
-class _SteppedPlan(Plan):
+class SteppedPlan(Plan):
     def __init__(
         self,
         graph: Graph,

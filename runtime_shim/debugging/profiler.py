@@ -15,7 +15,8 @@ from runtime_shim.execution.resources import Resources
 from runtime_shim.lowering.graph import Graph
 from runtime_shim.lowering.tracing import Shapes
 from runtime_shim.program import Program
-from serialization import InputError
+from serialization import InputError, pte
+from serialization.vk.delegate_blob import BACKEND_ID
 
 
 @dataclass
@@ -175,7 +176,7 @@ class _Recorder:
 
     def run(self, runner: Harness, inputs: Sequence[Any]) -> tuple[float, _Samples]:
         self._runner, self._samples = runner, []
-        runner.after_kernel = partial(_add_kernel, self._samples)
+        runner.after_step = partial(_add_host_step, self._samples, runner.interpreter.method)
         started = time.perf_counter()
         runner.outputs(inputs)
         return time.perf_counter() - started, self._samples
@@ -185,7 +186,17 @@ class _Recorder:
         self._samples += [(self._runner.position, sample) for sample in samples]
 
 
-def _add_kernel(samples: _Samples, position: int, name: str, seconds: float) -> None:
+def _add_host_step(
+    samples: _Samples, method: pte.PteMethod, position: int, seconds: float, _: object
+) -> None:
+    """A CPU operator, or a delegate of another backend under that backend's name."""
+    match method.instructions[position]:
+        case pte.KernelCall(operator):
+            name = method.operators[operator]
+        case pte.DelegateCall(delegate) if method.delegates[delegate].backend != BACKEND_ID:
+            name = method.delegates[delegate].backend
+        case _:
+            return
     samples.append((CPU, Sample((position,), name, seconds, Cost(0, 0))))
 
 

@@ -8,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime_shim.debugging.costs import Cost, cost_of
+from runtime_shim.device.memory import Allocation
 from runtime_shim.device.timing import TimedRecording
+from runtime_shim.execution.demands import Demands
 from runtime_shim.execution.plan import Plan, Value
 from runtime_shim.execution.resources import Resources
-from runtime_shim.execution.segment import cut
+from runtime_shim.execution.segment import Segment, cut
 from runtime_shim.lowering.graph import Graph, Step
 from runtime_shim.lowering.tracing import Shapes, trace
+from runtime_shim.planning.encoder import Dispatch
 from runtime_shim.planning.launch import Share
+from runtime_shim.tensor import Storage
 
 
 class Sample(NamedTuple):
@@ -28,8 +32,6 @@ class Sample(NamedTuple):
 
 
 class TimedPlan(Plan):
-    """On a queue without timestamps, each dispatch is submitted alone and timed by the host."""
-
     def __init__(
         self,
         report: Callable[[list[Sample]], None],
@@ -43,11 +45,7 @@ class TimedPlan(Plan):
         self._report, self._graph = report, graph
         self._steps = {step.call: step for step in graph.steps}
         self._seconds: list[float] = []
-        adapter, dispatches = resources.device.adapter, self.trace.dispatches
-        if adapter.timestamp_ns:
-            self._segments = cut(dispatches, resources, partial(TimedRecording, adapter=adapter))
-        else:
-            self._segments = [part for item in dispatches for part in cut([item], resources)]
+        self._segments = timed_segments(self.trace.dispatches, resources)
 
     def run(
         self,
@@ -72,19 +70,37 @@ class TimedPlan(Plan):
         return outputs
 
     def replay(self) -> None:
-        queue, self._seconds = self._resources.device.queue, []
-        demands = self._demands()
-        for segment in self._segments:
-            if segment.demand and not demands.is_met(segment.demand):
-                self._seconds += [0.0] * len(segment.dispatches)
-                continue
-            recording = segment.bind(self._find)
-            queue.wait()
-            started = time.perf_counter()
-            self._resources.submit([recording])
-            queue.wait()
-            timed = isinstance(recording, TimedRecording) and recording.seconds()
-            self._seconds += timed or [time.perf_counter() - started]
+        self._seconds = replay_timed(self._segments, self._find, self._resources, self._demands())
+
+
+def timed_segments(dispatches: Sequence[Dispatch], resources: Resources) -> list[Segment]:
+    """On a queue without timestamps, each dispatch is submitted alone and timed by the host."""
+    adapter = resources.device.adapter
+    if adapter.timestamp_ns:
+        return cut(dispatches, resources, partial(TimedRecording, adapter=adapter))
+    return [part for item in dispatches for part in cut([item], resources)]
+
+
+def replay_timed(
+    segments: Sequence[Segment],
+    find: Callable[[Storage], Allocation],
+    resources: Resources,
+    demands: Demands,
+) -> list[float]:
+    """Run them, and return the seconds of each dispatch."""
+    queue, seconds = resources.device.queue, []
+    for segment in segments:
+        if segment.demand and not demands.is_met(segment.demand):
+            seconds += [0.0] * len(segment.dispatches)
+            continue
+        recording = segment.bind(find)
+        queue.wait()
+        started = time.perf_counter()
+        resources.submit([recording])
+        queue.wait()
+        timed = isinstance(recording, TimedRecording) and recording.seconds()
+        seconds += timed or [time.perf_counter() - started]
+    return seconds
 
 
 def _positions(step: Step, inputs: dict[int, Value]) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from runtime_shim.program import Program
 from serialization import FormatError, InputError
-from serialization.extras.generation import ENCODER, METHOD, SETTINGS, Settings
+from serialization.extras.generation import ENCODER, SETTINGS, Settings, cached_method
 
 # Each input length needs its own plan, and a delegate caches eight plans. So inputs are padded to
 # the next of these lengths, or to the model's largest. Those that cannot be go in powers of two.
@@ -16,19 +16,20 @@ _LENGTHS = (1, 8, 16, 32, 48, 64, 96)
 
 class Decoder:
     def __init__(self, program: Program, origin: str) -> None:
-        if METHOD not in program.methods or SETTINGS not in program.objects:
+        self._method = method = cached_method(program.methods)
+        if method not in program.methods or SETTINGS not in program.objects:
             raise InputError(
                 f"{origin} has no key-value cache to generate with; make it with `vkpte export` "
                 "from a language model, with no option that sets input shapes"
             )
         self.settings = Settings.from_bytes(program.objects[SETTINGS], origin)
-        self._rules, signature = self.settings.cache, program.methods[METHOD]
+        self._rules, signature = self.settings.cache, program.methods[method]
         lengths = [(1,)] if self._rules.plain_length else []
         match [spec.shape for spec in (*signature.inputs, *signature.outputs)]:
             case [(1, int(chunk)), (_,), *rest, (1, int(vocabulary))] if chunk and rest == lengths:
                 self._chunk, self.vocabulary = chunk, vocabulary
             case _:
-                raise FormatError(f"{origin}: {METHOD!r} does not map ids and positions to logits")
+                raise FormatError(f"{origin}: {method!r} does not map ids and positions to logits")
         if self.settings.start_tokens and ENCODER not in program.methods:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
         self._program, self._binds = program, program.binds
@@ -83,7 +84,7 @@ class Decoder:
             part, tokens = tokens[: order[-1] + 1], tokens[order[-1] + 1 :]
             ids, positions = np.array([part], np.int64)[:, order], order + len(held)
             try:
-                (logits,) = self._program.run(ids, positions, *lengths, method=METHOD)
+                (logits,) = self._program.run(ids, positions, *lengths, method=self._method)
             except BaseException:
                 if rules.rewind is not None:
                     held.clear()  # An interrupt may have come after the state moved on.

@@ -78,13 +78,13 @@ class TorchKernel:
                 **{argument.name: value for argument, value in pairs if argument.kwarg_only},
             )
         for position in self._written:
-            write(args[position], _to_numpy(values[position]))
+            write(args[position], to_numpy(values[position]))
         if self._fills_outs:
             results = result if isinstance(result, tuple) else [result]
             for index, part in zip(args[len(values) : -1], results, strict=True):
-                write(index, _to_numpy(part))
+                write(index, to_numpy(part))
         elif not self._has_out and result is not None:
-            write(args[-1], _to_numpy(result))
+            write(args[-1], to_numpy(result))
 
 
 def _to_torch(value: Any, copy: bool) -> Any:
@@ -105,9 +105,14 @@ def _to_torch(value: Any, copy: bool) -> Any:
     return tensor.clone() if copy else tensor
 
 
-def _to_numpy(value: Any) -> Any:
+def in_dim_order(array: np.ndarray, order: Sequence[int]) -> Any:
+    """A tensor of the same shape, whose axes lie in memory in this order."""
+    return _to_torch(array.transpose(order), copy=False).permute(np.argsort(order).tolist())
+
+
+def to_numpy(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_to_numpy(item) for item in value]
+        return [to_numpy(item) for item in value]
     if value is None:
         return None
     dtype = ScalarType[str(value.dtype).removeprefix("torch.")].numpy()

@@ -1,7 +1,7 @@
 """Runs one method of a .pte: its delegates on the device, and whatever else on the CPU."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.journal import Journal
 from runtime_shim.host import cpu_numpy
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
+from runtime_shim.host.foreign import ForeignCall
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 
 _TORCH_NAMESPACES = ("aten::", "quantized_decomposed::", "torchao::", "llama::")
 
-Watcher = Callable[[int], AbstractContextManager[object]]
-"""Takes an instruction's position, and returns a context that the instruction then runs in."""
+Watcher = Callable[[int, Frame], AbstractContextManager[object]]
+"""Takes an instruction's position and the run's values, and returns a context to run it in."""
 
 
 def torch_operators(method: pte.PteMethod) -> list[str]:
@@ -63,13 +64,16 @@ class Interpreter:
     def __init__(
         self,
         method: pte.PteMethod,
-        delegates: "Sequence[Delegate]",
+        delegates: "Mapping[int, Delegate]",
+        foreign: Mapping[int, ForeignCall],
         engine: "Engine | None",
         host: HostData,
         label: str,
         watch: Watcher | None = None,
     ) -> None:
-        self.delegates = delegates
+        """`delegates` go by their index in the method, and `foreign` by their instruction's."""
+        self._delegates, self._foreign = delegates, foreign
+        self.delegates = list(delegates.values())
         self.layout = FrameLayout(method)
         self.method = method
         self._engine = engine
@@ -77,17 +81,37 @@ class Interpreter:
         self._journal = engine.journal if engine else Journal()
         self._label = label
         self._handed_over = self._fresh_outputs()
-        self._watch: Watcher = watch or nullcontext
-        self._direct = None if watch else self._direct_call()
+        self._watch: Watcher = watch or (lambda *_: nullcontext())
+        self._direct = None if watch or foreign else self._direct_call()
 
     def instrumented(self, make_plan: "PlanMaker", watch: Watcher) -> "Interpreter":
         """A copy for a tool, which shares the program's state. The tool closes its delegates."""
-        delegates = [delegate.with_plans(make_plan) for delegate in self.delegates]
-        return Interpreter(self.method, delegates, self._engine, self._host, self._label, watch)
+        delegates = {at: delegate.with_plans(make_plan) for at, delegate in self._delegates.items()}
+        shared = self._foreign, self._engine, self._host, self._label
+        return Interpreter(self.method, delegates, *shared, watch)
 
     def prepare(self) -> None:
         for name in torch_operators(self.method):
             _torch_kernel(name)
+
+    def load_foreign(self) -> None:
+        """Load the delegates of other backends, with their weights."""
+        for call in self._foreign.values():
+            call.load()
+
+    def results_of(self, position: int, frame: Frame) -> list[Any]:
+        """What the call at this position has just written."""
+        step = self.method.instructions[position]
+        assert isinstance(step, pte.KernelCall | pte.DelegateCall)
+        indices: Sequence[int] = step.args[-1:]
+        if position in self._foreign:
+            indices = self._foreign[position].outputs
+        elif isinstance(step, pte.DelegateCall):
+            indices = step.args[self._delegates[step.delegate].input_count :]
+        elif self.method.operators[step.operator] == cpu_numpy.APPEND_ROW:
+            return []
+        found = [frame.read(index) for index in indices]
+        return [item for value in found for item in (value if isinstance(value, list) else [value])]
 
     def run(self, inputs: Sequence[Any], keep: bool = False) -> tuple[list[Any], list[np.ndarray]]:
         """The outputs, and the new values of the inputs that the method changes.
@@ -128,7 +152,7 @@ class Interpreter:
         for _ in range(MAX_INSTRUCTIONS_PER_RUN):
             if position == len(self.method.instructions):
                 return
-            with self._watch(position):
+            with self._watch(position, frame):
                 position = self._step(position, frame)
         raise UnsupportedError(
             f"{self._label}: stopped at the limit of {MAX_INSTRUCTIONS_PER_RUN} instructions"
@@ -137,6 +161,9 @@ class Interpreter:
     def _step(self, position: int, frame: Frame) -> int:
         """Run one instruction, and return the position of the next."""
         step = self.method.instructions[position]
+        if position in self._foreign:
+            self._foreign[position].run(frame)
+            return position + 1
         if isinstance(step, pte.DelegateCall):
             self._call_delegate(step, frame)
             return position + 1
@@ -158,7 +185,7 @@ class Interpreter:
         return position + 1
 
     def _call_delegate(self, step: pte.DelegateCall, frame: Frame) -> None:
-        delegate = self.delegates[step.delegate]
+        delegate = self._delegates[step.delegate]
         try:
             inputs = [frame.read(index) for index in step.args[: delegate.input_count]]
         except (ValueError, MemoryError, FormatError) as error:
@@ -232,7 +259,7 @@ class Interpreter:
             step := method.instructions[0], pte.DelegateCall
         ):
             return None
-        delegate = self.delegates[step.delegate]
+        delegate = self._delegates[step.delegate]
         sources, results = step.args[: delegate.input_count], step.args[delegate.input_count :]
         if results != method.outputs or not set(sources) <= set(method.inputs):
             return None
@@ -245,9 +272,9 @@ class Interpreter:
         """For each output, whether it comes straight from a delegate and so needs no copy."""
         fresh: set[int] = set()
         for step in self.method.instructions:
-            if not isinstance(step, pte.DelegateCall):
+            if self._foreign or not isinstance(step, pte.DelegateCall):
                 return [False] * len(self.method.outputs)
-            results = step.args[self.delegates[step.delegate].input_count :]
+            results = step.args[self._delegates[step.delegate].input_count :]
             fresh.update(self.layout.slots[index] for index in results)
         flags = []
         for index in self.method.outputs:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,22 @@ ENCODER = "encode"
 """In an encoder-decoder, (a text's ids, a picture or a spectrogram) -> its count of positions. It
 leaves their keys and values in the state that `decode` reads."""
 
+RUNNER_METHOD = "forward"
+"""The name of `decode` in a file for ExecuTorch's LLM runner."""
+
+USES_CACHE = "use_kv_cache"
+"""One of the methods that only such a file has."""
+
 SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
 _VERSIONS = 1, 2  # The second has cache rules or an encoder, which no reader may pass over.
+
+
+def cached_method(methods: Collection[str]) -> str:
+    """The name of the method that feeds the cache, in a file that has these."""
+    return RUNNER_METHOD if USES_CACHE in methods and METHOD not in methods else METHOD
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""Checked reading of flatbuffers, and two helpers for writing them.
+"""Checked reading of flatbuffers, and helpers for writing them.
 
 The Python `flatbuffers` library has a builder but no verifier: its reader follows any offset.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,17 @@ from serialization.io.byte_range import ByteRange
 from serialization.limits import MAX_TABLE_BYTES
 
 _STRUCTS = {code: struct.Struct("<" + code) for code in "?bBHiIqQd"}
+
+_PREPEND = {
+    "?": flatbuffers.Builder.PrependBool,
+    "b": flatbuffers.Builder.PrependInt8,
+    "B": flatbuffers.Builder.PrependUint8,
+    "i": flatbuffers.Builder.PrependInt32,
+    "I": flatbuffers.Builder.PrependUint32,
+    "q": flatbuffers.Builder.PrependInt64,
+    "Q": flatbuffers.Builder.PrependUint64,
+    "d": flatbuffers.Builder.PrependFloat64,
+}
 
 ONLY_FIELD = 0
 """The slot in a table that has a single field, such as the table around a union's number."""
@@ -183,3 +194,19 @@ def add_tables(builder: flatbuffers.Builder, tables: Sequence[int]) -> int:
     for table in reversed(tables):
         builder.PrependUOffsetTRelative(table)
     return int(builder.EndVector())
+
+
+def add_table(
+    builder: flatbuffers.Builder,
+    offsets: Mapping[int, int],
+    scalars: Mapping[int, tuple[str, Any]] | None = None,
+) -> int:
+    """Both are by slot. A scalar is its `struct` code and its value, and is always written."""
+    scalars = scalars or {}
+    builder.StartObject(1 + max([*offsets, *scalars]))
+    for slot, offset in offsets.items():
+        builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
+    for slot, (code, value) in scalars.items():
+        _PREPEND[code](builder, value)
+        builder.Slot(slot)
+    return int(builder.EndObject())

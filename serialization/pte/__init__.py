@@ -1,6 +1,7 @@
 """An ExecuTorch program (.pte, schema ET12) as plain Python objects."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from serialization.dtypes import TensorLayout
 from serialization.io.byte_range import ByteRange
@@ -75,6 +76,8 @@ class PteDelegate:
     blob: ByteRange
     segment: int | None
     """None if the blob lies inside the program's flatbuffer."""
+    read_specs: Callable[[], list[tuple[str, bytes]]] = field(default=list, compare=False)
+    """Reads its compile specs, which only another backend's runtime needs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Reads a .pte's structure, with every index and size checked. No weight is read."""
 
 import struct
+from functools import partial
 
 from serialization import pte, segments
 from serialization.dtypes import checked_layout
@@ -22,6 +23,7 @@ from serialization.pte.schema import (
     OffsetsSlot,
     OperatorSlot,
     ProgramSlot,
+    SpecSlot,
     TensorSlot,
     ValueKind,
 )
@@ -221,15 +223,18 @@ class _MethodParser:
     def _delegate(self, table: Table) -> pte.PteDelegate:
         reference = table.required(DelegateSlot.BLOB, "a delegate's blob")
         index = reference.scalar(BlobSlot.INDEX, "I")
+        backend, specs = table.string(DelegateSlot.BACKEND), partial(_specs, table)
         if reference.scalar(BlobSlot.IN_SEGMENT, "b"):
             self._reader.check_indices((index,), len(self._segments), "a delegate")
-            return pte.PteDelegate(table.string(DelegateSlot.BACKEND), self._segments[index], index)
+            return pte.PteDelegate(backend, self._segments[index], index, specs)
         self._reader.check_indices((index,), len(self._inline_blobs), "a delegate")
-        return pte.PteDelegate(
-            table.string(DelegateSlot.BACKEND),
-            self._inline_blobs[index].byte_range(ONLY_FIELD),
-            None,
-        )
+        blob = self._inline_blobs[index].byte_range(ONLY_FIELD)
+        return pte.PteDelegate(backend, blob, None, specs)
+
+
+def _specs(delegate: Table) -> list[tuple[str, bytes]]:
+    specs = delegate.tables(DelegateSlot.SPECS, MAX_VALUES, "compile specs")
+    return [(spec.string(SpecSlot.KEY), bytes(spec.vector(SpecSlot.VALUE, "B"))) for spec in specs]
 
 
 def _operator(table: Table) -> str:

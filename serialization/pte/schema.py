@@ -35,6 +35,7 @@ class MethodSlot(Slots):
     CHAINS = 5
     OPERATORS = 6
     DELEGATES = 7
+    ARENA_SIZES = 8
 
 
 class ChainSlot(Slots):
@@ -116,6 +117,14 @@ class InstructionSlot(Slots):
 class DelegateSlot(Slots):
     BACKEND = 0
     BLOB = 1
+    SPECS = 2
+
+
+class SpecSlot(Slots):
+    """CompileSpec."""
+
+    KEY = 0
+    VALUE = 1
 
 
 class BlobSlot(Slots):

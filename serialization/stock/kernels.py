@@ -16,6 +16,7 @@ from serialization.stock.rules import (
     FLOAT,
     HALF_SUMS,
     HAS_AXES,
+    HEAD_STEP,
     INT4_EMBEDDING_STEP,
     INT4_OUTPUT_STEP,
     LAST_AXIS,
@@ -298,6 +299,22 @@ _SPECIFIC: dict[str, StockKernel] = {
             ),
         ),
     ),
+    "sdpa_with_kv_cache": StockKernel(
+        "TTTQQnn....",
+        FLOAT,
+        (
+            Rule("it takes no batch", lambda query, *_: query.dims[0] != 1),
+            Rule(
+                "it is only causal, with no mask, dropout or scale",
+                lambda *args: args[9] is False or any((args[7], args[8], args[10])),
+            ),
+            Rule(
+                f"in a buffer, the width of a head must be a multiple of {HEAD_STEP}",
+                lambda query, *_: is_buffer(query) and query.dims[-1] % HEAD_STEP,
+            ),
+            HALF_SUMS,
+        ),
+    ),
     "convolution": StockKernel("TCc......", FLOAT, CONVOLUTION),
     "et_vk.conv_with_clamp conv_with_clamp": StockKernel("TCc........", FLOAT, (*CONVOLUTION, NAN)),
     "avg_pool2d": StockKernel("T......", FLOAT, (PLAIN_WINDOW,), channels_packed=True),
@@ -402,7 +419,7 @@ _SPECIFIC: dict[str, StockKernel] = {
 
 
 def _full_name(name: str) -> str:
-    if name.startswith(("et_vk.", "dim_order_ops.", "conv_with_clamp")):
+    if name.startswith(("et_vk.", "dim_order_ops.", "conv_with_clamp", "sdpa_with_kv_cache")):
         return f"{name}.default"
     return f"aten.{name}" if "." in name else f"aten.{name}.default"
 

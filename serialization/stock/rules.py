@@ -17,6 +17,9 @@ ANY = NUMBER | BYTE
 # What the int4 kernels need a multiple of: a linear layer's outputs, and an embedding's width.
 INT4_OUTPUT_STEP, INT4_EMBEDDING_STEP = 4, 32
 
+HEAD_STEP = 4
+"""In a buffer, cached attention reads a head in vectors of this many elements."""
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -6,6 +6,8 @@ PREFIX = "vkpte."
 """This prefix on an operator's name makes the C++ runtime refuse the file. Ours ignores it."""
 
 ROUTED_LINEAR = "vkpte.routed_linear.default"
+WITH_KV_CACHE = "sdpa_with_kv_cache.default"
+"""The C++ runtime's attention over a cache of its own."""
 
 # Calls that only declare a constant or a buffer.
 PREPACK = "et_vk.prepack.default"

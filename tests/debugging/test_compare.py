@@ -9,6 +9,8 @@ import pytest
 import torch
 from executorch import exir
 from torch import nn
+from torch._higher_order_ops import map as map_
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 from serialization import InputError
@@ -100,16 +102,39 @@ def test_dynamic_shapes_state_and_cpu_operators(path):
         assert first(model, path, inputs) == "b"
 
 
-def test_a_fault_inside_a_branch_is_seen_after_it(path):
-    def body(m, x):
-        return torch.cond(x.sum() > 0, lambda x: m.a(x), lambda x: x * 2, (x,)).tanh()
+def _branch(m, x):
+    return torch.cond(x.sum() > 0, lambda x: m.b(m.a(x).relu()), lambda x: x * 2, (x,))
 
-    model, x = Model(body, a=nn.Linear(8, 8)), rn(4, 8).abs()
-    program = torch.export.export(model, (x,))
+
+def _scanned(m, x):
+    def step(total, row):
+        total = m.b(m.a(row + total).relu())
+        return total, total * 2
+
+    return scan(step, torch.zeros(8), x)[1]
+
+
+FLOWS = {
+    "cond": _branch,
+    "scan": _scanned,
+    # The first turn takes the branch without the layers.
+    "cond in map": lambda m, x: map_(lambda row: _branch(m, row), torch.cat([-x[:1], x])),
+}
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_fault_inside_control_flow_is_found_there(flow, path):
+    model = Model(lambda m, x: FLOWS[flow](m, x).tanh(), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    x = rn(3, 8).abs()
+    program = torch.export.export(model.requires_grad_(False), (x,))
     export(program, None, path)
-    assert first(program, path, x) is None
-    with changed(model.a.weight, nudged):
-        assert "cond" in compare(program, path, x).first_divergence.operator
+    result = compare(program, path, x)
+    assert result.first_divergence is None
+    assert sum(row.operator == "aten.linear.default" for row in result.operators) == 2
+    for name in "ab":
+        with changed(model.get_submodule(name).weight, nudged):
+            (row,) = (row for row in compare(program, path, x).operators if row.diverges)
+        assert (row.module, row.operator) == (name, "aten.linear.default")
 
 
 def test_a_file_from_the_partitioner(path):

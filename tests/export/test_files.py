@@ -121,7 +121,9 @@ def test_objects_are_stored_at_the_top_level(tmp_path):
 @pytest.fixture(scope="module")
 def counter():
     """An object of a custom class that torch ships for its own tests. It holds 3 and 4."""
-    torch.ops.load_library(Path(torch.__file__).parent / "lib" / "libtorchbind_test.so")
+    if not (library := Path(torch.__file__).parent / "lib" / "libtorchbind_test.so").exists():
+        pytest.skip("this torch's wheel has no library of custom classes for tests")
+    torch.ops.load_library(library)
     return torch.classes._TorchScriptTesting._Foo(3, 4)
 
 

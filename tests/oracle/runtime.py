@@ -38,10 +38,16 @@ class Oracle:
 
     def run(self, path, calls, data=None, method="forward"):
         """The outputs of each call, made in order on one loaded program."""
+        dense = [[torch.as_tensor(x).contiguous() for x in inputs] for inputs in calls]
+        return self._ask("_answer", str(path), data and str(data), method, dense)
+
+    def generate(self, path, tokenizer, prompt, count):
+        """The text of each token that the wheel's LLM runner writes greedily."""
+        return self._ask("_generate", str(path), str(tokenizer), prompt, count)
+
+    def _ask(self, *request):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            dense = [[torch.as_tensor(x).contiguous() for x in inputs] for inputs in calls]
-            request = (str(path), data and str(data), method, dense)
             (folder / "request").write_bytes(pickle.dumps(request))
             self.server.stdin.write(f"{folder}\n".encode())
             self.server.stdin.flush()
@@ -56,25 +62,35 @@ class Oracle:
         self.server.communicate()
 
 
-def _answer(folder, runtime):
+def _answer(folder, path, data, method, calls):
+    from executorch.runtime import Runtime
+
     def as_array(tensor):
         if tensor.dtype == torch.bfloat16:
             return tensor.float().numpy().astype(ml_dtypes.bfloat16)
         return tensor.numpy().copy()
 
-    path, data, method, calls = pickle.loads((folder / "request").read_bytes())
-    program = runtime.load_program(path, data_path=data)
+    program = Runtime.get().load_program(path, data_path=data)
     loaded = program.load_method(method)
     (folder / "loaded").touch()
-    outputs = [[as_array(t) for t in loaded.execute(inputs)] for inputs in calls]
-    (folder / "outputs").write_bytes(pickle.dumps(outputs))
+    return [[as_array(t) for t in loaded.execute(inputs)] for inputs in calls]
+
+
+def _generate(folder, path, tokenizer, prompt, count):
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    runner, pieces = TextLLMRunner(path, tokenizer), []
+    (folder / "loaded").touch()
+    config = GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0)
+    runner.generate(prompt, config, pieces.append)
+    return pieces
 
 
 def _serve():
     """Importing takes seconds, so it is done once, and each request gets a forked copy."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    from executorch.runtime import Runtime
+    import executorch.runtime  # noqa: F401
 
     ctypes.CDLL(LIBRARY)
     for line in sys.stdin:
@@ -84,7 +100,9 @@ def _serve():
                 with open(folder / "log", "w") as log:
                     os.dup2(log.fileno(), 1)
                     os.dup2(log.fileno(), 2)
-                _answer(folder, Runtime.get())
+                name, *request = pickle.loads((folder / "request").read_bytes())
+                outputs = globals()[name](folder, *request)
+                (folder / "outputs").write_bytes(pickle.dumps(outputs))
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()

@@ -6,6 +6,8 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 import runtime_shim
+from runtime_shim.generation import Generator
+from serialization.vk.operator_names import WITH_KV_CACHE
 from tests.models.apart import TOLERANCE, assert_sound, padded_tokens
 from vkpte.bench.dequantised import dequantised
 from vkpte.causal import checkpoint, export_causal
@@ -83,3 +85,38 @@ def test_int4_smollm2(data, oracle, tmp_path):
     steps = [(0, 5), (5, 6), (6, 7), (7, ids.shape[1])]
     calls = [(ids[:, start:end], torch.arange(start, end)) for start, end in steps]
     assert_close(oracle, report, calls, [logits[:, end - 1] for _, end in steps], "decode")
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"), [(SMOLLM2, "int4"), ("distilbert/distilgpt2", None)], ids=["smol", "gpt2"]
+)
+def test_cpp_and_its_llm_runner_give_the_shims_greedy_tokens(name, quantize, oracle, tmp_path):
+    model, tokenizer = checkpoint.load_model(name), checkpoint.load_tokenizer(name)
+    options = {"quantize": quantize, "target": "stock", "llm_runner": True}
+    report = export_causal(model, tokenizer, tmp_path / "m.pte", **options)
+    assert report.stock.runs and not report.cpu_operators, str(report)
+    assert report.delegated[WITH_KV_CACHE] == model.config.num_hidden_layers
+    prompt = "The history of the Roman Empire begins with a myth"
+    with Generator(report.path) as generator:
+        reply = generator.generate(prompt, raw=True, temperature=0, max_tokens=32)
+    assert len(reply.tokens) == 32
+
+    given = len(tokenizer.encode(prompt))
+    ids = torch.tensor([tokenizer.encode(prompt) + reply.tokens[:-1]])
+    steps = torch.arange(ids.shape[1]).split([given, *[1] * 31])
+    results = oracle.run(report.path, [(ids[:, step], step) for step in steps])
+    assert [logits.argmax() for (logits,) in results] == reply.tokens
+    tokenizer.save_pretrained(tmp_path)
+    pieces = oracle.generate(report.path, tmp_path / "tokenizer.json", prompt, 32)
+    assert pieces == [tokenizer.decode([token]) for token in reply.tokens]
+    print(f"{report}\n{reply.text!r}")
+
+
+def test_distilgpt2_has_no_cpu_call_in_either_method(oracle, tmp_path):
+    model = checkpoint.load_model("distilbert/distilgpt2")
+    report = export_causal(model, None, tmp_path / "m.pte", target="stock")
+    ids = torch.arange(500, 509)[None]
+    with torch.no_grad():
+        logits = model(ids).logits
+    assert_close(oracle, report, [(ids, torch.ones_like(ids))], logits)
+    assert_close(oracle, report, [(ids, torch.arange(9))], logits[:, -1], "decode")

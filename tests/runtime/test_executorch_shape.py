@@ -9,7 +9,7 @@ import torch
 from executorch.exir import to_edge
 
 import runtime_shim
-from serialization import InputError, UnsupportedError
+from serialization import InputError
 from tests.harness import Function
 
 X = torch.arange(6.0).view(2, 3)
@@ -46,7 +46,5 @@ def test_numpy_in_gives_numpy_out(pte):
 
 def test_what_is_missing_is_named(pte):
     runtime = runtime_shim.Runtime.get()
-    with pytest.raises(UnsupportedError, match="ETDump"):
-        runtime.load_program(pte, enable_etdump=True)
     with pytest.raises(InputError, match="no method 'encode'"):
         runtime.load_program(pte).load_method("encode")

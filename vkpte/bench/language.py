@@ -76,9 +76,7 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
             turns["llama.cpp"] = partial(_time_llama_cpp, server, ids)
         if setting.stock:
             path = Path(folder, "stock.pte")
-            # Its attention reads the whole cache, so it gets no more than it needs.
-            options = {**FOR_STOCK, "max_context": len(ids) + STEPS}
-            expected = _export(model, tokenizer, "int4", path, ids, **options)
+            expected = _export(model, tokenizer, "int4", path, ids, **FOR_STOCK)
             peer = stack.enter_context(contextlib.closing(RunnerProcess("stock", path=str(path))))
             error = relative_error([_feed(peer, ids, 0)[1]], [expected])
             size = path.stat().st_size

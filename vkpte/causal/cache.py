@@ -104,12 +104,22 @@ class _KeysAndStates(_Keys, _States):
 
 @contextlib.contextmanager
 def cache_at(
-    layers: Sequence[Any], positions: torch.Tensor, context: int, infinite: bool
+    layers: Sequence[Any],
+    positions: torch.Tensor,
+    context: int,
+    infinite: bool,
+    places: torch.Tensor | None = None,
 ) -> Iterator[Any]:
-    """The cache for one call of the model. Inside, its masks are those of these positions."""
-    made = [_layer(buffers, positions, context) for buffers in layers]
+    """The cache for one call of the model. Inside, its masks are those of these positions.
+
+    Where a layer has a slot for each position, `places` stand in for the positions.
+    """
+    places = positions if places is None else places
+    made = [
+        _layer(each, places if each.slots == context else positions, context) for each in layers
+    ]
     with (
-        _masks_at(positions, context, infinite),
+        _masks_at(positions, places, context, infinite),
         _ranges_of(positions.shape[0]),
         # Without this, transformers repeats the whole cache for each head of a group.
         mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: True),
@@ -134,18 +144,20 @@ def _layer(buffers: LayerBuffers, positions: torch.Tensor, context: int) -> Any:
 
 
 @contextlib.contextmanager
-def _masks_at(positions: torch.Tensor, context: int, infinite: bool) -> Iterator[None]:
+def _masks_at(
+    positions: torch.Tensor, places: torch.Tensor, context: int, infinite: bool
+) -> Iterator[None]:
     """Asks the model's own rule for a mask about the tokens' positions and those of the slots."""
 
     def visible(kv_length: int, mask_function: Any, attention_mask: Any = None, **_: Any) -> Any:
         if mask_function is masking_utils.bidirectional_mask_function:  # Over an encoder's keys.
             return None if attention_mask is None else attention_mask.bool()[:, None, None]
-        held = torch.arange(kv_length)
+        held, asking = torch.arange(kv_length), places if kv_length == context else positions
         if kv_length != context:
             held = positions[-1] - (positions[-1] - held) % kv_length
             held = torch.where(held < 0, context, held)  # An empty slot lies in the future.
         zero = torch.zeros(1, 1, 1, 1, dtype=torch.int64)
-        mask = mask_function(zero, zero, positions[None, None, :, None], held[None, None, None])
+        mask = mask_function(zero, zero, asking[None, None, :, None], held[None, None, None])
         return torch.as_tensor(mask)
 
     def added(dtype: torch.dtype = torch.float32, **arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """`export_causal()`: a transformers model to a file that `vkpte generate` runs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch.export import Dim
 
 import vulkan_backend
 from serialization import ExportError, InputError
-from serialization.extras.generation import METHOD, CacheRules
+from serialization.extras.generation import METHOD, RUNNER_METHOD, SETTINGS, CacheRules, Settings
 from serialization.io.byte_range import StrPath
+from serialization.vk.operator_names import WITH_KV_CACHE
 from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.calibration import Progress, own_text
-from vkpte.causal.methods import Decode, Forward, Recipe
+from vkpte.causal.methods import Decode, Forward, Recipe, metadata_methods
 from vkpte.causal.objects import generation_objects
-from vkpte.causal.probing import find_recipe
+from vkpte.causal.probing import consecutive, find_recipe
 from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
 from vkpte.files.calibration_data import LENGTH, text_windows
@@ -39,6 +40,7 @@ def export_causal(
     lora_rank: int | None = None,
     calibration: bool | str | torch.Tensor | None = None,
     progress: Progress | None = None,
+    llm_runner: bool = False,
     **options: Any,
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
@@ -53,16 +55,27 @@ def export_causal(
             itself. Or a text, or token ids as [windows, length].
         progress: called with the steps done and their number, first of writing that text and then
             of calibrating.
+        llm_runner: with `target="stock"`, write the file that ExecuTorch's LLM runner loads. Its
+            `forward` is what `decode` is otherwise, and other methods give the model's sizes.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int4"`.
     """
+    if llm_runner:
+        check_runner_options(options.get("target"), forward)
     cached = Cached.of(model, max_context)
     if calibration is not None and calibration is not False:
         if not (options.get("quantize") or options.get("bits")):
             raise InputError("calibration improves quantised weights; give quantize or bits too")
         windows = cached.windows(calibration, tokenizer, progress)
-        options["calibration"] = cached.calibration(windows, forward, progress)
+        options["calibration"] = cached.calibration(windows, forward and not llm_runner, progress)
     options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
-    return cached.export(tokenizer, path, **options)
+    return cached.export(tokenizer, path, llm_runner=llm_runner, **options)
+
+
+def check_runner_options(target: Any, forward: bool = True) -> None:
+    if target != "stock":
+        raise InputError("ExecuTorch's LLM runner needs the stock target; ask for that too")
+    if not forward:
+        raise InputError("ExecuTorch's LLM runner calls `forward`; leave out forward=False")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,18 +166,31 @@ class Cached:
         forward: bool = True,
         objects: Mapping[str, Any] | None = None,
         lora_rank: int | None = None,
+        llm_runner: bool = False,
         **options: Any,
     ) -> vulkan_backend.ExportReport:
+        recipe, for_stock = self.recipe, options.get("target") == "stock"
+        if for_stock:
+            recipe = consecutive(self.model, recipe, self.context)
+        if llm_runner and (length := self.rules.plain_length):
+            raise ExportError(
+                f"past {length} tokens this model needs the text's length, which ExecuTorch's LLM "
+                f"runner does not pass; give a context of at most {length}"
+            )
+        # That runner would prefill with `forward` and go on with `decode`, whose cache is another.
+        cached = RUNNER_METHOD if llm_runner else METHOD
         wanted = options.get("replaceable", ())
         options["replaceable"] = replaceable_in(self.model, wanted, lora_rank)
-        methods: dict[str, Any] = {METHOD: self.decode}
+        methods: dict[str, Any] = {cached: Decode(self.model, self.context, recipe).eval()}
         ids, along = _tokens(range(1, self.recipe.chunk + 1))
-        inputs = {METHOD: {"input_ids": ids, "positions": torch.arange(ids.shape[1])}}
-        shapes = {METHOD: {"input_ids": along(1), "positions": along(0)}}
+        inputs: dict[str, Any] = {
+            cached: {"input_ids": ids, "positions": torch.arange(ids.shape[1])}
+        }
+        shapes = {cached: {"input_ids": along(1), "positions": along(0)}}
         if self.rules.plain_length:
-            inputs[METHOD]["length"] = vulkan_backend.optional(torch.tensor([2]), 0)
-            shapes[METHOD]["length"] = None
-        if forward:
+            inputs[cached]["length"] = vulkan_backend.optional(torch.tensor([2]), 0)
+            shapes[cached]["length"] = None
+        if forward and not llm_runner:
             methods["forward"] = Forward(self.model).eval()
             ids, along = _tokens(self.forward_lengths)
             inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -172,12 +198,28 @@ class Cached:
         stored, notes = generation_objects(
             self.model, tokenizer, self.context, objects or {}, self.rules
         )
+        if llm_runner:
+            settings = Settings.from_bytes(stored[SETTINGS], "objects")
+            metadata = metadata_methods(self.model, settings, self.recipe.chunk)
+            methods |= metadata
+            inputs |= dict.fromkeys(metadata, ())
         if self.recipe.chunk == 1:
             notes.append("this model reads a prompt one token at a time, as slowly as it replies")
         report = vulkan_backend.export(
             methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options
         )
+        if for_stock:
+            notes += self._stock_notes(cached, report)
         return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+    def _stock_notes(self, method: str, report: vulkan_backend.ExportReport) -> Iterator[str]:
+        yield f"C++ callers of {method} must give consecutive positions below {self.context}"
+        layers = sum(bool(layer.key) for layer in self.recipe.layers)
+        if (others := layers - report.delegated.get(WITH_KV_CACHE, 0)) > 0:
+            yield (
+                f"{others} of {layers} layers rewrite their whole cache at each step, since C++'s "
+                "own cached attention is only plain and causal; keep the context small"
+            )
 
 
 def _tokens(lengths: range) -> tuple[torch.Tensor, Callable[[int], Any]]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from serialization import ExportError
+from serialization.extras.generation import USES_CACHE, Settings
 from vkpte.causal.cache import LayerBuffers, LayerLayout, cache_at
 from vkpte.causal.rope import scaled_for
 
@@ -30,6 +31,8 @@ class Recipe:
     """Whether the model takes the length of its cache from an attention mask."""
     infinite_masks: bool = False
     """Whether an added mask may hide with minus infinity. Export can then turn it into a range."""
+    consecutive: bool = False
+    """Whether a call fills consecutive slots, padding included, so C++ can keep the cache."""
 
     def slots(self, layer: LayerLayout, context: int) -> int:
         ring = layer.window + self.chunk - 1 if layer.window and self.rings else context
@@ -66,8 +69,14 @@ class Decode(nn.Module):
         self, input_ids: torch.Tensor, positions: torch.Tensor, length: torch.Tensor | None = None
     ) -> dict[str, Any]:
         model, accepted = self.model, inspect.signature(self.model.forward).parameters
+        places, last = positions, None
+        if self.recipe.consecutive:
+            places = positions[0] + torch.arange(positions.shape[0])
+            # Padding then sees the token that it repeats twice, so its logits are not that one's.
+            last = positions[-1:] - positions[:1] if self.recipe.pads else None
         arguments = {"input_ids": input_ids, "use_cache": True, "position_ids": positions[None]}
-        arguments |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        if "logits_to_keep" in accepted:
+            arguments["logits_to_keep"], last = 1 if last is None else last, None
         if not any(
             name == "position_ids" or p.kind == p.VAR_KEYWORD for name, p in accepted.items()
         ):
@@ -78,12 +87,12 @@ class Decode(nn.Module):
             length = torch.maximum(length[0], positions[-1] + 1)
         with (
             cache_at(
-                list(self.cache), positions, self.context, self.recipe.infinite_masks
+                list(self.cache), positions, self.context, self.recipe.infinite_masks, places
             ) as cache,
             scaled_for(model, length),
         ):
             logits = model(**arguments, **{cache_argument(model): cache}).logits
-        return {"logits": logits[:, -1]}
+        return {"logits": (logits if last is None else logits[:, last])[:, -1]}
 
 
 def cache_argument(model: Any) -> str:
@@ -92,3 +101,28 @@ def cache_argument(model: Any) -> str:
         if name in accepted:
             return name
     raise ExportError("its forward takes no transformers cache")
+
+
+class _Returns(nn.Module):
+    def __init__(self, value: Any) -> None:
+        super().__init__()
+        self.value = value
+
+    def forward(self) -> Any:
+        return self.value
+
+
+def metadata_methods(model: Any, settings: Settings, chunk: int) -> dict[str, nn.Module]:
+    """Methods without inputs, by the names under which ExecuTorch's LLM runner looks for them."""
+    config = model.config.get_text_config(decoder=True)
+    first = getattr(config, "bos_token_id", None)
+    values = {
+        USES_CACHE: True,
+        "enable_dynamic_shape": chunk > 1,
+        "get_max_seq_len": chunk,
+        "get_max_context_len": settings.context,
+        "get_vocab_size": config.vocab_size,
+        "get_bos_id": first if type(first) is int else None,
+        "get_eos_ids": tuple(settings.stop_tokens) or None,
+    }
+    return {name: _Returns(value).eval() for name, value in values.items() if value is not None}

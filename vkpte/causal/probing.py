@@ -54,11 +54,7 @@ def probing(model: Any) -> Iterator[None]:
 
 def _find(model: Any, context: int, chunk: int) -> Recipe:
     cache_argument(model)
-    random = torch.Generator().manual_seed(0)
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    # Special tokens tend to lie at either end.
-    ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, _TOKENS), generator=random)
-    failures, slots = [], min(max(context, _SHORTEST), _LONGEST)
+    ids, failures, slots = _some_tokens(model), [], _slots(context)
     for attention in ("sdpa", "eager") if _attention(model) == "sdpa" else ("eager",):
         set_attention(model, attention)
         try:
@@ -82,6 +78,28 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
                     recipe = infinite
             return dataclasses.replace(recipe, rings=_suits_rings(model, recipe, context, ids))
     raise failures[0]
+
+
+def consecutive(model: Any, recipe: Recipe, context: int) -> Recipe:
+    """The recipe with consecutive slots, if the model gives the same logits that way."""
+    ids, wanted = _some_tokens(model), dataclasses.replace(recipe, consecutive=True)
+    calls = _PADDED if recipe.pads else _EXACT if recipe.chunk > 1 else _STEPS
+    with probing(model), contextlib.suppress(ExportError):
+        expected = model(input_ids=ids, use_cache=False).logits[0]
+        _compare(Decode(model, _slots(context), wanted), ids, calls, expected)
+        return wanted
+    return recipe
+
+
+def _some_tokens(model: Any) -> torch.Tensor:
+    random = torch.Generator().manual_seed(0)
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    # Special tokens tend to lie at either end.
+    return torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, _TOKENS), generator=random)
+
+
+def _slots(context: int) -> int:
+    return min(max(context, _SHORTEST), _LONGEST)
 
 
 def _attention(model: Any) -> str:

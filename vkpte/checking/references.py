@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from serialization.extras.generation import ENCODER, METHOD
+from serialization.extras.generation import ENCODER, METHOD, RUNNER_METHOD
 from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
@@ -82,12 +82,19 @@ def _weights(model: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def for_causal(
-    model: Any, tokenizer: Any, chunk: int, lengths: range, context: int, scored: bool = False
+    model: Any,
+    tokenizer: Any,
+    chunk: int,
+    lengths: range,
+    context: int,
+    scored: bool = False,
+    llm_runner: bool = False,
 ) -> CheckReference:
     """A prompt and then one token through the cache, and both through `forward`.
 
     `decode` takes `chunk` tokens at a time, and `forward` takes the `lengths`.
     If its logits are to be `scored`, it gets a longer text.
+    In a file for the `llm_runner`, there is only the cached method.
     """
     count = min(_SCORED if scored else _PROMPT, context, lengths[-1])
     vocabulary = model.config.get_text_config().vocab_size
@@ -100,15 +107,16 @@ def for_causal(
     feeds = [*prompt.split(chunk), step]
     labels = [*["the prefill's logits"] * (len(feeds) - 1), "the decode step's logits"]
     calls = [
-        CheckCall(METHOD, [ids[:, positions], positions], label)
+        CheckCall(RUNNER_METHOD if llm_runner else METHOD, [ids[:, positions], positions], label)
         for positions, label in zip(feeds, labels, strict=True)
     ]
     whole = ids[:, torch.arange(max(ids.shape[1], lengths[0])) % ids.shape[1]]
-    calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], LOGITS))
+    if not llm_runner:
+        calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], LOGITS))
 
     def answers() -> list[Any]:
         logits = model(input_ids=whole, use_cache=False).logits
-        return [*(logits[:, positions[-1]] for positions in feeds), logits]
+        return [*(logits[:, positions[-1]] for positions in feeds), logits][: len(calls)]
 
     return CheckReference(origin, calls, answers, _weights(model, "model."), is_causal=True)
 

@@ -90,6 +90,12 @@ def export(
     calibration_data: Annotated[
         Path | None, typer.Option(help="Calibrate on this text, or these .npy or .npz samples.")
     ] = None,
+    llm_runner: Annotated[
+        bool,
+        typer.Option(
+            "--llm-runner", help="With --target stock, write for ExecuTorch's LLM runner."
+        ),
+    ] = False,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -125,6 +131,7 @@ def export(
         "max-context": max_context,
         "cache-precision": cache_precision,
         "lora-rank": lora_rank,
+        "llm-runner": llm_runner or None,
     }
     needs_cache = next((f"--{name}" for name, value in for_cache.items() if value is not None), "")
     if plain and needs_cache:
@@ -146,7 +153,7 @@ def export(
         chosen = Options(**options)
         folder, job = output.parent, None
         if not plain:
-            job = _load_cached(source, max_context, stored, chosen, needs_cache, folder)
+            job = _load_cached(source, max_context, stored, chosen, needs_cache, folder, llm_runner)
         is_cached = job is not None
         job = job or _load_plain(source, shapes, target, folder)
 
@@ -210,6 +217,7 @@ def _load_cached(
     options: "Options",
     needed_by: str,
     folder: Path,
+    llm_runner: bool,
 ) -> _Job | None:
     """None if the source is no model that generates, or if it cannot be given a cache."""
     from vkpte.causal.checkpoint import causal_config
@@ -218,7 +226,9 @@ def _load_cached(
 
     try:
         if causal_config(source) is not None:
-            job, tokenizer = _load_causal(source, context, bool(options.quantize), folder)
+            job, tokenizer = _load_causal(source, context, options, folder, llm_runner)
+        elif llm_runner:
+            raise InputError(f"--llm-runner needs a decoder-only model, and {source} is none")
         elif is_seq2seq(source):
             job, tokenizer = _load_seq2seq(source, context, options.target, folder)
         elif not needed_by:
@@ -238,23 +248,27 @@ def _load_cached(
 
 
 def _load_causal(
-    source: str, context: int | None, quantised: bool, folder: Path
+    source: str, context: int | None, options: "Options", folder: Path, llm_runner: bool
 ) -> tuple[_Job, Any]:
     from vkpte.causal import checkpoint, exporter
     from vkpte.checking.references import for_causal
     from vkpte.sources.calibration import as_windows
 
+    if llm_runner:
+        exporter.check_runner_options(options.target)
     model = checkpoint.load_model(source, folder)
     cached = exporter.Cached.of(model, context)
     tokenizer = checkpoint.load_tokenizer(source)
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
-    reference = partial(for_causal, model, tokenizer, *sizes, scored=quantised)
+    reference = partial(for_causal, model, tokenizer, *sizes, bool(options.quantize), llm_runner)
 
     def calibration(data: CalibrationData) -> "Calibration":
         with progress("Reading the text" if data else "Writing a text to calibrate on") as advance:
-            return cached.calibration(cached.windows(as_windows(data), tokenizer, advance))
+            windows = cached.windows(as_windows(data), tokenizer, advance)
+            return cached.calibration(windows, forward=not llm_runner)
 
-    return _Job(partial(cached.export, tokenizer), reference, calibration), tokenizer
+    write = partial(cached.export, tokenizer, llm_runner=llm_runner)
+    return _Job(write, reference, calibration), tokenizer
 
 
 def _load_seq2seq(source: str, context: int | None, target: str, folder: Path) -> tuple[_Job, Any]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.extras.generation import CHAT_TEMPLATE, METHOD
+from serialization.extras.generation import CHAT_TEMPLATE, cached_method
 from vkpte.commands.options import (
     Data,
     Device,
@@ -110,7 +110,7 @@ def generate(
                 flag = f"--{name.replace('_', '-')}"
                 note(f"{flag} has no effect on greedy decoding; give a --temperature above 0")
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
-            generator.program.prepack(METHOD, progress=advance)
+            generator.program.prepack(cached_method(generator.program.methods), progress=advance)
         if audio is not None:
             options = {"language": language, "task": task, **sampling}
             if (origin := context.get_parameter_source("max_tokens")) and origin.name != "DEFAULT":

@@ -7,6 +7,7 @@ import typer
 
 from runtime_shim.debugging import predict_memory
 from runtime_shim.debugging.calls import call_table
+from runtime_shim.host.foreign import REMEDY, has_executorch
 from serialization import InputError
 from serialization.model import Model
 from serialization.pte.ptd import is_ptd
@@ -76,6 +77,9 @@ def _file_lines(summary: dict[str, Any]) -> list[str]:
         lines.append(f"Constants inside the delegates: {size_text(weights['inline_bytes'])}")
     if missing := weights["missing"]:
         lines.append(f"Missing weights: {len(missing)}; give their .ptd file with --data")
+    if backends := summary["needs_executorch"]:
+        state = "which is installed" if has_executorch() else f"so `{REMEDY}`"
+        lines.append(f"Its delegates for {', '.join(backends)} need ExecuTorch's runtime, {state}")
     for item in summary["objects"]:
         size = "missing" if item["bytes"] is None else size_text(item["bytes"])
         lines.append(f"Object {item['name']!r}: {item['kind']}, {size}")

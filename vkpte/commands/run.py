@@ -70,6 +70,12 @@ def run(
         str | None, typer.Option(help="The speech's language, for Whisper. Default: detect it.")
     ] = None,
     memory_limit: MemoryLimit = "auto",
+    etdump: Annotated[
+        Path | None, typer.Option(help="Write each call's time here, for ExecuTorch's Inspector.")
+    ] = None,
+    debug_buffer: Annotated[
+        Path | None, typer.Option(help="With --etdump, run unfused and write each result here.")
+    ] = None,
 ) -> None:
     """Run a .pte file on a text, a picture or a sound, or on arrays from .npy or .npz files."""
     loading: dict[str, Any] = {
@@ -88,8 +94,11 @@ def run(
         "language": language,
     }
     items = {"text": _texts(text or [], text_pair or []), "image": image, "audio": audio}
+    if debug_buffer and not etdump:
+        raise InputError("--debug-buffer needs --etdump")
     if given := {kind: list(values) for kind, values in items.items() if values}:
         for_arrays = {"--inputs": inputs, "--method": method != "forward", "--capture": capture}
+        for_arrays["--etdump"] = etdump
         flags = [f"--{kind}" for kind in given] + [name for name in for_arrays if for_arrays[name]]
         if len(flags) > 1:
             raise InputError(f"{flags[0]} and {flags[1]} cannot be given together")
@@ -101,7 +110,8 @@ def run(
 
     # The inputs are read first, so --output may replace one.
     check_writable([output], [file, *(data or ())])
-    check_writable([capture], [file, *(data or ()), *(inputs or ()), *filter(None, [output])])
+    taken = [file, *(data or ()), *(inputs or ()), *filter(None, [output])]
+    check_writable([capture, etdump, debug_buffer], taken)
     with runtime_shim.load(file, **loading) as program:
         signature = program.signature(method)
         if not inputs and (kind := _kind_taken(program, file)):
@@ -115,8 +125,14 @@ def run(
         originals = [np.array(argument) for argument in arguments] if capture else []
         started = time.perf_counter()
         with progress(f"Running {file.name}"):
-            results = program.run(*arguments, method=method)
+            if etdump:
+                recorder = debugging.ETDumpRecorder(program, None if debug_buffer else 0)
+                results = recorder.run(arguments, method)
+            else:
+                results = program.run(*arguments, method=method)
         seconds = time.perf_counter() - started
+        if etdump:
+            recorder.write(etdump, debug_buffer)
         chosen, stats = program.device, program.stats
         if capture:
             with progress(f"Capturing to {capture}"):

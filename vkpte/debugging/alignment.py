@@ -57,20 +57,24 @@ def align(
     return found
 
 
-def piece_of(stored: Operation, piece: int, traced: Operation) -> int | None:
-    """Which piece of `traced` has the same value as this piece of `stored`."""
+def pieces_of(stored: Operation, piece: int, traced: Operation) -> Sequence[int]:
+    """The pieces of `traced` that this piece of `stored` stands for. The last has its value."""
     if not 0 <= piece < len(stored.pieces) or not traced.pieces:
-        return None
+        return ()
     if stored.pieces == traced.pieces:
-        return piece
+        return (piece,)
     name = stored.pieces[piece]
     if name.startswith("[") and stored.operator == traced.operator:
         # One of several results.
         is_unique = stored.pieces.count(name) == traced.pieces.count(name) == 1
         if is_unique:
-            return traced.pieces.index(name)
+            return (traced.pieces.index(name),)
     # Two decompositions of one operation agree only at its end.
-    return len(traced.pieces) - 1 if piece == len(stored.pieces) - 1 else None
+    if piece < len(stored.pieces) - 1:
+        return ()
+    return [at for at, name in enumerate(traced.pieces[:-1]) if name[0] != "["] + [
+        len(traced.pieces) - 1
+    ]
 
 
 def _identity(op: Operation, prefix: str) -> tuple[str, str, str]:

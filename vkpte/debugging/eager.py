@@ -18,8 +18,9 @@ from runtime_shim.debugging.probe import Stop
 from runtime_shim.inputs import as_array
 from serialization import InputError
 from serialization.debug_info import CALIBRATED, Operation
-from vkpte.debugging.alignment import align, piece_of, without_prefix, wrapper_prefix
-from vkpte.debugging.evaluation import Evaluation, Rewrite
+from vkpte.debugging.alignment import align, pieces_of, without_prefix, wrapper_prefix
+from vkpte.debugging.evaluation import Evaluation, Rewrite, is_flow
+from vkpte.debugging.overlap import Handles
 from vkpte.debugging.reference import Pass, Subject
 from vkpte.files.stored_matrices import closest_rows, stored_matrices
 from vulkan_backend.compat.quiet import quiet
@@ -78,9 +79,8 @@ class EagerReference:
             if spec.kind == OutputKind.USER_OUTPUT
         ]
 
-        # The bodies of branches and loops are run whole, so their nodes have no values here.
-        calls = [node for node in self._module.graph.nodes if node.op == "call_function"]
-        traced, places = provenance.operations(nodes.all_calls(self._module))
+        calls = self._calls = nodes.all_calls(self._module)
+        traced, places = provenance.operations(calls)
         for op in traced.values():
             op.module = without_prefix(op.module, own_prefix)
         table = subject.table
@@ -95,13 +95,14 @@ class EagerReference:
         self._pieces: dict[int, list[Node]] = {}
         for node in calls:
             self._pieces.setdefault(node.meta.get("debug_handle"), []).append(node)
-        by_place = {places[node]: node for node in calls if node in places}
-        self._nodes: dict[tuple[int, int], Node] = {}
+        # The pieces of an operation share its debug handle, so here their positions stand in.
+        by_place = {places[node]: at for at, node in enumerate(calls) if node in places}
+        self._handles: dict[tuple[int, int], Handles] = {}
         for delegate, index, handle, piece in table.values:
             if twin := self._twins.get(handle):
-                place = twin.handle, piece_of(self._stored[handle], piece, twin)
-                if place in by_place:
-                    self._nodes[delegate, index] = by_place[place]
+                pieces = pieces_of(self._stored[handle], piece, twin)
+                self._handles[delegate, index] = tuple(by_place[twin.handle, at] for at in pieces)
+        self._name_inner_calls(own_prefix)
         self._is_quantised = any("dequantize" in nodes.operator_name(node) for node in calls)
         self._matrices = []
         if isinstance(subject, LiveRun) and table.quantize:
@@ -111,6 +112,27 @@ class EagerReference:
                 "the file has no debug information, so only its outputs were compared; export it "
                 "with vkpte, or compare captures from two devices"
             )
+
+    def _name_inner_calls(self, own_prefix: str) -> None:
+        """torch does not record the modules in a branch or a loop, but their weights tell."""
+        owners = {
+            node: without_prefix(weight.name.rpartition(".")[0], own_prefix)
+            for node, weight in self._weights.items()
+        }
+        top = set(owners)
+        for part in nodes.graph_modules(self._module):
+            for source in part.graph.find_nodes(op="get_attr"):
+                flow = next(filter(is_flow, source.users), None)
+                if flow is None:
+                    continue
+                slots = getattr(part, source.target).graph.find_nodes(op="placeholder")
+                operands = flow.args[-1]
+                pairs = zip(reversed(slots), reversed(operands), strict=False)
+                owners |= {slot: owners[operand] for slot, operand in pairs if operand in owners}
+        for call in self.table.calls:
+            read = (s for h in call.handles[:1] for n in self._behind(h) for s in n.all_input_nodes)
+            inner = (owners[source] for source in read if source in owners and source not in top)
+            call.module = next(inner, call.module)
 
     def _bind(self, names: Sequence[str], subject: Subject) -> dict[Node, Any]:
         graph = self._module.graph
@@ -139,13 +161,16 @@ class EagerReference:
             bound[slot] = torch.as_tensor(bound[slot]).to(example.dtype)
         return bound
 
+    def handles(self, delegate: int, index: int) -> Handles:
+        return self._handles.get((delegate, index), ())
+
     def start(self, *, fused: bool, as_stored: bool) -> Pass:
         rewrites: dict[Node, Rewrite] = {}
         for call in self.table.calls if as_stored else ():
             if node := self._layer(call):
                 rewrites[node] = partial(self._quantise, call, *_WEIGHTS[node.target])
         evaluation = Evaluation(self._module, self._given, rewrites)
-        return _EagerPass(evaluation, self._nodes, self._outputs)
+        return _EagerPass(evaluation, self._calls, self._handles, self._outputs)
 
     def explains(self, call: Call) -> bool:
         return self._is_quantised or self._layer(call) is not None
@@ -222,18 +247,34 @@ def _renamed(item: Any, prefix: str) -> Any:
 
 class _EagerPass:
     def __init__(
-        self, evaluation: Evaluation, twins: Mapping[tuple[int, int], Node], outputs: list[Any]
+        self,
+        evaluation: Evaluation,
+        calls: Sequence[Node],
+        handles: Mapping[tuple[int, int], Handles],
+        outputs: list[Any],
     ) -> None:
-        self._evaluation, self._twins, self._outputs = evaluation, twins, outputs
+        self._evaluation, self._calls, self._handles = evaluation, calls, handles
+        self._outputs = outputs
+        self._graphs = {place[0]: calls[at].graph for place, each in handles.items() for at in each}
+        self._scope: Evaluation | None = None
+        """That of the running delegate's graph, which may be one turn of a loop."""
 
-    def values(self, stop: Stop) -> Mapping[int, np.ndarray]:
-        twins = {index: self._twins.get((stop.delegate, index)) for index in stop.values}
-        found = {index: self._evaluation.value(node) for index, node in twins.items() if node}
-        return {index: as_array(value) for index, value in found.items() if value is not None}
+    def values(self, stop: Stop) -> Mapping[Handles, np.ndarray]:
+        if not stop.calls:
+            graph = self._graphs.get(stop.delegate)
+            self._scope = graph and self._evaluation.enter(graph, stop.delegate)
+        wanted = {
+            at for index in stop.values for at in self._handles.get((stop.delegate, index), ())
+        }
+        scope = self._scope
+        found = {at: scope.value(self._calls[at]) for at in sorted(wanted)} if scope else {}
+        return {(at,): as_array(value) for at, value in found.items() if value is not None}
 
     def replace(self, stop: Stop, values: Mapping[int, np.ndarray]) -> None:
         for index, array in values.items():
-            self._evaluation.replace(self._twins[stop.delegate, index], as_tensor(array))
+            assert self._scope
+            node = self._calls[self._handles[stop.delegate, index][-1]]
+            self._scope.replace(node, as_tensor(array))
 
     def outputs(self) -> list[np.ndarray]:
         values = (self._evaluation.value(r) if isinstance(r, Node) else r for r in self._outputs)

@@ -17,6 +17,7 @@ from serialization import InputError
 from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import Error, comparable, is_float, measure
+from vkpte.debugging.overlap import Handles, map_outputs
 from vkpte.debugging.reference import Reference, Subject
 from vkpte.debugging.results import Comparison, Row
 
@@ -68,7 +69,7 @@ class Judge:
         if written and len(self._rows) * 2 < len(written):
             notes.append(
                 f"only {len(self._rows)} of the file's {len(written)} calls were compared; the "
-                "rest are views, lie in a branch or a loop, or are not in this model"
+                "rest are views, lie in a branch that did not run, or are not in this model"
             )
         names = self._reference.name, subject.origin, subject.device
         return Comparison(*names, self._table, rows, outputs, notes)
@@ -79,9 +80,7 @@ class Judge:
         known: dict[_Place, _Known] = {}
 
         def visit(stop: Stop) -> Mapping[int, np.ndarray] | None:
-            found = other.values(stop)
-            got = {index: stop.values[index] for index in stop.values if index in found}
-            pairs = {i: (a, b) for i, a in got.items() if comparable(a, b := found[i])}
+            pairs = self._pairs(stop, other.values(stop))
             self._note(stop, pairs, known, mode)
             if not own:
                 return None
@@ -93,6 +92,19 @@ class Judge:
 
         outputs = self._subject.replay(visit, fused=fused)
         return outputs, [] if own else other.outputs()
+
+    def _pairs(
+        self, stop: Stop, expected: Mapping[Handles, np.ndarray]
+    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """The subject's value and the reference's, by the former's index."""
+        keys = ((self._reference.handles(stop.delegate, index), index) for index in stop.values)
+        indices = {key: index for key, index in keys if key[-1:] in expected}
+        got = {key: stop.values[index] for key, index in indices.items()}
+        by_last = {key[-1]: index for key, index in indices.items()}
+        return {
+            by_last[pair.runtime_handles[-1]]: (pair.runtime_output, pair.aot_output)
+            for pair in map_outputs(expected, got, lambda want, have: comparable(have, want))
+        }
 
     def _note(
         self,

@@ -44,7 +44,8 @@ def _reference(name: str, model: Any, subject: Subject, structure: Any) -> Eager
     if isinstance(model, ExportedProgram):
         return EagerReference(name, model, subject)
     prefix = ""
-    if subject.table.method == METHOD and hasattr(model, "get_output_embeddings"):
+    is_cached = subject.table.method == METHOD or subject.context is not None
+    if is_cached and hasattr(model, "get_output_embeddings"):
         from vkpte.causal.exporter import Cached
 
         context = subject.context or int(subject.inputs[-1].max()) + 1

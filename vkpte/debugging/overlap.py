@@ -1,6 +1,6 @@
 """Pair the outputs of a runtime with those from ahead of time, by their debug handles."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from serialization import InputError
@@ -43,19 +43,23 @@ def group_overlapping(
     return list(groups.values())
 
 
-def map_outputs(aot: Mapping[Handles, Any], runtime: Mapping[Handles, Any]) -> list[Pair]:
+def map_outputs(
+    aot: Mapping[Handles, Any],
+    runtime: Mapping[Handles, Any],
+    alike: Callable[[Any, Any], bool] | None = None,
+) -> list[Pair]:
     """For each component that has both sides: its merged handles, and each side's last output.
 
     Both maps must be in the order of execution. An output is an array, a tensor, a number, or a
     list of those, from which the first suitable one is taken. A component is left out if its last
-    outputs differ in shape or dtype.
+    outputs differ in shape or dtype, or else if `alike(aot_output, runtime_output)` is false.
     """
-    pairs = []
+    pairs, alike = [], alike or _same_form
     for ours, theirs in group_overlapping(aot, runtime):
         if not (ours and theirs):
             continue
         candidates = ((a, b) for a in _each(aot[ours[-1]]) for b in _each(runtime[theirs[-1]]))
-        if found := next((both for both in candidates if _form(both[0]) == _form(both[1])), None):
+        if found := next((both for both in candidates if alike(*both)), None):
             pairs.append(Pair(_merged(ours), found[0], _merged(theirs), found[1]))
     return pairs
 
@@ -67,6 +71,10 @@ def _merged(keys: list[Handles]) -> Handles:
 def _each(output: Any) -> list[Any]:
     outputs = output if isinstance(output, list | tuple) else [output]
     return [item for item in outputs if item is not None]
+
+
+def _same_form(first: Any, second: Any) -> bool:
+    return _form(first) == _form(second)
 
 
 def _form(output: Any) -> tuple[tuple[int, ...], str]:

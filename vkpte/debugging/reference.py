@@ -12,6 +12,7 @@ from runtime_shim.debugging.live_run import LiveRun
 from runtime_shim.debugging.probe import Stop
 from serialization import InputError
 from serialization.debug_info import Operation
+from vkpte.debugging.overlap import Handles
 
 Subject = LiveRun | Capture
 
@@ -19,8 +20,8 @@ Subject = LiveRun | Capture
 class Pass(Protocol):
     """One run of the reference, in step with one of the subject."""
 
-    def values(self, stop: Stop) -> Mapping[int, np.ndarray]:
-        """Those of the stop's values that the reference has too."""
+    def values(self, stop: Stop) -> Mapping[Handles, np.ndarray]:
+        """The results that the stop's values may stand for, in the order of execution."""
 
     def replace(self, stop: Stop, values: Mapping[int, np.ndarray]) -> None:
         """Go on from these values instead, if that is possible."""
@@ -35,6 +36,9 @@ class Reference(Protocol):
     can_follow: bool
     """Whether `Pass.replace` has an effect."""
     notes: list[str]
+
+    def handles(self, delegate: int, index: int) -> Handles:
+        """The reference's results that one of the subject's values stands for, in rising order."""
 
     def start(self, *, fused: bool, as_stored: bool) -> Pass:
         """With `as_stored`, weights are quantised as the file's are, where `explains` says so."""
@@ -72,6 +76,9 @@ class CaptureReference:
             self.notes.append("the file has no debug information, so calls have no module names")
         self._capture, self._calls = capture, capture.table.by_place()
 
+    def handles(self, delegate: int, index: int) -> Handles:
+        return (index,)
+
     def start(self, *, fused: bool, as_stored: bool) -> Pass:
         return _CapturePass(self._capture, fused)
 
@@ -96,9 +103,10 @@ class _CapturePass:
         for stop in capture.stops(fused=fused):
             self._stops[stop.delegate, stop.calls[-1:]].append(stop)
 
-    def values(self, stop: Stop) -> Mapping[int, np.ndarray]:
+    def values(self, stop: Stop) -> Mapping[Handles, np.ndarray]:
         waiting = self._stops[stop.delegate, stop.calls[-1:]]
-        return waiting.popleft().values if waiting else {}
+        found = waiting.popleft().values if waiting else {}
+        return {(index,): found[index] for index in found if index in stop.values}
 
     def replace(self, stop: Stop, values: Mapping[int, np.ndarray]) -> None:
         pass

@@ -49,6 +49,7 @@ def summarise(
             for name, info in model.metadata.objects.items()
         ],
         "debug_info_bytes": sum(model.data[key].size for key in debug_keys(model)),
+        "needs_executorch": model.foreign_backends(),
         "stock_runtime": dataclasses.asdict(verdict),
     }
 

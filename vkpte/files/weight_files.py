@@ -87,7 +87,8 @@ def weights_of(model: Model) -> list[StoredWeight]:
     others = {METADATA_KEY, *(info.key for info in model.metadata.objects.values())}
     others.update(debug_keys(model))
     weights = []
-    for key in dict.fromkeys([*model.needed, *model.program.named_data]):
+    held = model.data if model.has_unknown_needs else model.program.named_data
+    for key in dict.fromkeys([*model.needed, *held]):
         if key in layouts or key not in others:
             blob = model.data.get(key)
             size = blob.size if blob else model.needed[key]

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from serialization.segments import ALIGNMENT
 from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend.compat.quiet import quiet
-from vulkan_backend.compat.schemas import name_parts
+from vulkan_backend.compat.schemas import as_overload, name_parts
+from vulkan_backend.compat.versions import shortcut
 
 with quiet():
+    from executorch import exir
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
-    from executorch.exir._serialize._cord import FileBackedData
     from executorch.exir._serialize._named_data_store import NamedDataStore
-    from executorch.exir._serialize.generated.executorch_flatbuffer.CompileSpec import CompileSpecT
     from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
     from executorch.exir.backend.compile_spec_schema import CompileSpec
     from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
@@ -29,16 +29,22 @@ with quiet():
     from executorch.exir.dialects._ops import ops
     from executorch.exir.lowered_backend_module import LoweredBackendModule
     from executorch.exir.passes import MemoryPlanningPass
-    from executorch.exir.program._program import _generate_edge_program
     from executorch.exir.tensor import (
         TensorSpec,
         contiguous_stride_from_shape,
         dim_order_from_stride,
     )
-    from executorch.exir.tracer import _default_decomposition_table
     from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 
-_ALIGN, _pack = "align", CompileSpecT.Pack
+_FileBackedData = shortcut("executorch.exir._serialize._cord", "FileBackedData")
+_CompileSpecT = shortcut(
+    "executorch.exir._serialize.generated.executorch_flatbuffer.CompileSpec", "CompileSpecT"
+)
+_generate_edge_program = shortcut("executorch.exir.program._program", "_generate_edge_program")
+_decomposition_table = shortcut("executorch.exir.tracer", "_default_decomposition_table")
+
+_ALIGN, _pack = "align", _CompileSpecT and _CompileSpecT.Pack
+_FileLike: Any = _FileBackedData or object
 
 __all__ = [
     "BackendDetails",
@@ -70,7 +76,7 @@ class _Hashed(Protocol):
     def write(self, file: IO[bytes]) -> None: ...
 
 
-class _BlobData(FileBackedData):
+class _BlobData(_FileLike):
     """Streams a weight from the model's memory. It poses as a file, which the store accepts."""
 
     def __init__(self, blob: _Hashed) -> None:
@@ -101,10 +107,11 @@ class _BlobData(FileBackedData):
 
 
 def named_data(blobs: Iterable[_Hashed], objects: Iterable[bytes] = ()) -> Any:
-    """The blobs in the form that `preprocess` returns them, without a copy."""
+    """The blobs in the form that `preprocess` returns them, without a copy if that can be."""
     store = NamedDataStore()
     for blob in blobs:
-        store.add_named_data(blob.key, _BlobData(blob), ALIGNMENT, blob.tag)
+        data = _BlobData(blob) if _FileBackedData else _BlobData(blob).to_bytes()
+        store.add_named_data(blob.key, data, ALIGNMENT, blob.tag)
     for content in objects:
         store.add_named_data(hashlib.sha256(content).hexdigest(), content, ALIGNMENT)
     return store.get_named_data_store_output()
@@ -117,7 +124,8 @@ def alignment_spec() -> CompileSpec:
     starts where the flatbuffer ends. A flatbuffer is padded to its most strictly aligned part,
     and only the method that packs this spec gets to see the builder.
     """
-    CompileSpecT.Pack = _pack_aligned
+    if _CompileSpecT:
+        _CompileSpecT.Pack = _pack_aligned
     return CompileSpec(_ALIGN, b"")
 
 
@@ -129,7 +137,7 @@ def _pack_aligned(spec: Any, builder: Any) -> Any:
 
 def core_decompositions() -> Any:
     """The decompositions that ExecuTorch applies on the way to the edge dialect."""
-    return _default_decomposition_table()
+    return (_decomposition_table or torch.export.default_decompositions)()
 
 
 class _Results:
@@ -169,10 +177,36 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
         node.meta.setdefault("from_node", [NodeSource(node)])
         if node.target in _KEEP_LAYOUT and _is_permuted(node.meta["val"].stride()):
             node.update_kwarg("memory_format", torch.contiguous_format)
-    return _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+    handles = {_ancestor(n): n.meta.get("debug_handle") for n in _all_nodes(program.graph_module)}
+    if _generate_edge_program:
+        edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+    else:
+        # This traces once more, and must not decompose what has been kept whole.
+        called = {as_overload(node.target) for node in _all_nodes(program.graph_module)}
+        kept = [op for op in called if op and not op.is_view]
+        config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=kept)
+        edge = exir.to_edge(program, compile_config=config).exported_program()
+    # ExecuTorch has numbered the nodes anew.
+    for node in _all_nodes(edge.graph_module):
+        node.meta["debug_handle"] = handles.get(_ancestor(node))
+    return edge
 
 
-def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
+def _ancestor(node: torch.fx.Node) -> tuple[str, int] | None:
+    """The traced node that this one stems from."""
+    found, sources = None, node.meta.get("from_node")
+    while sources:
+        found, sources = (sources[-1].name, sources[-1].graph_id), sources[-1].from_node
+    return found
+
+
+class Emitted(NamedTuple):
+    content: bytes
+    handles: Mapping[str, Mapping[int, Any]]
+    """By method, the debug handles of each instruction."""
+
+
+def emit(programs: Mapping[str, ExportedProgram]) -> Emitted:
     """The .pte of programs whose delegates are already in place, without named data."""
     edge = EdgeProgramManager(
         dict(programs), compile_config=EdgeCompileConfig(_check_ir_validity=False)
@@ -181,7 +215,28 @@ def emit(programs: Mapping[str, ExportedProgram]) -> bytes:
         memory_planning_pass=_MemoryPlanning(), emit_mutable_buffer_names=True
     )
     with _delegates_have_effects():
-        return bytes(edge.to_executorch(config).buffer)
+        emitted = edge.to_executorch(config)
+    return Emitted(bytes(emitted.buffer), emitted.debug_handle_map)
+
+
+def save_etrecord(
+    file: IO[bytes],
+    program: ExportedProgram,
+    inputs: list[Any] | None,
+    instructions: Mapping[int, Any],
+    delegates: Mapping[int, Mapping[int, tuple[int, ...]]],
+) -> None:
+    """Both maps go by instruction. The Inspector reads only a method that is named `forward`."""
+    from executorch.devtools.etrecord import ETRecord
+
+    calls = {at: {"name": BACKEND_ID, "delegate_map": each} for at, each in delegates.items()}
+    ETRecord(
+        edge_dialect_program=program,
+        _debug_handle_map={"forward": {**instructions, **{at: [] for at in delegates}}},
+        _delegate_map={"forward": calls},
+        _instruction_id_to_num_outs_map={"forward": {}},
+        _representative_inputs=inputs,
+    ).save(file)
 
 
 class _MemoryPlanning(MemoryPlanningPass):

@@ -2,8 +2,10 @@
 
 The public method patches and restores the kernels of about 900 composite operators on each call,
 which is four fifths of a small model's export. Nearly all are patched to do what they do anyway.
+Where torch lacks the private names that this takes, the public method is used after all.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,14 +13,40 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.export import exported_program as internals
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from vulkan_backend.compat.executorch_api import core_decompositions
+from vulkan_backend.compat.versions import shortcut
+
+_NEEDED = (
+    "_decompose_exported_program",
+    "_disable_prexisiting_fake_mode",
+    "_override_composite_implicit_decomp",
+    "_special_op_to_preserve_cia",
+    "_split_decomp_table_to_cia_and_python_decomp",
+)
+_FIXED_ARGUMENTS = {"joint_loss_index": None, "decompose_custom_triton_ops": False}
+_COPY_PASS = "_remove_unnecessary_copy_op_pass"
+
+_python_dispatcher = shortcut("torch._dispatch.python", "enable_python_dispatcher")
+_FunctionalMode = shortcut("torch._subclasses.functional_tensor", "FunctionalTensorMode")
+_functionalize = shortcut("torch._subclasses.functional_tensor", "dispatch_functionalize")
+
+
+def has_shortcut() -> bool:
+    """Whether this torch has the private functions, and they take what they are given here."""
+    if not all(hasattr(internals, name) for name in _NEEDED):
+        return False
+    try:
+        inspect.signature(internals._decompose_exported_program).bind(
+            None, cia_to_decomp={}, python_decomp_table={}, **_FIXED_ARGUMENTS
+        )
+    except TypeError:
+        return False
+    return True
 
 
 class Retracer:
@@ -43,27 +71,30 @@ class Retracer:
 
         `called` holds the operators that the program calls.
         """
-        patched, plain = self._tables(called, kept, extra)
-        decompose = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
-        with mock.patch.object(internals, "_remove_unnecessary_copy_op_pass", drop_final_copies):
-            return decompose(
-                program,
-                cia_to_decomp=patched,
-                python_decomp_table=plain,
-                joint_loss_index=None,
-                decompose_custom_triton_ops=False,
+        with mock.patch.object(internals, _COPY_PASS, drop_final_copies, create=True):
+            if not has_shortcut():
+                rules = {op: rule for op, rule in self.rules.items() if op not in kept}
+                return program.run_decompositions(rules | dict(extra))
+            patched, plain = self._tables(called, kept, extra)
+            run = internals._disable_prexisiting_fake_mode(internals._decompose_exported_program)
+            return run(
+                program, cia_to_decomp=patched, python_decomp_table=plain, **_FIXED_ARGUMENTS
             )
 
     @contextmanager
     def tracing_calls(
         self, called: Collection[Any], kept: Collection[Any], extra: Mapping[Any, Any], mode: Any
-    ) -> Iterator[Callable[[Callable[..., Any], list[Any]], GraphModule]]:
-        """Gives a function that does the same for one call, on fake tensors of `mode`."""
+    ) -> Iterator[Callable[[Callable[..., Any], list[Any]], GraphModule] | None]:
+        """Gives a function that does the same for one call, on fake tensors of `mode`; or None if
+        this torch cannot."""
+        if not (has_shortcut() and _python_dispatcher and _FunctionalMode and _functionalize):
+            yield None
+            return
         patched, plain = self._tables(called, kept, extra)
 
         def trace(call: Callable[..., Any], examples: list[Any]) -> GraphModule:
-            functional = dispatch_functionalize(call, FunctionalTensorMode(export=True))
-            with mode, enable_python_dispatcher():
+            functional = _functionalize(call, _FunctionalMode(export=True))
+            with mode, _python_dispatcher():
                 # Tracing tells its inputs apart as objects.
                 own = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
                 return make_fx(lambda *values: functional(*values), plain)(*own)

@@ -27,6 +27,10 @@ class Provenance:
     values: dict[int, Node]
     """The node whose result each value of the VK00 graph equals."""
     checksums: dict[int, int]
+    members: list[list[Node]]
+    """The nodes that each call stands for."""
+    results: list[Node | None]
+    """The node that each call's result equals. Of several results, it is the last that is read."""
 
 
 def trace_partition(
@@ -45,8 +49,12 @@ def trace_partition(
         for output, index in zip(call.outputs if call.origins else (), ids, strict=False):
             if isinstance(output, IrTensor) and output.node in by_name:
                 indices[by_name[output.node]] = index
+    values = {index: node for node, index in indices.items()}
+    read = {*built.output_ids, *(i for call in built.chain for i in built.leaves(call.args[:-1]))}
+    written = ([i for i in built.leaves(call.args[-1:]) if i in read] for call in built.chain)
+    results = [values.get(ids[-1]) if ids else None for ids in written]
     folded = {
-        _handle(node)
+        debug_handle(node)
         for group in members
         for node in group[1:]
         if nodes.module_path(node) != nodes.module_path(group[0])
@@ -54,9 +62,11 @@ def trace_partition(
     return Provenance(
         hashlib.sha256(payload).hexdigest(),
         outline(built),
-        [list(dict.fromkeys(filter(None, map(_handle, group)))) for group in members],
-        {index: node for node, index in indices.items()},
-        checksums([node for node in partition.calls if _handle(node) in folded], weights),
+        [list(dict.fromkeys(filter(None, map(debug_handle, group)))) for group in members],
+        values,
+        checksums([node for node in partition.calls if debug_handle(node) in folded], weights),
+        members,
+        results,
     )
 
 
@@ -92,7 +102,7 @@ def checksums(calls: Iterable[Node], weights: Mapping[Node, FxWeight]) -> dict[i
     for node in calls:
         for source in node.all_input_nodes:
             if source in weights and weights[source].tensor.is_floating_point():
-                read.setdefault(_handle(node), {})[source] = None
+                read.setdefault(debug_handle(node), {})[source] = None
     found = dict.fromkeys(read, 0)
     for handle, sources in read.items():
         for chunk in (chunk for source in sources for chunk in chunks(weights[source].tensor)):
@@ -106,7 +116,7 @@ def operations(calls: Iterable[Node]) -> tuple[dict[int, Operation], dict[Node, 
     found: dict[int, Operation] = {}
     places = {}
     for node in calls:
-        if not (handle := _handle(node)):
+        if not (handle := debug_handle(node)):
             continue
         if handle not in found:
             origin = nodes.origin(node)
@@ -133,7 +143,7 @@ def describe_method(
     return MethodOperations(name, list(found.values()), delegates)
 
 
-def _handle(node: Node) -> int:
+def debug_handle(node: Node) -> int:
     """The node's debug handle, or 0 if it has none."""
     return int(node.meta.get("debug_handle") or 0)
 

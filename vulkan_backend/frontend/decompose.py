@@ -72,7 +72,7 @@ def _retrace(program: ExportedProgram, kept: list[Any], extra: dict[Any, Any]) -
 
         mode = programs.fake_mode_of(fake)
         with _retracer().tracing_calls(called, kept, named | extra, mode) as trace:
-            if decomposed := decompose_by_templates(program, is_final, trace):
+            if trace and (decomposed := decompose_by_templates(program, is_final, trace)):
                 return decomposed
     return _retracer().retrace(program, called, kept, named | extra)
 

@@ -8,7 +8,8 @@ from torch.fx import Node
 from serialization.vk.delegate_blob import write_delegate
 from vulkan_backend.emit import builder
 from vulkan_backend.emit.blob import HashedConstant
-from vulkan_backend.emit.provenance import Provenance, trace_partition
+from vulkan_backend.emit.handle_map import HandleMap, for_several_outputs, handle_map
+from vulkan_backend.emit.provenance import Provenance, debug_handle, trace_partition
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx.reader import Partition, read_graph
 from vulkan_backend.fx.signature import FxWeight
@@ -29,9 +30,9 @@ class Compiled:
     sources: Sequence[Node]
     """The partition's FX calls."""
 
-    def debug_handles(self) -> dict[int, tuple[int, ...]]:
-        found = enumerate(self.provenance.handles)
-        return {position: tuple(sorted(handles)) for position, handles in found if handles}
+    def debug_handles(self, outputs: int) -> HandleMap:
+        """For ExecuTorch's own ETRecord, in which the delegate has this many outputs."""
+        return for_several_outputs(handle_map(self.provenance, self.sources, debug_handle), outputs)
 
 
 def compile_partition(

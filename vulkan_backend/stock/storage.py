@@ -30,6 +30,11 @@ def takes_raw(name: str, slot: str) -> bool:
     return slot in "CcQ" or (slot == "E" and name in ("aten.mm.default", "aten.bmm.default"))
 
 
+def most_elements(dtype: torch.dtype, options: Options) -> int:
+    """In one buffer."""
+    return options.buffer_limit or BUFFER_BYTES // dtype.itemsize
+
+
 def oversize(tensor: IrTensor, options: Options) -> str | None:
     if tensor.texture:
         batch, channels, height, width = (1, 1, 1, 1, *tensor.shape)[-4:]

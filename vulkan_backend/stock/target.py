@@ -26,6 +26,7 @@ from vulkan_backend.quantise.convolutions import quantise_convolutions
 from vulkan_backend.quantise.torchao_weights import look_up_codes, lower_torchao_convolutions
 from vulkan_backend.stock import state, support
 from vulkan_backend.stock.fusion import fuse_clamps
+from vulkan_backend.stock.kv_cache import use_own_caches
 from vulkan_backend.stock.legalise import legalise
 from vulkan_backend.stock.memory import plan_memory
 from vulkan_backend.stock.narrow_integers import wrap_operands
@@ -47,6 +48,7 @@ class StockTarget(Target):
         return support.refusal(node, self.options)
 
     def passes(self, graph: IrGraph, float32: Float32Values) -> list[tuple[IrTensor, Quantised]]:
+        use_own_caches(graph)
         return passes.run(graph, self.options, float32, _SKIPPED)
 
     def build(

@@ -36,7 +36,7 @@ def fuse_attention(graph: IrGraph) -> None:
 
 def _rewrite(editor: Editor, call: IrCall, found: Attention, seen: Visibility) -> None:
     args: dict[str, Any] = {"query": found.query, "key": found.key, "value": found.value}
-    if positions := _cache_positions(editor, found, seen):
+    if positions := cache_positions(editor, found, seen):
         call.name = "vkpte.cached_attention.default"
         args |= {"positions": positions, "scale": found.scale}
     else:
@@ -46,7 +46,7 @@ def _rewrite(editor: Editor, call: IrCall, found: Attention, seen: Visibility) -
     call.args, call.evaluate = args, None
 
 
-def _cache_positions(editor: Editor, found: Attention, seen: Visibility) -> IrTensor | None:
+def cache_positions(editor: Editor, found: Attention, seen: Visibility) -> IrTensor | None:
     """Each query's last slot, if that is all there is to say of attention over a cache."""
     query, key, last = found.query, found.key, seen.last
     if not last or any((seen.bias, seen.first, found.sink, found.cap, found.nan_if_unseen)):

@@ -24,6 +24,7 @@ from vulkan_backend.stock.writing.shapes import (
     with_an_axis,
     with_rank,
 )
+from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
 _MAX_PAIRS = 1 << 22
@@ -31,10 +32,22 @@ _MAX_PAIRS = 1 << 22
 
 @rule("embedding")
 def _embedding(w: Writer, table: IrTensor, indices: IrTensor, *_: Any) -> IrTensor:
-    if not (is_constant(table) and w.result.dtype.is_floating_point and rank(indices) in (1, 2, 3)):
-        return take(w, cast(w, table, w.result.dtype), 0, indices)
-    table, dims = cast(w, table, w.result.dtype), [*w.dims(indices), table.shape[1]]
-    args = table, indices, -1, False, False
+    table = cast(w, table, w.result.dtype)
+    return look_up(w, table, indices) if is_constant(table) else take(w, table, 0, indices)
+
+
+def look_up(w: Writer, table: IrTensor, indices: IrTensor) -> IrTensor:
+    """Rows of a constant table of any size."""
+    parts = [_rows_of(w, part_of(w, table, part), indices) for part in column_ranges(w, table)]
+    if len(parts) > 1 and table.dtype.itemsize == 1:
+        parts = [cast(w, part, I32) for part in parts]  # It cannot join bytes.
+    return cat(w, parts, -1)
+
+
+def _rows_of(w: Writer, table: IrTensor, indices: IrTensor) -> IrTensor:
+    if not (table.dtype.is_floating_point and rank(indices) in (1, 2, 3)):
+        return take(w, table, 0, indices)
+    args, dims = (table, indices, -1, False, False), [*w.dims(indices), table.shape[1]]
     return w.write("aten.embedding.default", *args, dims=dims, dtype=table.dtype)
 
 

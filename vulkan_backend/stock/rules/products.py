@@ -1,10 +1,17 @@
 """Matrix products and attention."""
 
 import math
+from functools import partial, reduce
 from typing import Any
 
+import torch
+
+from serialization.vk.operator_names import WITH_KV_CACHE
+from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrTensor, Size, is_constant
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.kv_cache import WITH_CACHE
+from vulkan_backend.stock.rules.registry import RULES, rule
+from vulkan_backend.stock.storage import oversize
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, add, compare, mul, where, working
 from vulkan_backend.stock.writing.rows import any_of, softmax
@@ -16,8 +23,10 @@ from vulkan_backend.stock.writing.shapes import (
     fixed,
     rank,
     reshape,
+    span,
     swap,
 )
+from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Dim, Writer, bound
 
 
@@ -35,7 +44,10 @@ def matmul(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
 
 @rule("mm bmm")
 def _product(w: Writer, left: IrTensor, right: IrTensor) -> IrTensor:
-    return matmul(w, cast(w, left, working(w, w.result.dtype)), right)
+    dtype = working(w, w.result.dtype)
+    if is_constant(right) and rank(right) == 2 and oversize(right.like(dtype), w.options):
+        return linear(w, left, swap(w, right, 0, 1), None)
+    return matmul(w, cast(w, left, dtype), right)
 
 
 @rule("addmm")
@@ -60,7 +72,12 @@ def linear(w: Writer, x: IrTensor, weight: IrTensor, bias: IrTensor | None) -> I
         if bias is not None and is_constant(bias) and bias.shape == (columns,):
             own_bias, bias = cast(w, bias, dtype), None
         shape = [*w.dims(rows)[:-1], columns]
-        result = w.write("aten.linear.default", rows, weight, own_bias, dims=shape, dtype=dtype)
+        terms = []
+        for part in column_ranges(w, weight):
+            args = span(w, rows, -1, part.start, part.stop), part_of(w, weight, part), own_bias
+            terms.append(w.write("aten.linear.default", *args, dims=shape, dtype=dtype))
+            own_bias = None
+        result = reduce(partial(add, w), terms)
     result = reshape(w, result, dims)
     return result if bias is None else add(w, result, bias)
 
@@ -109,6 +126,30 @@ def _attention(
     return result if sees is None else where(w, sees, result, 0)
 
 
+def _attention_with_cache(
+    w: Writer,
+    query: IrTensor,
+    key: IrTensor,
+    value: IrTensor,
+    positions: IrTensor,
+    slots: int,
+    scale: float | None,
+) -> IrTensor:
+    """In half, the runtime's scores would overflow before it scales them, so that is opt-in."""
+    dtype = torch.float16 if w.options.cache_precision == "fp16" else F32
+    query, (_, heads, _, depth) = cast(w, query, dtype), key.shape
+    if scale is not None and not math.isclose(scale, depth**-0.5, rel_tol=1e-7):
+        query = mul(w, query, scale * depth**0.5)
+    query, key, value = (swap(w, cast(w, x, dtype), 1, 2) for x in (query, key, value))
+    # A padded call may start in the last slot.
+    shape = 1, slots + query.shape[1] - 1, heads, depth
+    zeros = partial(torch.zeros(1, dtype=dtype).expand, shape)
+    caches = [IrTensor(dtype, shape, constant=Constant(zeros)) for _ in (key, value)]
+    start, dims = w.first_element(positions), w.dims(query)
+    args = query, key, value, *caches, start, dims[1], None, 0.0, True, None
+    return swap(w, w.write(WITH_KV_CACHE, *args, dims=dims, dtype=dtype), 1, 2)
+
+
 def _scale(w: Writer, scale: float | None, depth: Dim) -> Any:
     if scale is not None:
         return scale
@@ -122,3 +163,6 @@ def _stacked(w: Writer, x: IrTensor, batch: list[Dim]) -> IrTensor:
     if x.shape[:-2] != tuple(map(bound, batch)):
         x = expand(w, x, [*batch, *matrix])
     return reshape(w, x, [w.product(batch), *matrix])
+
+
+RULES[WITH_CACHE] = _attention_with_cache

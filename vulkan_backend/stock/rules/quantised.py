@@ -1,5 +1,8 @@
 """Layers with int8 and int4 weights."""
 
+import math
+from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch.nn import functional
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir.graph import IrTensor, derived, is_constant
 from vulkan_backend.quantise.grids import expand, nibbles
+from vulkan_backend.stock.rules.indexing import look_up
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, working
@@ -22,6 +26,7 @@ from vulkan_backend.stock.writing.shapes import (
     take,
     with_rank,
 )
+from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Writer, bound
 
 # This many columns fit a texture on every device. In a buffer, int8 weights lose their signs.
@@ -67,9 +72,14 @@ def _linear_grouped(
         scales = w.derive(functional.pad, scales, (0, spare), dtype=F32, shape=shapes[1])
     elif is_constant(bias) and bias.shape == (columns,):
         own_bias, bias = cast(w, bias, x.dtype), None
-    args = rows, codes, cast(w, scales, x.dtype), group, own_bias
-    dims = [*w.dims(rows)[:-1], codes.shape[0]]
-    result = w.write("et_vk.linear_q4gsw.default", *args, dims=dims, dtype=x.dtype)
+    dims, terms = [*w.dims(rows)[:-1], codes.shape[0]], []
+    for part, groups in _int4_ranges(w, codes, group):
+        weight = part_of(w, codes, part), part_of(w, cast(w, scales, x.dtype), groups, 0)
+        depths = 2 * part.start, min(2 * part.stop, rows.shape[-1])
+        args = span(w, rows, -1, *depths), *weight, group, own_bias
+        terms.append(w.write("et_vk.linear_q4gsw.default", *args, dims=dims, dtype=x.dtype))
+        own_bias = None
+    result = reduce(partial(add, w), terms)
     result = reshape(w, span(w, result, -1, 0, columns), [*w.dims(x)[:-1], columns])
     return result if bias is None else add(w, result, bias)
 
@@ -79,11 +89,19 @@ def _embedding_int4(
     w: Writer, codes: IrTensor, scales: IrTensor, group: int, indices: IrTensor, *_: Any
 ) -> IrTensor:
     """`scales` is [rows, groups]."""
-    dims, width = w.dims(indices), 2 * codes.shape[1]
+    dims, parts = w.dims(indices), []
     flat = indices if rank(indices) in (1, 2) else reshape(w, indices, [w.product(dims)])
-    args = codes, cast(w, scales, F32), group, flat, True
-    result = w.write("et_vk.embedding_q4gsw.default", *args, dims=[*w.dims(flat), width], dtype=F32)
-    return reshape(w, result, [*dims, width])
+    for part, groups in _int4_ranges(w, codes, group):
+        args = part_of(w, codes, part), part_of(w, cast(w, scales, F32), groups), group, flat, True
+        shape = [*w.dims(flat), 2 * len(part)]
+        parts.append(w.write("et_vk.embedding_q4gsw.default", *args, dims=shape, dtype=F32))
+    return reshape(w, cat(w, parts, -1), [*dims, 2 * codes.shape[1]])
+
+
+def _int4_ranges(w: Writer, codes: IrTensor, group: int) -> Iterator[tuple[range, range]]:
+    """The bytes of a row and its groups, for each part that fits a buffer."""
+    for part in column_ranges(w, codes, math.lcm(group, INT4_EMBEDDING_STEP) // 2):
+        yield part, range(2 * part.start // group, -(-2 * part.stop // group))
 
 
 @rule("vkpte.embedding_quantized")
@@ -96,7 +114,7 @@ def _embedding(
     if packed and width % INT4_EMBEDDING_STEP == 0:
         return _embedding_int4(w, codes, scales, group, indices)
     table = w.derive(_as_bytes, codes, dtype=torch.uint8, shape=(codes.shape[0], width))
-    rows = sub(w, cast(w, take(w, table, 0, indices), F32), 8 if packed else 128)
+    rows = sub(w, cast(w, look_up(w, table, indices), F32), 8 if packed else 128)
     groups = [*dims, width // group]
     factors = reshape(w, take(w, cast(w, scales, F32), 0, indices), [*groups, 1])
     return reshape(w, mul(w, reshape(w, rows, [*groups, group]), factors), [*dims, width])
