@@ -4,16 +4,22 @@ import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.memory_limit import StreamingNote
 from runtime_shim.executorch_shape import Runtime, Verification
+from runtime_shim.host.functions import register_function
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.program import Program, load
+from runtime_shim.registration import register_shader
+from runtime_shim.shaders.work import ShaderWork
 
 __all__ = [
     "DeviceArray",
     "Program",
     "Runtime",
+    "ShaderWork",
     "Signature",
     "StreamingNote",
     "ValueSpec",
     "Verification",
     "load",
+    "register_function",
+    "register_shader",
 ]

@@ -192,6 +192,8 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
         ("index:Tensor", _NO_MASK),
         ("index_put", Trait.UPDATES, _LONE_MASK),
     ],
+    "Recurrence": [("vkpte.recurrent", Trait.AVERAGES, Trait.SUMS)],
+    "Fourier": [("vkpte.fft", Trait.SUMS, Trait.OVERFLOWS)],
     "Resampling": [
         ("grid_sampler_3d",),
         ("grid_sampler_2d upsample_bilinear2d:vec upsample_nearest2d:vec", Trait.WHOLE),

@@ -41,6 +41,8 @@ def _floats(outputs, expected, note=""):
             continue
         want = torch.as_tensor(want)
         assert (got.shape, f"torch.{got.dtype.name}") == (want.shape, str(want.dtype)), note
+        if want.is_complex():
+            got, want = np.stack([got.real, got.imag], -1), torch.view_as_real(want.resolve_conj())
         if want.is_floating_point():
             yield got.astype(np.float64), as_numpy(want).astype(np.float64), want.dtype
         else:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from vkpte.commands import (
     export,
     generate,
     inspect,
+    operators,
     profile,
     run,
     tune,
@@ -48,6 +50,7 @@ app.command()(inspect.inspect)
 app.command()(compare.compare)
 app.command()(profile.profile)
 app.command()(tune.tune)
+app.command()(operators.compile_shader)
 app.command()(verify.verify)
 app.add_typer(weights.app, name="weights")
 app.add_typer(bench.app, name="bench")
@@ -65,8 +68,14 @@ def _options(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    registrations: Annotated[
+        list[Path] | None,
+        typer.Option("--operators", help="First run this Python file, which registers your own."),
+    ] = None,
 ) -> None:
     """Export PyTorch models to ExecuTorch .pte files, and run them on Vulkan without torch."""
+    for path in registrations or ():
+        operators.run_registrations(path)
 
 
 def run_app(args: Sequence[str] | None = None) -> None:

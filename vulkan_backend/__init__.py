@@ -4,7 +4,15 @@ import vulkan_backend.shadowing  # noqa: F401 - must run before anything imports
 from vulkan_backend.calibration.samples import Calibration
 from vulkan_backend.exporter import export
 from vulkan_backend.frontend.optional_inputs import optional
+from vulkan_backend.fx.user_operators import register_operator
 from vulkan_backend.partitioner import VulkanPartitioner
 from vulkan_backend.report import ExportReport
 
-__all__ = ["Calibration", "ExportReport", "VulkanPartitioner", "export", "optional"]
+__all__ = [
+    "Calibration",
+    "ExportReport",
+    "VulkanPartitioner",
+    "export",
+    "optional",
+    "register_operator",
+]

@@ -28,13 +28,17 @@ from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit.host_program import host_program
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.provenance import describe_method
+from vulkan_backend.frontend import recurrent
 from vulkan_backend.frontend.aliases import refuse_overlaps
 from vulkan_backend.frontend.capture import as_arguments, capture
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
 from vulkan_backend.frontend.interface import describe
+from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size, mask_rules
 from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
 from vulkan_backend.frontend.size_conditions import size_conditions
+from vulkan_backend.frontend.tracing_traps import without_traps
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.replaceable import Replaceable, replaceable_names
 from vulkan_backend.fx.signature import (
     FxWeight,
@@ -43,6 +47,7 @@ from vulkan_backend.fx.signature import (
     state_names,
     with_tied_names,
 )
+from vulkan_backend.fx.user_operators import overloads
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import Spill
 from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
@@ -91,6 +96,7 @@ def export(
     calibration: Any = None,
     on_stage: Callable[[str], object] | None = None,
     etrecord: StrPath | Mapping[str, StrPath] | None = None,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -123,6 +129,8 @@ def export(
         on_stage: called with a few words as each long step starts, such as "tracing".
         etrecord: write the ETRecord of `forward` here, for ExecuTorch's Inspector. It holds a copy
             of the weights. For other methods, give a path by each one's name.
+        decompositions: by torch operator, a function of the same arguments that computes it from
+            other operators.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
     options = replace(options, cache_precision=cache_precision, bits=bits)
@@ -137,10 +145,18 @@ def export(
     data = NamedData(path, weights)
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
-    with quiet(), torch.no_grad(), AtomicGroup() as record_files:
+    rules = _rules(decompositions)
+    models = model.values() if isinstance(model, Mapping) else [model]
+
+    with (
+        quiet(),
+        torch.no_grad(),
+        without_traps(models, example_inputs, runtime.is_ours),
+        AtomicGroup() as record_files,
+    ):
         announce = on_stage or str
         announce("tracing")
-        methods = _trace(model, example_inputs, dynamic_shapes, runtime)
+        methods = _trace(model, example_inputs, dynamic_shapes, runtime, rules)
         if calibration or bits:
             announce("calibrating" if calibration else "sharing out the bits")
         plan = _plan(methods, options, calibration, replaceable)
@@ -192,6 +208,13 @@ def export(
     )
 
 
+def _rules(given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
+        raise InputError("decompositions must be a dict of functions, by torch operator")
+    pairs = (given or {}).items()
+    return {op: rule for key, rule in pairs for op in overloads(key, "decompositions")}
+
+
 def _calibration(given: Any, model: Any, options: Options) -> Calibration | None:
     """Check its form before tracing, which may take minutes."""
     if given is None:
@@ -228,18 +251,23 @@ def _budget_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[st
         )
 
 
-def _trace(model: Any, examples: Any, dynamic_shapes: Any, target: Target) -> dict[str, _Traced]:
+def _trace(
+    model: Any, examples: Any, dynamic_shapes: Any, target: Target, rules: Mapping[Any, Any]
+) -> dict[str, _Traced]:
     """Capture and decompose each method, and find what that assumed of the inputs' sizes."""
     with recorded_branches() as branches:
         originals = capture(model, examples, dynamic_shapes)
     models, given = {"forward": model}, {"forward": examples}
     if isinstance(model, Mapping):
         models, given = dict(model), examples or {}
-    refusal = Selection(target).refusal
+    refusal = Selection(target, data_sizes=target.is_ours).refusal
     with _step("decompose the model"):
         infos = {name: describe(original) for name, original in originals.items()}
         refuse_overlaps(originals.items())
-        programs = {name: decompose(original, refusal) for name, original in originals.items()}
+        programs = {
+            name: decompose(original, refusal, _rules_for(original, target) | dict(rules))
+            for name, original in originals.items()
+        }
         refuse_overlaps(programs.items())  # Only now do the writes inside nested graphs show.
     with _step("find the conditions on its sizes"):
         # This comes after decomposing, which makes assumptions of its own.
@@ -250,6 +278,14 @@ def _trace(model: Any, examples: Any, dynamic_shapes: Any, target: Target) -> di
         name: _Traced(models[name], given.get(name), original, programs[name], infos[name])
         for name, original in originals.items()
     }
+
+
+def _rules_for(program: ExportedProgram, target: Target) -> dict[Any, Any]:
+    """The decompositions into calls that only our runtime has."""
+    if not target.is_ours:
+        return {}
+    called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
+    return mask_rules(program) | {op: rule for op, rule in recurrent.RULES.items() if op in called}
 
 
 def _lower(
@@ -308,7 +344,7 @@ def _emit(
         )
         for name, each in lowered.items()
     }
-    return executorch_api.emit(hosts)
+    return executorch_api.emit(hosts, bound_new_size)
 
 
 def _debug_info(lowered: Mapping[str, Lowered], options: Options, calibrated: bool) -> DebugInfo:

@@ -23,6 +23,8 @@ from vulkan_backend.stock.target import StockTarget
 
 
 class ShimTarget(Target):
+    is_ours = True
+
     def prepare(self, graph: Graph) -> None:
         """`runtime_shim` follows PyTorch's rules, so nothing has to change."""
 

@@ -54,6 +54,14 @@ def append_row(stack: np.ndarray | None, row: np.ndarray, index: int, rows: int)
     return storage[: index + 1]
 
 
+def _as_pairs(x: np.ndarray) -> np.ndarray:
+    return np.stack([x.real, x.imag], -1)
+
+
+def _as_complex(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x).view(np.result_type(x, np.complex64))[..., 0]
+
+
 _ARITHMETIC = INTEGER | COMPARISONS | HOST_ONLY | {"mul": SizeFunction(2, _size_product)}
 
 KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
@@ -71,6 +79,7 @@ KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "aten::detach_copy.out": (1, _same),
     "aten::lift_fresh_copy.out": (1, _same),
     "aten::expand_copy.out": (2, _expand),
+    "aten::nonzero.out": (1, np.argwhere),
     "aten::permute_copy.out": (2, np.transpose),
     "aten::select_copy.int_out": (3, _index),
     "aten::slice_copy.Tensor_out": (5, _slice),
@@ -79,6 +88,8 @@ KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "aten::t_copy.out": (1, np.transpose),
     "aten::transpose_copy.int_out": (3, lambda x, a, b: x.swapaxes(a, b) if x.ndim else x),
     "aten::unsqueeze_copy.out": (2, np.expand_dims),
+    "aten::view_as_complex_copy.out": (1, _as_complex),
+    "aten::view_as_real_copy.out": (1, _as_pairs),
     "aten::view_copy.out": (2, np.reshape),
     "dim_order_ops::_clone_dim_order.out": (1, _same),
     "dim_order_ops::_to_dim_order_copy.out": (1, _same),

@@ -1,6 +1,5 @@
 """CPU kernels borrowed from torch. This is the only part of the runtime that imports it."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +8,7 @@ import torch
 
 from serialization import UnsupportedError
 from serialization.dtypes import ScalarType
-
-# These look like tensor operators, but reach files, raw storage or unchecked memory.
-_REFUSED = re.compile(
-    r"file|unsafe|storage|^_?(set|resize|reshape_alias|test|sparse|foreach|nested)"
-)
-_PLAIN_TYPE = re.compile(
-    r"((Optional|List)\[)*"
-    r"(Tensor|int|SymInt|float|bool|str|number|complex|Device|Generator)\]*"
-)
+from serialization.pte.host_operators import is_tensor_operator
 
 
 class TorchKernel:
@@ -49,12 +40,8 @@ class TorchKernel:
         # Operators such as `full_like` take their dtype from `self`, but the file has it only in
         # `out`.
         self._typed_like_out = self._has_out and base.endswith("_like")
-        if (
-            _REFUSED.search(base)
-            or not (self._written or schema.returns)
-            or not all(_PLAIN_TYPE.fullmatch(str(item.type)) for item in self._arguments)
-            or not all(str(item.type) in ("Tensor", "List[Tensor]") for item in schema.returns)
-        ):
+        types = ([str(item.type) for item in items] for items in (self._arguments, schema.returns))
+        if not (is_tensor_operator(base, *types) and (self._written or schema.returns)):
             raise UnsupportedError(f"{name!r} is not a tensor operator, so a file may not call it")
 
     def __call__(

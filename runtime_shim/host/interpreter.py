@@ -11,17 +11,20 @@ import numpy as np
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.execution.journal import Journal
 from runtime_shim.host import cpu_numpy
+from runtime_shim.host.cpu_integers import integer_kernel
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from runtime_shim.host.foreign import ForeignCall
+from runtime_shim.host.functions import check_result, function_for, read_only
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
+from serialization.pte.host_operators import LOOP_END, LOOP_START, TORCH_NAMESPACES
 
 if TYPE_CHECKING:
     from runtime_shim.execution.delegate import Delegate, PlanMaker
     from runtime_shim.execution.engine import Engine
 
-_TORCH_NAMESPACES = ("aten::", "quantized_decomposed::", "torchao::", "llama::")
+_INTERPRETED = cpu_numpy.APPEND_ROW, LOOP_START, LOOP_END
 
 Watcher = Callable[[int, Frame], AbstractContextManager[object]]
 """Takes an instruction's position and the run's values, and returns a context to run it in."""
@@ -29,20 +32,22 @@ Watcher = Callable[[int, Frame], AbstractContextManager[object]]
 
 def torch_operators(method: pte.PteMethod) -> list[str]:
     """The method's CPU operators that need torch."""
-    return [
-        name
-        for name in method.operators
-        if name not in cpu_numpy.KERNELS and name != cpu_numpy.APPEND_ROW
-    ]
+    calls = (step for step in method.instructions if isinstance(step, pte.KernelCall))
+    names = (method.operators[call.operator] for call in calls if not _numpy_kernel(method, call))
+    return [n for n in dict.fromkeys(names) if n not in _INTERPRETED and not function_for(n)]
+
+
+def _numpy_kernel(method: pte.PteMethod, call: pte.KernelCall) -> tuple[int, Any] | None:
+    return cpu_numpy.KERNELS.get(method.operators[call.operator]) or integer_kernel(method, call)
 
 
 def check_operators(methods: Sequence[pte.PteMethod], origin: str) -> None:
     """Refuse, without importing torch, a program whose CPU operators cannot run here."""
     names = sorted({name for method in methods for name in torch_operators(method)})
-    if foreign := [name for name in names if not name.startswith(_TORCH_NAMESPACES)]:
+    if foreign := [name for name in names if name.partition("::")[0] not in TORCH_NAMESPACES]:
         raise UnsupportedError(
-            f"{origin}: it calls {', '.join(map(repr, foreign))} on the CPU, where only "
-            "PyTorch's own tensor operators may run; decompose it before export"
+            f"{origin}: it calls {', '.join(map(repr, foreign))} on the CPU, which is not one of "
+            "PyTorch's own; give runtime_shim.register_function a numpy function for it"
         )
     if names and importlib.util.find_spec("torch") is None:
         raise UnsupportedError(
@@ -169,8 +174,10 @@ class Interpreter:
             return position + 1
         try:
             match step:
+                case pte.KernelCall() if self.method.operators[step.operator] == LOOP_END:
+                    return self._end_loop(position, step.args, frame)
                 case pte.KernelCall():
-                    self._call_kernel(self.method.operators[step.operator], step.args, frame)
+                    self._call_kernel(step, frame)
                 case pte.Move():
                     frame.write(step.target, frame.read(step.source))
                 case pte.JumpFalse() if not np.all(frame.read(step.condition)):
@@ -183,6 +190,22 @@ class Interpreter:
             # Kernels reject bad data, such as an index out of range, with errors of any type.
             raise self._failure(step, error) from error
         return position + 1
+
+    def _end_loop(self, position: int, args: tuple[int, ...], frame: Frame) -> int:
+        """Export's loops.py has the form of a loop. Returns the next instruction's position."""
+        new, state, _, results = args[:4]
+        if not np.all(frame.read(state)[0]):
+            frame.write(results, frame.read(new))
+            return position + 1
+        frame.write(state, frame.read(new))
+        values = self.method.values
+        return 1 + next(
+            at
+            for at in reversed(range(position))
+            if isinstance(step := self.method.instructions[at], pte.KernelCall)
+            and self.method.operators[step.operator] == LOOP_START
+            and values[step.args[2]] == values[state]
+        )
 
     def _call_delegate(self, step: pte.DelegateCall, frame: Frame) -> None:
         delegate = self._delegates[step.delegate]
@@ -197,9 +220,10 @@ class Interpreter:
         except (ValueError, TypeError) as error:
             raise FormatError(f"{self._label}: cannot store a delegate's output: {error}") from None
 
-    def _call_kernel(self, name: str, args: tuple[int, ...], frame: Frame) -> None:
-        if name in cpu_numpy.KERNELS:
-            count, kernel = cpu_numpy.KERNELS[name]
+    def _call_kernel(self, call: pte.KernelCall, frame: Frame) -> None:
+        name, args = self.method.operators[call.operator], call.args
+        if found := _numpy_kernel(self.method, call):
+            count, kernel = found
             with np.errstate(all="ignore"):
                 result = kernel(*map(frame.read, args[:count]))
                 if name == "aten::copy_.default":
@@ -215,8 +239,28 @@ class Interpreter:
             frame.write(
                 target, cpu_numpy.append_row(so_far, frame.read(row), frame.read(index), rows)
             )
+        elif name == LOOP_START:
+            frame.write(args[2], frame.read(args[0]))
+        elif function := function_for(name):
+            self._call_function(function, args, frame)
         else:
             _torch_kernel(name)(args, frame.read, frame.empty, frame.write)
+
+    def _call_function(
+        self, function: Callable[..., Any], args: tuple[int, ...], frame: Frame
+    ) -> None:
+        """`args` are the operator's own, then its results one by one, and then those as one."""
+        values = self.method.values
+        count = len(last.items) if isinstance(last := values[args[-1]], pte.References) else 1
+        own, outs = args[: -1 - count], args[-1 - count : -1]
+        with np.errstate(all="ignore"):
+            result = function(*read_only([frame.read(index) for index in own]))
+        results = result if isinstance(result, tuple | list) else [result]
+        if len(results) != count:
+            raise ValueError(f"its function gave {len(results)} results, and not {count}")
+        for index, array in zip(outs, results, strict=True):
+            check_result(np.shape(array), values[index])
+            frame.write(index, np.array(array))  # The function may use its array again.
 
     def _failure(self, step: pte.Instruction, error: Exception) -> VkpteError:
         reason = first_line(error)

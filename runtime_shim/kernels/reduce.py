@@ -9,7 +9,7 @@ from runtime_shim.kernels.teams import LineTeam
 from runtime_shim.planning.planner import Planner
 from runtime_shim.tensor import F32, I64, Encoding, Tensor, constant
 
-_CHUNK = 256
+CHUNK = 256
 _IDENTITIES = {"sum": 0, "prod": 1}
 
 
@@ -35,21 +35,19 @@ def reduce(
 
 
 def running_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
-    """The cumulative sum along the last axis."""
+    """The cumulative sum of integers along the last axis."""
     length = x.shape[-1]
-    if length <= _CHUNK:
+    if length <= CHUNK:
         result = planner.empty(x.shape, dtype)
         _dispatch(planner, result, x, "sum", scan=True)
         return result
-    chunks = -(-length // _CHUNK)
-    padded = planner.empty((*x.shape[:-1], chunks * _CHUNK), _partial_dtype(dtype))
+    chunks = -(-length // CHUNK)
+    padded = planner.empty((*x.shape[:-1], chunks * CHUNK), dtype)
     copy_into(planner, padded.narrow(-1, 0, length), x)
-    copy_into(planner, padded.narrow(-1, length, chunks * _CHUNK - length), 0)
-    grid = padded.unflatten(-1, chunks, _CHUNK)
+    copy_into(planner, padded.narrow(-1, length, chunks * CHUNK - length), 0)
+    grid = padded.unflatten(-1, chunks, CHUNK)
     _dispatch(planner, grid, grid, "sum", scan=True)
-    carried = running_sum(
-        planner, grid.select(-1, _CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype
-    )
+    carried = running_sum(planner, grid.select(-1, CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype)
     later = grid.narrow(-2, 1, chunks - 1)
     compute_into(planner, "add", later, later, carried.unsqueeze(-1))
     return padded.narrow(-1, 0, length)
@@ -66,11 +64,11 @@ def _partial_dtype(dtype: Encoding) -> Encoding:
 
 
 def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, divisor: int) -> Tensor:
-    while (length := x.shape[-1]) > _CHUNK:
-        chunks, rest = divmod(length, _CHUNK)
+    while (length := x.shape[-1]) > CHUNK:
+        chunks, rest = divmod(length, CHUNK)
         shape = (*x.shape[:-1], chunks + bool(rest))
         partial = planner.empty(shape, _partial_dtype(dtype), x.order)
-        grid = x.narrow(-1, 0, chunks * _CHUNK).unflatten(-1, chunks, _CHUNK)
+        grid = x.narrow(-1, 0, chunks * CHUNK).unflatten(-1, chunks, CHUNK)
         _dispatch(planner, partial.narrow(-1, 0, chunks).unsqueeze(-1), grid, how)
         if rest:
             tail = x.narrow(-1, length - rest, rest)

@@ -128,7 +128,7 @@ class Graph:
         ):
             raise UnsupportedError(
                 f"{self.label} calls {', '.join(map(repr, unknown))}, which this runtime does not "
-                "have; a newer vkpte may"
+                "have; a newer vkpte may, and your own need runtime_shim.register_shader"
             )
         for step in steps:
             if step.name == _JOINED:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from runtime_shim.kernels.elementwise import cast, compute, reshape
 from runtime_shim.kernels.reduce import reduce, running_sum
 from runtime_shim.kernels.rows import moments
+from runtime_shim.kernels.scan import running_float_sum
 from runtime_shim.kernels.sort import first_in_order
 from runtime_shim.operators.registry import aten
 from runtime_shim.planning.planner import Planner
@@ -89,7 +90,8 @@ def variance(
 def cumsum(planner: Planner, x: Tensor, dim: int, dtype: None = None) -> Tensor:
     if x.rank == 0:
         return x
-    return running_sum(planner, x.move(dim, -1), planner.dtype).move(-1, dim)
+    scan = running_float_sum if planner.dtype.is_float else running_sum
+    return scan(planner, x.move(dim, -1), planner.dtype).move(-1, dim)
 
 
 @aten("sort")

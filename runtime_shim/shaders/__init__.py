@@ -8,6 +8,7 @@ from pathlib import Path
 
 # `importlib.resources` would import 2 MiB of modules for archives.
 _COMPILED = Path(__file__).with_name("spirv")
+_added: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -40,5 +41,10 @@ def manifest() -> dict[str, Shader]:
     return {name: Shader(**entry) for name, entry in json.loads(text).items()}
 
 
+def add(name: str, shader: Shader, code: bytes) -> None:
+    """For a user's own shader."""
+    manifest()[name], _added[name] = shader, code
+
+
 def spirv(shader: str) -> bytes:
-    return (_COMPILED / f"{shader}.spv").read_bytes()
+    return _added.get(shader) or (_COMPILED / f"{shader}.spv").read_bytes()

@@ -1,6 +1,9 @@
 """How operators are named in a Vulkan graph, and in the tables that list them."""
 
+import re
 from collections.abc import Iterator
+
+from serialization.errors import InputError
 
 PREFIX = "vkpte."
 """This prefix on an operator's name makes the C++ runtime refuse the file. Ours ignores it."""
@@ -34,6 +37,13 @@ def overloads(entries: str, default: str = "default") -> Iterator[tuple[str, str
 def full_names(entries: str) -> list[str]:
     """The entries as full names, such as "aten.add.Tensor". The default namespace is ATen's."""
     return [f"{'aten.' * ('.' not in base)}{base}.{kind}" for base, kind in overloads(entries)]
+
+
+def user_operator(name: str) -> str:
+    """ "mylib::blur" or "mylib::blur.overload" as a graph names it."""
+    if not isinstance(name, str) or not (match := re.fullmatch(r"(\w+)::(\w+)(?:\.(\w+))?", name)):
+        raise InputError(f"{name!r} is no operator's name; give one such as 'mylib::blur'")
+    return f"{match[1]}.{match[2]}.{match[3] or 'default'}"
 
 
 def canonical_name(name: str) -> str:

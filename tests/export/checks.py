@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import runtime_shim
+from runtime_shim.host.interpreter import torch_operators
 from serialization.extras.metadata import METADATA_KEY, Metadata
 from serialization.io.byte_range import ByteRange
 from serialization.pte.reader import read_pte
@@ -49,8 +50,14 @@ def check(folder, model, *inputs, later=(), cpu=(), tolerance=1e-5, dynamic=None
     path = folder / "model.pte"
     shapes = None if dynamic is None else (tuple(dynamic),)
     report = export(model, inputs, path, dynamic_shapes=shapes, **options)
-    assert {call.operator for call in report.cpu_operators} == set(cpu), str(report)
+    assert cpu is None or {call.operator for call in report.cpu_operators} == set(cpu), str(report)
     assert_runs_like(model, path, [inputs, *later], tolerance)
+    return report
+
+
+def check_without_torch(folder, model, *inputs, **options):
+    report = check(folder, model, *inputs, **options)
+    assert not torch_operators(open_pte(report.path).methods["forward"])
     return report
 
 

@@ -9,6 +9,7 @@ from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 from runtime_shim.operators import OPERATORS as IMPLEMENTED
 from serialization.operator_table import ENTRIES, OPERATORS
 from serialization.stock.operators import GPU_OPERATORS
+from serialization.vk.operator_names import canonical_name
 from vulkan_backend import operator_docs
 
 
@@ -28,7 +29,7 @@ def test_no_operator_is_in_two_rows():
 
 
 def test_the_runtime_implements_every_operator():
-    assert sorted(set(OPERATORS) - set(IMPLEMENTED)) == []
+    assert sorted(set(map(canonical_name, OPERATORS)) - set(IMPLEMENTED)) == []
 
 
 def test_the_runtime_has_no_aten_operator_that_no_exporter_writes():

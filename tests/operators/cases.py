@@ -432,6 +432,16 @@ case(
 for mode, padding in (("bilinear", "zeros"), ("bilinear", "reflection"), ("nearest", "border")):
     sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=False)
     case("grid_sampler_3d", sample, (2, 3, 4, 5, 7), floats(2, 3, 2, 5, 3, scale=1.3))
+case("fft", lambda x: torch.view_as_real(torch.fft.fft(x, dim=1)), (3, 120, 2))
+case("fft", lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2, 263), (2, 263))
+case("cumsum", lambda x: x.cumsum(1), (2, 3001, 2))
+for kind, gates in ("lstm", 4), ("gru", 3):
+    case(
+        "recurrent",
+        lambda x, h, c, w, b, kind=kind: torch.ops.vkpte.recurrent(x, h, c, w, b, None, kind, True),
+        *((5, 3, gates * 13), (3, 13), (3, 13)),
+        weights=[floats(gates * 13, 13, scale=0.3), (gates * 13,)],
+    )
 
 _PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", SDPA
 PRODUCTS = [name for name, known in CASES.items() if known.operator in _PRODUCTS]

@@ -15,6 +15,8 @@ from tests.operators.cases import Case
 # and one that is not listed may run only those of `ELEMENTWISE`.
 _OPERATORS = {
     "attend": "scaled_dot_product_attention",
+    "cell": "recurrent",
+    "fft": "fft",
     "gather": """embedding gather index index_select grid_sampler_2d grid_sampler_3d
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
         replication_pad3d upsample_nearest2d upsample_bilinear2d""",

@@ -17,6 +17,7 @@ import pytest
 from tests.compatibility.samples import RELEASES, load_calls
 
 ROOT = Path(__file__).parents[2]
+OPERATORS = ROOT / "examples" / "operators"
 PACKAGES = ("serialization", "runtime_shim", "vulkan_backend", "vkpte")
 # The checkout must not be found instead of what was installed.
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -79,6 +80,12 @@ def assert_runs_a_model_without_torch(scripts, folder):
     call(scripts / "vkpte", "inspect", path, "--html", "page.html", cwd=folder, env=bare)
 
 
+def assert_runs_a_users_operators(scripts, folder):
+    compiling = "compile-shader", OPERATORS / "snake.comp", "-o", "snake.shader"
+    call(scripts / "vkpte", *compiling, cwd=folder)
+    assert "from PyTorch" in call(scripts / "python", OPERATORS / "run_model.py", cwd=folder)
+
+
 def test_the_wheel_has_every_file_of_the_packages(source, wheel):
     files = (path for package in PACKAGES for path in (source / package).rglob("*"))
     wanted = {path.relative_to(source).as_posix() for path in files if path.is_file()}
@@ -88,7 +95,9 @@ def test_the_wheel_has_every_file_of_the_packages(source, wheel):
 
 
 def test_the_base_install_from_the_wheel(wheel, tmp_path):
-    assert_runs_a_model_without_torch(install(tmp_path, wheel), tmp_path)
+    assert_runs_a_model_without_torch(scripts := install(tmp_path, wheel), tmp_path)
+    call(sys.executable, OPERATORS / "export_model.py", cwd=tmp_path, env=os.environ)
+    assert_runs_a_users_operators(scripts, tmp_path)
 
 
 @pytest.mark.slow
@@ -103,6 +112,8 @@ def test_the_export_extra_runs_the_readme_example(wheel, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     code += "print(abs(y - model(x).detach().numpy()).max())"
     assert float(call(scripts / "python", "-c", code, cwd=tmp_path).splitlines()[-1]) < 1e-5
+    call(scripts / "python", OPERATORS / "export_model.py", cwd=tmp_path)
+    assert_runs_a_users_operators(scripts, tmp_path)
 
 
 def test_development_uses_the_oldest_executorch_that_is_declared():

@@ -88,6 +88,10 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
         ("topk", rows.largest, 2, 20_001, 40),
         ("max pool", rows.max_pool, 13, 11),
     ],
+    "sequences": [
+        ("Fourier transform", rows.fourier, 3, 840),
+        ("GRU", rows.gated_steps, 3, 37),
+    ],
     "attention": [
         ("causal", rows.attention, 4, 77, 64, True),
         ("with a bias", rows.attention, 2, 45, 40, False),

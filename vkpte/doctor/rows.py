@@ -147,3 +147,28 @@ def cached_attention(
     y = e.call("cached_attention.default", *arguments, shape=query.array.shape, dtype=dtype)
     e.flops += 4 * heads * length * keys * depth
     e.expect(y, lambda: _attended(query, key, value, _up_to(positions.array, keys)))
+
+
+def fourier(e: Exercise, rows: int, length: int) -> None:
+    real, imaginary = (e.input(e.floats(rows, length)) for _ in range(2))
+    results = [((rows, length), np.float32)] * 2
+    parts = e.call_for_several("fft.default", real, imaginary, False, 0.0, results=results)
+    exact = np.fft.fft(real.exact + 1j * imaginary.exact)
+    e.expect(parts[0], exact.real.copy)
+    e.expect(parts[1], exact.imag.copy)
+
+
+def gated_steps(e: Exercise, batch: int, width: int) -> None:
+    """Two steps of a GRU."""
+    gates, start = e.input(e.floats(2, batch, 3 * width)), e.input(e.floats(batch, width))
+    weight = e.constant(e.floats(3 * width, width, scale=width**-0.5))
+    results = [((2, batch, width), np.float32), ((batch, width), np.float32)]
+    arguments = gates, start, start, weight, None, None, "gru", False
+    states, _ = e.call_for_several("recurrent.default", *arguments, results=results)
+    exact = [start.exact]
+    for given in gates.exact:
+        outer, own = np.split(given, 3, 1), np.split(exact[-1] @ weight.exact.T, 3, 1)
+        reset, kept = (1 / (1 + np.exp(-outer[at] - own[at])) for at in (0, 1))
+        new = np.tanh(outer[2] + reset * own[2])
+        exact.append(new + kept * (exact[-1] - new))
+    e.expect(states, lambda: np.stack(exact[1:]))

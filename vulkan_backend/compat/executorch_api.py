@@ -2,9 +2,10 @@
 
 import hashlib
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, Protocol
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -16,11 +17,13 @@ from serialization.segments import ALIGNMENT
 from serialization.vk.delegate_blob import BACKEND_ID
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.compat.schemas import as_overload, name_parts
+from vulkan_backend.compat.sizes import at_largest, depends_on_data
 from vulkan_backend.compat.versions import shortcut
 
 with quiet():
     from executorch import exir
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig
+    from executorch.exir import tensor as specs
     from executorch.exir._serialize._named_data_store import NamedDataStore
     from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
     from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -29,6 +32,7 @@ with quiet():
     from executorch.exir.dialects._ops import ops
     from executorch.exir.lowered_backend_module import LoweredBackendModule
     from executorch.exir.passes import MemoryPlanningPass
+    from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
     from executorch.exir.tensor import (
         TensorSpec,
         contiguous_stride_from_shape,
@@ -206,15 +210,27 @@ class Emitted(NamedTuple):
     """By method, the debug handles of each instruction."""
 
 
-def emit(programs: Mapping[str, ExportedProgram]) -> Emitted:
-    """The .pte of programs whose delegates are already in place, without named data."""
+def emit(programs: Mapping[str, ExportedProgram], bound: Callable[[Any], object]) -> Emitted:
+    """The .pte of programs whose delegates are already in place, without named data.
+
+    `bound` sees each node after the last tracing, and may bound a size that depends on data.
+    """
+
+    class Sizing(ConstraintBasedSymShapeEvalPass):
+        def call(self, module: Any) -> Any:
+            for node in _all_nodes(module):
+                bound(node)
+            return super().call(module)
+
     edge = EdgeProgramManager(
         dict(programs), compile_config=EdgeCompileConfig(_check_ir_validity=False)
     )
     config = ExecutorchBackendConfig(
-        memory_planning_pass=_MemoryPlanning(), emit_mutable_buffer_names=True
+        memory_planning_pass=_MemoryPlanning(),
+        emit_mutable_buffer_names=True,
+        sym_shape_eval_pass=Sizing(),
     )
-    with _delegates_have_effects():
+    with _delegates_have_effects(), mock.patch.object(specs, "dim_order_from_stride", _dim_order):
         emitted = edge.to_executorch(config)
     return Emitted(bytes(emitted.buffer), emitted.debug_handle_map)
 
@@ -266,12 +282,18 @@ def _all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for part in parts for node in part.graph.nodes]
 
 
+def _dim_order(strides: Any) -> Any:
+    """ExecuTorch's own function cannot compare a stride that depends on data."""
+    known = (at_largest(step) or 2**40 if depends_on_data(step) else step for step in strides)
+    return dim_order_from_stride(tuple(known))
+
+
 def _is_permuted(strides: Any) -> bool:
     """Whether a layout is neither contiguous nor channels-last, the two that ExecuTorch knows.
 
     Tracing gives such layouts to `nonzero` and the FFTs, and to all that follows from them.
     """
-    order = dim_order_from_stride(strides)
+    order = _dim_order(strides)
     return order not in (tuple(range(len(order))), (0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 

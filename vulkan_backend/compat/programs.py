@@ -1,7 +1,10 @@
 """The parts of exported programs, modules and fake tensors that torch does not make public."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -48,6 +51,22 @@ def meta_of_piece(origin: Node, piece: Node) -> dict[str, Any]:
     source = NodeSource(origin, "decompose", NodeSourceAction.CREATE)
     own = {"val": piece.meta.get("val"), "tensor_meta": piece.meta.get("tensor_meta")}
     return {**origin.meta, **own, "from_node": [source]}
+
+
+def masks_taken_as_they_are() -> AbstractContextManager[Any]:
+    """`nn.Transformer` compares its mask with a causal one, only to choose a faster kernel."""
+
+    def is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+        return is_causal is True
+
+    return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal)
+
+
+def replacing_kernel(name: str, function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """What `torch.nn` calls by that name becomes `function`, which gets the original first."""
+    return mock.patch.object(
+        torch._VF, name, partial(function, getattr(torch._VF, name)), create=True
+    )
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,9 @@
 """Nested arguments and results as flat lists, the way that torch.export flattens them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.utils import _pytree
 from torch.utils._pytree import (
     TreeSpec,
     tree_flatten,
@@ -10,6 +14,7 @@ from torch.utils._pytree import (
 )
 
 __all__ = [
+    "as_node",
     "leaf_paths",
     "tree_flatten",
     "tree_leaves",
@@ -17,6 +22,19 @@ __all__ = [
     "tree_structure",
     "tree_unflatten",
 ]
+
+
+@contextmanager
+def as_node(kind: type) -> Iterator[None]:
+    """Inside, a dataclass is flattened by its fields. Its owner may register it later."""
+    if kind in _pytree.SUPPORTED_NODES:
+        yield
+        return
+    _pytree.register_dataclass(kind, serialized_type_name=f"{kind.__qualname__}.{id(kind)}")
+    try:
+        yield
+    finally:
+        _pytree._deregister_pytree_node(kind)
 
 
 def leaf_paths(spec: TreeSpec) -> list[list[str]]:

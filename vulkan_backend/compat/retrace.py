@@ -32,13 +32,14 @@ _FIXED_ARGUMENTS = {"joint_loss_index": None, "decompose_custom_triton_ops": Fal
 _COPY_PASS = "_remove_unnecessary_copy_op_pass"
 
 _python_dispatcher = shortcut("torch._dispatch.python", "enable_python_dispatcher")
+_is_composite = shortcut("torch._export.utils", "_is_cia_op")
 _FunctionalMode = shortcut("torch._subclasses.functional_tensor", "FunctionalTensorMode")
 _functionalize = shortcut("torch._subclasses.functional_tensor", "dispatch_functionalize")
 
 
 def has_shortcut() -> bool:
     """Whether this torch has the private functions, and they take what they are given here."""
-    if not all(hasattr(internals, name) for name in _NEEDED):
+    if not _is_composite or not all(hasattr(internals, name) for name in _NEEDED):
         return False
     try:
         inspect.signature(internals._decompose_exported_program).bind(
@@ -113,7 +114,8 @@ class Retracer:
             if op in called or op in kept or op in self._own or op not in core
         }
         plain = {op: rule for op, rule in core.items() if op not in composite and op not in kept}
-        return patched, plain | dict(extra)
+        patched |= {op: rule for op, rule in extra.items() if _is_composite(op)}
+        return patched, plain | {op: rule for op, rule in extra.items() if op not in patched}
 
 
 def drop_final_copies(module: GraphModule, signature: Any) -> tuple[GraphModule, Any]:

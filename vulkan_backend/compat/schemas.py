@@ -28,6 +28,12 @@ def parameters(op: Any) -> list[Any]:
     return list(op._schema.arguments)
 
 
+def types(op: Any) -> tuple[list[str], list[str]]:
+    """Those of its parameters and of its results, such as "Optional[Tensor]"."""
+    schema = op._schema
+    return [str(p.type) for p in schema.arguments], [str(p.type) for p in schema.returns]
+
+
 def written_parameters(op: Any) -> list[str]:
     """The names of the parameters that the operator changes in place."""
     return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]

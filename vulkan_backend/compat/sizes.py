@@ -29,6 +29,16 @@ def bounds(size: Any) -> tuple[int, int | None]:
     return _finite(span.lower) or 0, _finite(span.upper)
 
 
+def is_bounded(size: Any) -> bool:
+    span = size.node.shape_env.bound_sympy(size.node.expr)
+    return bool(span.lower.is_Integer and span.upper.is_Integer)
+
+
+def bound_from_above(size: Any, upper: int) -> None:
+    """Say that a size which depends on data is at most this."""
+    size.node.shape_env.constrain_symbol_range(size.node.expr, 0, upper)
+
+
 def at_largest(size: Any) -> int:
     """The value when every symbol in it is at its upper bound, or 0 if one has none."""
     if not hasattr(size, "node"):

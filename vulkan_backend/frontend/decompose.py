@@ -1,6 +1,7 @@
 """Bring a program down to the table's operators, keeping whole what the GPU runs whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unfla
 from vulkan_backend.compat.retrace import Retracer
 from vulkan_backend.frontend.aliases import under_one_name
 from vulkan_backend.frontend.decomposition.rules import RULES, RULES_BY_NAME
-from vulkan_backend.frontend.decomposition.templates import decompose_by_templates
+from vulkan_backend.frontend.decomposition.templates import Tracer, decompose_by_templates
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.support import refusal
 
@@ -40,17 +41,30 @@ def kept_operators(module: GraphModule, refusal: Check = refusal) -> list[Any]:
     return [op for op in _KEPT if op not in refused]
 
 
-def decompose(program: ExportedProgram, refusal: Check = refusal) -> ExportedProgram:
-    """A functional program with the same weights. It may be `program` itself."""
-    if all(_is_final(node, refusal) for node in nodes.all_calls(program.graph_module)):
+def decompose(
+    program: ExportedProgram, refusal: Check = refusal, own: Mapping[Any, Any] | None = None
+) -> ExportedProgram:
+    """A functional program with the same weights. It may be `program` itself.
+
+    `own` has decompositions that come before ours, by operator.
+    """
+    calls, own = nodes.all_calls(program.graph_module), own or {}
+    if all(_is_final(node, refusal) and nodes.overload(node) not in own for node in calls):
         return program
-    kept = kept_operators(program.graph_module, refusal)
-    program = _retrace(under_one_name(program), kept, {})
-    still_kept = kept_operators(program.graph_module, refusal)
+    kept = [op for op in kept_operators(program.graph_module, refusal) if op not in own]
+    program = _retrace(under_one_name(program), kept, dict(own))
+    still_kept = [op for op in kept_operators(program.graph_module, refusal) if op not in own]
     extra = _rescues(program.graph_module)
     if extra or not set(kept) <= set(still_kept):
-        program = _retrace(program, still_kept, extra)
+        program = _retrace(program, still_kept, extra | dict(own))
     return program
+
+
+def call_tracer(module: GraphModule) -> AbstractContextManager[Tracer | None]:
+    """Traces a function of this graph's tensors, down to the table's operators."""
+    examples = (value for node in module.graph.nodes for value in nodes.leaves(nodes.example(node)))
+    mode = programs.fake_mode_of(next(x for x in examples if isinstance(x, torch.Tensor)))
+    return _retracer().tracing_calls((), _KEPT, {}, mode)
 
 
 @cache
@@ -68,7 +82,7 @@ def _retrace(program: ExportedProgram, kept: list[Any], extra: dict[Any, Any]) -
         def is_final(node: Node) -> bool:
             op = nodes.overload(node)
             stays = op not in _retracer().rules and nodes.operator_name(node) in OPERATORS
-            return op in kept or stays
+            return op in kept or (stays and op not in extra)
 
         mode = programs.fake_mode_of(fake)
         with _retracer().tracing_calls(called, kept, named | extra, mode) as trace:

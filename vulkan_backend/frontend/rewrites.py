@@ -5,11 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from vulkan_backend.compat import sizes
-from vulkan_backend.frontend.complex_pairs import complex_to_pairs
-from vulkan_backend.frontend.float_sizes import float_size_to_tensor
+from vulkan_backend.frontend.simplifying.complex_pairs import lower_complex
+from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
+from vulkan_backend.frontend.simplifying.float_sizes import float_size_to_tensor
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
@@ -24,10 +25,12 @@ _CHECKS = (
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 
 
-def simplify(graph: Graph) -> None:
+def simplify(module: GraphModule, is_ours: bool) -> None:
+    """`is_ours` says whether it is for `runtime_shim`."""
+    graph = module.graph
+    lower_complex(module, anywhere=is_ours)
     for node in list(graph.nodes):
-        complex_to_pairs(node)
-    for node in list(graph.nodes):
+        bound_new_size(node)
         if node.target is aten.as_strided.default:
             _read_from_storage_order(node)
         elif node.target in (aten.select.int, aten.select_copy.int):

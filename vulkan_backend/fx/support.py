@@ -9,6 +9,7 @@ from torch.fx import Node
 from serialization.operator_table import OPERATORS, family
 from vulkan_backend.compat import sizes
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.user_operators import places
 
 DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -25,14 +26,27 @@ def refusal(node: Node) -> str | None:
     name = nodes.operator_name(node)
     args = {key: nodes.example(arg) for key, arg in nodes.arguments(node).items()}
     values = list(nodes.leaves([list(args.values()), nodes.example(node)]))
-    if name not in OPERATORS:
-        return _why_absent(node, values)
+    if places.get(nodes.overload(node)) == "cpu":
+        return "it is registered with on='cpu'"
+    if name not in OPERATORS and nodes.overload(node) not in places:
+        return _why_absent(node)
+    if node.meta.get("unbacked_bindings"):  # The host must learn such a size from its own kernel.
+        return _DATA_DEPENDENT
     if family(name) == "Size" and not isinstance(nodes.example(node), int | torch.SymInt):
         return "size arithmetic on the GPU is integer only"
     for value in values:
         if reason := value_refusal(value):
             return reason
-    return next((limit.reason for limit in OPERATORS[name].limits if limit.applies(args)), None)
+    limits = OPERATORS[name].limits if name in OPERATORS else ()
+    return next((limit.reason for limit in limits if limit.applies(args)), None)
+
+
+def data_refusal(node: Node) -> str | None:
+    """For a runtime that must know every size from the inputs' sizes."""
+    values = nodes.leaves(nodes.example([node, *node.all_input_nodes]))
+    found = (size for value in values for size in getattr(value, "shape", [value]))
+    is_data = any(isinstance(size, torch.SymInt) and sizes.depends_on_data(size) for size in found)
+    return _DATA_DEPENDENT if is_data else None
 
 
 def value_refusal(value: Any) -> str | None:
@@ -40,7 +54,8 @@ def value_refusal(value: Any) -> str | None:
     if isinstance(value, torch.Tensor):
         return _tensor_refusal(value)
     if isinstance(value, torch.SymInt):
-        return _DATA_DEPENDENT if sizes.depends_on_data(value) else None
+        is_open = sizes.depends_on_data(value) and not sizes.is_bounded(value)
+        return _DATA_DEPENDENT if is_open else None
     if isinstance(value, torch.SymFloat | torch.SymBool):
         return "an argument is a float or a bool that is computed at run time"
     if isinstance(value, complex):
@@ -55,7 +70,7 @@ def _tensor_refusal(tensor: torch.Tensor) -> str | None:
         return "a tensor is sparse"
     if tensor.dim() > MAX_RANK:
         return f"a tensor has rank {tensor.dim()}, and the limit is {MAX_RANK}"
-    if any(sizes.depends_on_data(size) for size in tensor.shape):
+    if any(sizes.depends_on_data(size) and not sizes.is_bounded(size) for size in tensor.shape):
         return _DATA_DEPENDENT
     uppers = [sizes.bounds(size)[1] for size in tensor.shape]
     if None in uppers:
@@ -66,10 +81,8 @@ def _tensor_refusal(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def _why_absent(node: Node, values: list[Any]) -> str:
+def _why_absent(node: Node) -> str:
     op = nodes.overload(node)
     if op is not None and torch.Tag.nondeterministic_seeded in op.tags:
         return "it is random; if that is not meant, call model.eval()"
-    if any(value_refusal(value) == _DATA_DEPENDENT for value in values):
-        return _DATA_DEPENDENT
-    return "there is no GPU kernel for it"
+    return data_refusal(node) or "there is no GPU kernel for it"

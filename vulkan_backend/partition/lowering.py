@@ -10,18 +10,22 @@ from torch.fx import GraphModule, Node
 
 from serialization.errors import ExportError
 from serialization.extras.metadata import CpuOperator
-from vulkan_backend.compat import executorch_api, schemas
+from vulkan_backend.compat import pytree, schemas
 from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.frontend.simplifying.complex_pairs import real_constant
+from vulkan_backend.frontend.simplifying.loops import is_loop_marker, rewrite_loops
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.partition.compiler import Compiled, compile_partition
+from vulkan_backend.partition.cpu_calls import check_cpu_call
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.splice import Splicer
 from vulkan_backend.partition.target import Target
+from vulkan_backend.partition.wide_integers import wide_calls
 
 
 @dataclass
@@ -48,12 +52,12 @@ def lower(
     return _Lowering(method, state_names, target, float32).lower(program, annotate)
 
 
-def prepared(program: ExportedProgram) -> GraphModule:
+def prepared(program: ExportedProgram, is_ours: bool = True) -> GraphModule:
     """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
     module = nodes.copy_module(program.graph_module)
     nodes.assign_debug_handles(module)
     for part in nodes.graph_modules(module):
-        rewrites.simplify(part.graph)
+        rewrites.simplify(part, is_ours)
     return module
 
 
@@ -67,18 +71,29 @@ class _Lowering:
     ) -> None:
         self.method, self.state_names, self.target = method, state_names, target
         self.float32 = float32
+        self.wide: set[Node] = set()
         self.partitions: list[Compiled] = []
         self.cpu_operators: list[CpuOperator] = []
 
     def lower(self, program: ExportedProgram, annotate: Callable[[FxWeight], FxWeight]) -> Lowered:
-        module = prepared(program)
+        module = prepared(program, self.target.is_ours)
         for part in nodes.graph_modules(module):
             self.target.prepare(part.graph)
+        if self.target.is_ours:
+            rewrite_loops(module)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = {node: annotate(weight) for node, weight in signature.weights.items()}
         mutable = [n for n, w in weights.items() if identity(w.tensor) in self.state_names]
+        for node, weight in weights.items():
+            if weight.tensor.is_complex() and node not in mutable and not weight.replaceable_as:
+                weights[node] = replace(weight, tensor=real_constant(node, weight.tensor))
         constants = {node: weights[node] for node in weights if node not in mutable}
+        if self.target.is_ours:
+            given = pytree.tree_leaves(program.example_inputs or ())
+            inputs = [n for n in module.graph.find_nodes(op="placeholder") if n not in weights]
+            known = dict(zip(inputs, given, strict=False))
+            self.wide = wide_calls(module.graph, known, {n: w.tensor for n, w in constants.items()})
         on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
         on_gpu = self.target.owned_buffers(on_gpu, signature, constants)
         states = {node: signature.updates.pop(node, None) for node in on_gpu}
@@ -129,7 +144,12 @@ class _Lowering:
         for node in module.graph.nodes:
             if schemas.is_control_flow(node.target):
                 bodies |= self._lower_bodies(module, node, constants)
-        splicer = Splicer(module.graph, constants, states, Selection(self.target))
+        splicer = Splicer(
+            module.graph,
+            constants,
+            states,
+            Selection(self.target, data_sizes=self.target.is_ours, wide=self.wide),
+        )
         for node, reason in splicer.stages.refusals.items():
             self._note_cpu_call(node, reason)
         return splicer.splice(bodies, compile_), splicer.copies
@@ -141,7 +161,7 @@ class _Lowering:
         if node.target.name() not in ("cond", "map_impl", "scan"):
             raise ExportError(
                 f"{node.target.name()} in {nodes.origin(node)} cannot be written to a .pte; "
-                "its control flow is cond, map and scan"
+                "its control flow is cond, map and scan, and for runtime_shim, while_loop"
             )
         operands = list(node.args[-1])
         bodies, slots = {}, []
@@ -170,17 +190,13 @@ class _Lowering:
 
     def _note_cpu_call(self, node: Node, reason: str) -> None:
         op, origin = nodes.overload(node), nodes.origin(node)
-        if op is None:
+        if op is None or is_loop_marker(node):
             return  # Control flow and size arithmetic need no kernel.
         name = nodes.operator_name(node)
         gives_tensors = any(isinstance(v, torch.Tensor) for v in nodes.leaves(nodes.example(node)))
         if not gives_tensors:
             return
-        if not executorch_api.can_emit(op):
-            raise ExportError(
-                f"{name} in {origin} cannot run on the GPU ({reason}), and a .pte cannot call it "
-                "on the CPU, since it has no out= variant"
-            )
+        check_cpu_call(node, reason, self.target)
         self.cpu_operators.append(CpuOperator(name, reason, self.method, origin.module))
 
 

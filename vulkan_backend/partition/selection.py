@@ -16,6 +16,10 @@ class Selection:
     blocked: frozenset[str] = frozenset()
     allowed: frozenset[str] | None = None
     skip_bool: bool = False
+    data_sizes: bool = False
+    """Whether a delegate may be given sizes that depend on data."""
+    wide: Collection[Node] = ()
+    """The calls whose integers may pass the device's."""
 
     def refusal(self, node: Node) -> str | None:
         """Why this call stays on the CPU, if none of its inputs is a constant."""
@@ -34,6 +38,10 @@ class Selection:
     def _refusal_for_any_target(self, node: Node) -> str | None:
         if reason := support.refusal(node):
             return reason
+        if not self.data_sizes and (reason := support.data_refusal(node)):
+            return reason
+        if node in self.wide:
+            return "its int64 values may pass 32 bits"
         name = nodes.operator_name(node)
         if self.blocked and not self.blocked.isdisjoint([name, *_decomposed_from(node)]):
             return "it is in operator_blocklist"

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from torch.fx import Graph, Node
 
@@ -26,6 +27,8 @@ class Target(ABC):
 
     options: Options
     hashes: Hashes = field(default_factory=Hashes)
+    is_ours: ClassVar[bool] = False
+    """Whether the runtime is `runtime_shim`: it plans by real sizes, and has loops."""
 
     @abstractmethod
     def prepare(self, graph: Graph) -> None:

@@ -1,0 +1,1 @@
+"""Rewrites of a decomposed graph that bring more of it within the runtime's reach."""
