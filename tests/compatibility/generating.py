@@ -3,16 +3,17 @@
 import json
 import types
 
-import numpy as np
 import soundfile
 import torch
 from PIL import Image
 
-from tests.compatibility.samples import Call, save_calls
 from tests.language import decoders, pairs, tiny
+from tests.language.test_adapters import CONFIGS, adapted
+from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vkpte.seq2seq import export_seq2seq
 from vkpte.sources import media
+from vulkan_backend.quantise.quantiser import Quantiser
 
 PROMPT, STEPS = "Longer than a window.", 8
 
@@ -28,15 +29,35 @@ def write(folder):
 
     tokenizer = tiny.tokenizer()
     ids, limit = tokenizer.encode(PROMPT), ("--max-tokens", STEPS)
+    raw = "--prompt", PROMPT, "--raw", *limit
+    sizes = {"vocab_size": tiny.VOCABULARY, "eos_token_id": tiny.END, "num_hidden_layers": 1}
     # Experts and a ring; then recurrent state.
     for name, changes in ("mixtral", {"sliding_window": 12}), ("mamba", {}):
-        sizes = {"vocab_size": tiny.VOCABULARY, "eos_token_id": tiny.END, "num_hidden_layers": 1}
         model = decoders.model_of(name, **sizes, **changes).bfloat16()
         export_causal(model, tokenizer, folder / f"{name}.pte", max_context=192, forward=False)
-        record(name, tiny.greedy(model.float(), ids, STEPS), "--prompt", PROMPT, "--raw", *limit)
+        record(name, tiny.greedy(model.float(), ids, STEPS), *raw)
 
-    # The campaign of damaged files takes those that have a call.
-    save_calls(folder / "mixtral", [Call("decode", [np.array([ids]), np.arange(len(ids))], [])])
+    # Quantised experts, a 16-bit cache that grows, and room for an adapter.
+    options = {"max_context": 512, "forward": False, "quantize": "int4"}
+    model = decoders.model_of("mixtral", **sizes, max_position_embeddings=512)
+    export_causal(model, tokenizer, folder / "experts.pte", **options)
+    for weight in model.parameters():
+        if weight.ndim == 3:
+            weight.data = torch.stack([Quantiser("int4").dequantised(each) for each in weight])
+    record("experts", tiny.greedy(dequantised(model, "int4"), ids, STEPS), *raw)
+    model = tiny.model(
+        num_hidden_layers=1, hidden_size=32, intermediate_size=32, max_position_embeddings=512
+    )
+    export_causal(model, tokenizer, folder / "room.pte", lora_rank=4, **options)
+    tuned = adapted(dequantised(model, "int4"), folder / "adapter", **CONFIGS["some"])
+    (folder / "adapter" / "README.md").unlink()
+    record("room", tiny.greedy(tuned, ids, STEPS), *raw, "--adapter", "adapter")
+
+    # The C++ runtime's own cache, and the methods that its runner reads.
+    export_causal(
+        model, tokenizer, folder / "runner.pte", max_context=64, target="stock", llm_runner=True
+    )
+    record("runner", tiny.greedy(model, ids, STEPS), *raw)
 
     model = pairs.text_model("bart")
     export_seq2seq(model, tokenizer, folder / "bart.pte")

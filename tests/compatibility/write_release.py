@@ -14,7 +14,7 @@ import vulkan_backend
 from serialization.inline_layout import write_inline
 from serialization.model import Model
 from tests.comparing import as_numpy
-from tests.compatibility import answering, api, generating
+from tests.compatibility import answering, api, generating, own_calls
 from tests.compatibility.samples import RELEASES, Call, save_calls
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
@@ -92,7 +92,8 @@ def write(folder):
     torch.manual_seed(0)
 
     def sample(name, model, *inputs, reference=None, **options):
-        vulkan_backend.export(model.eval(), inputs[:1], folder / f"{name}.pte", **options)
+        model.eval()
+        vulkan_backend.export(model, inputs[:1], folder / f"{name}.pte", **options)
         record(folder / name, [("forward", reference or model, (x,)) for x in inputs])
 
     vision = nn.Sequential(
@@ -117,6 +118,8 @@ def write(folder):
     for kind in ("int8", "int4"):
         model = nn.Sequential(nn.Embedding(12, 32), nn.Linear(32, 9))
         sample(kind, model, ids[0], reference=dequantised(model, kind), quantize=kind)
+
+    own_calls.write(sample)
 
     # Conditions on sizes, and an input that the recorded call omits.
     x, pairs = torch.randn(1, 6), {1: 2 * Dim("pairs", min=1, max=8)}

@@ -2,12 +2,15 @@
 
 A mutant is a function of its number. Half are loaded with the digest on, and must then be refused
 or answer exactly as the whole file does. All must end soon, in an answer or a VkpteError.
+A sample with flags in place of calls goes through the command line, as text, picture or sound.
 They run in a child process, so a crash or a hang is a finding like any other.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import functools
+import io
 import json
 import random
 import subprocess
@@ -24,13 +27,37 @@ from runtime_shim.device.instance import validation_messages
 from serialization import VkpteError
 from tests.compatibility.samples import RELEASES, Call, load_calls, save_calls
 from tests.damage.mutations import Victim
+from vkpte.cli import app
 
 PATIENCE_S = 60
 GOOD = ("refused by its digest or a check", "unchanged", "refused unverified", "ran unverified")
 _BLIND = [Victim.flip_a_bit, Victim.truncate, Victim.overwrite_a_block]
 
 
-def answers(files, calls, verify):
+def samples(folder=RELEASES):
+    found = sorted(folder.rglob("*.pte"))
+    return [path for path in found if path.with_suffix(".npz").exists() or _flags(path)]
+
+
+def _flags(path):
+    record = path.with_suffix(".json")
+    return json.loads(record.read_text()).get("flags") if record.exists() else None
+
+
+def printed(path, files, _):
+    """The command line always verifies, so only a file that was written again gets past it."""
+    command = "run" if path.parent.name == "answering" else "generate"
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(path.parent),
+        contextlib.redirect_stdout(io.StringIO()) as text,
+    ):
+        Path(scratch, "m.pte").write_bytes(files[0])
+        app([command, f"{scratch}/m.pte", *map(str, _flags(path))], standalone_mode=False)
+    return [], text.getvalue()
+
+
+def answers(calls, files, verify):
     with runtime_shim.load(files[0], data=files[1:], verify=verify) as program:
         outputs = [program.run(*call.inputs, method=call.method) for call in calls]
         return [array for arrays in outputs for array in arrays], dict(program.objects)
@@ -38,22 +65,27 @@ def answers(files, calls, verify):
 
 @functools.cache
 def _sample(path):
-    victim, calls = Victim(path), load_calls(path)
-    return victim, calls, functools.cache(lambda: answers(victim.files, calls, True))
+    victim, use = Victim(path), functools.partial(printed, path)
+    if not _flags(path):
+        use = functools.partial(answers, load_calls(path))
+    return victim, use, functools.cache(lambda: use(victim.files, True))
 
 
 def try_mutant(number, paths):
     """What became of it, and what it was."""
     generator = random.Random(number)
-    victim, calls, expected = _sample(path := generator.choice(paths))
+    victim, use, expected = _sample(path := generator.choice(paths))
     verify = number % 2 == 0 and victim.sealed
     # A graph that was written again is another file, not a damaged one.
-    structured = [Victim.change_fields] + [Victim.change_a_graph] * 4 * (not verify)
+    rewritten = [Victim.change_a_graph, Victim.change_a_record] * 2 * (not verify)
+    structured = [Victim.change_fields, *rewritten]
     mutation = generator.choice(generator.choice([_BLIND, structured, structured]))
+    if _flags(path) and rewritten:
+        mutation = generator.choice([*rewritten, *[Victim.change_a_record] * 4])
     what = f"{path.stem}, {mutation.__name__}"
     files = mutation(victim, generator)
     try:
-        arrays, objects = answers(files, calls, verify)
+        arrays, objects = use(files, verify)
     except VkpteError:
         outcome = GOOD[0 if verify else 2]
     except Exception:
@@ -112,19 +144,20 @@ def main():
     parser.add_argument("count", type=int, nargs="?", default=10_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--table", action="store_true", help="damage the operator table's files")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps those between runs")
+    parser.add_argument("--folder", type=Path, default=RELEASES, help="damage the samples in it")
+    parser.add_argument("--keep", type=Path, help="keeps the table's files between runs")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     numbers = range(args.first, args.first + args.count)
     if args.child:
-        paths = sorted(calls.with_suffix(".pte") for calls in args.child.rglob("*.npz"))
+        paths = samples(args.child)
         faulthandler.enable()
         for number in numbers:
             faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
             print(json.dumps(try_mutant(number, paths)), flush=True)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        folder = (args.keep or Path(scratch)) if args.table else RELEASES
+        folder = (args.keep or Path(scratch)) if args.table else args.folder.resolve()
         if args.table:
             write_table_samples(folder)
         counts, findings = run(numbers, folder)

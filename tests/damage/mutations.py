@@ -1,14 +1,16 @@
 """Ways to damage a .pte and its .ptd. Each takes a random generator and returns the new pair."""
 
 import dataclasses
+import hashlib
 import io
+import json
 import math
 import struct
 from functools import cached_property
 from unittest import mock
 
 from runtime_shim.operators import OPERATORS
-from serialization.extras.metadata import METADATA_KEY
+from serialization.extras.metadata import METADATA_KEY, Metadata
 from serialization.io.flatbuffer import Reader
 from serialization.model import Model
 from serialization.pte.writer import rewrite_pte
@@ -94,11 +96,54 @@ class Victim:
         for _ in range(random.choice([1, 1, 2])):
             random.choice([_change_value, _change_value, _change_call])(random, source.graph)
         blob = Entry.of("", write_delegate(source.graph, source.inline.read()))
-        named = dict(model.program.named_data)
-        named[METADATA_KEY] = dataclasses.replace(model.metadata, sealed=False).to_bytes()
+        return self._rewritten(model, {}, {delegate.segment: blob})
+
+    def change_a_record(self, random):
+        """The metadata or a JSON object says something else, under the right key."""
+        model, objects = self._model(), {}
+        records = [o for name, o in model.metadata.objects.items() if name.endswith(".json")]
+        if records and random.random() < 0.8:
+            info = random.choice(records)
+            content = json.dumps(_change_json(random, json.loads(model.data[info.key].read())))
+            info.key = hashlib.sha256(content.encode()).hexdigest()
+            objects[info.key] = content.encode()
+        else:
+            content = _change_json(random, json.loads(_unsealed(model.metadata)))
+            objects[METADATA_KEY] = json.dumps(content).encode()
+        return self._rewritten(model, objects, {})
+
+    def _rewritten(self, model, objects, segments):
+        named = dict(model.program.named_data) | {METADATA_KEY: _unsealed(model.metadata)} | objects
         entries = [Entry.of(key, content) for key, content in named.items()]
-        rewrite_pte(file := io.BytesIO(), model.program, entries, {delegate.segment: blob})
+        # The writer would refuse damaged metadata.
+        with mock.patch.object(Metadata, "from_bytes", return_value=Metadata()):
+            rewrite_pte(file := io.BytesIO(), model.program, entries, segments)
         return [file.getvalue(), *self.files[1:]]
+
+
+def _unsealed(metadata):
+    return dataclasses.replace(metadata, sealed=False).to_bytes()
+
+
+def _change_json(random, value, deeper=1.0):
+    match value:
+        case dict() if value and random.random() < deeper:
+            key = random.choice(sorted(value))
+            if random.random() < 0.1:
+                return {name: item for name, item in value.items() if name != key}
+            return value | {key: _change_json(random, value[key], 0.9)}
+        case list() if random.random() < deeper:
+            return list(_changed(random, value, lambda old: _change_json(random, old, 0.9)))
+        case bool() if random.random() < 0.9:
+            return not value
+        case int() if random.random() < 0.9:
+            return _number(random, value)
+        case float() if random.random() < 0.9:
+            return random.choice(_FLOATS)
+        case str() if random.random() < 0.9:
+            at = random.randrange(len(value) + 1)
+            return value[:at] + random.choice(["", "0", "(", " ** 99999", value[at + 1 :]])
+    return random.choice([None, True, 1, -1, 0.5, "", "x", [], [0], {}])
 
 
 def _number(random, old):

@@ -83,7 +83,7 @@ def slow_nms(boxes, scores, iou_threshold):
     return torch.tensor(kept, dtype=torch.int64)
 
 
-def test_a_detectors_filter(tmp_path):
+def detector():
     """torchvision does not import beside a CPU build of torch, so its operator is defined here."""
     if not hasattr(torch.ops.torchvision, "nms"):
         schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
@@ -96,10 +96,14 @@ def test_a_detectors_filter(tmp_path):
         kept = torch.ops.torchvision.nms(boxes, scores, 0.3)
         return boxes[kept] * 2, scores[kept].sigmoid()
 
+    return Model(detect)
+
+
+def test_a_detectors_filter(tmp_path):
     corners = torch.rand(40, 2) * 3
     boxes, cpu = torch.cat([corners, corners + 1], 1), [*NONZERO, "torchvision.nms.default"]
     later = [(boxes, rn(40) + shift) for shift in (9, -9)]
-    check_without_torch(tmp_path, Model(detect), boxes, rn(40), later=later, cpu=cpu)
+    check_without_torch(tmp_path, detector(), boxes, rn(40), later=later, cpu=cpu)
 
 
 def test_a_transformer_with_masks(tmp_path):
