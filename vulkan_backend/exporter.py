@@ -1,6 +1,5 @@
 """`export()`: capture, decompose, lower, emit, write."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,13 +13,14 @@ from torch.export import ExportedProgram
 from serialization.debug_info import CALIBRATED, DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
 from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
-from serialization.io.atomic import AtomicGroup, check_target
+from serialization.io.atomic import AtomicGroup
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.pte import PteFile
 from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.reader import read_pte
 from serialization.segments import Entry
 from serialization.stock.verdict import stock_verdict
+from vulkan_backend import arguments
 from vulkan_backend.calibration.planning import ModelPlan, plan_model
 from vulkan_backend.calibration.samples import Calibration
 from vulkan_backend.compat import executorch_api
@@ -47,10 +47,9 @@ from vulkan_backend.fx.signature import (
     state_names,
     with_tied_names,
 )
-from vulkan_backend.fx.user_operators import overloads
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import Spill
-from vulkan_backend.notes import half_notes, quantisation_notes, training_notes
+from vulkan_backend.notes import bits_notes, half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.etrecord import write_etrecord
@@ -136,16 +135,16 @@ def export(
     options = replace(options, cache_precision=cache_precision, bits=bits)
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
-    calibration = _calibration(calibration, model, options)
+    calibration = arguments.checked_calibration(calibration, model, options)
     runtime = target_for(options)
-    path = _destination("path", path)
-    weights = None if weights is None else _destination("weights", weights)
-    _check_weights(path, weights, shard_bytes)
-    records = _record_paths(etrecord, model, [path, weights])
+    path = arguments.destination("path", path)
+    weights = None if weights is None else arguments.destination("weights", weights)
+    arguments.check_weights(path, weights, shard_bytes)
+    records = arguments.record_paths(etrecord, model, [path, weights])
     data = NamedData(path, weights)
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
-    rules = _rules(decompositions)
+    rules = arguments.decomposition_rules(decompositions)
     models = model.values() if isinstance(model, Mapping) else [model]
 
     with (
@@ -198,7 +197,7 @@ def export(
             *training_notes({name: method.model for name, method in methods.items()}),
             *quantisation_notes(partitions, options),
             *plan.notes,
-            *_budget_notes(quantised, bits),
+            *bits_notes(quantised, bits),
             *half_notes(partitions, float32, options),
             *runtime.notes(metadata.methods),
         ),
@@ -206,25 +205,6 @@ def export(
         quantised=quantised,
         cost=plan.cost,
     )
-
-
-def _rules(given: Any) -> dict[Any, Any]:
-    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
-        raise InputError("decompositions must be a dict of functions, by torch operator")
-    pairs = (given or {}).items()
-    return {op: rule for key, rule in pairs for op in overloads(key, "decompositions")}
-
-
-def _calibration(given: Any, model: Any, options: Options) -> Calibration | None:
-    """Check its form before tracing, which may take minutes."""
-    if given is None:
-        return None
-    if not options.quantize:
-        raise InputError("calibration improves quantised weights; give quantize or bits too")
-    calibration = given if isinstance(given, Calibration) else Calibration(given)
-    is_several = isinstance(model, Mapping) and calibration.model is None
-    calibration.by_method(list(model) if is_several else ["forward"])
-    return calibration
 
 
 def _plan(
@@ -241,14 +221,6 @@ def _plan(
     changing = {*states, *replaceable_names(signatures, replaceable, states)}
     with _step("calibrate the model" if calibration else "share out the bits"):
         return plan_model(programs, changing, options.quantiser, options.bits, calibration)
-
-
-def _budget_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[str]:
-    if size and bits and round(size.bits_per_weight, 2) > bits:
-        yield (
-            f"bits={bits:g} is not met, since some weights cannot be that narrow: convolutions are "
-            "int8, and short or odd rows take more"
-        )
 
 
 def _trace(
@@ -379,42 +351,6 @@ def _write(
 
 def _partitions(lowered: Mapping[str, Lowered]) -> list[Compiled]:
     return [partition for method in lowered.values() for partition in method.partitions]
-
-
-def _destination(what: str, given: Any) -> Path:
-    """Check an output path before tracing, which may take minutes."""
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"{what} is a {type(given).__name__}; give a file path")
-    path = Path(given)
-    check_target(path)
-    return path
-
-
-def _record_paths(given: Any, model: Any, others: list[Path | None]) -> dict[str, Path]:
-    """By method. The Inspector takes a record of only one."""
-    if given is None:
-        return {}
-    names = list(model) if isinstance(model, Mapping) else ["forward"]
-    if not isinstance(given, Mapping):
-        given = {names[0] if len(names) == 1 else "forward": given}
-    if not given.keys() <= set(names):
-        raise InputError(f"etrecord must be a dict of paths keyed by the method names {names}")
-    paths = {name: _destination("etrecord", each) for name, each in given.items()}
-    every = [each.resolve() for each in (*others, *paths.values()) if each]
-    if len(set(every)) < len(every):
-        raise InputError("etrecord names a path that is in use; give each record its own file")
-    return paths
-
-
-def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:
-    if weights is not None and weights.resolve() == path.resolve():
-        raise InputError(f"weights and path are both {path}; give the weights their own file")
-    if weights is not None and weights.suffix != ".ptd":
-        raise InputError(f"weights is {weights}; its name must end in .ptd")
-    if shard_bytes is not None and weights is None:
-        raise InputError("shard_bytes needs weights=, the .ptd path that names the shards")
-    if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes <= 0):
-        raise InputError(f"shard_bytes is {shard_bytes!r}; give a positive number of bytes")
 
 
 def _suspects(calls: list[CpuOperator]) -> str:

@@ -18,6 +18,7 @@ from vulkan_backend.quantise.blocks import GROUP_STEP
 from vulkan_backend.quantise.convolutions import CONVOLUTION, QUANTISED_CONVOLUTION
 from vulkan_backend.quantise.pt2e import dequantises
 from vulkan_backend.quantise.quantiser import GROUP_SIZE
+from vulkan_backend.report import QuantisedSize
 
 _NAMED = 3
 _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")
@@ -114,3 +115,11 @@ def _listed(weights: Sequence[IrTensor]) -> str:
     names = list(dict.fromkeys(_name(weight) or weight.node for weight in weights))
     text = ", ".join(f"'{name}'" for name in names[:_NAMED])
     return text + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def bits_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[str]:
+    if size and bits and round(size.bits_per_weight, 2) > bits:
+        yield (
+            f"bits={bits:g} is not met, since some weights cannot be that narrow: convolutions are "
+            "int8, and short or odd rows take more"
+        )

@@ -13,8 +13,8 @@ _PAGE = """\
 <!-- Generated: python -m vulkan_backend.operator_docs > docs/operators.md -->
 
 Export puts these {count} operators on the GPU. It decomposes other operators into them where it
-can: LSTM, GRU, einsum, instance norm, circular padding and bicubic upsampling, for example. What
-is left runs on the CPU, and the [export report](export.md#the-report) gives the reason.
+can: einsum, instance norm, complex arithmetic and bicubic upsampling, for example. What is
+left runs on the CPU, and the [export report](export.md#the-report) gives the reason.
 
 | Family | Operators (`aten.` and `.default` are left out) |
 |---|---|
@@ -26,7 +26,8 @@ A call stays on the CPU unless all of its tensors meet these limits:
 
 - The dtype is one of {dtypes}.
 - The rank is at most {rank}, and there are at most {elements:,} elements.
-- Every dynamic size has an upper bound and does not depend on data.
+- Every dynamic size has an upper bound. One that depends on data is
+  [found on the host](export.md#what-else-works).
 
 These forms also stay on the CPU:
 

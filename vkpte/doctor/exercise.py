@@ -152,8 +152,5 @@ class Exercise:
         return len(self._source.values) - 1
 
 
-Build = Callable[[Exercise], None]
-
-
 def _declared(shape: Sequence[int], dtype: DTypeLike, constant: int = -1) -> VkTensor:
     return VkTensor(VkDataType[np.dtype(dtype).name.upper()], tuple(shape), constant)

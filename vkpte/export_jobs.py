@@ -1,0 +1,177 @@
+"""What `vkpte export` makes of a source: how to write it, calibrate it and check it.
+
+torch is imported only when a source is loaded, so that the command's own errors come at once.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from serialization import ExportError, InputError
+from serialization.extras.generation import TOKENIZER
+from vkpte.files.calibration_data import CalibrationData
+from vkpte.output import note, progress
+
+if TYPE_CHECKING:
+    from vkpte.checking.references import CheckReference
+    from vkpte.sources import Source
+    from vulkan_backend import Calibration, ExportReport
+    from vulkan_backend.options import Options
+
+
+class Job(NamedTuple):
+    write: Callable[..., "ExportReport"]
+    reference: Callable[[], "CheckReference"]
+    calibration: Callable[[CalibrationData], "Calibration"]
+
+
+def load_cached(
+    source: str,
+    context: int | None,
+    stored: dict[str, bytes],
+    options: "Options",
+    needed_by: str,
+    folder: Path,
+    llm_runner: bool,
+) -> Job | None:
+    """None if the source is no model that generates, or if it cannot be given a cache."""
+    from vkpte.causal.checkpoint import causal_config
+    from vkpte.seq2seq.checkpoint import is_seq2seq
+    from vkpte.sources.tasks.sentence_modules import unapplied_modules
+
+    try:
+        if causal_config(source) is not None:
+            job, tokenizer = _load_causal(source, context, options, folder, llm_runner)
+        elif llm_runner:
+            raise InputError(f"--llm-runner needs a decoder-only model, and {source} is none")
+        elif is_seq2seq(source):
+            job, tokenizer = _load_seq2seq(source, context, options.target, folder)
+        elif not needed_by:
+            return None
+        else:
+            raise InputError(f"{needed_by} needs a model that generates, and {source} is none")
+    except ExportError as error:
+        if needed_by:
+            raise
+        note_no_cache(source, error)
+        return None
+    if tokenizer is None and TOKENIZER not in stored:
+        note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
+    for line in unapplied_modules(source):
+        note(f"{line}; for embeddings, export it with --no-cache")
+    return job
+
+
+def _load_causal(
+    source: str, context: int | None, options: "Options", folder: Path, llm_runner: bool
+) -> tuple[Job, Any]:
+    from vkpte.causal import checkpoint, exporter
+    from vkpte.checking.references import for_causal
+    from vkpte.sources.calibration import as_windows
+
+    if llm_runner:
+        exporter.check_runner_options(options.target)
+    model = checkpoint.load_model(source, folder)
+    cached = exporter.Cached.of(model, context)
+    tokenizer = checkpoint.load_tokenizer(source)
+    sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
+    reference = partial(for_causal, model, tokenizer, *sizes, bool(options.quantize), llm_runner)
+
+    def calibration(data: CalibrationData) -> "Calibration":
+        with progress("Reading the text" if data else "Writing a text to calibrate on") as advance:
+            windows = cached.windows(as_windows(data), tokenizer, advance)
+            return cached.calibration(windows, forward=not llm_runner)
+
+    write = partial(cached.export, tokenizer, llm_runner=llm_runner)
+    return Job(write, reference, calibration), tokenizer
+
+
+def _load_seq2seq(source: str, context: int | None, target: str, folder: Path) -> tuple[Job, Any]:
+    """The plain `forward` stays beside the two methods that generate."""
+    from vkpte.checking.references import with_decoder
+    from vkpte.seq2seq.checkpoint import load_pair
+    from vkpte.sources import load_source
+
+    loaded = load_source(source, spill_folder=folder)
+    pair = load_pair(source, loaded.model, context)
+    job = _plain_job(source, dataclasses.replace(loaded, model=pair.model), target, pair.export)
+    return job._replace(reference=lambda: with_decoder(job.reference(), pair)), pair.tokenizer
+
+
+def note_no_cache(source: str, reason: ExportError) -> None:
+    note(f"{source} gets no cache, so `vkpte generate` cannot run its file: {reason}")
+
+
+def load_plain(source: str, shapes: dict[str, Any], target: str, folder: Path) -> Job:
+    import vulkan_backend
+    from vkpte.sources import load_source
+
+    # C++ takes the memory for a file's largest sizes at once, so none is dynamic unasked.
+    loaded = load_source(
+        source, **shapes, task=True, dynamic=target != "stock", spill_folder=folder
+    )
+    return _plain_job(source, loaded, target, vulkan_backend.export)
+
+
+def _plain_job(
+    name: str, loaded: "Source", target: str, export: Callable[..., "ExportReport"]
+) -> Job:
+    from vkpte.checking.references import for_module, for_program
+    from vkpte.sources.calibration import calibration_of
+    from vkpte.tasks.record import EMBED_METHOD, FULL_METHOD
+    from vulkan_backend.frontend.optional_inputs import is_optional
+
+    for line in loaded.notes:
+        note(line)
+    if (inputs := loaded.inputs) is None:
+        samples = partial(calibration_of, name, loaded)
+        return Job(partial(export, loaded.model, None), partial(for_program, loaded.model), samples)
+    methods = {"forward": inputs}
+    required = {name: each for name, each in inputs.items() if not is_optional(each)}
+    if target == "stock" and len(required) < len(inputs):
+        # A C++ caller passes a fixed number of inputs, so each number gets a method.
+        methods = {"forward": required, FULL_METHOD: inputs}
+        optional = " and ".join(name for name in inputs if name not in required)
+        note(f"C++ has no optional inputs, so to pass {optional}, call the method {FULL_METHOD}")
+    if loaded.embedder:
+        methods[EMBED_METHOD] = inputs
+
+    def write(source: "Source", *, objects: dict[str, bytes], **options: Any) -> "ExportReport":
+        def by_method(values: Any) -> dict[str, Any]:
+            return {key: values and {n: values[n] for n in methods[key]} for key in methods}
+
+        return export(
+            {method: source.module(method) for method in methods},
+            by_method(source.inputs),
+            dynamic_shapes=by_method(source.dynamic_shapes),
+            objects={**source.objects, **objects},
+            **options,
+        )
+
+    samples = partial(calibration_of, name, loaded)
+    return Job(
+        partial(_with_fallback, write, loaded), partial(for_module, loaded, methods), samples
+    )
+
+
+def _with_fallback(
+    write: Callable[..., "ExportReport"], loaded: "Source", **options: Any
+) -> "ExportReport":
+    """Sizes that nobody asked to be dynamic must not cost the file, or take work from the GPU."""
+    if loaded.fallback is None:
+        return write(loaded, **options)
+    try:
+        report = write(loaded, **options)
+    except ExportError as error:
+        cause, report = str(error), write(loaded.fallback, **options)
+    else:
+        if not (on_cpu := report.cpu_operators):
+            return report
+        report = write(loaded.fallback, **options)
+        if len(report.cpu_operators) >= len(on_cpu):
+            return write(loaded, **options)
+        cause = "more operators would run on the CPU"
+    note(f"sizes are fixed unless --max-batch or --max-length is given; with dynamic ones, {cause}")
+    return report
