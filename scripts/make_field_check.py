@@ -55,7 +55,7 @@ def _compressible(model: Any) -> Any:
 def write_language_model(folder: Path) -> None:
     model = _compressible(transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)))
     ids = torch.randint(model.config.vocab_size, (_PROMPT + _STEPS,))
-    options = {"max_context": 256, "forward": False, "quantize": "int4"}
+    options = {"max_context": 256, "forward": False, "quantize": "int4", "cache_precision": "fp32"}
     export_causal(model, None, folder / "language.pte", **options)
     logits = dequantised(model, "int4")(ids[None], use_cache=False).logits[0, _PROMPT - 1 :]
     np.savez(folder / "language.npz", ids=ids.numpy(), logits=logits.numpy())

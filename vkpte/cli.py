@@ -20,7 +20,6 @@ from vkpte.commands import (
     operators,
     profile,
     run,
-    tune,
     verify,
     weights,
 )
@@ -49,7 +48,7 @@ app.command()(generate.generate)
 app.command()(inspect.inspect)
 app.command()(compare.compare)
 app.command()(profile.profile)
-app.command()(tune.tune)
+app.command()(profile.tune)
 app.command()(operators.compile_shader)
 app.command()(verify.verify)
 app.add_typer(weights.app, name="weights")

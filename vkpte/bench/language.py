@@ -127,7 +127,9 @@ def _export(
     for buffer, original in zip(stored.buffers(), model.buffers(), strict=True):
         buffer.data = original
     quantize = kind if kind.startswith("int") else None
-    export_causal(stored, tokenizer, path, forward=False, quantize=quantize, **options)
+    # A float16 cache would move the logits by more than the check of the answer allows.
+    options |= {"forward": False, "quantize": quantize, "cache_precision": "fp32"}
+    export_causal(stored, tokenizer, path, **options)
     twin, target = in_float32(stored), options.get("target", "shim")
     return _last_logits(dequantised(twin, kind, target=target) if quantize else twin, ids)
 
