@@ -282,10 +282,18 @@ def _all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for part in parts for node in part.graph.nodes]
 
 
-def _dim_order(strides: Any) -> Any:
-    """ExecuTorch's own function cannot compare a stride that depends on data."""
-    known = (at_largest(step) or 2**40 if depends_on_data(step) else step for step in strides)
-    return dim_order_from_stride(tuple(known))
+def _dim_order(strides: Any, *sizes: Any, **named: Any) -> Any:
+    """ExecuTorch's own function cannot compare a stride that depends on data.
+
+    From 1.6 on, it is given the sizes too.
+    """
+
+    def known(each: Any) -> Any:
+        if each is None:
+            return None
+        return tuple(at_largest(n) or 2**40 if depends_on_data(n) else n for n in each)
+
+    return dim_order_from_stride(*map(known, (strides, *sizes)), **named)
 
 
 def _is_permuted(strides: Any) -> bool:
