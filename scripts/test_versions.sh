@@ -31,7 +31,7 @@ unset PYTHONPATH
 # Building leaves files behind, so it gets a copy.
 mkdir "$work/source" "$work/run"
 cp -r serialization runtime_shim vulkan_backend vkpte pyproject.toml setup.py README.md "$work/source"
-cp -r tests docs pyproject.toml README.md "$work/run"
+cp -r tests docs examples pyproject.toml README.md "$work/run"
 cd "$work/run"
 if [[ $source == git ]]; then
     package="vkpte[export] @ git+file://$root"
