@@ -1,6 +1,5 @@
 """The few changes to an FX graph that come before partitioning. They work on our own copy."""
 
-import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from vulkan_backend.compat import sizes
 from vulkan_backend.frontend.simplifying.complex_pairs import lower_complex
 from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
 from vulkan_backend.frontend.simplifying.float_sizes import float_size_to_tensor
+from vulkan_backend.frontend.simplifying.size_functions import respell_size_function
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
@@ -35,9 +35,8 @@ def simplify(module: GraphModule, is_ours: bool) -> None:
             _read_from_storage_order(node)
         elif node.target in (aten.select.int, aten.select_copy.int):
             _select_by_tensor(node)
-        elif node.target is operator.pow and node.args[1] == 2:
-            node.target, node.args = operator.mul, (node.args[0], node.args[0])
         else:
+            respell_size_function(node)
             float_size_to_tensor(node)
     # The graph is functional, so a call that nothing reads has no effect, random or not.
     kept = _needed_checks(graph)
