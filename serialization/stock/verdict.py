@@ -92,9 +92,20 @@ def _kernel_fault(method: pte.PteMethod, call: pte.KernelCall) -> str | None:
         return "its CPU kernel gives an integer remainder the sign of the dividend"
     if name == "aten::nonzero.out" and result.layout.dim_order == (1, 0):
         return "its CPU kernel writes rows, and the file declares columns"
+    if name == "aten::_fft_r2c.out" and any(method.values[i] is False for i in call.args[3:4]):
+        return "its CPU kernel gives only one side of a spectrum"
+    if name == "dim_order_ops::_to_dim_order_copy.out" and _mixes_kinds(method, call.args):
+        return "its CPU kernel converts complex numbers only to and from floats"
     if name == "aten::constant_pad_nd.out" and _has_negative(method, call.args[1:2]):
         return "its CPU kernel takes no negative padding"
     return None
+
+
+def _mixes_kinds(method: pte.PteMethod, args: Iterable[int]) -> bool:
+    """Whether there are both complex tensors and whole numbers."""
+    tensors = [value for index in args if isinstance(value := method.values[index], pte.PteTensor)]
+    names = " ".join(tensor.layout.scalar_type.name for tensor in tensors)
+    return "complex" in names and ("int" in names or "bool" in names)
 
 
 def _has_negative(method: pte.PteMethod, args: Iterable[int]) -> bool:

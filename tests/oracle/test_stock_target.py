@@ -32,10 +32,19 @@ PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2"
 # It has no kernel at all for these, on its GPU or its CPU, and export does not decompose them.
 ABSENT = sorted(
     {case.operator for case in CASES.values()}.intersection(
-        base_name(n) for n, entry in OPERATORS.items() if Trait.WHOLE not in entry.traits
+        base_name(name)
+        for name, entry in OPERATORS.items()
+        if Trait.WHOLE not in entry.traits and not name.startswith("vkpte.")
     ).difference(base_name(name.replace("::", ".")) for name in (*RULES, *CPU_KERNELS))
 )
-TABLE = [name for name, case in CASES.items() if case.operator not in ABSENT]
+# Its CPU kernels refuse these forms.
+REFUSED = {"fft-0": "only one side of a spectrum", "fft-1": "only to and from floats"}
+# The recurrent cases call an operator of ours, which export never writes for this target.
+TABLE = [
+    name
+    for name, case in CASES.items()
+    if case.operator not in (*ABSENT, "recurrent") and name not in REFUSED
+]
 
 
 def on_shim(path, calls, data=None, method="forward"):
@@ -87,6 +96,18 @@ def test_an_operator_that_cpp_lacks_is_named(operator, tmp_path):
     case = CASES[f"{operator}-0"]
     report = export(Function(case.function), case.inputs, tmp_path / "m.pte", target="stock")
     assert f"stops: aten::{operator}." in str(report)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_form_that_cpp_refuses_is_named(name, tmp_path):
+    case = CASES[name]
+    report = export(Function(case.function), case.inputs, tmp_path / "m.pte", target="stock")
+    assert not report.stock.runs and REFUSED[name] in str(report)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_unrolled(run, kind, tmp_path):
+    check(run, tmp_path, Model(lambda m, x: m.layer(x)[0], layer=kind(5, 7)), (rn(3, 2, 5),))
 
 
 def test_reductions_past_the_range_of_half(run, tmp_path):
