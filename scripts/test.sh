@@ -7,4 +7,6 @@ prefer_new_validation_layer
 VKPTE_VALIDATE=1 vkpte devices >/dev/null 2>&1 || apt_install vulkan-validationlayers
 hash glslc spirv-opt 2>/dev/null || apt_install glslc spirv-tools
 vkpte devices
-exec python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+# In the folders' order: by default the doctor's one long test would start last, and run alone.
+exec python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile \
+    --no-loadscope-reorder "$@"

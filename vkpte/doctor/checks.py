@@ -84,6 +84,7 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
         ("sum of one long row", rows.total, 1, 150_001),
         ("argmax", rows.argmax, 3, 5001),
         ("cumsum", rows.running_sum, 3, 5001),
+        ("cumsum of floats", rows.running_float_sum, 3, 5001),
         ("sort", rows.largest, 3, 777, None),
         ("topk", rows.largest, 2, 20_001, 40),
         ("max pool", rows.max_pool, 13, 11),

@@ -59,6 +59,12 @@ def running_sum(e: Exercise, rows: int, length: int) -> None:
     e.expect(y, lambda: x.exact.cumsum(1))
 
 
+def running_float_sum(e: Exercise, rows: int, length: int) -> None:
+    x = e.input(e.floats(rows, length))
+    y = e.call("aten.cumsum.default", x, 1, None, shape=(rows, length))
+    e.expect(y, lambda: x.exact.cumsum(1))
+
+
 def largest(e: Exercise, rows: int, length: int, k: int | None) -> None:
     """The top `k` of each row, or with None all of it in order."""
     x = e.input(e.random.permutation(rows * length).reshape(rows, length).astype(np.float32))
