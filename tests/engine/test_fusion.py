@@ -80,7 +80,7 @@ def test_each_link_rounds_as_it_would_alone(tmp_path):
 
 
 def test_a_failure_in_a_chain_names_its_own_layer(tmp_path):
-    model = nn.Sequential(Model(lambda m, x: x + 1), Model(lambda m, x: x * 2**20), nn.ReLU())
+    model = nn.Sequential(Model(lambda m, x: x + 1), Model(lambda m, x: x * 2**12), nn.ReLU())
     assert fused(tmp_path, model, torch.tensor([3])) == ["chain"]
     with load(tmp_path / "m.pte") as program, pytest.raises(InputError, match="layer '1'"):
         program.run([2**20])
@@ -166,8 +166,9 @@ WEIGHTS = {
     "fp32": {},
     "bf16": {},
     "fp16": {"precision": "fp16"},
-    "int8": {"quantize": "int8"},
-    "int4": {"quantize": "int4"},
+    "int8": {"quantize": "int8", "cache_precision": "fp32"},
+    "int4": {"quantize": "int4", "cache_precision": "fp32"},
+    "int4, fp16 cache": {"quantize": "int4"},
 }
 
 
@@ -184,7 +185,9 @@ def test_a_llama_layer_decodes_in_nine_dispatches(kind, tmp_path):
             found = shaders(program, "decode")
         attentions = [at for at, shader in enumerate(found) if shader == "attend"]
         assert (attentions[2] - attentions[1] <= 9) == (force != "unfused"), found
-        assert_within(logits[force], logits["unfused"], 2e-2 if kind == "fp16" else 1e-5)
+        # A last bit that differs may round the other way in a float16 cache.
+        tolerance = {"fp16": 2e-2, "int4, fp16 cache": 2**-10}.get(kind, 1e-5)
+        assert_within(logits[force], logits["unfused"], tolerance)
 
 
 def test_a_missing_shader_argument_is_an_error():

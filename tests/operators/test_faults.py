@@ -66,14 +66,21 @@ def test_an_int64_input_past_32_bits_is_an_error(tmp_path):
             program.run(np.array([2**31]))
 
 
-def test_an_int64_range_past_32_bits_is_an_error(tmp_path):
-    n = torch.export.Dim("n", max=9)
-    model = Function(lambda x: x + torch.arange(x.shape[0]) * x.shape[0] * 2**28)
-    vulkan_backend.export(model, (torch.ones(2),), tmp_path / "m.pte", dynamic_shapes=(({0: n},),))
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_an_int64_range_past_32_bits_is_right_or_an_error(foreseen, tmp_path):
+    def body(x):
+        n = x.shape[0]
+        return x + (torch.arange(n) * n * 2**28 if foreseen else torch.arange(n) * n**9 * 2)
+
+    model, shapes = Function(body), (({0: torch.export.Dim("n", max=9)},),)
+    vulkan_backend.export(model, (torch.ones(2),), tmp_path / "m.pte", dynamic_shapes=shapes)
     with load(tmp_path / "m.pte") as program:
         assert_matches(program.run(torch.ones(3)), model(torch.ones(3)))
-        with pytest.raises((InputError, UnsupportedError), match="does not fit"):
-            program.run(torch.ones(9))
+        if foreseen:
+            assert_matches(program.run(torch.ones(9)), model(torch.ones(9)))
+        else:
+            with pytest.raises((InputError, UnsupportedError), match="does not fit"):
+                program.run(torch.ones(9))
 
 
 def test_integer_division_by_zero_is_an_error(tmp_path):

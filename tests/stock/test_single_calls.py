@@ -19,6 +19,7 @@ from serialization import ByteRange, NamedDataMap
 from tests.comparing import as_numpy, assert_matches
 from tests.operators.cases import floats, ints
 from vulkan_backend.emit import builder
+from vulkan_backend.emit.blob import Hashes
 from vulkan_backend.ir import graph as ir
 from vulkan_backend.ir.constant import Constant
 
@@ -135,7 +136,7 @@ def run_alone(name, args, results):
     values, outputs = list(map(declared, args)), list(map(declared, results))
     only = ir.IrCall(name, dict(enumerate(values)), outputs, returns_list=len(outputs) > 1)
     inputs = {value: arg for value, arg in zip(values, args, strict=True) if torch.is_tensor(arg)}
-    graph, blobs = builder.build(ir.IrGraph(list(inputs), outputs, [only]))
+    graph, blobs = builder.build(ir.IrGraph(list(inputs), outputs, [only]), Hashes())
     data = {blob.key: ByteRange.from_bytes(as_numpy(blob.constant.load()).data) for blob in blobs}
     options = {"device": None, "verify": True, "memory_budget": None, "weight_names": {}}
     with closing(Engine(NamedDataMap(data), **options)) as engine:
