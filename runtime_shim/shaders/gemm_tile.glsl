@@ -10,42 +10,49 @@ Columns input_at(Cursor cursor, int k) {
     return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
 }
 
-Packed packed_at(ivec3 at, Place place, int k) {
-    return from_phase(load_packed(place, at.x, at.z, k), phase_of(at.x, STEP));
-}
-
-// A step of one row by a block format, with the zero applied to the sum of `a`. The codes in each
-// byte of a word have a sum of their own, so that they need no shift.
-void accumulate_codes(ivec3 at, Place place) {
-    Cursor inputs = a_cursor(row_at[0].y + at.y);
-    Scaling scaling = scaling_in(load_header(place, at.x), at.x);
+// A step of a block format. Each word is loaded and taken apart once, so that the driver's compiler
+// has little to unroll. One row applies the zero to the sum of `a`, and gives the codes in each byte
+// of a word a sum of their own, so that they need no shift.
+void accumulate_codes(ivec3 at, Place place, Cursor inputs[TILE], Scaling scaling) {
     Columns by_byte[4] = {Columns(0.0), Columns(0.0), Columns(0.0), Columns(0.0)};
+    Columns zero = scaling.zero * ZERO_STEP;
     vec4 sums_of_a = vec4(0.0);
-    [[unroll]] for (int k = 0; k < STEP; k++) {
-        Words bytes = code_bytes(packed_at(at, place, k), k);
-        int byte = k >> 1 & 3;
-        float x = a_value(inputs, k);
-        by_byte[byte] = fma(Columns(x), Columns(bytes & 255u << byte * 8), by_byte[byte]);
-        sums_of_a[byte] += x;
+    [[unroll]] for (int first = 0; first < STEP; first += 8) {
+        Packed packed = from_phase(load_packed(place, at.x, at.z, first), phase_of(at.x, STEP));
+        Words bytes[2] = {code_bytes(packed, first), code_bytes(packed, first + 1)};
+        [[unroll]] for (int k = 0; k < 8; k++) {
+            if (TILE == 1) {
+                int byte = k >> 1;
+                float x = a_value(inputs[0], first + k);
+                by_byte[byte] = fma(Columns(x), Columns(bytes[k & 1] & 255u << byte * 8), by_byte[byte]);
+                sums_of_a[byte] += x;
+                continue;
+            }
+            Columns weights = (byte_of(bytes[k & 1], k) - zero) * scaling.scale;
+            [[unroll]] for (int r = 0; r < TILE; r++) {
+                sums[r] = fma(Columns(a_value(inputs[r], first + k)), weights, sums[r]);
+            }
+        }
     }
+    if (TILE > 1) return;
     Columns total = by_byte[3];
     [[unroll]] for (int byte = 2; byte >= 0; byte--) total = total * (1.0 / 256.0) + by_byte[byte];
     float sum_of_a = sums_of_a.x + sums_of_a.y + (sums_of_a.z + sums_of_a.w);
-    sums[0] = fma(total - scaling.zero * (sum_of_a * ZERO_STEP), scaling.scale, sums[0]);
+    sums[0] = fma(total - zero * sum_of_a, scaling.scale, sums[0]);
 }
 
 // Add `length` products from value `k` of a tap. `at` is (k, offset in a, word of b).
 void accumulate(ivec3 at, Place place, int length, int k_in_word) {
-    if (TILE == 1 && BITS > 0) {
-        accumulate_codes(at, place);
-        return;
-    }
     Cursor inputs[TILE];
     [[unroll]] for (int r = 0; r < TILE; r++) inputs[r] = a_cursor(row_at[r].y + at.y);
     Scaling scaling = scaling_in(load_header(place, at.x), at.x);
+    if (BITS > 0) {
+        accumulate_codes(at, place, inputs, scaling);
+        return;
+    }
     Columns partial = Columns(0.0);
     [[unroll]] for (int k = 0; k < length; k++) {
-        Packed packed = packed_at(at, place, k);
+        Packed packed = load_packed(place, at.x, at.z, k);
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
             partial = fma(input_at(inputs[0], k), value_in(packed, k + k_in_word), partial);
             continue;
