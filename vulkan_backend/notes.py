@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from serialization.vk.operator_names import STATE
+from serialization.vk.operator_names import REPLACEABLE, STATE
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.constant import SMALL_BYTES
@@ -94,12 +94,12 @@ def half_notes(
 
 
 def _large_weights(partitions: Sequence[Compiled]) -> list[IrTensor]:
-    """The model's large weights that are not quantised."""
+    """The model's large weights that are not quantised, nor replaceable."""
     inputs = {
         value: None
         for part in partitions
         for call in part.chain
-        if call.name != STATE
+        if call.name not in (STATE, REPLACEABLE)
         for value in call.inputs()
         if isinstance(value, IrTensor) and value.constant and value.nbytes > SMALL_BYTES
     }

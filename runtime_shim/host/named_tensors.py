@@ -16,12 +16,14 @@ def read_named_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _from_safetensors(path: Path) -> dict[str, np.ndarray]:
-    import ml_dtypes  # noqa: F401 - teaches numpy the name "bfloat16".
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+    from safetensors import SafetensorError, safe_open
 
     try:
-        return load_file(path)
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                import ml_dtypes  # noqa: F401 - teaches numpy that type, and is slow to import.
+            return {name: file.get_tensor(name) for name in names}
     except (SafetensorError, OSError, TypeError, AttributeError) as error:
         raise FormatError(f"{path} is no readable .safetensors: {first_line(error)}") from None
 

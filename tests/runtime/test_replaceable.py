@@ -118,6 +118,13 @@ def test_files_that_cannot_be_bound(path, tmp_path):
             plain.bind({"gain": np.ones(200)})
 
 
+def test_quantising_leaves_a_replaceable_weight_without_a_complaint(tmp_path):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).eval()
+    options = {"replaceable": ["1.weight"], "quantize": "int8"}
+    report = export(model, (torch.ones(1, 256),), tmp_path / "m.pte", **options)
+    assert report.notes == () and report.weight_bytes > 1.2 * model[1].weight.nbytes
+
+
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"precision": "fp16"}])
 def test_a_tied_16_bit_weight_keeps_its_own_type(options, tmp_path):
     table = nn.Embedding(600, 32, dtype=torch.bfloat16).requires_grad_(False)
