@@ -125,6 +125,11 @@ def test_dynamic_sizes(kind, tmp_path):
     assert check(tmp_path, model, rn(4, 4), later=later, dynamic=dynamic).partitions == 1
 
 
+def test_a_transposed_output_may_become_square(tmp_path):
+    dynamic = [{0: Dim("a", max=9), 1: Dim("b", max=9)}]
+    check(tmp_path, Model(lambda m, x: (x + 1).T), rn(2, 3), later=[(rn(4, 4),)], dynamic=dynamic)
+
+
 def test_sizes_cross_partitions(tmp_path):
     def body(m, x):
         n = x.shape[0]

@@ -18,7 +18,9 @@ Branch = tuple[Any, Any]
 """The shape environment of a trace, and a condition that held in it."""
 
 # torch's own code for strides and memory layouts, by file or by function.
-_LAYOUT_CODE = re.compile(r"_prims_common|_reshape_view_helper|_collapse_view_helper")
+_LAYOUT_CODE = re.compile(
+    r"_prims_common|_reshape_view_helper|_collapse_view_helper|has_same_metadata"
+)
 
 
 class TraceGuards:
