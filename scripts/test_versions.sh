@@ -34,7 +34,7 @@ cp -r serialization runtime_shim vulkan_backend vkpte pyproject.toml setup.py RE
 cp -r tests docs examples pyproject.toml README.md "$work/run"
 cd "$work/run"
 if [[ $source == git ]]; then
-    package="vkpte[export] @ git+file://$root"
+    package="vkpte[export] @ git+file://localhost$root"
 else
     "${pip[@]}" wheel --no-deps --wheel-dir "$work" "$work/source"
     package=$(echo "$work"/vkpte-*.whl)[export]
