@@ -182,7 +182,7 @@ def test_watching_the_branches_does_not_disturb_a_trace(tmp_path):
     export(model, inputs, tmp_path / "m.pte", dynamic_shapes={name: {0: free()} for name in inputs})
     with runtime_shim.load(tmp_path / "m.pte") as program:
         first = {name: tensor[:1] for name, tensor in inputs.items()}
-        assert_within(program.run(**first)[0], model(**first).logits, 1e-4)
+        assert_within(program.run(**first)[:1], model(**first).logits, 1e-4)
 
 
 def test_the_stock_target_says_what_cpp_will_not_check(tmp_path):

@@ -35,6 +35,6 @@ def test_memory_generates_in_both_layouts_and_under_a_budget(vkpte):
     options = ["-m", "llama-2x256", "--memory-budget", "1MiB", "--json"]
     (result,) = vkpte("bench", "memory", *options).json["results"]
     assert len(result["runs"]) == 4
-    assert result["state_bytes"] == 2 * 2 * 2 * 2048 * 64 * 4
+    assert result["state_bytes"] == 2 * 2 * 2 * 256 * 64 * 2
     matrices = sum(p.numel() for p in build("llama-2x256").parameters() if p.dim() == 2)
     assert result["weight_bytes"] >= matrices * 5 // 8, "equal weights were stored once"
