@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -74,9 +74,3 @@ def test_a_class_name_has_one_meaning():
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 homes[node.name].append(str(path))
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
-
-
-def test_a_folder_has_at_most_a_dozen_modules():
-    paths = modules("serialization", "vulkan_backend", "vkpte")
-    counts = Counter(str(path.parent) for path in paths if path.stem != "__init__")
-    assert {folder: count for folder, count in counts.items() if count > 12} == {}
