@@ -1,6 +1,7 @@
 """Finding, ranking and choosing physical devices."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class DeviceInfo:
 class MemoryType:
     index: int
     flags: int
+    heap: int
     heap_bytes: int
 
 
@@ -72,9 +74,9 @@ def choose(wanted: int | str | None) -> Adapter:
 
 
 def free_memory(adapter: Adapter, used: int) -> int | None:
-    """The bytes that this process can still take of the device's largest heap.
+    """The bytes that this process can still take of the heaps that hold models.
 
-    If the driver does not say, that is the heap less what is `used`. A CPU driver's heap has a
+    If the driver does not say, that is their size less what is `used`. A CPU driver's heap has a
     made-up size, so then the answer is None.
     """
     if "VK_EXT_memory_budget" not in adapter.extensions:
@@ -82,11 +84,20 @@ def free_memory(adapter: Adapter, used: int) -> int | None:
     report = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
     chain = vk.VkPhysicalDeviceMemoryProperties2(pNext=report)
     vk.lib.vkGetPhysicalDeviceMemoryProperties2(adapter.handle, vk.ffi.addressof(chain))
-    memory = chain.memoryProperties
-    heaps = list(memory.memoryHeaps[0 : memory.memoryHeapCount])
-    local = vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
-    main = max(range(len(heaps)), key=lambda at: (heaps[at].flags & local, heaps[at].size))
-    return int(max(report.heapBudget[main] - report.heapUsage[main], 0))
+    heaps = _model_heaps(adapter.info.kind, adapter.memory_types)
+    return sum(max(report.heapBudget[heap] - report.heapUsage[heap], 0) for heap in heaps)
+
+
+def _model_heaps(kind: str, types: Sequence[MemoryType]) -> dict[int, int]:
+    """The sizes of the heaps that hold models, by index.
+
+    An integrated GPU's heaps are all one DRAM, and the one called local may be the smallest. Any
+    other device works from its largest local heap.
+    """
+    if kind != "integrated":
+        local = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+        types = [max(types, key=lambda each: (each.flags & local, each.heap_bytes))]
+    return {each.heap: each.heap_bytes for each in types}
 
 
 def _adapters() -> list[Adapter]:
@@ -129,20 +140,19 @@ def _describe(index: int, handle: Any) -> Adapter | None:
 
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     types = tuple(
-        MemoryType(i, kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size)
+        MemoryType(i, kind.propertyFlags, kind.heapIndex, memory.memoryHeaps[kind.heapIndex].size)
         for i, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
     )
     if not types:
         return None
-    local = [kind for kind in types if kind.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT]
-    version = basic.apiVersion
+    version, kind = basic.apiVersion, _KINDS.get(basic.deviceType, "other")
     info = DeviceInfo(
         index=index,
         name=basic.deviceName,
-        kind=_KINDS.get(basic.deviceType, "other"),
+        kind=kind,
         driver=driver_text.decode(errors="replace").strip() or f"{basic.driverVersion:#x}",
         api_version=f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}",
-        memory_bytes=max(kind.heap_bytes for kind in local or types),
+        memory_bytes=sum(_model_heaps(kind, types).values()),
         max_binding_bytes=limits.maxStorageBufferRange,
     )
     return Adapter(

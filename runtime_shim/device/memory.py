@@ -25,6 +25,7 @@ class Memory:
     def __init__(self, handle: Any, adapter: Adapter, limits: Limits) -> None:
         self.handle = handle
         self.limits = limits
+        self.total_bytes = adapter.info.memory_bytes
         self._types = adapter.memory_types
         self.max_blocks = adapter.max_allocations
         self.blocks: set[Block] = set()
@@ -197,7 +198,7 @@ class Pool:
 
     @property
     def heap_bytes(self) -> int:
-        return self._memory.ranked_types(-1, self._host)[0].heap_bytes
+        return self._memory.total_bytes
 
     @property
     def reserved_bytes(self) -> int:

@@ -49,7 +49,7 @@ def test_a_wrong_setting_is_named(monkeypatch):
 
 def test_a_discrete_gpu_gets_its_large_heap_and_cached_readback():
     small_mappable, large_local, uncached, cached = (
-        MemoryType(index, flags, size << 20)
+        MemoryType(index, flags, index, size << 20)
         for index, (flags, size) in enumerate([(7, 256), (1, 8000), (6, 16000), (14, 16000)])
     )
     types = small_mappable, large_local, uncached, cached

@@ -25,7 +25,7 @@ FLOAT = np.dtype(np.float32)
 
 def test_a_full_gpu_falls_back_on_host_memory_and_spares_its_mappable_heap():
     window, local, host = (
-        MemoryType(index, flags, size * MIB)
+        MemoryType(index, flags, index, size * MIB)
         for index, (flags, size) in enumerate([(7, 256), (1, 8000), (6, 4000)])
     )
     adapter = SimpleNamespace(memory_types=(window, local, host), max_allocations=4096)
@@ -94,6 +94,29 @@ def test_a_device_without_local_memory_is_listed_and_one_without_any_is_not(monk
     offer()
     with pytest.raises(DeviceError, match=r"no Vulkan 1\.1 device"):
         list_devices()
+
+
+@pytest.mark.parametrize(("kind", "total", "free"), [(1, 15_756, 15_500), (2, 256, 100)])
+def test_only_an_integrated_gpu_counts_all_its_heaps(kind, total, free, monkeypatch):
+    """As an AMD APU on Windows: a small local heap, and a large shared one with two types."""
+    kinds = [SimpleNamespace(propertyFlags=f, heapIndex=h) for f, h in ((1, 0), (6, 1), (14, 1))]
+    heaps = [SimpleNamespace(size=size * MIB) for size in (256, 15_500)]
+    memory = SimpleNamespace(memoryTypes=kinds, memoryTypeCount=3, memoryHeaps=heaps)
+    monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties", lambda _: memory)
+    monkeypatch.setattr(adapters, "_KINDS", adapters._KINDS | {4: adapters._KINDS[kind]})
+    monkeypatch.setattr(adapters, "_rank", id)
+    chosen = adapters.choose(None)
+    silent = dataclasses.replace(chosen, extensions=frozenset())
+    assert adapters.free_memory(silent, used=MIB) == (total - 1) * MIB
+
+    def report(_, chain):
+        budget = vk.ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT*", chain.pNext)
+        budget.heapBudget[0:2] = [200 * MIB, 15_500 * MIB]
+        budget.heapUsage[0:2] = [100 * MIB, 100 * MIB]
+
+    monkeypatch.setattr(vk, "lib", SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=report))
+    telling = dataclasses.replace(chosen, extensions=frozenset({"VK_EXT_memory_budget"}))
+    assert adapters.free_memory(telling, used=0) == free * MIB
 
 
 def test_dozen_comes_after_native_drivers_and_before_software(monkeypatch):
