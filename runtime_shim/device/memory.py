@@ -25,7 +25,6 @@ class Memory:
     def __init__(self, handle: Any, adapter: Adapter, limits: Limits) -> None:
         self.handle = handle
         self.limits = limits
-        self.total_bytes = adapter.info.memory_bytes
         self._types = adapter.memory_types
         self.max_blocks = adapter.max_allocations
         self.blocks: set[Block] = set()
@@ -195,10 +194,6 @@ class Pool:
         self._capacity = capacity
         self._blocks: list[Block] = []
         self.used_bytes = 0
-
-    @property
-    def heap_bytes(self) -> int:
-        return self._memory.total_bytes
 
     @property
     def reserved_bytes(self) -> int:

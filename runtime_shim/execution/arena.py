@@ -9,8 +9,8 @@ from serialization.errors import DeviceMemoryError
 class Arena:
     """It grows to fit the largest plan so far. Plans run one at a time, so they can share it."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, device_bytes: int) -> None:
+        self._pool, self._device_bytes = pool, device_bytes
         self._chunks: dict[int, Allocation] = {}
         self.generation = 0
         """Changes when a chunk moves, which makes every recording stale."""
@@ -26,10 +26,10 @@ class Arena:
 
     def reserve(self, layout: Layout) -> None:
         # A driver that shares the host's memory may promise more than exists, and then be killed.
-        if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._pool.heap_bytes:
+        if len(layout.chunk_bytes) > 1 and sum(layout.chunk_bytes) > self._device_bytes:
             raise DeviceMemoryError(
                 f"the activations need {sum(layout.chunk_bytes):,} bytes, and the device has "
-                f"{self._pool.heap_bytes:,}; use a smaller batch or shorter inputs"
+                f"{self._device_bytes:,}; use a smaller batch or shorter inputs"
             )
         for index, size in enumerate(layout.chunk_bytes):
             if index in self._chunks and self._chunks[index].size < size:

@@ -55,7 +55,7 @@ class Resources:
         self._pieces: set[Piece] = set()
         self.pool = Pool(device.memory, block_bytes=1 << 20)
         """Memory for the arena, mutable buffers and the kernels' parameters."""
-        self.arena = Arena(self.pool)
+        self.arena = Arena(self.pool, device.info.memory_bytes)
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.status = Status(self._host_pool)
         self.journal = Journal()
