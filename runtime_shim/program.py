@@ -93,6 +93,8 @@ class Program:
         self._closed = False
         self.binds = 0
         """Grows with each `bind`, so that a caller can tell when its kept results are stale."""
+        self.changes = 0
+        """Grows with each call that may change state or weights, such as `run` and `reset`."""
         self._internals = Internals(model)
         self._host = HostData(model, verify)
         self._signatures: dict[str, Signature] = {}
@@ -151,7 +153,7 @@ class Program:
         """A snapshot of memory use and of the work done so far."""
         from runtime_shim.execution.engine import EngineStats
 
-        with self.internals():
+        with self.internals(keeps_state=True):
             return self._engine.stats() if self._engine else EngineStats()
 
     def signature(self, method: str = "forward") -> Signature:
@@ -175,7 +177,7 @@ class Program:
 
     def prepare(self, method: str | None = None) -> None:
         """Plan and compile one method, or all, for the largest shapes. No weight is read."""
-        with self.internals():
+        with self.internals(keeps_state=True):
             for interpreter in self._select(method):
                 interpreter.prepare()
                 for delegate in interpreter.delegates:
@@ -186,7 +188,7 @@ class Program:
 
         `progress(done_bytes, total_bytes)` is called as each delegate's weights arrive.
         """
-        with self.internals():
+        with self.internals(keeps_state=True):
             for interpreter in self._select(method):
                 interpreter.prepare()
                 interpreter.load_foreign()
@@ -227,14 +229,17 @@ class Program:
             self._host.state.clear()
 
     @contextlib.contextmanager
-    def internals(self) -> Iterator[Internals]:
+    def internals(self, *, keeps_state: bool = False) -> Iterator[Internals]:
         """The hook for debuggers and other tools. Other threads wait until the block ends.
 
         What it gives is not a stable interface, and may change between releases.
+        Unless the block `keeps_state`, it counts among the program's `changes`.
         """
         with self._lock:
             if self._closed:
                 raise InputError(f"{self._model.origin}: the program is closed; load it again")
+            if not keeps_state:
+                self.changes += 1
             yield self._internals
 
     def close(self) -> None:

@@ -101,7 +101,7 @@ def collect_garbage_seldom() -> None:
 
 
 def prepare_streams() -> None:
-    """Read input as UTF-8, and escape the characters that the output cannot encode."""
+    """Read input as UTF-8 with any line end, and escape what the output cannot encode."""
     # A closed descriptor's number would go to the next file that is opened, and with it whatever
     # a driver prints. Standard output's stand-in is read-only, so that a lost result is an error.
     for name, mode, flags in (
@@ -112,7 +112,7 @@ def prepare_streams() -> None:
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -45,8 +45,8 @@ class ChatTemplate:
         variables: Mapping[str, Any] = {},
     ) -> str:
         """The prompt, of at most `limit` characters. `variables` are the caller's own."""
-        if not isinstance(variables, Mapping) or "messages" in variables:
-            raise InputError("template variables must be a dict, and none may be named 'messages'")
+        if "messages" in variables:
+            raise InputError("no template variable may be named 'messages'")
         for name, value in variables.items():
             if value is not None and str(name) not in self._source:
                 warnings.warn(f"{self._label} makes no use of {name!r}", stacklevel=1)

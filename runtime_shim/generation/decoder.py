@@ -1,7 +1,8 @@
 """Feeds tokens to a program's cached method, and remembers which ones the cache holds."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -32,18 +33,25 @@ class Decoder:
                 raise FormatError(f"{origin}: {method!r} does not map ids and positions to logits")
         if self.settings.start_tokens and ENCODER not in program.methods:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
-        self._program, self._binds = program, program.binds
+        self._program, self._changes = program, program.changes
         self._source: np.ndarray | None = None
         self._held: list[int] = []
         self._furthest = 0
         """The most tokens that the cache has held since it was last empty."""
 
-    def is_current(self) -> bool:
-        """False if a weight has been replaced. What the old ones computed is then forgotten."""
-        if (binds := self._program.binds) == self._binds:
-            return True
-        self._held, self._source, self._binds = [], None, binds
-        return False
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Holds the program for one step, and gives whether the cache is as the last step left it.
+
+        If anyone else has run, reset or rebound the program since, the cached tokens are forgotten.
+        """
+        with self._program.internals(keeps_state=True):
+            if not (is_current := self._program.changes == self._changes):
+                self._held, self._source = [], None
+            try:
+                yield is_current
+            finally:
+                self._changes = self._program.changes
 
     def encode(self, source: np.ndarray) -> None:
         """Run the encoder, unless the state already holds what it makes of this."""

@@ -25,7 +25,13 @@ from serialization.model import Source
 
 __all__ = ["MAX_TOKENS", "Completion", "EncoderInput", "Generator"]
 
-MAX_TOKENS = 256
+
+class _DefaultLimit(int):
+    """A limit that the caller did not choose, so that the model's own comes first."""
+
+
+MAX_TOKENS = _DefaultLimit(256)
+_Adapter = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,9 @@ class Generator:
         self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
         self._last_request: Request | None = None
+        self._adapter: _Adapter = {}
+        """The adapter for new replies. A stream keeps the one that it began with."""
+        self._bound = self._adapter
         try:
             self._decoder = Decoder(self.program, self.origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
@@ -90,6 +99,11 @@ class Generator:
         return self._decoder.settings
 
     @property
+    def has_chat_template(self) -> bool:
+        """Without one, every prompt is raw."""
+        return self._codec.has_template
+
+    @property
     def max_prompt_characters(self) -> int:
         """A longer prompt is refused before it is tokenised."""
         return self._codec.max_characters
@@ -99,7 +113,7 @@ class Generator:
         prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
-        max_tokens: int = MAX_TOKENS,
+        max_tokens: int | None = MAX_TOKENS,
         temperature: float | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -117,6 +131,8 @@ class Generator:
 
         Args:
             raw: continue the string as it is. A model with no chat template always does.
+            max_tokens: by default, or with None, the model's own `max_new_tokens` or
+                `max_length`, and 256 if it has neither.
             temperature: 0 is greedy. This, `top_p`, `top_k`, `min_p` and `repetition_penalty`
                 default to the model's own settings.
             seed: makes sampling repeatable.
@@ -125,6 +141,7 @@ class Generator:
             logits_processor: called with the ids so far and the next one's logits, after the
                 penalties and before sampling. It changes them in place, or returns others.
             chat_template_kwargs: the template's own variables, such as `tools`.
+                `chat_template` chooses among the model's named templates.
         """
         with self._lock:
             reply = self.stream(
@@ -152,7 +169,7 @@ class Generator:
         prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
-        max_tokens: int = MAX_TOKENS,
+        max_tokens: int | None = MAX_TOKENS,
         temperature: float | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -168,7 +185,7 @@ class Generator:
         It may be dropped at any point. Other calls may come between its pieces, at the cost of
         computing its text again.
         """
-        if not isinstance(max_tokens, Integral) or max_tokens < 1:
+        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
             raise InputError(f"max_tokens is {max_tokens!r}; give a positive whole number")
         others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
         check_sampling(temperature, top_p, seed, **others)
@@ -178,20 +195,23 @@ class Generator:
         if logits_processor is not None and not callable(logits_processor):
             raise InputError("the logits_processor must be a function of the ids and the logits")
         request = self._request(prompt, raw, chat_template_kwargs)
+        if max_tokens is None or max_tokens is MAX_TOKENS:
+            max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
         sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
-        predict, tokenizer = partial(self._predict, request), self._codec.tokenizer
+        predict, tokenizer = partial(self._predict, request, self._adapter), self._codec.tokenizer
         return Reply(request, predict, sampler, max_tokens, stops, self.settings, tokenizer)
 
     def logits(self, prompt: str | Messages | EncoderInput, *, raw: bool = False) -> np.ndarray:
         """The model's own logits for the first token of a reply."""
         request = self._request(prompt, raw, None)
-        return self._predict(request, request.prompt)[0]
+        return self._predict(request, self._adapter, request.prompt)[0]
 
     def set_adapter(self, folder: str | os.PathLike[str] | None) -> None:
         """Use the LoRA adapter that PEFT saved in a folder, or with None, the base model alone.
 
         The file must have been exported with a LoRA rank. If this fails, nothing has changed.
+        It waits for another thread's `generate`, and a stream that has begun keeps its adapter.
         """
         room = room_in(self.program.replaceable)
         if not isinstance(folder, str | os.PathLike | None):
@@ -201,11 +221,13 @@ class Generator:
                 f"{self.origin} has no room for an adapter; export it with --lora-rank"
             )
         weights = {} if folder is None else read_adapter(Path(folder), room)
-        self.program.bind(dict.fromkeys(room) | weights)
+        with self._lock:
+            self._bind(weights)
+            self._adapter = weights
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Without the special tokens."""
-        return str(self._codec.tokenizer.decode(list(tokens)))
+        """Their text, as a reply has it."""
+        return self._codec.decode(tokens)
 
     def close(self) -> None:
         self._codec.close()
@@ -216,6 +238,21 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _bind(self, adapter: _Adapter) -> None:
+        self.program.bind({**dict.fromkeys(room_in(self.program.replaceable)), **adapter})
+        self._bound = adapter
+
+    def _default_limit(self, prompt_tokens: int) -> int:
+        settings = self.settings
+        if settings.max_new_tokens or not settings.max_length:
+            return settings.max_new_tokens or int(MAX_TOKENS)
+        if prompt_tokens >= settings.max_length:
+            raise InputError(
+                f"the prompt has {prompt_tokens} tokens, and the max_length of the model's "
+                f"generation settings is {settings.max_length}; give max_tokens or --max-tokens"
+            )
+        return settings.max_length - prompt_tokens
 
     def _request(self, prompt: Any, raw: bool, variables: Mapping[str, Any] | None) -> Request:
         with self._lock:
@@ -267,13 +304,18 @@ class Generator:
                 f"{self._decoder.vocabulary} tokens; export it with its own tokenizer"
             )
 
-    def _predict(self, request: Request, ids: Sequence[int]) -> tuple[np.ndarray, int]:
+    def _predict(
+        self, request: Request, adapter: _Adapter, ids: Sequence[int]
+    ) -> tuple[np.ndarray, int]:
         with self._lock:
-            follows = self._decoder.is_current() and self._last_request is request
-            self._last_request = None
-            if request.source is not None and not follows:
-                self._decoder.encode(request.source)
-            cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
-            logits = self._decoder.feed(ids[cached:])
-            self._last_request = request
-            return logits, cached
+            if adapter is not self._bound:
+                self._bind(adapter)
+            with self._decoder.turn() as is_current:
+                follows = is_current and self._last_request is request
+                self._last_request = None
+                if request.source is not None and not follows:
+                    self._decoder.encode(request.source)
+                cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
+                logits = self._decoder.feed(ids[cached:])
+                self._last_request = request
+                return logits, cached

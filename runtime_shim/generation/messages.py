@@ -1,13 +1,16 @@
 """A conversation's messages. The content of one is text, a list of text parts, or absent."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from serialization import InputError
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
+
+REASONING = "reasoning_content", "thinking", "reasoning"
+"""The keys under which clients send an assistant's thinking. Templates read the first two."""
 
 
 def check_messages(messages: Any) -> None:
@@ -23,6 +26,16 @@ def check_messages(messages: Any) -> None:
                 )
 
 
+def normalised(turn: Message) -> Message:
+    """The message as transformers hands it to a template, which may ask whether a key is there."""
+    given = {key: value for key, value in turn.items() if value is not None}
+    reasoning = next((given[key] for key in REASONING if key in given), None)
+    if reasoning is not None:
+        given["reasoning_content"] = reasoning
+        given.setdefault("thinking", reasoning)
+    return given
+
+
 def _is_turn(turn: Any) -> bool:
     if not isinstance(turn, Mapping) or not isinstance(turn.get("role"), str):
         return False
@@ -35,11 +48,17 @@ def texts_of(turn: Message) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
-def with_texts(turn: Message, change: Callable[[str], str]) -> Message:
+def as_text(turn: Message) -> Message:
+    """The message with its parts joined into one string."""
+    return {**turn, "content": "".join(texts_of(turn))} if "content" in turn else turn
+
+
+def as_parts(turn: Message) -> Message:
+    """The message with a list of parts in place of a string."""
     content = turn.get("content")
-    if isinstance(content, list):
-        return {**turn, "content": [{**part, "text": change(part["text"])} for part in content]}
-    return turn if content is None else {**turn, "content": change(content)}
+    if not isinstance(content, str):
+        return turn
+    return {**turn, "content": [{"type": "text", "text": content}]}
 
 
 def size_of(messages: Messages) -> int:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from runtime_shim.generation.sampling import Sampler
 from runtime_shim.generation.stream import StopFilter, TextStream, ends_a_stop_string
+from runtime_shim.generation.text import hidden_tokens
 from serialization.extras.generation import Settings
 
 Predict = Callable[[Sequence[int]], tuple[np.ndarray, int]]
@@ -73,7 +74,8 @@ class Reply(Iterator[str]):
 
     def _write(self, predict: Predict) -> Iterator[str]:
         request, history = self._request, list(self._request.prompt)
-        stream, stops = TextStream(self._tokenizer, request.before), StopFilter(self._stop)
+        hidden = hidden_tokens(self._tokenizer, self._settings)
+        stream, stops = TextStream(self._tokenizer, request.before, hidden), StopFilter(self._stop)
         started, pieces = time.perf_counter(), []
         logits, cached = predict(history)
         prefilled = time.perf_counter()

@@ -1,7 +1,7 @@
 """From token ids back to text, as they arrive."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -10,19 +10,26 @@ _BYTES_IN_A_CHARACTER = 4
 
 
 class TextStream:
-    """Decodes the tokens that follow `before`, one at a time and in whole characters."""
+    """Decodes the tokens that follow `before`, one at a time and in whole characters.
+
+    The `hidden` tokens have no text. Other special tokens are written like any token.
+    """
 
     _held: list[int]
     """The tokens whose text is still to be written."""
     _echo: str
     """Earlier text that the library will return again, and that must be dropped."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._start(list(before))
+    def __init__(
+        self, tokenizer: Tokenizer, before: Sequence[int], hidden: Collection[int] = ()
+    ) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._start([token for token in before if token not in hidden])
 
     def push(self, token: int) -> str:
         """The token's text, which is empty while a character is incomplete."""
+        if token in self._hidden:
+            return ""
         self._held.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
@@ -37,19 +44,22 @@ class TextStream:
 
     def flush(self) -> str:
         """The text of the held tokens, with U+FFFD for bytes that form no character."""
-        decode, held = self._tokenizer.decode, self._held
+        decode, held = self._decode, self._held
         old, new = decode(self._written), decode(self._written + held)
         self._start(held)
         # If one byte is invalid, a tokenizer with byte fallback replaces the whole run of bytes,
         # even those already written.
-        return str(new[len(old) :] if new.startswith(old) else decode(held))
+        return new[len(old) :] if new.startswith(old) else decode(held)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _start(self, before: list[int]) -> None:
-        self._stream = DecodeStream(before, skip_special_tokens=True)
+        self._stream = DecodeStream(before, skip_special_tokens=False)
         self._written = before
         self._held = []
         # The library takes text that ends in U+FFFD as unfinished, and would write it again.
-        text = self._tokenizer.decode(before)
+        text = self._decode(before)
         self._echo = text if text.endswith("\ufffd") else ""
 
 

@@ -3,20 +3,32 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from runtime_shim.generation.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
-from runtime_shim.generation.messages import Messages, check_messages, size_of, texts_of, with_texts
+from runtime_shim.generation.messages import (
+    REASONING,
+    Message,
+    Messages,
+    as_parts,
+    as_text,
+    check_messages,
+    normalised,
+    size_of,
+    texts_of,
+)
 from serialization import FormatError, InputError, VkpteError
-from serialization.extras.generation import CHAT_TEMPLATE, TOKENIZER, Settings
+from serialization.extras.generation import TOKENIZER, Settings, templates_in
 
 # Tokenising takes hundreds of bytes for each character, so a prompt that cannot fit is refused
 # before that. Real text has about four characters in a token.
 _CHARACTERS_PER_TOKEN = 64
 _ALWAYS_ALLOWED = 1 << 16
+_TEMPLATE_NAME = "chat_template"
+"""The variable that chooses among named templates, as in transformers."""
 
 
 def load_tokenizer(content: bytes, origin: str) -> Tokenizer:
@@ -30,6 +42,60 @@ def load_tokenizer(content: bytes, origin: str) -> Tokenizer:
     return tokenizer
 
 
+def hidden_tokens(tokenizer: Tokenizer, settings: Settings) -> set[int]:
+    """The special tokens that a reply's text leaves out.
+
+    A decoder-only model loses only those that open, end or pad a text, so its markers for thinking
+    and tool calls stay. An encoder-decoder loses all, as in transformers' pipelines.
+    """
+    framing = {settings.special_tokens.get(f"{role}_token") for role in ("bos", "eos", "pad")}
+    return {
+        id
+        for id, text in _special_tokens(tokenizer).items()
+        if settings.start_tokens or id in settings.stop_tokens or text in framing
+    }
+
+
+def _special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    added = tokenizer.get_added_tokens_decoder()
+    return {id: token.content for id, token in added.items() if token.special}
+
+
+class _Escaper:
+    """Puts a random mark around special tokens that are spelled out, so that they stay text."""
+
+    def __init__(self, special: Mapping[int, str], hidden: Collection[int]) -> None:
+        self.mark = secrets.token_hex(16)
+        self._special = _any_of(special.values())
+        self._hidden = _any_of(special[id] for id in hidden)
+
+    def message(self, turn: Message) -> Message:
+        """An assistant's own words keep the markers that a reply's text keeps."""
+        own = ("content", *REASONING) if turn["role"] == "assistant" else ()
+        texts = texts_of(turn)
+        whole, *apart = (len(self._special.findall(text)) for text in ("".join(texts), *texts))
+        if whole > sum(apart):  # Two parts spell a token once the template has joined them.
+            turn = as_parts(as_text(turn))
+        return {
+            key: self.data(value, self._hidden if key in own else None)
+            for key, value in turn.items()
+        }
+
+    def data(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
+        """Escapes these tokens, or else all, in every string that the value holds."""
+        if isinstance(value, str):
+            return (tokens or self._special).sub(rf"{self.mark}\g<0>{self.mark}", _checked(value))
+        if isinstance(value, Mapping):
+            return {self.data(key, tokens): self.data(item, tokens) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(item, tokens) for item in value]
+        return value
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+
 class Codec:
     """Turns a string or a conversation into token ids, with the file's tokenizer and template."""
 
@@ -40,8 +106,10 @@ class Codec:
             )
         self.tokenizer = load_tokenizer(objects[TOKENIZER], origin)
         self._objects, self._settings, self._origin = objects, settings, origin
-        self.has_template = CHAT_TEMPLATE in objects
-        self._template: ChatTemplate | None = None
+        self._hidden = hidden_tokens(self.tokenizer, settings)
+        self._template_objects = templates_in(objects)
+        self.has_template = bool(self._template_objects)
+        self._templates: dict[str, ChatTemplate] = {}
         fitting = max(_CHARACTERS_PER_TOKEN * settings.context, _ALWAYS_ALLOWED)
         self.max_characters = min(fitting, MAX_PROMPT_CHARACTERS)
 
@@ -49,24 +117,33 @@ class Codec:
         self._check_length(len(text))
         return list(self.tokenizer.encode(_checked(text)).ids)
 
+    def decode(self, tokens: Iterable[int]) -> str:
+        shown = [token for token in tokens if token not in self._hidden]
+        return str(self.tokenizer.decode(shown, skip_special_tokens=False))
+
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
-        """Only the template can write special tokens. One spelled out in a message stays text."""
+        """Only the template and the assistant write special tokens. Anyone else's stay text."""
         if not self.has_template:
             raise InputError(f"{self._origin} has no chat template; give the prompt as a string")
+        if not isinstance(variables, Mapping):
+            raise InputError(f"template variables must be a dict, not a {type(variables).__name__}")
         check_messages(messages)
         self._check_length(length := size_of(messages))
-        added = self.tokenizer.get_added_tokens_decoder().values()
-        special = "|".join(re.escape(token.content) for token in added if token.special)
-        mark = secrets.token_hex(16)
-
-        def marked(text: str) -> str:
-            return re.sub(special, rf"{mark}\g<0>{mark}", _checked(text)) if special else text
-
-        turns = [with_texts(turn, marked) for turn in messages]
-        text = self._render(turns, self.max_characters + size_of(turns) - length, variables)
+        template = self._template_for(variables)
+        escaper = _Escaper(_special_tokens(self.tokenizer), self._hidden)
+        try:
+            turns = [escaper.message(normalised(turn)) for turn in messages]
+            escaped = {
+                name: value if name in self._settings.special_tokens else escaper.data(value)
+                for name, value in variables.items()
+                if name != _TEMPLATE_NAME
+            }
+        except RecursionError:
+            raise InputError("a message or a template variable is nested too deeply") from None
+        text = _render(template, turns, self.max_characters + size_of(turns) - length, escaped)
         ids: list[int] = []
         try:
-            for index, part in enumerate(_checked(text).split(mark)):
+            for index, part in enumerate(_checked(text).split(escaper.mark)):
                 self.tokenizer.encode_special_tokens = index % 2 == 1
                 ids += self.tokenizer.encode(part, add_special_tokens=False).ids
         finally:
@@ -74,22 +151,24 @@ class Codec:
         return ids
 
     def close(self) -> None:
-        if self._template:
-            self._template.close()
+        for template in self._templates.values():
+            template.close()
 
-    def _render(self, turns: Messages, limit: int, variables: Mapping[str, Any]) -> str:
-        """A template that knows only plain text gets each message's parts joined."""
-        if self._template is None:
-            source, special = self._objects[CHAT_TEMPLATE], self._settings.special_tokens
-            self._template = ChatTemplate(source, special, self._origin)
-        if in_parts := [turn for turn in turns if isinstance(turn.get("content"), list)]:
-            with contextlib.suppress(VkpteError):
-                text = self._template.render(turns, limit, variables)
-                has_all = all(part.strip() in text for turn in in_parts for part in texts_of(turn))
-                if has_all and "'type': 'text'" not in text:
-                    return text
-            turns = [{**t, "content": "".join(texts_of(t))} if t in in_parts else t for t in turns]
-        return self._template.render(turns, limit, variables)
+    def _template_for(self, variables: Mapping[str, Any]) -> ChatTemplate:
+        """The template that transformers would choose."""
+        stored, name = self._template_objects, variables.get(_TEMPLATE_NAME)
+        if name is None:
+            has_tools = variables.get("tools") is not None
+            name = "tool_use" if has_tools and "tool_use" in stored else "default"
+        if not isinstance(name, str) or name not in stored:
+            raise InputError(
+                f"{self._origin} has no chat template named {name!r:.80}; set the template "
+                f"variable {_TEMPLATE_NAME!r} to one of: {', '.join(sorted(stored))}"
+            )
+        if name not in self._templates:
+            source, special = self._objects[stored[name]], self._settings.special_tokens
+            self._templates[name] = ChatTemplate(source, special, self._origin)
+        return self._templates[name]
 
     def _check_length(self, characters: int) -> None:
         if characters > self.max_characters:
@@ -98,6 +177,28 @@ class Codec:
                 f"{self._origin} takes, with its context of {self._settings.context} tokens; "
                 "shorten it"
             )
+
+
+def _render(
+    template: ChatTemplate, turns: Messages, limit: int, variables: Mapping[str, Any]
+) -> str:
+    """Some templates read only strings, and some only parts. Each gets the form that it reads."""
+
+    def shows(text: str, turns: Messages) -> bool:
+        return all(part.strip() in text for turn in turns for part in texts_of(turn))
+
+    if in_parts := [turn for turn in turns if isinstance(turn.get("content"), list)]:
+        with contextlib.suppress(VkpteError):
+            text = template.render(turns, limit, variables)
+            if shows(text, in_parts) and "'type': 'text'" not in text:
+                return text
+    text = template.render([as_text(turn) for turn in turns], limit, variables)
+    if not shows(text, turns[-1:]):
+        with contextlib.suppress(VkpteError):
+            other = template.render([as_parts(turn) for turn in turns], limit, variables)
+            if shows(other, turns[-1:]) and "'type': 'text'" not in other:
+                return other
+    return text
 
 
 def _checked(text: str) -> str:

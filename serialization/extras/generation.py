@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ USES_CACHE = "use_kv_cache"
 SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+_NAMED_TEMPLATES = "chat_templates/"
 
 _VERSIONS = 1, 2  # The second has cache rules or an encoder, which no reader may pass over.
 
@@ -32,6 +33,18 @@ _VERSIONS = 1, 2  # The second has cache rules or an encoder, which no reader ma
 def cached_method(methods: Collection[str]) -> str:
     """The name of the method that feeds the cache, in a file that has these."""
     return RUNNER_METHOD if USES_CACHE in methods and METHOD not in methods else METHOD
+
+
+def template_object(name: str) -> str:
+    """The object that holds the chat template of this name."""
+    return CHAT_TEMPLATE if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"
+
+
+def templates_in(objects: Iterable[str]) -> dict[str, str]:
+    """The objects that are chat templates, by the templates' names."""
+    names = {key: key.removeprefix(_NAMED_TEMPLATES).removesuffix(".jinja") for key in objects}
+    names = {key: "default" if key == CHAT_TEMPLATE else name for key, name in names.items()}
+    return {name: key for key, name in names.items() if template_object(name) == key}
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,8 @@ class Settings:
     bad_words_ids: list[list[int]] = field(default_factory=list)
     suppress_tokens: list[int] = field(default_factory=list)
     begin_suppress_tokens: list[int] = field(default_factory=list)
+    max_length: int | None = None
+    max_new_tokens: int | None = None
     min_length: int = 0
     min_new_tokens: int | None = None
     forced_bos_token_id: list[int] = field(default_factory=list)
@@ -190,6 +205,8 @@ _VALID: dict[str, _Check] = {
     "bad_words_ids": _list_of(_is_word),
     "suppress_tokens": _list_of(_is_count),
     "begin_suppress_tokens": _list_of(_is_count),
+    "max_length": _optional(lambda v: _is_count(v) and v > 0),
+    "max_new_tokens": _optional(lambda v: _is_count(v) and v > 0),
     "min_length": _is_count,
     "min_new_tokens": _optional(_is_count),
     "forced_bos_token_id": _list_of(_is_count),

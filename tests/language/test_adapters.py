@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import peft
 import pytest
@@ -59,6 +60,31 @@ def test_two_adapters_over_one_file(folder):
             # The other switches read the zeros of the layers that they leave out.
             assert name != "all" or generator.program.stats.weight_bytes_read == read
     assert len(replies) == 3
+
+
+def test_a_reply_has_one_adapter(folder):
+    models = {name: adapted(tiny.model(), folder / name, **CONFIGS[name]) for name in CONFIGS}
+    expected = {name: tiny.greedy(model, IDS, 12) for name, model in models.items()}
+    with Generator(folder / "m.pte") as generator:
+        generator.set_adapter(folder / "some")
+        switch, waited = threading.Thread(target=generator.set_adapter, args=[folder / "all"]), []
+
+        def midway(ids, _):
+            if len(ids) == len(IDS) + 2:
+                switch.start()
+                switch.join(0.5)
+                waited.append(switch.is_alive())
+
+        reply = generator.generate(PROMPT, raw=True, max_tokens=12, logits_processor=midway)
+        switch.join()
+        assert (reply.tokens, waited) == (expected["some"], [True])
+
+        stream = generator.stream(PROMPT, raw=True, max_tokens=12)
+        next(stream)
+        generator.set_adapter(folder / "some")
+        list(stream)
+        assert stream.completion.tokens == expected["all"]
+        assert generator.generate(PROMPT, raw=True, max_tokens=12).tokens == expected["some"]
 
 
 def test_a_bfloat16_adapter_over_quantised_gpt2_from_the_command_line(tmp_path, vkpte):

@@ -37,7 +37,9 @@ def test_greedy_tokens_and_streamed_text(generator):
     pieces = []
     result = generator.generate("Héllo", max_tokens=24, on_text=pieces.append)
     assert result.tokens == expected_reply([user("Héllo")], 24)
-    assert "".join(pieces) == result.text == TOKENIZER.decode(result.tokens)
+    assert (
+        "".join(pieces) == result.text == TOKENIZER.decode(result.tokens, skip_special_tokens=True)
+    )
     assert len(pieces) > 1
 
 
@@ -47,6 +49,41 @@ def test_the_cache_is_reused_as_far_as_it_matches(generator):
         result = generator.generate(prompt, raw=True, max_tokens=8)
         assert result.cached_tokens == cached
         assert result.tokens == tiny.greedy(EAGER, TOKENIZER.encode(prompt), 8)
+
+
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        lambda program: program.reset(),
+        lambda program: program.run([[7, 7, 7]], [0, 1, 2], method="decode"),
+    ],
+    ids=["reset", "decode"],
+)
+def test_a_cache_that_the_caller_has_changed_is_not_reused(generator, disturb):
+    expected = tiny.greedy(EAGER, TOKENIZER.encode("one two"), 12)
+    reply = generator.stream("one two", raw=True, max_tokens=12)
+    next(reply)
+    disturb(generator.program)
+    list(reply)
+    assert reply.completion.tokens == expected
+    disturb(generator.program)
+    again = generator.generate("one two", raw=True, max_tokens=12)
+    assert (again.tokens, again.cached_tokens) == (expected, 0)
+    assert generator.program.stats.pipelines
+    assert generator.generate("one two", raw=True, max_tokens=1).cached_tokens == 6
+
+
+@pytest.mark.parametrize("limits", [{"max_new_tokens": 5, "max_length": 4}, {"max_length": 9}])
+def test_the_models_own_limit_is_the_default(limits, generator, monkeypatch):
+    for name, value in limits.items():
+        monkeypatch.setitem(vars(generator.settings), name, value)
+    ids = torch.tensor([TOKENIZER.encode("one")])
+    expected = EAGER.generate(ids, attention_mask=ids >= 0, **limits)[0, 3:].tolist()
+    assert generator.generate("one", raw=True).tokens == expected
+    assert len(generator.generate("one", raw=True, max_tokens=12).tokens) == 12
+    if "max_new_tokens" not in limits:
+        with pytest.raises(InputError, match=r"9 tokens, and the max_length .* is 9"):
+            generator.generate("a" * 9, raw=True)
 
 
 def test_a_decode_step_compiles_records_and_allocates_nothing(generator):
@@ -99,9 +136,10 @@ def test_the_command_needs_no_torch_and_takes_a_budget(chat):
     code += "from vkpte.__main__ import main; main()"
     options = ["--max-tokens", "6", "--memory-budget", "128KiB", "--json"]
     command = [sys.executable, "-c", code, "generate", chat, *options]
-    # As a Windows editor saves it.
-    output = subprocess.check_output(command, input="Hé\r\n".encode("utf-8-sig"))
-    assert json.loads(output)["tokens"] == expected_reply([user("Hé")], 6)
+    # With a byte order mark, and with every system's line end.
+    lines = "Hé\r\n/reset\rHé\r/reset\nHé".encode("utf-8-sig")
+    replies = subprocess.check_output(command, input=lines).splitlines()
+    assert [json.loads(line)["tokens"] for line in replies] == [expected_reply([user("Hé")], 6)] * 3
 
 
 def test_an_endless_line_is_not_read_to_its_end(chat, vkpte, monkeypatch):

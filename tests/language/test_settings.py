@@ -10,7 +10,7 @@ import transformers
 from runtime_shim.generation import Generator
 from runtime_shim.generation.sampling import Sampler
 from serialization import FileError, InputError
-from serialization.extras.generation import CHAT_TEMPLATE, Settings
+from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, Settings
 from tests.language import tiny
 from vkpte.causal import checkpoint, export_causal
 from vkpte.causal.objects import generation_objects
@@ -105,26 +105,30 @@ def test_each_step_has_transformers_distribution(configure, fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"num_beams": 4},
-        {"max_new_tokens": 2048},
         {"guidance_scale": 1.5},
         {"watermarking_config": transformers.WatermarkingConfig()},
         {"token_healing": True},
-        {"presence_penalty": 0.5},
         {"top_k": -1},
         {"bad_words_ids": [3]},
         {"eos_token_id": "end"},
     ],
     ids="+".join,
 )
-def test_a_field_that_is_not_applied_is_named(configure, fields):
-    (note,) = configure(**fields)[1]
-    assert f"{next(iter(fields))}=" in note and "is not applied" in note
+def test_a_field_that_cannot_be_applied_is_refused(configure, fields):
+    with pytest.raises(InputError, match=f"{next(iter(fields))}="):
+        configure(**fields)
+    own = {SETTINGS: Settings(8).to_bytes()}
+    assert generation_objects(MODEL, None, 8, own) == (own, [])
+
+
+def test_beam_search_is_named(configure):
+    (note,) = configure(num_beams=4)[1]
+    assert "num_beams=4 is not applied" in note
 
 
 def test_fields_that_change_nothing_need_no_note(configure):
     fields = {"num_beams": 1, "early_stopping": False, "use_cache": True, "bos_token_id": 1}
-    assert configure(**fields)[1] == []
+    assert configure(**fields, presence_penalty=0.5, prompt_lookup_num_tokens=3)[1] == []
 
 
 def test_the_tokenizers_stop_token_stands_in(configure):
@@ -146,15 +150,17 @@ def test_an_exported_file_writes_transformers_tokens(configure, monkeypatch, tmp
     fields = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "forced_eos_token_id": tiny.END}
     configure(**fields, suppress_tokens=list(range(94, 256)), num_return_sequences=1, max_length=9)
     report = export_causal(MODEL, TOKENIZER, tmp_path / "m.pte", max_context=64, forward=False)
-    (note,) = report.notes
-    assert "max_length=9 is not applied" in note and note in str(report)
+    assert not report.notes
     expected = tiny.greedy(MODEL, TOKENIZER.encode("abab"), 30)
     with Generator(report.path) as generator:
         whole = generator.generate("abab", raw=True, max_tokens=30)
         assert (whole.tokens, whole.stop) == (expected, "end")
+        assert generator.generate("abab", raw=True).tokens == tiny.greedy(
+            MODEL, TOKENIZER.encode("abab"), 5
+        )
         settings = vars(generator._decoder.settings)
         monkeypatch.setitem(settings, "stop_strings", [whole.text[3:5]])
-        cut = generator.generate("abab", raw=True)
+        cut = generator.generate("abab", raw=True, max_tokens=30)
         assert (cut.text, cut.stop) == (whole.text[:5], "stop_string")
         monkeypatch.setitem(settings, "max_time", 0)
         late = generator.generate("abab", raw=True)
@@ -171,8 +177,8 @@ def saved(tmp_path):
 def test_a_generation_config_with_a_byte_order_mark(saved):
     fields = {"eos_token_id": [3, 5], "temperature": 0.5, "unheard_of": 2}
     (saved / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
-    settings, (note,) = read_settings(checkpoint.load_model(str(saved)), None, 8)
-    assert settings.stop_tokens == [3, 5] and "unheard_of" in note
+    settings, notes = read_settings(checkpoint.load_model(str(saved)), None, 8)
+    assert settings.stop_tokens == [3, 5] and not notes
 
 
 @pytest.mark.parametrize(

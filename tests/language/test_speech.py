@@ -30,7 +30,7 @@ def path(tmp_path_factory):
     processor = types.SimpleNamespace(tokenizer=tiny.tokenizer(), feature_extractor=EXTRACTOR)
     report = export_seq2seq(MODEL, processor, tmp_path_factory.mktemp("whisper") / "m.pte")
     assert not report.cpu_operators
-    assert [note.split()[1].partition("=")[0] for note in report.notes] == ["max_length"]
+    assert not report.notes
     return report.path
 
 
@@ -78,6 +78,60 @@ def test_tokens_and_times_are_transformers(generator, seconds, options):
     if "language" not in options:
         detected = MODEL.detect_language(features_of(sound).input_features, num_segment_frames=200)
         assert SETTINGS.languages[result.language] == detected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"condition_on_prev_tokens": True},
+        {"logprob_threshold": 0.0, "no_speech_threshold": 0.0},
+        {"logprob_threshold": 0.0, "no_speech_threshold": 1.0},
+        {"logprob_threshold": -99.0, "no_speech_threshold": 0.0},
+    ],
+)
+def test_silence_and_earlier_text_count_as_in_transformers(generator, options):
+    sound = media.sound(0, 5 * RATE, RATE)
+    expected = MODEL.generate(**features_of(sound), temperature=0.0, **options)[0].tolist()
+    assert transcribe(generator, sound, **options).tokens == expected
+
+
+def test_a_window_falls_back_just_where_transformers_does(generator):
+    sound, vocabulary = media.sound(0, RATE, RATE), MODEL.config.vocab_size
+    wanted = {"return_dict_in_generate": True, "output_scores": True}
+    made = MODEL.generate(**features_of(sound), **wanted)
+    tokens = made.sequences[0, -len(made.scores) :]
+    logprob = float(MODEL._retrieve_avg_logprobs([s[0] for s in made.scores], tokens, 0.0))
+    ratio = MODEL._retrieve_compression_ratio(tokens, vocabulary)
+    cold, hot = (
+        transcribe(generator, sound, temperature=t, seed=0).windows[0].tokens for t in (0, 2)
+    )
+    assert cold != hot
+    for options, expected in [
+        ({"logprob_threshold": logprob - 1e-3, "compression_ratio_threshold": ratio}, cold),
+        ({"logprob_threshold": logprob + 1e-3}, hot),
+        ({"compression_ratio_threshold": ratio - 1e-3}, hot),
+    ]:
+        assert (
+            transcribe(generator, sound, temperature=(0, 2), seed=0, **options).windows[0].tokens
+            == expected
+        )
+
+
+def test_the_checkpoints_thresholds_are_stored_and_the_flags_reach_them(
+    path, vkpte, tmp_path, monkeypatch
+):
+    own = {"logprob_threshold": -1, "no_speech_threshold": 0.6, "temperature": [0, 0.4]}
+    for name, value in own.items():
+        monkeypatch.setattr(MODEL.generation_config, name, value, raising=False)
+    stored = SpeechSettings.from_bytes(read_speech(MODEL, EXTRACTOR)[0].to_bytes(), 10**6, "m.pte")
+    assert [stored.logprob_threshold, stored.no_speech_threshold, stored.temperatures] == [
+        *own.values()
+    ]
+    soundfile.write(tmp_path / "a.wav", media.sound(0, RATE, RATE), RATE)
+    flags = ["--audio", tmp_path / "a.wav", "--no-speech-threshold", 0, "--json"]
+    assert "needs a logprob_threshold" in vkpte("generate", path, *flags).err
+    flags += ["--logprob-threshold", 0, "--temperature", 0, "--temperature", 1]
+    assert vkpte("generate", path, *flags).json["segments"] == []
 
 
 def test_timestamps_are_restricted_and_cut_as_in_transformers():

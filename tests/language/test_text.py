@@ -108,8 +108,8 @@ def byte_fallback():
     return core
 
 
-def streamed(core, before, ids):
-    stream = TextStream(core, before)
+def streamed(core, before, ids, hidden=()):
+    stream = TextStream(core, before, hidden)
     return "".join(map(stream.push, ids)) + stream.flush()
 
 
@@ -139,7 +139,9 @@ def test_any_tokens_stream_as_they_decode():
     alphabet = [*CORE.encode("a é日🙂\ufffd").ids, tiny.START]
     for prompt in ("", "日", "a\ufffd") * 200:
         ids = random.choice(alphabet, random.integers(12)).tolist()
-        assert streamed(CORE, CORE.encode(prompt).ids, ids) == CORE.decode(ids)
+        before = CORE.encode(prompt).ids
+        assert streamed(CORE, before, ids, [tiny.START]) == CORE.decode(ids)
+        assert streamed(CORE, before, ids) == CORE.decode(ids, skip_special_tokens=False)
 
 
 def test_stop_strings_end_where_they_do_in_transformers():
@@ -161,7 +163,7 @@ def test_streaming_keeps_the_spaces_that_a_decoder_strips_at_the_start():
     words = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
     words.decoder = decoders.Metaspace()
     words.add_special_tokens(["<s>"])
-    stream = TextStream(words, [0])
+    stream = TextStream(words, [0], hidden=[2])
     assert "".join(map(stream.push, [1, 2, 0])) == " b a"
 
 

@@ -45,7 +45,7 @@ def export_causal(
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
 
-    The report's notes name each field of its generation config that the file does not apply.
+    A field of its generation config that the file cannot apply is an error, beam search aside.
 
     Args:
         tokenizer: the model's transformers tokenizer, or None to store none.

@@ -7,7 +7,14 @@ from typing import Any
 
 from runtime_shim.generation.chat_template import ChatTemplate
 from serialization import VkpteError
-from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, TOKENIZER, CacheRules, Settings
+from serialization.extras.generation import (
+    CHAT_TEMPLATE,
+    SETTINGS,
+    TOKENIZER,
+    CacheRules,
+    Settings,
+    template_object,
+)
 from vkpte.causal.settings import read_settings
 
 
@@ -21,7 +28,7 @@ def generation_objects(
     elsewhere: Collection[str] = (),
 ) -> tuple[dict[str, Any], list[str]]:
     """The objects, among which those `given` come first, and what the report should say of them."""
-    settings, notes = read_settings(model, tokenizer, context, elsewhere)
+    settings, notes = read_settings(model, tokenizer, context, elsewhere, SETTINGS not in given)
     rules = rules or CacheRules()
     fixed: dict[str, Any] = {"cache": rules, "start_tokens": list(start_tokens)}
     objects: dict[str, Any] = {SETTINGS: dataclasses.replace(settings, **fixed).to_bytes()}
@@ -32,13 +39,9 @@ def generation_objects(
             given = {**given, SETTINGS: dataclasses.replace(own, **fixed).to_bytes()}
     if tokenizer is not None:
         objects[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
-        template = None if start_tokens else tokenizer.chat_template
-        if isinstance(template, dict):
-            if others := sorted(template.keys() - {"default"}):
-                notes.append(f"only a default chat template is stored, and not {', '.join(others)}")
-            template = template.get("default")
-        if template:
-            objects[CHAT_TEMPLATE] = template.encode()
+        templates = None if start_tokens else tokenizer.chat_template
+        named = templates if isinstance(templates, dict) else {"default": templates}
+        objects |= {template_object(name): text.encode() for name, text in named.items() if text}
     objects |= given
     if isinstance(source := objects.get(CHAT_TEMPLATE), bytes):
         notes += _try_template(source, settings.special_tokens)

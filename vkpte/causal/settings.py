@@ -1,8 +1,11 @@
-"""A model's generation config as the file's settings. What cannot be applied is named."""
+"""A model's generation config as the file's settings. What cannot be applied is refused."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import transformers
+
+from serialization import InputError
 from serialization.extras.generation import Settings, is_valid
 
 # These have the same name and meaning in `Settings`.
@@ -12,7 +15,7 @@ _APPLIED = {
     *("encoder_no_repeat_ngram_size", "sequence_bias", "bad_words_ids", "suppress_tokens"),
     *("begin_suppress_tokens", "min_length", "min_new_tokens", "forced_bos_token_id"),
     *("forced_eos_token_id", "exponential_decay_length_penalty", "remove_invalid_values"),
-    *("stop_strings", "max_time"),
+    *("stop_strings", "max_time", "max_length", "max_new_tokens"),
 }
 
 # These change how transformers works or what else it returns, and none of one prompt's tokens.
@@ -22,6 +25,11 @@ _WITHOUT_EFFECT = {
     *("compile_config", "disable_compile", "continuous_batching_config", "low_memory"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "renormalize_logits"),
+    # Speculative decoding gives the model's own tokens.
+    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
+    *("target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("speculation_type", "use_mtp"),
 }
 
 # The values at which a feature that is not applied is off.
@@ -33,24 +41,30 @@ _OFF = {
     "guidance_scale": 1,
 }
 
-_LENGTH = "a reply's length is set by --max-tokens"
-_REASONS = {
-    "max_length": _LENGTH,
-    "max_new_tokens": _LENGTH,
-    "num_beams": "there is no beam search, so replies will differ from transformers'",
+_BEAM_SEARCH = {
+    *("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"),
+    *("early_stopping", "diversity_penalty"),
 }
 _TOP_K = 50
 """What transformers samples from when the config says nothing."""
 
 
 def read_settings(
-    model: Any, tokenizer: Any, context: int, elsewhere: Collection[str] = ()
+    model: Any, tokenizer: Any, context: int, elsewhere: Collection[str] = (), strict: bool = True
 ) -> tuple[Settings, list[str]]:
-    """The settings, and a note for each field that is neither in them nor applied `elsewhere`."""
+    """The settings, and what the user should know of them.
+
+    Args:
+        elsewhere: the fields that another of the file's objects applies.
+        strict: refuse a field with which transformers writes other tokens than the file would.
+    """
+    # transformers keeps any other key that a checkpoint has, and never reads it.
+    known = vars(transformers.GenerationConfig())
     config = {
         name: value
         for name, value in vars(model.generation_config).items()
         if value is not None
+        and name in known
         and not name.startswith("_")
         and name not in (*_WITHOUT_EFFECT, *elsewhere)
     }
@@ -67,10 +81,14 @@ def read_settings(
             field = "stop_tokens" if name == "eos_token_id" else name
             if is_valid(field, stored := _stored(field, value)):
                 fields[field] = stored
-            else:
-                notes.append(_not_applied(name, value, "it is not a valid value"))
-        elif value != _OFF.get(name, 0):
-            notes.append(_not_applied(name, value, _REASONS.get(name, "vkpte has no such setting")))
+            elif strict:
+                raise _refusal(name, value, "is not a valid value")
+        elif value == _OFF.get(name, 0):
+            continue
+        elif name in _BEAM_SEARCH:
+            notes.append(f"{_shown(name, value)} is not applied: there is no beam search")
+        elif strict:
+            raise _refusal(name, value, "changes the model's replies, and vkpte cannot apply it")
     if not samples:
         fields["temperature"] = 0.0
     special = {} if tokenizer is None else tokenizer.special_tokens_map
@@ -94,7 +112,13 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
-def _not_applied(name: str, value: Any, reason: str) -> str:
+def _shown(name: str, value: Any) -> str:
     text = " ".join(repr(value).split())
-    shown = text if len(text) <= 40 else f"{text[:37]}..."
-    return f"generation_config's {name}={shown} is not applied: {reason}"
+    return f"generation_config's {name}={text if len(text) <= 40 else text[:37] + '...'}"
+
+
+def _refusal(name: str, value: Any, problem: str) -> InputError:
+    return InputError(
+        f"{_shown(name, value)} {problem}; take it out of the generation config, or export with "
+        "--no-cache"
+    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.extras.generation import CHAT_TEMPLATE, cached_method
+from serialization.extras.generation import cached_method
 from vkpte.commands.options import (
     Data,
     Device,
@@ -39,10 +39,18 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no template.")] = False,
     max_tokens: Annotated[
-        int, typer.Option(min=1, help="The most tokens in a reply. Speech has no default limit.")
+        int,
+        typer.Option(
+            min=1,
+            help="The most tokens in a reply. Default: the model's own, or 256.",
+            show_default=False,
+        ),
     ] = 256,
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="0 is greedy. Default: the model's own.")
+        list[float] | None,
+        typer.Option(
+            min=0, help="0 is greedy. Default: the model's own. For speech, repeat it to fall back."
+        ),
     ] = None,
     top_p: Annotated[
         float | None, typer.Option(help="Sample from this much of the probability.")
@@ -69,7 +77,7 @@ def generate(
         str | None,
         typer.Option(metavar="JSON", help="The template's variables, such as tools, as an object."),
     ] = None,
-    image: Annotated[Path | None, typer.Option(help="A picture to read or describe.")] = None,
+    image: Annotated[Path | None, typer.Option(help="An image to read or describe.")] = None,
     audio: Annotated[Path | None, typer.Option(help="Speech to write down.")] = None,
     language: Annotated[
         str | None, typer.Option(help="The speech's language. Default: detect it.")
@@ -82,27 +90,47 @@ def generate(
         Path | None, typer.Option(help="A PEFT adapter's folder, for a file with --lora-rank.")
     ] = None,
     memory_limit: MemoryLimit = "auto",
+    compression_ratio_threshold: Annotated[
+        float | None, typer.Option(help="Speech falls back if its text compresses more than this.")
+    ] = None,
+    logprob_threshold: Annotated[
+        float | None, typer.Option(help="Speech falls back below this mean log-probability.")
+    ] = None,
+    no_speech_threshold: Annotated[
+        float | None, typer.Option(help="Leave such speech out if silence is likelier than this.")
+    ] = None,
 ) -> None:
-    """Generate text from a prompt, a picture or speech, or chat."""
+    """Generate text from a prompt, an image or speech, or chat."""
     from runtime_shim.generation import Generator
     from runtime_shim.generation.sampling import check_sampling
 
     others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
-    sampling = check_sampling(temperature, top_p, seed, **others)
+    sampling = check_sampling(max(temperature) if temperature else None, top_p, seed, **others)
+    origin = context.get_parameter_source("max_tokens")
+    limit = max_tokens if origin and origin.name != "DEFAULT" else None
+    speech = {
+        "language": language,
+        "task": task,
+        "compression_ratio_threshold": compression_ratio_threshold,
+        "logprob_threshold": logprob_threshold,
+        "no_speech_threshold": no_speech_threshold,
+    }
     variables = _variables(chat_template_kwargs)
     given = _flags(prompt=prompt, image=image, audio=audio)
     if len(given) > 1:
         raise InputError(f"give one of {' and '.join(given)}")
     if audio is None:
-        if unused := _flags(language=language, task=task, timestamps=timestamps):
+        if unused := _flags(**speech, timestamps=timestamps):
             raise InputError(f"{unused[0]} needs --audio")
-    elif unused := _flags(raw=raw, stop=stop, chat_template_kwargs=chat_template_kwargs):
+        if len(temperature or ()) > 1:
+            raise InputError("a second --temperature needs --audio")
+    elif unused := _flags(raw=raw, stop=stop or None, chat_template_kwargs=chat_template_kwargs):
         raise InputError(f"{unused[0]} does not apply to --audio")
     limits = {"memory_budget": memory_budget, "memory_limit": parse_limit(memory_limit)}
     with Generator(file, data=data or (), device=device, verify=verify, **limits) as generator:
         generator.set_adapter(adapter)
         _check_kind(generator.program.objects, given, file)
-        is_chat = not raw and CHAT_TEMPLATE in generator.program.objects
+        is_chat = not raw and generator.has_chat_template
         if system is not None and not is_chat:
             raise InputError("--system needs a model with a chat template, and no --raw")
         if not sampling.get("temperature", generator.settings.temperature):
@@ -112,15 +140,18 @@ def generate(
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
             generator.program.prepack(cached_method(generator.program.methods), progress=advance)
         if audio is not None:
-            options = {"language": language, "task": task, **sampling}
-            if (origin := context.get_parameter_source("max_tokens")) and origin.name != "DEFAULT":
-                options["max_tokens"] = max_tokens
+            options = {
+                **speech,
+                **sampling,
+                "temperature": temperature or None,
+                "max_tokens": limit,
+            }
             _transcribe(generator, audio, timestamps, as_json, options)
             return
         complete = partial(
             generator.generate,
             raw=raw,
-            max_tokens=max_tokens,
+            max_tokens=limit,
             stop=stop or (),
             chat_template_kwargs=variables,
             **sampling,
@@ -140,7 +171,9 @@ def generate(
 def _flags(**options: Any) -> list[str]:
     """Those that were given."""
     return [
-        f"--{n.replace('_', '-')}" for n, value in options.items() if value not in (None, False)
+        f"--{n.replace('_', '-')}"
+        for n, value in options.items()
+        if value is not None and value is not False
     ]
 
 

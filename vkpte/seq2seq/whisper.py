@@ -11,12 +11,9 @@ from vkpte.sources import media
 from vkpte.speech.settings import MelFilter, SpeechSettings
 from vkpte.speech.spectrogram import log_mel
 
-FIELDS = (
-    *("lang_to_id", "task_to_id", "language", "task", "forced_decoder_ids", "is_multilingual"),
-    *("return_timestamps", "no_timestamps_token_id", "max_initial_timestamp_index"),
-    # These serve only options of transformers that are off unless a call asks for them.
-    *("alignment_heads", "prev_sot_token_id"),
-)
+FIELDS = "do_sample", "temperature"
+"""In transformers, Whisper samples only if its caller gives a temperature."""
+_THRESHOLDS = "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"
 _TOLERANCE = 1e-3
 
 
@@ -27,6 +24,11 @@ def read_speech(model: Any, extractor: Any) -> tuple[SpeechSettings, torch.Tenso
     if not (has_filters and hasattr(model.config, "max_source_positions")):
         raise ExportError(f"its {kind} makes no spectrogram of Whisper's kind")
     codes = {token.strip("<|>"): id for token, id in _field(config, "lang_to_id", {}).items()}
+    thresholds: dict[str, Any] = {
+        name: float(value) for name in _THRESHOLDS if (value := _field(config, name)) is not None
+    }
+    temperatures = config.temperature if isinstance(config.temperature, list | tuple) else [0]
+    suppressed = _field(config, "suppress_tokens", [])
     settings = SpeechSettings(
         rate=extractor.sampling_rate,
         fft=extractor.n_fft,
@@ -42,9 +44,14 @@ def read_speech(model: Any, extractor: Any) -> tuple[SpeechSettings, torch.Tenso
         timestamps=bool(_field(config, "return_timestamps")),
         no_timestamps=_field(config, "no_timestamps_token_id"),
         latest_start=_field(config, "max_initial_timestamp_index"),
+        temperatures=[float(temperature) for temperature in temperatures],
+        condition_on_prev_tokens=bool(_field(config, "condition_on_prev_tokens")),
+        previous_start=_field(config, "prev_sot_token_id", next(iter(suppressed[-2:-1]), None)),
+        **thresholds,
     )
     try:
         settings.opening(None, None)
+        settings.check_thresholds()
     except InputError as error:
         raise ExportError(f"its generation config cannot be applied: {error}") from None
     sound = media.sound(0, settings.frames * settings.hop // 6, settings.rate)

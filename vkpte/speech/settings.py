@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serialization.errors import FormatError, InputError, UnsupportedError
 from serialization.io.json_records import from_json
@@ -46,6 +46,15 @@ class SpeechSettings:
     """The token that turns timestamps off. All later tokens are timestamps."""
     latest_start: int | None
     """The largest timestamp that a window may begin with."""
+    temperatures: list[float] = field(default_factory=lambda: [0.0])
+    """A window is decoded at each in turn, until its text passes the thresholds."""
+    compression_ratio_threshold: float | None = None
+    logprob_threshold: float | None = None
+    no_speech_threshold: float | None = None
+    condition_on_prev_tokens: bool = False
+    """With the thresholds, this means what it does in transformers."""
+    previous_start: int | None = None
+    """The token that opens the earlier text, when a window gets that as its prompt."""
 
     def to_bytes(self) -> bytes:
         return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}).encode()
@@ -63,6 +72,12 @@ class SpeechSettings:
         if invalid := settings.invalid_part(vocabulary):
             raise FormatError(f"{where} has invalid {invalid}")
         return settings
+
+    def check_thresholds(self) -> None:
+        if self.no_speech_threshold is not None and self.logprob_threshold is None:
+            raise InputError("no_speech_threshold needs a logprob_threshold too")
+        if self.no_speech_threshold is not None and self.no_timestamps is None:
+            raise InputError("no_speech_threshold needs a model that has timestamps")
 
     def opening(self, language: str | None, task: str | None) -> list[int | None]:
         """The tokens between the first and the one for timestamps. None is a language to detect."""
@@ -83,6 +98,7 @@ class SpeechSettings:
     def invalid_part(self, vocabulary: int) -> str:
         sizes = self.rate, self.fft, self.hop, self.frames, self.frames_per_timestamp
         tokens = *self.languages.values(), *self.tasks.values(), *self.forced, self.no_timestamps
+        tokens += (self.previous_start,)
         bins = self.fft // 2 + 1
         valid = {
             "sizes": min(sizes) > 0
@@ -91,6 +107,8 @@ class SpeechSettings:
             "filters": 0 < len(self.filters) <= _MOST_FILTERS
             and all(0 <= f.first <= bins - len(f.weights) for f in self.filters)
             and all(math.isfinite(weight) for f in self.filters for weight in f.weights),
+            "temperatures": bool(self.temperatures)
+            and all(0 <= temperature < math.inf for temperature in self.temperatures),
             "tokens": all(token is None or 0 <= token < vocabulary for token in tokens)
             and (self.latest_start or 0) >= 0,
         }

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from runtime_shim.generation import Completion, Generator
-from runtime_shim.generation.generator import MAX_TOKENS
 from serialization.errors import InputError
 from vkpte import picture_prompts, speech
 from vkpte.notes import InputNote
@@ -52,7 +51,7 @@ class TextWriter:
             prompt, *pair = read_texts(item, name)
             if pair:
                 raise InputError(f"{name} is a pair, and {generator.origin} takes single texts")
-        written = generator.generate(prompt, max_tokens=most or MAX_TOKENS)
+        written = generator.generate(prompt, max_tokens=most)
         _note_cut(name, [written])
         return written.text
 
