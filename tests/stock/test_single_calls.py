@@ -48,6 +48,7 @@ def rounded(x, scale, zero):
 
 
 X, CODES = floats(2, 5, 8), codes(2, 5, 8)
+call("et_vk.swiglu.default", X, floats(2, 1, 8), like=lambda gate, up: F.silu(gate) * up)
 Q = "quantized_decomposed."
 call(Q + "quantize_per_tensor.tensor", X, scales(1), ints(0, 9, 1), 0, 255, U8)
 call(Q + "dequantize_per_tensor.tensor", CODES, scales(1), ints(-9, 9, 1), -128, 127, I8, None)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runtime_shim.kernels.elementwise import compute_into, copy_into, reshape
+from runtime_shim.kernels.elementwise import compute, compute_into, copy_into, reshape
 from runtime_shim.kernels.rotary import rotation
 from runtime_shim.operators.attention import attention, cached_attention
 from runtime_shim.operators.convolution import Sizes, convolution
@@ -98,6 +98,11 @@ def rotary_of_halves(
         turned, rest = rotary(planner, x.narrow(-1, 0, width), cos, sin), x.shape[-1] - width
         results.append(cat(planner, [turned, x.narrow(-1, width, rest)], -1) if rest else turned)
     return results
+
+
+@operator("et_vk.swiglu.default")
+def swiglu(planner: Planner, gate: Tensor, up: Tensor) -> Tensor:
+    return compute(planner, "mul", planner.dtype, compute(planner, "silu", planner.dtype, gate), up)
 
 
 @operator("et_vk.grid_priors.default")
