@@ -15,6 +15,7 @@ from serialization.io.json_records import from_json
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
 from serialization.vk.graph import VkGraph
+from serialization.vk.operator_names import CHECK
 
 CALIBRATED = "calibrated"
 """As `quantize`, it says that the stored codes do not follow from the model's weights alone."""
@@ -148,7 +149,25 @@ def read_debug(model: Model, method: pte.PteMethod) -> MethodDebug:
 
 
 def layer_of(model: Model, method: pte.PteMethod, delegate: int, call: int) -> str:
-    """Where a call came from, such as "layer 'mlp.0' (model.py:12)"; empty if it is unknown."""
+    """Where a call came from, such as "layer 'mlp.0' (model.py:12)"; empty if it is unknown.
+
+    For one of the model's own checks, the text also quotes the model's message.
+    """
+    layer = _source_layer(model, method, delegate, call)
+    graph = model.graphs[method.delegates[delegate].blob].graph
+    name, args = graph.chain[call].name, graph.chain[call].args
+    if name != CHECK or len(args) != 3:
+        return layer
+    return describe_check(str(graph.values[args[1]]), layer)
+
+
+def describe_check(message: str, layer: str) -> str:
+    """Names one of the model's own checks. The message and the layer may be empty."""
+    parts = "the model's check", message and repr(message), layer and f"at {layer}"
+    return " ".join(filter(None, parts))
+
+
+def _source_layer(model: Model, method: pte.PteMethod, delegate: int, call: int) -> str:
     try:
         debug = read_debug(model, method)
     except VkpteError:

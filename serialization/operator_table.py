@@ -192,6 +192,7 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
         ("index:Tensor", _NO_MASK),
         ("index_put", Trait.UPDATES, _LONE_MASK),
     ],
+    "Check": [("vkpte.check",)],
     "Recurrence": [("vkpte.recurrent", Trait.AVERAGES, Trait.SUMS)],
     "Fourier": [("vkpte.fft", Trait.SUMS, Trait.OVERFLOWS)],
     "Resampling": [

@@ -132,7 +132,7 @@ def export(
             other operators.
     """
     options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
-    options = replace(options, cache_precision=cache_precision, bits=bits)
+    options = replace(options, cache_precision=cache_precision, bits=bits, debug_info=debug_info)
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
     calibration = arguments.checked_calibration(calibration, model, options)

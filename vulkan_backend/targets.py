@@ -11,6 +11,7 @@ from vulkan_backend.compat import sizes
 from vulkan_backend.emit import builder
 from vulkan_backend.emit.blob import HashedConstant, Hashes
 from vulkan_backend.emit.parts import store_in_parts
+from vulkan_backend.frontend.checks import name_layers
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import IrGraph, IrTensor
@@ -26,7 +27,8 @@ class ShimTarget(Target):
     is_ours = True
 
     def prepare(self, graph: Graph) -> None:
-        """`runtime_shim` follows PyTorch's rules, so nothing has to change."""
+        if self.options.debug_info:
+            name_layers(graph)
 
     def refusal(self, node: Node) -> str | None:
         if limit := self.options.buffer_limit:

@@ -10,12 +10,13 @@ _FAILURE = struct.Struct("<4i")
 _PROGRESS = struct.Struct("<i")
 _CLEAR = bytes(_FAILURE.size + _PROGRESS.size)
 _HALF_OVERFLOW = 4
-_MESSAGES = {  # By the codes in common.glsl.
+_MESSAGES = {  # By the codes in common.glsl and formulas.glsl.
     1: "index {value} is out of range for an axis of size {limit}",
     2: "an int64 result does not fit the device's 32-bit integers",
     3: "integer division by zero",
     _HALF_OVERFLOW: "a result of {number:.3g} is past float16's 65,504; export again with "
     "example inputs like these, or without precision='fp16' and with cache_precision='fp32'",
+    5: "the condition is false",
 }
 
 

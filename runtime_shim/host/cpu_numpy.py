@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from serialization.debug_info import describe_check
+from serialization.errors import InputError
 from serialization.size_arithmetic import COMPARISONS, HOST_ONLY, INTEGER, SizeFunction
 
 
@@ -42,6 +44,12 @@ def _size_product(a: Any, b: Any) -> Any:
     if isinstance(product := a * b, int) and product.bit_length() > 64:
         raise OverflowError(f"{a} * {b} does not fit 64 bits")
     return product
+
+
+def _check(condition: Any, message: str, layer: str = "") -> np.ndarray:
+    if not np.all(condition):
+        raise InputError(f"{describe_check(message, layer)}: the condition is false")
+    return np.zeros_like(condition, bool)
 
 
 def append_row(stack: np.ndarray | None, row: np.ndarray, index: int, rows: int) -> np.ndarray:
@@ -94,6 +102,8 @@ KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "dim_order_ops::_clone_dim_order.out": (1, _same),
     "dim_order_ops::_to_dim_order_copy.out": (1, _same),
     "dim_order_ops::_empty_dim_order.out": (1, np.zeros),
+    "vkpte::check.out": (2, _check),
+    "vkpte::check_number.out": (3, _check),
 }
 """For each operator: how many arguments its kernel takes, and the kernel."""
 

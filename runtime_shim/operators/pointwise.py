@@ -129,6 +129,12 @@ def masked_fill(planner: Planner, x: Tensor, mask: Tensor, value: Operand) -> Te
     return compute(planner, "where", planner.dtype, mask, value, x)
 
 
+@operator("check.default")
+def check(planner: Planner, condition: Tensor, _message: str) -> Tensor:
+    """The result is int64, as every launch that writes int64 is given the status word."""
+    return compute(planner, "check", I64, condition)
+
+
 @operator("round_bfloat16.default")
 def round_bfloat16(planner: Planner, x: Tensor) -> Tensor:
     return compute(planner, "round_bfloat16", F32, x)

@@ -28,6 +28,10 @@ ivec2 range_at(ivec4 at) {
 
 ivec2 joined(ivec2 a, ivec2 b) { return ivec2(min(a.x, b.x), max(a.y, b.y)); }
 
+// Export writes `masked_fill` with a number this low as a bias. Such a bias takes the score's place,
+// which equals the sum for a finite score, and hides a NaN as the fill does.
+const float REPLACES = -1e30;
+
 float score_of(float product, int key, ivec2 range, int bias_at) {
     float score = product * scale;
     bool is_seen = key >= range.x && key < range.y;
@@ -36,7 +40,7 @@ float score_of(float product, int key, ivec2 range, int bias_at) {
         float bias = bias_float(bias_at + min(key, keys - 1) * bias_stride);
         uint hiding = holds_floats(bias_encoding) ? MINUS_INF_BITS : 0u;
         is_seen = is_seen && floatBitsToUint(bias) != hiding;
-        if (holds_floats(bias_encoding)) score += bias;
+        if (holds_floats(bias_encoding)) score = bias <= REPLACES ? bias : score + bias;
     }
     return is_seen ? finite_score(score) : HIDDEN;
 }

@@ -30,7 +30,7 @@ float of_floats(int op, float a, float b, float c) {
     case OP_ISINF: return float(is_inf(a));
     case OP_ISNAN: return float(is_nan(a));
     case OP_LE: return float(a <= b);
-    case OP_LERP: return c == 0.0 ? a : a + c * (b - a);
+    case OP_LERP: return is_inf(a) ? a + c * b : c == 0.0 ? a : a + c * (b - a);
     case OP_LOG: return log_of(a);
     case OP_LOG10: return log10_of(a);
     case OP_LOG1P: return log1p_of(a);
@@ -71,6 +71,9 @@ int checked_index(int index, int size, bool from_end) {
     return INT_MIN;
 }
 
+// A status code, after those of common.glsl: one of the model's own checks has failed.
+const uint FAILED_CHECK = 5u;
+
 int of_ints(int op, int encoding, int a, int b, int c) {
     bool wide = encoding == I64;
     switch (op) {
@@ -80,6 +83,9 @@ int of_ints(int op, int encoding, int a, int b, int c) {
     case OP_BITWISE_NOT: return encoding == BOOL ? a ^ 1 : ~a;
     case OP_BITWISE_OR: return a | b;
     case OP_BITWISE_XOR: return a ^ b;
+    case OP_CHECK:
+        if (a == 0) fail(FAILED_CHECK, 0, 0);
+        return 0;
     case OP_CLAMP: return min(max(a, b), c);
     case OP_EQ: case OP_MATCHES: return int(a == b);
     case OP_FLOOR_DIVIDE: return floored_quotient(a, b, wide);

@@ -8,6 +8,9 @@ from serialization.errors import InputError
 PREFIX = "vkpte."
 """This prefix on an operator's name makes the C++ runtime refuse the file. Ours ignores it."""
 
+CHECK = "vkpte.check.default"
+"""One of the model's own checks. Its arguments are a tensor that must be true, and a message."""
+
 ROUTED_LINEAR = "vkpte.routed_linear.default"
 WITH_KV_CACHE = "sdpa_with_kv_cache.default"
 """The C++ runtime's attention over a cache of its own."""

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from serialization.segments import ALIGNMENT
 from serialization.vk.delegate_blob import BACKEND_ID
+from vulkan_backend.compat.own_operators import CHECK, CHECK_NUMBER
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.compat.schemas import as_overload, name_parts
 from vulkan_backend.compat.sizes import at_largest, depends_on_data
@@ -183,13 +184,15 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
             node.update_kwarg("memory_format", torch.contiguous_format)
     handles = {_ancestor(n): n.meta.get("debug_handle") for n in _all_nodes(program.graph_module)}
     if _generate_edge_program:
-        edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+        with _unread_calls_kept():
+            edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
     else:
         # This traces once more, and must not decompose what has been kept whole.
         called = {as_overload(node.target) for node in _all_nodes(program.graph_module)}
         kept = [op for op in called if op and not op.is_view]
         config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=kept)
-        edge = exir.to_edge(program, compile_config=config).exported_program()
+        with _unread_calls_kept():
+            edge = exir.to_edge(program, compile_config=config).exported_program()
     # ExecuTorch has numbered the nodes anew.
     for node in _all_nodes(edge.graph_module):
         node.meta["debug_handle"] = handles.get(_ancestor(node))
@@ -230,7 +233,7 @@ def emit(programs: Mapping[str, ExportedProgram], bound: Callable[[Any], object]
         emit_mutable_buffer_names=True,
         sym_shape_eval_pass=Sizing(),
     )
-    with _delegates_have_effects(), mock.patch.object(specs, "dim_order_from_stride", _dim_order):
+    with _unread_calls_kept(), mock.patch.object(specs, "dim_order_from_stride", _dim_order):
         emitted = edge.to_executorch(config)
     return Emitted(bytes(emitted.buffer), emitted.debug_handle_map)
 
@@ -306,10 +309,11 @@ def _is_permuted(strides: Any) -> bool:
 
 
 @contextmanager
-def _delegates_have_effects() -> Iterator[None]:
-    """A delegate that only updates its state has no users, and must not be removed as dead."""
+def _unread_calls_kept() -> Iterator[None]:
+    """A check, or a delegate that only updates its state, has no users but must not be removed."""
     effects = torch.fx.node._side_effectful_functions
-    added = {executorch_call_delegate} - effects
+    checks = (getattr(ops.edge.vkpte, name_parts(op)[1]).default for op in (CHECK, CHECK_NUMBER))
+    added = {executorch_call_delegate, *checks} - effects
     effects |= added
     try:
         yield

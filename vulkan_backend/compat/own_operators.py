@@ -76,6 +76,30 @@ RECURRENT = _whole(
 )
 
 
+def _check(condition: Tensor, message: str) -> Tensor:
+    if not condition.all():
+        raise RuntimeError(message)
+    return torch.zeros_like(condition)
+
+
+CHECK = _whole(
+    "check(Tensor condition, str message) -> Tensor", _check, lambda x, _: x.new_empty(x.shape)
+)
+"""Fails unless every element is true. Nothing reads its result."""
+
+_LIBRARY.define("check_number(Scalar condition, str message, str layer) -> Tensor")
+_LIBRARY.impl(
+    "check_number",
+    lambda condition, message, _: _check(torch.tensor(bool(condition)), message),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake(
+    "vkpte::check_number", lambda *_: torch.empty((), dtype=torch.bool), lib=_LIBRARY
+)
+CHECK_NUMBER = torch.ops.vkpte.check_number.default
+"""The same for a condition that the host has computed."""
+
+
 @functools.cache
 def define_out_variant(op: Any) -> Library:
     """A .pte calls only these. It needs no kernel, since the runtime calls the user's function."""
@@ -99,3 +123,7 @@ def overloads_of(given: Any) -> list[Any]:
         found = [getattr(op, name) for name in op.overloads()]
         return [each for each in found if not each._schema.is_mutable]
     return [op] if isinstance(op, torch._ops.OpOverload) else []
+
+
+for _op in CHECK, CHECK_NUMBER:
+    define_out_variant(torch.fx.node.has_side_effect(_op))

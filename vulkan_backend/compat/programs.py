@@ -1,7 +1,9 @@
 """The parts of exported programs, modules and fake tensors that torch does not make public."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -11,6 +13,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import NodeSource, NodeSourceAction
+
+from vulkan_backend.compat.sizes import depends_on_data
 
 NO_MODULE = "_empty_nn_module_stack"
 """How the module path starts for a node that torch adds itself, such as one that reads a size."""
@@ -60,6 +64,41 @@ def masks_taken_as_they_are() -> AbstractContextManager[Any]:
         return is_causal is True
 
     return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal)
+
+
+@contextmanager
+def traced_checks() -> Iterator[None]:
+    """The model's `torch._check` and `_check_tensor_all` are traced with their messages and layers.
+
+    torch itself keeps only a restatement of the condition, at the place where its number was read.
+    """
+    check_number, check_tensor = torch._check_with, torch._check_tensor_all_with
+
+    def text(message: Any) -> str:
+        try:
+            return "" if message is None else str(message())
+        except Exception:  # It may format a value that tracing does not have.
+            return ""
+
+    def is_from_model() -> bool:
+        frame: Any = sys._getframe(2)
+        while frame.f_code.co_filename == torch.__file__:
+            frame = frame.f_back
+        return not frame.f_code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+
+    def number(error_type: Any, cond: Any, message: Any) -> None:
+        if isinstance(cond, torch.SymBool) and depends_on_data(cond) and is_from_model():
+            torch._assert_async(torch.scalar_tensor(cond, dtype=torch.bool), text(message))
+        check_number(error_type, cond, message)
+
+    def tensor(error_type: Any, cond: Any, message: Any = None) -> None:
+        if torch.is_tensor(cond) and cond.dtype == torch.bool and is_from_model():
+            torch._assert_async(cond.all(), text(message))
+        else:
+            check_tensor(error_type, cond, message)
+
+    with mock.patch.multiple(torch, _check_with=number, _check_tensor_all_with=tensor):
+        yield
 
 
 def replacing_kernel(name: str, function: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -79,7 +79,7 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
     args, kwargs = _distinct(as_arguments(name, inputs))
     try:
         # On a failure, torch prints the graph so far.
-        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()), programs.traced_checks():
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         cause = first_line(error)

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vulkan_backend.compat import sizes
+from vulkan_backend.frontend.checks import ITEMS, insert_checks, is_check
 from vulkan_backend.frontend.simplifying.complex_pairs import lower_complex
 from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
 from vulkan_backend.frontend.simplifying.float_sizes import float_size_to_tensor
@@ -22,7 +23,6 @@ _CHECKS = (
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
-_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 
 
 def simplify(module: GraphModule, is_ours: bool) -> None:
@@ -38,20 +38,33 @@ def simplify(module: GraphModule, is_ours: bool) -> None:
         else:
             respell_size_function(node)
             float_size_to_tensor(node)
-    # The graph is functional, so a call that nothing reads has no effect, random or not.
-    kept = _needed_checks(graph)
+    if is_ours:
+        insert_checks(graph, _needed_by([graph.output_node()]))
+    # The graph is functional, so any other call that nothing reads has no effect, random or not.
+    kept = {node for node in graph.nodes if _makes_checks(module, node)}
+    kept |= _bounds_on_data(graph, _needed_by([graph.output_node(), *kept]))
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node in kept)
 
 
-def _needed_checks(graph: Graph) -> set[Node]:
-    """The checks that bound a number which comes from data, such as `torch._check(n < 9)`.
+def _needed_by(roots: list[Node]) -> set[Node]:
+    live = set(roots)
+    for node in reversed(roots[0].graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return live
+
+
+def _makes_checks(module: GraphModule, node: Node) -> bool:
+    """Whether it is a check, or a branch or a loop with a check in its body."""
+    bodies = [getattr(module, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
+    return is_check(node) or any(is_check(n) for body in bodies for n in nodes.all_calls(body))
+
+
+def _bounds_on_data(graph: Graph, live: set[Node]) -> set[Node]:
+    """The assertions that bound a number which comes from data, such as `torch._check(n < 9)`.
 
     ExecuTorch traces the host's program again, and cannot slice by such a number without them.
     """
-    live = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        if node in live:
-            live.update(node.all_input_nodes)
 
     def is_about_live(node: Node) -> bool:
         is_arithmetic = nodes.overload(node) in (None, aten.sym_size.int)
@@ -103,7 +116,7 @@ def _read_from_storage_order(node: Node) -> None:
 def _select_by_tensor(node: Node) -> None:
     """Keep `x[i]` on the GPU when `i` is a tensor. Tracing turns it into a call to `i.item()`."""
     x, dim, position = nodes.arguments(node).values()
-    if getattr(position, "target", None) not in _ITEMS:
+    if getattr(position, "target", None) not in ITEMS:
         return
     index = insert_call(node, aten.view.default, position.args[0], [])
     index = insert_call(node, aten._to_copy.default, index, dtype=torch.int64)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from serialization.errors import ExportError
-from serialization.vk.operator_names import REPLACEABLE
+from serialization.vk.operator_names import CHECK, REPLACEABLE
 from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxWeight
@@ -124,7 +124,7 @@ def declare(example: Any, node: str) -> Any:
 
 def evaluator(name: str, op: Any) -> Callable[..., Any] | None:
     """How to fold a call. A folded input may have other strides than it had when traced."""
-    if op is None or "empty" in name or name == "sym_size.int":
+    if op is None or "empty" in name or name in ("sym_size.int", CHECK):
         return None
 
     def evaluate(args: Mapping[str, Any]) -> Any:

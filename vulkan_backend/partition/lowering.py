@@ -12,6 +12,7 @@ from serialization.errors import ExportError
 from serialization.extras.metadata import CpuOperator
 from vulkan_backend.compat import pytree, schemas
 from vulkan_backend.frontend import rewrites
+from vulkan_backend.frontend.checks import is_check
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.frontend.simplifying.complex_pairs import real_constant
 from vulkan_backend.frontend.simplifying.loops import is_loop_marker, rewrite_loops
@@ -56,7 +57,7 @@ def prepared(program: ExportedProgram, is_ours: bool = True) -> GraphModule:
     """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
     module = nodes.copy_module(program.graph_module)
     nodes.assign_debug_handles(module)
-    for part in nodes.graph_modules(module):
+    for part in reversed(nodes.graph_modules(module)):
         rewrites.simplify(part, is_ours)
     return module
 
@@ -190,8 +191,8 @@ class _Lowering:
 
     def _note_cpu_call(self, node: Node, reason: str) -> None:
         op, origin = nodes.overload(node), nodes.origin(node)
-        if op is None or is_loop_marker(node):
-            return  # Control flow and size arithmetic need no kernel.
+        if op is None or is_loop_marker(node) or is_check(node):
+            return  # Control flow, checks and size arithmetic need no kernel.
         name = nodes.operator_name(node)
         gives_tensors = any(isinstance(v, torch.Tensor) for v in nodes.leaves(nodes.example(node)))
         if not gives_tensors:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from serialization.operator_table import family
+from serialization.vk.operator_names import CHECK
 from vulkan_backend.fx import nodes
 from vulkan_backend.partition.selection import Selection
 
@@ -57,7 +58,8 @@ def assign_stages(graph: Graph, constants: Collection[Node], selection: Selectio
         if node not in taken:
             stages.stage[node] = earliest + is_gpu(earliest)
         elif is_size(node) or (
-            all(source in constants or source in stages.floating for source in inputs)
+            nodes.operator_name(node) != CHECK
+            and all(source in constants or source in stages.floating for source in inputs)
             and all(user in taken and not is_size(user) for user in node.users)
         ):
             stages.floating.add(node)

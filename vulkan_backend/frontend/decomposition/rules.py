@@ -1,11 +1,12 @@
 """Our own decompositions, for operators that torch leaves whole or takes down to primitives."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from vulkan_backend.frontend.decomposition import antialiasing
 
 aten = torch.ops.aten
 
@@ -94,46 +95,16 @@ def _empty_permuted(size: list[int], order: list[int], **options: Any) -> Any:
     return stored.permute([order.index(axis) for axis in range(len(order))])
 
 
-def _triangle(x: Tensor) -> Tensor:
-    return (1 - x).clamp(min=0)
-
-
-def _cubic(x: Tensor) -> Tensor:
-    """Keys' kernel with a = -0.5, as in Pillow."""
-    near, far = (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4)
-    return torch.where(x < 1, near, torch.where(x < 2, far, 0))
-
-
-def _antialiased(
-    kernel: Any, x: Tensor, size: Any, corners: bool, scales_h: Any = None, scales_w: Any = None
-) -> Any:
-    """Two products with matrices of weights. The kernel widens as the picture shrinks."""
-    if not x.is_floating_point():
-        return NotImplemented
-
-    def weights(old: Any, new: Any, factor: float | None) -> Tensor:
-        before, after = (
-            torch.full((), count - corners, dtype=torch.float32) for count in (old, new)
-        )
-        step = torch.where(after > 0, before / after, 0)
-        factor = None if isinstance(old, int) and isinstance(new, int) and old == new else factor
-        step = torch.full((), 1 / factor, dtype=torch.float32) if factor and not corners else step
-        distances = torch.arange(old) + 0.5 - (step * (torch.arange(new) + 0.5))[:, None]
-        matrix = kernel((distances / step.clamp(min=1)).abs())
-        total = matrix.sum(1, keepdim=True)
-        return (matrix / torch.where(total == 0, 1, total)).to(x.dtype)
-
-    x = aten.linear(x, weights(x.shape[-1], size[1], scales_w)).transpose(-1, -2)
-    return aten.linear(x, weights(x.shape[-1], size[0], scales_h)).transpose(-1, -2).contiguous()
-
-
 RULES_BY_NAME = {"transformers.grouped_mm_fallback.default": _grouped_product}
 """For operators that exist only once their library is imported."""
 
 RULES: dict[Any, Any] = {
     aten.empty_permuted.default: _empty_permuted,
-    aten._upsample_bilinear2d_aa.default: partial(_antialiased, _triangle),
-    aten._upsample_bicubic2d_aa.default: partial(_antialiased, _cubic),
+    aten._upsample_bilinear2d_aa.default: antialiasing.bilinear,
+    aten._upsample_bicubic2d_aa.default: antialiasing.bicubic,
+    aten._assert_async.default: lambda x: aten._assert_async.msg(x, ""),
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
     aten.histc.default: _histogram,
     aten._grouped_mm.default: _grouped_product,
     aten.var_mean.correction: _var_mean,

@@ -22,7 +22,7 @@ from vulkan_backend.passes.attention.views import (
 )
 
 _BMM = "aten.bmm.default"
-_ABSORBS = -1e30  # Adding this to a score is the same as replacing the score.
+_ABSORBS = -1e30  # A bias this low replaces the score; see attention_rows.glsl.
 _MAX_MASKS = 3
 
 
