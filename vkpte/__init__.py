@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING, Any
 from vkpte.notes import InputNote
 
 if TYPE_CHECKING:
+    import numpy as np
+    from PIL.Image import Image
+
+    from serialization.io.byte_range import StrPath
     from serialization.model import Source
     from vkpte.tasks import TaskPipeline
 
-__all__ = ["InputNote", "pipeline"]
+__all__ = ["InputNote", "pipeline", "read_audio", "read_image"]
 
 
 def pipeline(path: "Source", **options: Any) -> "TaskPipeline":
-    """Open a file that knows its task, to call with texts, pictures or sounds.
+    """Open a file that knows its task, to call with texts, images or audio.
 
     Args:
         options: as for `runtime_shim.load`, such as `device` and `memory_budget`.
@@ -21,3 +25,18 @@ def pipeline(path: "Source", **options: Any) -> "TaskPipeline":
     from vkpte.tasks import TaskPipeline
 
     return TaskPipeline(path, **options)
+
+
+def read_audio(path: "StrPath", rate: int) -> "np.ndarray":
+    """Any file that FFmpeg decodes, as one channel of float32 samples at `rate` a second."""
+    from vkpte.media import audio
+
+    return audio.read_audio(path, rate)
+
+
+def read_image(path: "StrPath") -> "Image":
+    """Any file that Pillow reads, or a HEIC one, as an upright RGB image."""
+    from vkpte.media import images
+
+    image: Image = images.read_image(path)
+    return image

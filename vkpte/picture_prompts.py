@@ -5,7 +5,7 @@ from typing import Any
 
 from runtime_shim.generation import EncoderInput, Generator
 from serialization import FormatError, InputError
-from vkpte.media.pictures import PictureSteps
+from vkpte.media.images import ImageSteps
 
 OBJECT = "picture.json"
 
@@ -15,7 +15,7 @@ def picture_prompt(generator: Generator, picture: Any) -> EncoderInput:
     if OBJECT not in generator.program.objects:
         raise InputError(f"{generator.origin} is no model that writes text for a picture")
     try:
-        steps = PictureSteps.from_json(json.loads(generator.program.objects[OBJECT]))
+        steps = ImageSteps.from_json(json.loads(generator.program.objects[OBJECT]))
     except (FormatError, ValueError, RecursionError) as error:
         raise FormatError(f"{generator.origin}: the object {OBJECT!r}: {error}") from None
     return EncoderInput(steps.apply(picture)[None])

@@ -76,14 +76,14 @@ def test_a_picture_is_the_image_processors(tmp_path):
     source = load_source(save(tmp_path, build("Dinov2")[0], processor))
     expected = processor(media.picture(0, 480, 640), return_tensors="pt")["pixel_values"]
     assert torch.equal(source.inputs["pixel_values"], expected)
-    assert "pictures of [48, 48]" in source.notes[0]
+    assert "images of [48, 48]" in source.notes[0]
 
 
 def test_a_pixel_mask_is_optional(tmp_path):
     source = load_source(save(tmp_path, build("Detr")[0], transformers.DetrImageProcessorPil()))
     assert source.inputs["pixel_values"].shape == (1, 3, 224, 224)
     assert optional_names(source) == ["pixel_mask"]
-    assert "depends on the picture" in source.notes[0]
+    assert "depends on the image" in source.notes[0]
 
 
 def test_a_sounds_mask_is_optional_at_any_length(tmp_path):

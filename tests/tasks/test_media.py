@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import soundfile
-import soxr
 import transformers
 from PIL import Image
 
 from serialization import InputError
 from tests.models.checkpoints import configure
 from tests.tasks.judging import label_gap
-from vkpte import pipeline
+from vkpte import pipeline, read_audio
 from vkpte.sources import media
 
 
@@ -38,7 +37,7 @@ def test_timm_keeps_its_own_preprocessing(vkpte, tmp_path):
     timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path / "hf", safe_serialization=True)
     configure(tmp_path / "hf", model_args=None)  # transformers cannot load those that timm writes.
     result = vkpte("export", tmp_path / "hf", "-o", tmp_path / "m.pte")
-    assert "pictures of [160, 160]" in result.err
+    assert "images of [160, 160]" in result.err
     pictures = [Image.fromarray(media.picture(row, 80, 50 + 41 * row)) for row in range(3)]
     theirs = transformers.pipeline("image-classification", str(tmp_path / "hf"))
     with pipeline(tmp_path / "m.pte") as ours:
@@ -50,7 +49,7 @@ def test_sounds_of_every_kind(name, rate, made, vkpte, tmp_path):
     folder, path = made("speech")
     channels = np.stack([media.sound(row, rate * 3 // 2, rate) for row in range(2)], axis=1)
     soundfile.write(tmp_path / name, channels, rate)
-    heard = soxr.resample(soundfile.read(tmp_path / name, dtype="float32")[0].mean(1), rate, 16000)
+    heard = read_audio(tmp_path / name, 16000)
     expected = transformers.pipeline("automatic-speech-recognition", folder)(heard)
     assert len(set(expected["text"])) > 5
     assert vkpte("run", path, "--audio", tmp_path / name, "--json").json == expected

@@ -5,12 +5,11 @@ import subprocess
 
 import pytest
 import soundfile
-import soxr
 import transformers
 from PIL import Image
 
 from tests.tasks.judging import embedding_gap, entity_gap, label_gap
-from vkpte import InputNote, pipeline
+from vkpte import InputNote, pipeline, read_audio
 from vkpte.sources import media
 
 pytestmark = pytest.mark.slow
@@ -104,12 +103,11 @@ def test_speech(exported, tmp_path):
     subprocess.run(
         ["espeak-ng", "-v", "en-us", "-s", "130", "-w", tmp_path / "said.wav", words], check=True
     )
-    said, rate = soundfile.read(tmp_path / "said.wav", dtype="float32")
     theirs = transformers.pipeline("automatic-speech-recognition", name)
     with exported(name) as ours:
-        sound = soxr.resample(said, rate, 16000)
+        sound = read_audio(tmp_path / "said.wav", 16000)
         assert ours(sound) == theirs(sound) == {"text": words.upper()}
-        stereo = soxr.resample(said, rate, 44100)[:, None] * [0.8, 0.4]
+        stereo = read_audio(tmp_path / "said.wav", 44100)[:, None] * [0.8, 0.4]
         for kind in "wav", "flac", "mp3":
             soundfile.write(path := tmp_path / f"stereo.{kind}", stereo, 44100)
             assert ours(path) == theirs(str(path))

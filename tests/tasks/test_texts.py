@@ -162,7 +162,7 @@ def test_answering_imports_no_torch(made):
 import sys, vkpte
 with vkpte.pipeline(sys.argv[1]) as classify:
     print(classify("no")["labels"][0]["label"])
-assert not {"torch", "transformers", "PIL", "soundfile"} & sys.modules.keys()
+assert not {"torch", "transformers", "PIL", "av"} & sys.modules.keys()
 """
     folder, path = made("sentiment")
     printed = subprocess.check_output([sys.executable, "-c", code, path], text=True)

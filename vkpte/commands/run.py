@@ -51,8 +51,8 @@ def run(
     text_pair: Annotated[
         list[str] | None, typer.Option(help="The second text of a pair. Repeatable.")
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture's file. Repeatable.")] = None,
-    audio: Annotated[list[Path] | None, typer.Option(help="A sound's file. Repeatable.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image file. Repeatable.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="An audio file. Repeatable.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Give only this many labels.")] = None,
     activation: Annotated[
         str | None, typer.Option(help="softmax, sigmoid or none, in place of the model's own.")
@@ -77,7 +77,7 @@ def run(
         Path | None, typer.Option(help="With --etdump, run unfused and write each result here.")
     ] = None,
 ) -> None:
-    """Run a .pte file on a text, a picture or a sound, or on arrays from .npy or .npz files."""
+    """Run a .pte file on a text, an image or audio, or on arrays from .npy or .npz files."""
     loading: dict[str, Any] = {
         "data": data or (),
         "device": device,

@@ -1,4 +1,4 @@
-"""What reading a picture and reading a sound have in common."""
+"""What reading an image and reading audio have in common."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnsupportedError(
-            f"pictures and sounds need {error.name or name}; install vkpte's [media] extra"
+            f"images and audio need {error.name or name}; install vkpte's [media] extra"
         ) from error
 
 

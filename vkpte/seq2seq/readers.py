@@ -1,4 +1,4 @@
-"""What an encoder reads: a text, a picture or speech, and what the file needs to prepare it."""
+"""What an encoder reads: a text, an image or speech, and what the file needs to prepare it."""
 
 import json
 from collections.abc import Collection
@@ -12,8 +12,8 @@ from vkpte.picture_prompts import OBJECT as PICTURE
 from vkpte.seq2seq import whisper
 from vkpte.seq2seq.methods import TEXT
 from vkpte.sources import media
+from vkpte.sources.image_steps import image_steps
 from vkpte.sources.made_up import image_shape
-from vkpte.sources.picture_steps import picture_steps
 from vkpte.speech.settings import OBJECT as SPEECH
 
 _TOKENS = 24
@@ -35,7 +35,7 @@ def reader_of(model: Any, tokenizer: Any, preprocessor: Any, context: int) -> So
         raise ExportError(f"it has no preprocessor to make its {kind}")
     if kind == "pixel_values":
         encoder = getattr(model.config, "encoder", model.config)
-        steps = picture_steps(preprocessor, image_shape(encoder)[0])
+        steps = image_steps(preprocessor, image_shape(encoder)[0])
         sample = torch.from_numpy(steps.apply(media.picture(0, 480, 640)))[None]
         return SourceReader(sample, {PICTURE: json.dumps(steps.to_json()).encode()})
     settings, sample = whisper.read_speech(model, preprocessor)

@@ -74,7 +74,7 @@ def load_source(
 
     Args:
         inputs: example arrays, by name or in the order of `forward`. If absent, the checkpoint's
-            preprocessor makes them from a text, picture or sound.
+            preprocessor makes them from a text, image or audio.
         batch, length: the sizes of those. `length` counts tokens, or audio samples.
         max_batch, max_length: make that size dynamic, up to this bound.
         task: find the model's task, for `vkpte.pipeline`. An embedding model gets an `embedder`.

@@ -29,7 +29,7 @@ class Preprocessors:
     def __init__(self, source: str, model: Any) -> None:
         self._source, self._config = source, model.config
         self._accepted = accepted_inputs(model)
-        # timm describes its pictures in config.json, and not in a file of their own.
+        # timm describes its images in config.json, and not in a file of their own.
         self._is_timm = bool(getattr(model.config, "pretrained_cfg", None))
         self.parts: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -49,8 +49,8 @@ class Preprocessors:
         """
         steps: dict[str, Callable[[Any], Mapping[str, Any]]] = {
             TEXT: lambda part: self._text(part, template, batch, padded),
-            IMAGES: lambda part: self._pictures(part, batch),
-            AUDIO: lambda part: _sounds(part, template, batch),
+            IMAGES: lambda part: self._images(part, batch),
+            AUDIO: lambda part: _audio(part, template, batch),
         }
         made: Tensors = {}
         for kind, part in list(self.parts.items()):
@@ -106,7 +106,7 @@ class Preprocessors:
             raise ValueError(f"it gives the token {largest}, and the model has {known} tokens")
         return made
 
-    def _pictures(self, processor: Any, batch: int) -> Mapping[str, Any]:
+    def _images(self, processor: Any, batch: int) -> Mapping[str, Any]:
         from PIL import Image
 
         channels, *usual = image_shape(self._config)
@@ -123,14 +123,14 @@ class Preprocessors:
         if size != list(process(1, 640, 480)["pixel_values"].shape[-2:]):
             made = process(batch, *usual, do_resize=False)
             self._note(
-                "its image processor's size depends on the picture, and the file takes "
+                "its image processor's size depends on the image, and the file takes "
                 f"{list(made['pixel_values'].shape[-2:])}; for another size, give example inputs"
             )
         elif size != usual and self._is_timm:
-            self._note(f"the file takes pictures of {size}, as timm makes them")
+            self._note(f"the file takes images of {size}, as timm makes them")
         elif size != usual and hasattr(self._config, "image_size"):
             self._note(
-                f"the file takes pictures of {size}, as its image processor makes them; for the "
+                f"the file takes images of {size}, as its image processor makes them; for the "
                 f"{usual} of config.json, give example inputs"
             )
         return dict(made)
@@ -150,7 +150,7 @@ def _tokenise(tokenizer: Any, row: int, length: int, padded: bool) -> dict[str, 
     return dict(tokenizer.pad(cut, padding="max_length", max_length=length, padding_side="right"))
 
 
-def _sounds(extractor: Any, template: Tensors, batch: int) -> Mapping[str, Any]:
+def _audio(extractor: Any, template: Tensors, batch: int) -> Mapping[str, Any]:
     count = template["input_values"].shape[1] if "input_values" in template else AUDIO_SAMPLES
-    sounds = [media.sound(row, count, extractor.sampling_rate) for row in range(batch)]
-    return dict(extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt"))
+    clips = [media.sound(row, count, extractor.sampling_rate) for row in range(batch)]
+    return dict(extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt"))

@@ -13,7 +13,7 @@ import numpy as np
 from runtime_shim.generation import Completion, EncoderInput, Generator
 from runtime_shim.generation.sampling import check_sampling
 from serialization import InputError
-from vkpte.media.sounds import read_sound
+from vkpte.media.audio import read_audio
 from vkpte.speech.fallback import Likelihood, compression_ratio, log_softmax
 from vkpte.speech.settings import OBJECT, SpeechSettings
 from vkpte.speech.spectrogram import log_mel
@@ -91,7 +91,7 @@ def transcribe(
         no_speech_threshold=no_speech_threshold,
     )
     opening = settings.opening(language, task)
-    samples = read_sound(sound, settings.rate)
+    samples = read_audio(sound, settings.rate)
     features = log_mel(samples, settings)
     has_timestamps = _wants_timestamps(settings, features, timestamps)
     job = _Job(generator, settings, features, has_timestamps, max_tokens, sampling)

@@ -1,4 +1,4 @@
-"""From a text, picture or sound to the answer, for a file that knows its task. Needs no torch."""
+"""From a text, image or audio to the answer, for a file that knows its task. Needs no torch."""
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from vkpte.tasks.pipeline import TaskPipeline

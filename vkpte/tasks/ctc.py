@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from serialization.errors import FormatError
-from vkpte.media.sounds import read_sound
+from vkpte.media.audio import HIGHEST_RATE, read_audio
 
-_HIGHEST_RATE = 768_000
 _LEAST_VARIANCE = 1e-7
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
@@ -19,7 +18,7 @@ _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 class SpeechSteps:
     rate: int
     normalises: bool
-    """Each sound gets a mean of 0 and a variance of 1."""
+    """Each recording gets a mean of 0 and a variance of 1."""
     blank: str
     """The token that stands for nothing, and separates a letter from its repetition."""
     delimiter: str
@@ -30,15 +29,15 @@ class SpeechSteps:
     joins_punctuation: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 < self.rate <= _HIGHEST_RATE:
-            raise FormatError(f"the sound's rate is invalid: {self.rate}")
+        if not 0 < self.rate <= HIGHEST_RATE:
+            raise FormatError(f"the audio's rate is invalid: {self.rate}")
 
     def samples(self, item: Any) -> np.ndarray:
-        """The model's input, from whatever `read_sound` takes."""
-        sound = read_sound(item, self.rate)
+        """The model's input, from whatever `read_audio` takes."""
+        audio = read_audio(item, self.rate)
         if self.normalises:
-            sound = (sound - sound.mean()) / np.sqrt(sound.var() + _LEAST_VARIANCE)
-        return sound
+            audio = (audio - audio.mean()) / np.sqrt(audio.var() + _LEAST_VARIANCE)
+        return audio
 
     def transcript(self, ids: Iterable[int], tokens: Sequence[str]) -> str:
         """The text, from the best token of each frame."""

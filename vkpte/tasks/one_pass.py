@@ -22,7 +22,7 @@ _Prepared = tuple[Row, Callable[[np.ndarray], Answer]]
 
 _MAIN_INPUTS = {"text": "input_ids", "image": "pixel_values", "audio": "input_values"}
 _WINDOW = 128
-"""How many items are prepared at a time, so that a long list of pictures fits in memory."""
+"""How many items are prepared at a time, so that a long list of images fits in memory."""
 
 
 class OnePass:

@@ -55,8 +55,8 @@ class TaskPipeline:
         gives `entities`.
 
         Args:
-            items: a text is a string, or a tuple of two. A picture is a path, a PIL image or an
-                array of bytes. A sound is a path, or an array at the model's rate.
+            items: a text is a string, or a tuple of two. An image is a path, a PIL image or an
+                array of bytes. Audio is a path, or an array at the model's rate.
             top_k: give only this many labels.
             activation: "softmax", "sigmoid" or "none", in place of the model's own.
             aggregation: "simple", "first", "max" or "average", to join tokens into entities.

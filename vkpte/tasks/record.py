@@ -10,7 +10,7 @@ from typing import Any
 
 from serialization.errors import FormatError, UnsupportedError
 from serialization.io.json_records import from_json
-from vkpte.media.pictures import PictureSteps
+from vkpte.media.images import ImageSteps
 from vkpte.tasks.ctc import SpeechSteps
 from vkpte.tasks.scores import ACTIVATIONS
 from vkpte.tasks.texts import TextSteps
@@ -53,7 +53,7 @@ class TaskRecord:
     pooling: list[str] = field(default_factory=list)
     """The steps by which the graph makes the embedding, for people to read."""
     text: TextSteps | None = None
-    image: PictureSteps | None = None
+    image: ImageSteps | None = None
     audio: SpeechSteps | None = None
 
     def to_bytes(self) -> bytes:

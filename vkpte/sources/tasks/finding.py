@@ -10,8 +10,8 @@ import torch
 from serialization.errors import ExportError, first_line
 from serialization.extras.generation import TOKENIZER
 from vkpte.pretrained import loading, local_file
+from vkpte.sources.image_steps import image_steps
 from vkpte.sources.made_up import SAMPLE_TOKENS, Tensors, image_shape
-from vkpte.sources.picture_steps import picture_steps
 from vkpte.sources.preprocessors import AUDIO, IMAGES, TEXT, Preprocessors
 from vkpte.sources.tasks import text_steps
 from vkpte.sources.tasks.pooling import SentenceHead, make_embedder
@@ -70,13 +70,13 @@ class FoundTask:
         if (steps := self.task.image) and (
             (size := list(sample["pixel_values"].shape[1:])) != [len(steps.scale), *steps.size]
         ):
-            return no_task(f"its image processor makes pictures of {steps.size}, and not {size}")
+            return no_task(f"its image processor makes images of {steps.size}, and not {size}")
         notes = list(self.notes)
         if self.task.text:
             notes += _length_notes(self.task.text, sample, max_length)
         if self.task.audio and not max_length:
             seconds = sample["input_values"].shape[-1] / self.task.audio.rate
-            notes.append(f"its file takes sounds of exactly {seconds:g} s; see --max-length")
+            notes.append(f"its file takes audio of exactly {seconds:g} s; see --max-length")
         return dataclasses.replace(self, notes=notes)
 
 
@@ -144,13 +144,13 @@ def _classifier(name: str, config: Any) -> TaskRecord:
 
 
 def _image(model: Any, preprocessors: Preprocessors) -> FoundTask:
-    steps = picture_steps(preprocessors.require(IMAGES), image_shape(model.config)[0])
+    steps = image_steps(preprocessors.require(IMAGES), image_shape(model.config)[0])
     task = dataclasses.replace(_classifier(IMAGE_LABELS, model.config), image=steps)
     return FoundTask(task, inputs={"pixel_values"}, max_batch=_BATCH)
 
 
 def _speech(source: str, model: Any, preprocessors: Preprocessors) -> FoundTask:
-    """Sounds are not batched, since padding changes the answer of most of these models."""
+    """Audio is not batched, since padding changes the answer of most of these models."""
     extractor = preprocessors.require(AUDIO)
     if not local_file(source, "vocab.json"):
         raise ExportError("it has no vocab.json, which names its tokens")

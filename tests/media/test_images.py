@@ -1,22 +1,24 @@
-"""Pictures as people have them, against transformers' own loading and image processors."""
+"""Images as people have them, against transformers' own loading and image processors."""
 
 import dataclasses
 import sys
 
 import numpy as np
+import pillow_heif
 import pytest
 import transformers
 from PIL import Image
 from transformers.image_utils import load_image
 
 from serialization import ExportError, FileError, FormatError, InputError, UnsupportedError
-from vkpte.media.pictures import PictureSteps
+from vkpte import read_image
+from vkpte.media.images import ImageSteps
 from vkpte.notes import InputNote
 from vkpte.sources import media
-from vkpte.sources.picture_steps import picture_steps
+from vkpte.sources.image_steps import image_steps
 
 PHOTO = Image.fromarray(media.picture(0, 75, 102))
-STEPS = PictureSteps([8, 8], [10], [1.0] * 3, [0.0] * 3)
+STEPS = ImageSteps([8, 8], [10], [1.0] * 3, [0.0] * 3)
 SQUARE = {"height": 24, "width": 24}
 PROCESSORS = {
     "ViT": {"size": {"height": 24, "width": 32}},
@@ -44,12 +46,12 @@ def assert_same(steps, real, path):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_steps_equal_the_processor(name, tmp_path):
     PHOTO.save(tmp_path / "p.png")
-    steps = PictureSteps.from_json(picture_steps(processor(name)).to_json())
+    steps = ImageSteps.from_json(image_steps(processor(name)).to_json())
     assert_same(steps, processor(name), tmp_path / "p.png")
 
 
 def test_every_kind_of_picture(tmp_path):
-    steps = picture_steps(real := processor("ConvNext"))
+    steps = image_steps(real := processor("ConvNext"))
     for mode in ("L", "1", "LA", "P"):
         PHOTO.convert(mode).save(tmp_path / f"{mode}.png")
     PHOTO.convert("P").save(tmp_path / "clear.gif", transparency=3)
@@ -63,6 +65,19 @@ def test_every_kind_of_picture(tmp_path):
     assert np.array_equal(steps.apply(np.asarray(PHOTO)), steps.apply(PHOTO))
 
 
+def test_a_phones_heic_comes_out_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(PHOTO).save(
+        tmp_path / "p.heic", exif=exif.tobytes(), quality=-1, chroma=444
+    )
+    expected = np.asarray(PHOTO.transpose(Image.Transpose.ROTATE_270))
+    np.testing.assert_allclose(np.asarray(read_image(tmp_path / "p.heic")), expected, atol=3)
+    (tmp_path / "cut.heic").write_bytes((tmp_path / "p.heic").read_bytes()[:2000])
+    with pytest.raises(FormatError, match=r"cut\.heic"):
+        read_image(tmp_path / "cut.heic")
+
+
 def test_16_bit_greys_are_scaled(tmp_path):
     grey = np.asarray(PHOTO.convert("L"))
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
@@ -71,22 +86,22 @@ def test_16_bit_greys_are_scaled(tmp_path):
 
 
 def test_a_processor_that_does_more_is_refused():
-    with pytest.raises(ExportError, match="depends on the picture"):
-        picture_steps(processor("CLIP", do_center_crop=False))
+    with pytest.raises(ExportError, match="depends on the image"):
+        image_steps(processor("CLIP", do_center_crop=False))
     padded = processor("ViT", do_pad=True, pad_size={"height": 40, "width": 40})
     with pytest.raises(ExportError, match="does more than resize"):
-        picture_steps(padded)
+        image_steps(padded)
 
 
 def test_bad_pictures_are_named(tmp_path):
     PHOTO.save(tmp_path / "whole.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:3000])
     (tmp_path / "empty.png").touch()
-    (tmp_path / "text.png").write_text("no picture")
+    (tmp_path / "text.png").write_text("no image")
     for item, kind, message in [
         (tmp_path / "cut.png", FormatError, "cut.png is damaged or cut short"),
         (tmp_path / "empty.png", FormatError, "empty.png: the file is empty"),
-        (tmp_path / "text.png", FormatError, "text.png: not a picture"),
+        (tmp_path / "text.png", FormatError, "text.png: not an image"),
         (tmp_path / "absent.png", FileError, "absent.png: cannot open"),
         (tmp_path, FileError, "Is a directory"),
         (np.zeros((4, 4, 3), np.float32), InputError, "give uint8"),
@@ -105,7 +120,7 @@ def test_bad_pictures_are_named(tmp_path):
 )
 def test_damaged_steps_are_refused(change):
     with pytest.raises(FormatError, match=next(iter(change))):
-        PictureSteps.from_json(STEPS.to_json() | change)
+        ImageSteps.from_json(STEPS.to_json() | change)
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

@@ -1,4 +1,4 @@
-"""Describes an image processor as `PictureSteps`, and shows that the two agree."""
+"""Describes an image processor as `ImageSteps`, and shows that the two agree."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from serialization.errors import ExportError, FormatError, first_line
-from vkpte.media.pictures import RESAMPLINGS, PictureSteps
+from vkpte.media.images import RESAMPLINGS, ImageSteps
 from vulkan_backend.compat.quiet import quiet
 
 # Wide, tall and small, with margins that halve in every way.
@@ -19,27 +19,27 @@ _LEVELS = 2.5
 _USUAL_CROP = 224 / 256
 
 
-def picture_steps(image_processor: Any, channels: int = 3) -> PictureSteps:
+def image_steps(image_processor: Any, channels: int = 3) -> ImageSteps:
     """Raises ExportError if the processor does something that the steps cannot describe.
 
     Its settings only suggest how it resizes. Its results decide, and give the rest.
 
     Args:
-        channels: 1 for a model that takes grey pictures.
+        channels: 1 for a model that takes grey images.
     """
     kind = type(image_processor).__name__
     # Noise shows a shift of one pixel, or another filter, as a large error.
     random = np.random.default_rng(0)
-    pictures = [random.integers(256, size=(*shape, 3), dtype=np.uint8) for shape in _SHAPES]
-    expected = [_process(image_processor, picture, channels) for picture in pictures]
+    images = [random.integers(256, size=(*shape, 3), dtype=np.uint8) for shape in _SHAPES]
+    expected = [_process(image_processor, image, channels) for image in images]
     if len(shapes := {each.shape for each in expected}) > 1:
-        raise ExportError(f"the size that its {kind} gives depends on the picture")
+        raise ExportError(f"the size that its {kind} gives depends on the image")
     if len(shape := shapes.pop()) != 3 or shape[0] not in (1, 3):
-        raise ExportError(f"its {kind} gives {list(shape)}, which is no RGB or grey picture")
+        raise ExportError(f"its {kind} gives {list(shape)}, which is no RGB or grey image")
 
-    def error(steps: PictureSteps) -> float:
+    def error(steps: ImageSteps) -> float:
         level = np.abs(steps.scale).reshape(-1, 1, 1)
-        pairs = zip(pictures, expected, strict=True)
+        pairs = zip(images, expected, strict=True)
         return max(float(np.max(np.abs(steps.apply(a) - b) / level)) for a, b in pairs)
 
     try:
@@ -56,8 +56,8 @@ def picture_steps(image_processor: Any, channels: int = 3) -> PictureSteps:
     return best
 
 
-def _process(processor: Any, picture: np.ndarray, channels: int) -> np.ndarray:
-    image = Image.fromarray(picture).convert("L" if channels == 1 else "RGB")
+def _process(processor: Any, pixels: np.ndarray, channels: int) -> np.ndarray:
+    image = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
     try:
         with quiet():
             made = processor(images=image, return_tensors="pt")["pixel_values"]
@@ -70,8 +70,8 @@ def _process(processor: Any, picture: np.ndarray, channels: int) -> np.ndarray:
     return np.asarray(made[0], np.float64)
 
 
-def _colour_steps(processor: Any, shape: tuple[int, ...], channels: int) -> PictureSteps:
-    """Pictures of one colour show what becomes of each channel's values."""
+def _colour_steps(processor: Any, shape: tuple[int, ...], channels: int) -> ImageSteps:
+    """Images of one colour show what becomes of each channel's values."""
 
     def middle(*colour: int) -> np.ndarray:
         made = _process(processor, np.full((*_SHAPES[0], 3), colour, np.uint8), channels)
@@ -82,10 +82,10 @@ def _colour_steps(processor: Any, shape: tuple[int, ...], channels: int) -> Pict
         raise FormatError("it gives black and white the same value")
     colours = "L" if shape[0] == 1 else "BGR" if red[0] == black[0] else "RGB"
     scale = (white - black) / 255
-    return PictureSteps(list(shape[1:]), [], scale.tolist(), black.tolist(), colours=colours)
+    return ImageSteps(list(shape[1:]), [], scale.tolist(), black.tolist(), colours=colours)
 
 
-def _candidates(processor: Any, base: PictureSteps) -> Iterator[PictureSteps]:
+def _candidates(processor: Any, base: ImageSteps) -> Iterator[ImageSteps]:
     """Many processors resize to more than their `size`, so that the crop is a share of it."""
     settings = getattr(processor, "data_config", None) or vars(processor)  # timm has the first.
     size = dict(settings.get("size") or {})

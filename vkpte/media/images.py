@@ -1,4 +1,4 @@
-"""Reads a picture, and prepares it as a model's image processor would."""
+"""Reads an image, and prepares it as a model's image processor would."""
 
 import dataclasses
 import math
@@ -24,11 +24,11 @@ _MOST_PIXELS = 2**28
 
 
 @dataclass(frozen=True)
-class PictureSteps:
+class ImageSteps:
     """Resize, crop the middle, then turn each channel's bytes into `byte * scale + offset`."""
 
     size: list[int]
-    """The result's height and width. A picture that is smaller after resizing gets black edges."""
+    """The result's height and width. An image that is smaller after resizing gets black edges."""
     resize: list[int]
     """A height and a width, or one length for the shorter side, or nothing."""
     scale: list[float]
@@ -51,23 +51,23 @@ class PictureSteps:
             "offset": len(self.offset) == channels and all(map(math.isfinite, self.offset)),
         }
         for name in (name for name in valid if not valid[name]):
-            raise FormatError(f"the picture's {name} is invalid: {getattr(self, name)!r:.80}")
+            raise FormatError(f"the image's {name} is invalid: {getattr(self, name)!r:.80}")
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, content: Any) -> "PictureSteps":
+    def from_json(cls, content: Any) -> "ImageSteps":
         """Raises FormatError, to which the caller adds the file's name."""
         try:
-            steps: PictureSteps = from_json(cls, content, "the picture's description")
+            steps: ImageSteps = from_json(cls, content, "the image's description")
         except (ValueError, TypeError) as error:
-            raise FormatError(f"the picture's steps are damaged: {error}") from None
+            raise FormatError(f"the image's steps are damaged: {error}") from None
         return steps
 
     def apply(self, item: Any) -> np.ndarray:
-        """float32 [channels, height, width], from whatever `read_picture` takes."""
-        image = read_picture(item)
+        """float32 [channels, height, width], from whatever `read_image` takes."""
+        image = read_image(item)
         if self.colours == "L":
             image = image.convert("L")
         if self.resize:
@@ -87,7 +87,7 @@ class PictureSteps:
         long = int(short * max(width, height) / min(width, height))
         if short * long > _MOST_PIXELS:
             raise InputError(
-                f"a picture of {width} by {height} pixels is too narrow to have its shorter side "
+                f"an image of {width} by {height} pixels is too narrow to have its shorter side "
                 f"resized to {short}; crop it"
             )
         return (short, long) if width <= height else (long, short)
@@ -98,7 +98,7 @@ class PictureSteps:
         return round(spare / 2) if spare >= 0 else -(-spare // 2)
 
 
-def read_picture(item: Any) -> Any:
+def read_image(item: Any) -> Any:
     """An upright RGB image. As in transformers' pipelines, transparency is left out.
 
     Args:
@@ -108,18 +108,19 @@ def read_picture(item: Any) -> Any:
         return _decode(item)
     if not isinstance(item, library("PIL.Image").Image):
         item = _from_array(item)
-    return _upright_rgb(item, "the picture")
+    return _upright_rgb(item, "the image")
 
 
 def _decode(path: StrPath) -> Any:
     pillow, name = library("PIL.Image"), os.fspath(path)
+    library("pillow_heif").register_heif_opener()
     with opened(path) as file:
         try:
             image = pillow.open(file)
         except pillow.UnidentifiedImageError:
-            raise FormatError(f"{name}: not a picture in a format that Pillow reads") from None
+            raise FormatError(f"{name}: not an image in a format that Pillow reads") from None
         except (OSError, ValueError, pillow.DecompressionBombError) as error:
-            raise FormatError(f"{name}: cannot read the picture: {first_line(error)}") from None
+            raise FormatError(f"{name}: cannot read the image: {first_line(error)}") from None
         return _upright_rgb(image, name)
 
 
@@ -129,9 +130,9 @@ def _upright_rgb(image: Any, name: str) -> Any:
         raise InputError(f"{name} has no pixels")
     try:
         image = turn(image)  # This is where the pixels are decoded.
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise FormatError(f"{name} is damaged or cut short: {first_line(error)}") from None
-    # Pillow clips deeper greys at 255, which makes most such pictures white.
+    # Pillow clips deeper greys at 255, which makes most such images white.
     if image.mode.startswith("I;16"):
         message = f"{name} has 16-bit greys, which are scaled to 8 bits; transformers clips them"
         warnings.warn(message, InputNote, stacklevel=2)
@@ -146,14 +147,14 @@ def _upright_rgb(image: Any, name: str) -> Any:
 def _from_array(item: Any) -> Any:
     if not hasattr(item, "__array__"):
         raise InputError(
-            f"a picture is a path, a PIL image or an array, and this is a {type(item).__name__}"
+            f"an image is a path, a PIL image or an array, and this is a {type(item).__name__}"
         )
     array = np.asarray(item)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
         raise InputError(
-            f"the picture is {array.dtype.name}{list(array.shape)}; give uint8 [height, width], "
+            f"the image is {array.dtype.name}{list(array.shape)}; give uint8 [height, width], "
             "or [height, width, channels] with 1, 3 or 4 channels"
         )
     return library("PIL.Image").fromarray(array)
