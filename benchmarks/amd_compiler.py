@@ -17,16 +17,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from runtime_shim.compiler.compilation import Given, trace
+from runtime_shim.compiler.launch import ShaderLaunch
+from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.debugging.footprint import TYPICAL, graph_maker
-from runtime_shim.device.features import FeatureChain, offered
-from runtime_shim.device.instance import instance
-from runtime_shim.device.limits import Limits, forced
-from runtime_shim.device.native import vk
-from runtime_shim.device.pipelines import Kernel, Pipelines
-from runtime_shim.lowering.tracing import Given, trace
-from runtime_shim.planning.launch import ShaderLaunch
-from runtime_shim.planning.planner import Planner, Worklist
+from runtime_shim.player.device.features import FeatureChain, offered
+from runtime_shim.player.device.instance import instance
+from runtime_shim.player.device.limits import Limits, forced
+from runtime_shim.player.device.native import vk
+from runtime_shim.player.device.pipelines import Kernel, Pipelines
 from serialization.model import Model, find_method
 from serialization.vk.graph import VkTensor
 

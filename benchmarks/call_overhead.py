@@ -11,7 +11,7 @@ import torch
 
 import runtime_shim
 import vulkan_backend
-from runtime_shim.device.native import vk
+from runtime_shim.player.device.native import vk
 
 
 def main() -> None:

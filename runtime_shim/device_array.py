@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from runtime_shim.device import Device
+    from runtime_shim.player.device import Device
 
 
 class DeviceArray:

@@ -11,7 +11,7 @@ from runtime_shim.inputs import Binder, as_array
 from serialization.model import Model, find_method
 
 if TYPE_CHECKING:
-    from runtime_shim.execution.engine import Engine
+    from runtime_shim.engine import Engine
 
 
 @dataclass

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
-from runtime_shim.execution.memory_limit import MemoryLimit
-from runtime_shim.execution.watchdog import submit_bound_ms
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.foreign import ForeignDelegates
 from runtime_shim.host.interpreter import Interpreter, check_operators
 from runtime_shim.host.named_tensors import read_named_tensors
 from runtime_shim.inputs import UNREADABLE, Binder, Signature, ValueSpec, as_array, signature_of
 from runtime_shim.internals import Internals
+from runtime_shim.player.memory_limit import MemoryLimit
+from runtime_shim.player.watchdog import submit_bound_ms
 from serialization import FormatError, InputError, pte
 from serialization.debug_info import layer_of
 from serialization.errors import first_line
 from serialization.model import Model, Source, find_method
 
 if TYPE_CHECKING:
-    from runtime_shim.device import DeviceInfo
-    from runtime_shim.execution.delegate import Delegate
-    from runtime_shim.execution.engine import Engine, EngineStats
+    from runtime_shim.delegate import Delegate
+    from runtime_shim.engine import Engine, EngineStats
+    from runtime_shim.player.device import DeviceInfo
 
 Progress = Callable[[int, int], None]
 _SOURCE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
@@ -107,7 +107,7 @@ class Program:
             check_operators(list(model.program.methods.values()), model.origin)
             if model.graphs:
                 # Imported here so that a program without delegates needs no Vulkan loader.
-                from runtime_shim.execution import engine
+                from runtime_shim import engine
 
                 self._internals.engine = engine.Engine(
                     model.data,
@@ -151,7 +151,7 @@ class Program:
     @property
     def stats(self) -> "EngineStats":
         """A snapshot of memory use and of the work done so far."""
-        from runtime_shim.execution.engine import EngineStats
+        from runtime_shim.engine import EngineStats
 
         with self.internals(keeps_state=True):
             return self._engine.stats() if self._engine else EngineStats()

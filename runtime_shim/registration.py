@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from runtime_shim.shaders.work import ShaderWork
+from runtime_shim.compiler.shaders.work import ShaderWork
 from serialization import InputError
 from serialization.vk.operator_names import user_operator
 
@@ -21,8 +21,8 @@ def register_shader(
         shape: takes all the schema's arguments by position, with shapes in place of tensors. It is
             called once for each new set of shapes.
     """
-    from runtime_shim.operators.users import add_operator
-    from runtime_shim.shaders.user_shaders import add_shader
+    from runtime_shim.compiler.operators.users import add_operator
+    from runtime_shim.compiler.shaders.user_shaders import add_shader
 
     if not callable(shape):
         raise InputError(f"the shape function for {name!r} is a {type(shape).__name__}")

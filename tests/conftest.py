@@ -12,7 +12,7 @@ import torch
 os.environ.setdefault("VKPTE_VALIDATE", "1")
 os.environ.setdefault("VKPTE_FORCE", "")  # Adding it later could crash a thread that reads them.
 
-from runtime_shim.device.instance import validation_messages
+from runtime_shim.player.device.instance import validation_messages
 from tests.liberties.driver import taking_liberties
 from vkpte.cli import run_app
 

@@ -5,7 +5,7 @@ import torch
 
 import runtime_shim
 import vulkan_backend
-from runtime_shim.kernels.variants import VARIANTS
+from runtime_shim.compiler.kernels.variants import VARIANTS
 from serialization.model import Model
 from tests.comparing import assert_matches
 

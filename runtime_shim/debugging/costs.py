@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime_shim.planning.launch import ShaderLaunch
-from runtime_shim.tensor import Formula, Tensor
+from runtime_shim.compiler.launch import ShaderLaunch
+from runtime_shim.compiler.tensor import Formula, Tensor
 
 _TABLES = ("window", "keys", "values")
 

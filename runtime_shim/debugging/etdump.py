@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from runtime_shim.compiler.compilation import Shapes
+from runtime_shim.compiler.graph import Graph
 from runtime_shim.debugging.calls import CallTable, call_table, delegate_graphs
 from runtime_shim.debugging.harness import Harness, harness
 from runtime_shim.debugging.probe import SteppedPlan
 from runtime_shim.debugging.timed_plan import Sample, TimedPlan, replay_timed, timed_segments
-from runtime_shim.execution.plan import Plan
-from runtime_shim.execution.resources import Resources
 from runtime_shim.host.cpu_values import Frame
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Shapes
+from runtime_shim.player.playback import Plan
+from runtime_shim.player.resources import Resources
 from runtime_shim.program import Program
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType, kind_of

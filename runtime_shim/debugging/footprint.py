@@ -7,17 +7,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from runtime_shim.compiler.compilation import Given, Trace, trace
+from runtime_shim.compiler.graph import Graph
+from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.tensor import Scratch
 from runtime_shim.debugging.calls import delegate_graphs
-from runtime_shim.device.limits import Limits
-from runtime_shim.execution.segment import piece_of
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Given, Trace, trace
-from runtime_shim.planning.arena import lay_out
-from runtime_shim.planning.planner import Planner, Worklist
-from runtime_shim.tensor import Scratch
-from runtime_shim.weights.blob import Blob
-from runtime_shim.weights.state import State
-from runtime_shim.weights.weight import Weight
+from runtime_shim.player.blob import Blob
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.layout import lay_out
+from runtime_shim.player.segment import piece_of
+from runtime_shim.player.state import State
+from runtime_shim.player.weight import Weight
 from serialization import VkpteError, pte
 from serialization.model import Model, find_method
 from serialization.rounding import round_up

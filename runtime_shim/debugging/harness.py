@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime_shim.execution.delegate import PlanMaker
+from runtime_shim.delegate import PlanMaker
 from runtime_shim.host.cpu_values import Frame
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.program import Program

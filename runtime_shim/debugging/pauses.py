@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from runtime_shim.lowering.fusion.launch_list import FusedCopy
-from runtime_shim.lowering.fusion.views import carried, same_elements
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Trace
-from runtime_shim.tensor import Scratch, Storage, Tensor
+from runtime_shim.compiler.compilation import Trace
+from runtime_shim.compiler.fusion.launch_list import FusedCopy
+from runtime_shim.compiler.fusion.views import carried, same_elements
+from runtime_shim.compiler.graph import Graph
+from runtime_shim.compiler.tensor import Scratch, Storage, Tensor
 
 
 @dataclass(frozen=True)

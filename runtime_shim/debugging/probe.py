@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from runtime_shim.compiler.compilation import Shapes, trace
+from runtime_shim.compiler.graph import Graph
+from runtime_shim.compiler.tensor import Encoding, Scratch, Tensor
 from runtime_shim.debugging.harness import harness
 from runtime_shim.debugging.pauses import pauses_of
-from runtime_shim.execution.plan import Plan
-from runtime_shim.execution.resources import Resources
-from runtime_shim.execution.segment import cut
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Shapes, trace
+from runtime_shim.player.packing import narrowed
+from runtime_shim.player.playback import Plan
+from runtime_shim.player.resources import Resources
+from runtime_shim.player.segment import cut
+from runtime_shim.player.state import State
 from runtime_shim.program import Program
-from runtime_shim.tensor import Encoding, Scratch, Tensor
-from runtime_shim.weights.packing import narrowed
-from runtime_shim.weights.state import State
 
 _NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint8}
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from runtime_shim.compiler.compilation import Shapes
+from runtime_shim.compiler.graph import Graph
 from runtime_shim.debugging.calls import CPU, CallTable, call_table
 from runtime_shim.debugging.costs import Cost
 from runtime_shim.debugging.harness import Harness, bind, harness
 from runtime_shim.debugging.timed_plan import Sample, TimedPlan
-from runtime_shim.execution.resources import Resources
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Shapes
+from runtime_shim.player.resources import Resources
 from runtime_shim.program import Program
 from serialization import InputError, pte
 from serialization.vk.delegate_blob import BACKEND_ID

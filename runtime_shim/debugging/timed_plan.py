@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime_shim.compiler.compilation import Shapes, trace
+from runtime_shim.compiler.encoder import Dispatch
+from runtime_shim.compiler.graph import Graph, Step
+from runtime_shim.compiler.launch import Share
+from runtime_shim.compiler.tensor import Storage
 from runtime_shim.debugging.costs import Cost, cost_of
-from runtime_shim.device.memory import Allocation
-from runtime_shim.device.timing import TimedRecording
-from runtime_shim.execution.demands import Demands
-from runtime_shim.execution.plan import Plan, Value
-from runtime_shim.execution.resources import Resources
-from runtime_shim.execution.segment import Segment, cut
-from runtime_shim.lowering.graph import Graph, Step
-from runtime_shim.lowering.tracing import Shapes, trace
-from runtime_shim.planning.encoder import Dispatch
-from runtime_shim.planning.launch import Share
-from runtime_shim.tensor import Storage
+from runtime_shim.player.demands import Demands
+from runtime_shim.player.device.memory import Allocation
+from runtime_shim.player.device.timing import TimedRecording
+from runtime_shim.player.playback import Plan, Value
+from runtime_shim.player.resources import Resources
+from runtime_shim.player.segment import Segment, cut
 
 
 class Sample(NamedTuple):

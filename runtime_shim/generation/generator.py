@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from runtime_shim.execution.memory_limit import MemoryLimit
 from runtime_shim.generation.adapters import read_adapter, room_in
 from runtime_shim.generation.decoder import Decoder
 from runtime_shim.generation.messages import Messages
 from runtime_shim.generation.reply import Completion, Reply, Request
 from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
 from runtime_shim.generation.text import Codec
+from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.program import load
 from serialization import InputError
 from serialization.extras.generation import ENCODER, Settings

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runtime_shim.device_array import DeviceArray
-from runtime_shim.execution.journal import Journal
 from runtime_shim.host import cpu_numpy
 from runtime_shim.host.cpu_integers import integer_kernel
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from runtime_shim.host.foreign import ForeignCall
 from runtime_shim.host.functions import check_result, function_for, read_only
+from runtime_shim.player.journal import Journal
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
 from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 from serialization.pte.host_operators import LOOP_END, LOOP_START, TORCH_NAMESPACES
 
 if TYPE_CHECKING:
-    from runtime_shim.execution.delegate import Delegate, PlanMaker
-    from runtime_shim.execution.engine import Engine
+    from runtime_shim.delegate import Delegate, PlanMaker
+    from runtime_shim.engine import Engine
 
 _INTERPRETED = cpu_numpy.APPEND_ROW, LOOP_START, LOOP_END
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_shim.device.tuning_cache import add_choices
-from runtime_shim.execution.plan import Plan
-from runtime_shim.execution.resources import Resources
-from runtime_shim.kernels.elementwise import copy_of
-from runtime_shim.kernels.gemm import Product
-from runtime_shim.kernels.variants import BASELINE, Problem, Variant
-from runtime_shim.lowering.encoding import dispatches_of
-from runtime_shim.lowering.tracing import Trace
+from runtime_shim.compiler.compilation import Trace
+from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.kernels.elementwise import copy_of
+from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.variants import BASELINE, Problem, Variant
+from runtime_shim.compiler.tensor import F16, F32, Formula, Scratch, Tensor
+from runtime_shim.player.device.tuning_cache import add_choices
+from runtime_shim.player.playback import Plan
+from runtime_shim.player.resources import Resources
 from runtime_shim.program import Program
-from runtime_shim.tensor import F16, F32, Formula, Scratch, Tensor
 
 _RUNS = 3
 _WORK_PER_RUN = 1 << 26  # Small products are repeated up to this, so that submitting is no part.

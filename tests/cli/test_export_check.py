@@ -12,9 +12,9 @@ import transformers
 
 import runtime_shim
 import vulkan_backend
-from runtime_shim.device import adapters
-from runtime_shim.kernels.elementwise import compute_into
-from runtime_shim.operators import OPERATORS, canonical_name
+from runtime_shim.compiler.kernels.elementwise import compute_into
+from runtime_shim.compiler.operators import OPERATORS, canonical_name
+from runtime_shim.player.device import adapters
 from serialization import DeviceError
 from tests.harness import Function
 from tests.models.architectures import DECODER

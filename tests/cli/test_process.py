@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from runtime_shim.device import open_device
-from runtime_shim.device.memory import Block
-from runtime_shim.device.native import vk
+from runtime_shim.player.device import open_device
+from runtime_shim.player.device.memory import Block
+from runtime_shim.player.device.native import vk
 from serialization import DeviceMemoryError
 
 pytestmark = pytest.mark.usefixtures("folder")

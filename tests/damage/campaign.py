@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 import runtime_shim
-from runtime_shim.device.instance import validation_messages
+from runtime_shim.player.device.instance import validation_messages
 from serialization import VkpteError
 from tests.compatibility.samples import RELEASES, Call, load_calls, save_calls
 from tests.damage.mutations import Victim

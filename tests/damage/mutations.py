@@ -9,7 +9,7 @@ import struct
 from functools import cached_property
 from unittest import mock
 
-from runtime_shim.operators import OPERATORS
+from runtime_shim.compiler.operators import OPERATORS
 from serialization.extras.metadata import METADATA_KEY, Metadata
 from serialization.io.flatbuffer import Reader
 from serialization.model import Model

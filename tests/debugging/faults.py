@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
+from runtime_shim.compiler.kernels.elementwise import compute_into
+from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.operators import OPERATORS, canonical_name
 from runtime_shim.debugging.calls import call_table
-from runtime_shim.kernels.elementwise import compute_into
-from runtime_shim.kernels.gemm import Product
-from runtime_shim.operators import OPERATORS, canonical_name
 from serialization.model import Model
 from vkpte.debugging import compare
 from vulkan_backend import export

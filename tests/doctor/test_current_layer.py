@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-import runtime_shim.shaders
-from runtime_shim.kernels.variants import VARIANTS
+import runtime_shim.compiler.shaders
+from runtime_shim.compiler.kernels.variants import VARIANTS
 
 LAYER = os.environ.get("VKPTE_CURRENT_LAYER", "")
 
@@ -34,5 +34,8 @@ def test_a_current_layer_is_silent_on_every_variant_and_shader():
     assert {name for check in report["checks"] for name in check["variants"]} == offered
     lacking = {VARIANTS[name].shader for name in VARIANTS.keys() - offered}
     shaders = {name for check in report["checks"] for name in check["shaders"]}
-    shipped = {path.stem for path in Path(runtime_shim.shaders.__file__).parent.glob("spirv/*.spv")}
+    shipped = {
+        path.stem
+        for path in Path(runtime_shim.compiler.shaders.__file__).parent.glob("spirv/*.spv")
+    }
     assert shaders == shipped - lacking - {"multiply_add"}  # That one only measures.

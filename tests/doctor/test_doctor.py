@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import vulkan_backend
-from runtime_shim.device import device as devices
-from runtime_shim.device import open_device, pipelines
-from runtime_shim.device.avoidance import Avoidance, avoidance_path, write_avoidance
-from runtime_shim.device.features import SUBGROUPS
-from runtime_shim.shaders import manifest
+from runtime_shim.compiler.shaders import manifest
+from runtime_shim.player.device import device as devices
+from runtime_shim.player.device import open_device, pipelines
+from runtime_shim.player.device.avoidance import Avoidance, avoidance_path, write_avoidance
+from runtime_shim.player.device.features import SUBGROUPS
 from serialization import DeviceLostError, FileError
 from tests.comparing import assert_matches
 from tests.harness import Function, engine_of, load

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime_shim.device import list_devices, open_device
-from runtime_shim.device.adapters import MemoryType
-from runtime_shim.device.free_list import FreeList
-from runtime_shim.device.instance import validation_messages
-from runtime_shim.device.memory import Memory, Pool
-from runtime_shim.device.native import vk
-from runtime_shim.device.pipelines import Pipelines
-from runtime_shim.device.recording import Recording
-from runtime_shim.shaders import build
+from runtime_shim.compiler.shaders import build
+from runtime_shim.player.device import list_devices, open_device
+from runtime_shim.player.device.adapters import MemoryType
+from runtime_shim.player.device.free_list import FreeList
+from runtime_shim.player.device.instance import validation_messages
+from runtime_shim.player.device.memory import Memory, Pool
+from runtime_shim.player.device.native import vk
+from runtime_shim.player.device.pipelines import Pipelines
+from runtime_shim.player.device.recording import Recording
 from serialization import DeviceError, InputError
 
 

@@ -6,7 +6,7 @@ import torch
 
 import vulkan_backend
 from runtime_shim import DeviceArray
-from runtime_shim.device.transfer import Transfer
+from runtime_shim.player.device.transfer import Transfer
 from serialization import InputError
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, load

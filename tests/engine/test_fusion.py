@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.tensor import F32
 from runtime_shim.debugging import profile
-from runtime_shim.device import open_device
-from runtime_shim.lowering.encoding import dispatches_of
-from runtime_shim.planning.planner import Planner, Worklist
-from runtime_shim.tensor import F32
+from runtime_shim.player.device import open_device
 from serialization import InputError
 from tests.comparing import assert_within
 from tests.export.checks import Model, weight

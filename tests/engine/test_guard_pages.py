@@ -12,7 +12,7 @@ import vulkan_backend
 # Each large block ends at a page that cannot be read. A software driver's shaders then crash on it.
 GUARDED = """
 import ctypes, mmap, sys, numpy, runtime_shim
-from runtime_shim.device.memory import Block
+from runtime_shim.player.device.memory import Block
 
 create = Block._create
 

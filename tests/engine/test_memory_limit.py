@@ -9,8 +9,8 @@ from torch import nn
 from torch.export import Dim
 
 from runtime_shim import StreamingNote
-from runtime_shim.device import Device, open_device
-from runtime_shim.execution import resources
+from runtime_shim.player import resources
+from runtime_shim.player.device import Device, open_device
 from serialization import InputError
 from tests import harness
 from tests.language import tiny

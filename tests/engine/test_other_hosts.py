@@ -11,12 +11,12 @@ import numpy as np
 import psutil
 import pytest
 
-from runtime_shim.device import adapters, list_devices, open_device, systems
-from runtime_shim.device.adapters import MemoryType
-from runtime_shim.device.instance import Instance
-from runtime_shim.device.memory import Memory, Pool
-from runtime_shim.device.native import check_result, checked, vk
 from runtime_shim.device_array import DeviceArray
+from runtime_shim.player.device import adapters, list_devices, open_device, systems
+from runtime_shim.player.device.adapters import MemoryType
+from runtime_shim.player.device.instance import Instance
+from runtime_shim.player.device.memory import Memory, Pool
+from runtime_shim.player.device.native import check_result, checked, vk
 from serialization import DeviceError, DeviceMemoryError
 
 MIB = 1 << 20
@@ -156,7 +156,7 @@ def test_each_system_has_its_hint_and_its_places(monkeypatch, system, hint, path
         patch.setattr(sys, "platform", system.replace("termux", "linux"))
         if system == "termux":
             patch.setattr(sys, "getandroidapilevel", lambda: 24, raising=False)
-        patch.setattr("runtime_shim.device.instance.vk", None)
+        patch.setattr("runtime_shim.player.device.instance.vk", None)
         with pytest.raises(DeviceError, match=f"no Vulkan loader.*{hint}"):
             Instance()
         assert any(place.as_posix().endswith(path) for place in systems.loader_paths())
@@ -170,7 +170,7 @@ class FFI(_cffi_backend.FFI):
         return super().dlopen(name if "/" in name else "no library has this name")
 
 _cffi_backend.FFI, sys.platform = FFI, "darwin"
-from runtime_shim.device import open_device
+from runtime_shim.player.device import open_device
 print(open_device().info.name)
 """
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from runtime_shim.device import open_device, pipelines
-from runtime_shim.device.features import size_to_require
-from runtime_shim.device.native import vk
-from runtime_shim.kernels.variants import VARIANTS, Problem
+from runtime_shim.compiler.kernels.variants import VARIANTS, Problem
+from runtime_shim.player.device import open_device, pipelines
+from runtime_shim.player.device.features import size_to_require
+from runtime_shim.player.device.native import vk
 from serialization import DeviceError
 from tests.harness import Function, check, load
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import vulkan_backend
-from runtime_shim.execution.delegate import MAX_PLANS
+from runtime_shim.delegate import MAX_PLANS
 from serialization import InputError
 from tests.comparing import assert_matches
 from tests.harness import Function, engine_of, load

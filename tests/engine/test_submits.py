@@ -12,9 +12,9 @@ from torch.nn.functional import embedding
 
 import vulkan_backend
 from runtime_shim.debugging import profile
-from runtime_shim.device.queue import Queue
 from runtime_shim.generation import Generator
-from runtime_shim.weights import residency
+from runtime_shim.player import residency
+from runtime_shim.player.device.queue import Queue
 from serialization import InputError
 from tests.comparing import assert_matches
 from tests.engine.test_rollback import interrupt

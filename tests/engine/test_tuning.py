@@ -7,8 +7,8 @@ from torch import nn
 
 import vulkan_backend
 from runtime_shim import tuning
-from runtime_shim.device.tuning_cache import add_choices, choices_path
-from runtime_shim.kernels import variants
+from runtime_shim.compiler.kernels import variants
+from runtime_shim.player.device.tuning_cache import add_choices, choices_path
 from tests.comparing import assert_matches
 from tests.harness import engine_of, load
 

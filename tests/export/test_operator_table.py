@@ -6,7 +6,7 @@ import torch
 import torchao.quantization  # noqa: F401 - registers its operators.
 from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 
-from runtime_shim.operators import OPERATORS as IMPLEMENTED
+from runtime_shim.compiler.operators import OPERATORS as IMPLEMENTED
 from serialization.operator_table import ENTRIES, OPERATORS
 from serialization.stock.operators import GPU_OPERATORS
 from serialization.vk.operator_names import canonical_name

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import runtime_shim
 from runtime_shim import ShaderWork, register_function, register_shader
+from runtime_shim.compiler.operators import OPERATORS
+from runtime_shim.compiler.shaders.user_shaders import compile_shader
 from runtime_shim.host import functions
-from runtime_shim.operators import OPERATORS
-from runtime_shim.shaders.user_shaders import compile_shader
 from serialization import ExportError, FormatError, InputError, UnsupportedError
 from tests import harness
 from tests.comparing import assert_matches

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from runtime_shim.generation.decoder import Decoder
-from runtime_shim.weights.state import State
+from runtime_shim.player.state import State
 from serialization import InputError
 from tests import harness
 from tests.comparing import assert_within

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 
+from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.debugging.footprint import TYPICAL
-from runtime_shim.planning.planner import Planner, Worklist
 from serialization import ExportError, InputError
 from serialization.vk.blocks import PLANES, BlockFormat
 from tests import harness

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from runtime_shim.device import device as devices
-from runtime_shim.device.native import vk
+from runtime_shim.player.device import device as devices
+from runtime_shim.player.device.native import vk
 from tests.liberties.edits import edited
 
 _FULL_SUBGROUPS = 2

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from runtime_shim.device import open_device, pipelines
-from runtime_shim.device.features import SUBGROUPS
-from runtime_shim.shaders import manifest, spirv
+from runtime_shim.compiler.shaders import manifest, spirv
+from runtime_shim.player.device import open_device, pipelines
+from runtime_shim.player.device.features import SUBGROUPS
 from tests.harness import Function, check, load
 from tests.liberties import edits
 from tests.liberties.spirv import Glsl, Module, Op

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from runtime_shim.device.limits import Limits
-from runtime_shim.execution.plan import Plan
-from runtime_shim.lowering.tracing import Trace
-from runtime_shim.shaders import manifest
+from runtime_shim.compiler.compilation import Trace
+from runtime_shim.compiler.shaders import manifest
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.playback import Plan
 from tests.operators.cases import Case
 
 # A family is the first word of a shader's name. Each operator must run a shader of its family,

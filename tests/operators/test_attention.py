@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import vulkan_backend
+from runtime_shim.compiler.encoding import split_all
+from runtime_shim.compiler.operators.attention import cached_attention
+from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.tensor import F32, I32
 from runtime_shim.debugging.footprint import TYPICAL, predict_memory
-from runtime_shim.lowering.encoding import split_all
-from runtime_shim.operators.attention import cached_attention
-from runtime_shim.planning.planner import Planner, Worklist
-from runtime_shim.tensor import F32, I32
 from serialization.model import Model
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, engine_of, load

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runtime_shim.compiler.encoding import split_all
+from runtime_shim.compiler.operators import OPERATORS
+from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.tensor import F32
 from runtime_shim.debugging.footprint import TYPICAL
-from runtime_shim.lowering.encoding import split_all
-from runtime_shim.operators import OPERATORS
-from runtime_shim.planning.planner import Planner, Worklist
-from runtime_shim.tensor import F32
 from tests.harness import Function, check
 
 INF, NAN = math.inf, math.nan

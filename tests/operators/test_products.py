@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from runtime_shim.compiler.kernels.variants import BASELINE, VARIANTS, Problem, Staged, Team
 from runtime_shim.debugging import profile
 from runtime_shim.debugging.footprint import TYPICAL
-from runtime_shim.device.features import COOPERATIVE, DOT, SUBGROUPS
-from runtime_shim.kernels.variants import BASELINE, VARIANTS, Problem, Staged, Team
+from runtime_shim.player.device.features import COOPERATIVE, DOT, SUBGROUPS
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, load
 from vkpte.doctor import products

@@ -90,7 +90,7 @@ def test_the_wheel_has_every_file_of_the_packages(source, wheel):
     files = (path for package in PACKAGES for path in (source / package).rglob("*"))
     wanted = {path.relative_to(source).as_posix() for path in files if path.is_file()}
     assert {f"{package}/py.typed" for package in PACKAGES} <= wanted
-    assert "runtime_shim/shaders/spirv/gemm.spv" in wanted
+    assert "runtime_shim/compiler/shaders/spirv/gemm.spv" in wanted
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
 
 

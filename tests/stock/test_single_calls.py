@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import torchao.quantization  # noqa: F401
 
-from runtime_shim.execution.engine import Engine
+from runtime_shim.engine import Engine
 from serialization import ByteRange, NamedDataMap
 from tests.comparing import as_numpy, assert_matches
 from tests.operators.cases import floats, ints

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime_shim.device import open_device
+from runtime_shim.player.device import open_device
 
 GPU_KERNELS = "vkpte, GPU kernels"
 

@@ -103,9 +103,7 @@ def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
 def _run(
     path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
 ) -> dict[str, Any]:
-    importlib.import_module(
-        "runtime_shim.execution.engine"
-    )  # So that load() is not charged for it.
+    importlib.import_module("runtime_shim.engine")  # So that load() is not charged for it.
 
     given = read_inputs(inputs)
     stages: list[dict[str, Any]] = []

@@ -11,7 +11,7 @@ from vkpte.output import print_json, print_table, progress, say, size_text
 
 def devices(as_json: Json = False) -> None:
     """List the usable Vulkan devices, best first."""
-    from runtime_shim.device import list_devices
+    from runtime_shim.player.device import list_devices
 
     found = list_devices()
     if as_json:
@@ -50,8 +50,8 @@ def doctor(
 
     It exits with 1 on a wrong answer, and later loads avoid the kernel that gave it.
     """
-    from runtime_shim.device.adapters import choose
-    from runtime_shim.device.avoidance import Avoidance, write_avoidance
+    from runtime_shim.player.device.adapters import choose
+    from runtime_shim.player.device.avoidance import Avoidance, write_avoidance
     from vkpte.doctor.report import diagnose, print_report
 
     if forget:

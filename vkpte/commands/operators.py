@@ -20,7 +20,7 @@ def compile_shader(
     ] = None,
 ) -> None:
     """Compile the shader of your own operator. It needs glslc and spirv-opt."""
-    from runtime_shim.shaders import user_shaders
+    from runtime_shim.compiler.shaders import user_shaders
 
     output = output or source.with_suffix(".shader")
     check_writable([output], [source])

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from runtime_shim.device import open_device
-from runtime_shim.device.avoidance import Avoidance
-from runtime_shim.device.limits import Limits
-from runtime_shim.device.pipelines import Kernel
-from runtime_shim.execution.plan import Plan
-from runtime_shim.execution.resources import Resources
-from runtime_shim.kernels.variants import Problem
-from runtime_shim.lowering.tracing import Trace
+from runtime_shim.compiler.compilation import Trace
+from runtime_shim.compiler.kernels.variants import Problem
+from runtime_shim.player.device import open_device
+from runtime_shim.player.device.avoidance import Avoidance
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.device.pipelines import Kernel
+from runtime_shim.player.playback import Plan
+from runtime_shim.player.resources import Resources
 from serialization import DeviceError, DeviceMemoryError, InputError
 from vkpte.doctor.checks import Task
 

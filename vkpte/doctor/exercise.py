@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime_shim.lowering.graph import Graph
-from runtime_shim.lowering.tracing import Given, Trace, trace
-from runtime_shim.planning.planner import Planner
-from runtime_shim.weights.blob import Blob
+from runtime_shim.compiler.compilation import Given, Trace, trace
+from runtime_shim.compiler.graph import Graph
+from runtime_shim.compiler.planner import Planner
+from runtime_shim.player.blob import Blob
 from serialization.io.byte_range import ByteRange
 from serialization.vk.graph import (
     IntList,

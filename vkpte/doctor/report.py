@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.device import Device, open_device
-from runtime_shim.device.avoidance import (
+from runtime_shim.player.device import Device, open_device
+from runtime_shim.player.device.avoidance import (
     Avoidance,
     avoidance_path,
     read_avoidance,
     write_avoidance,
 )
-from runtime_shim.device.instance import instance, validation_messages
+from runtime_shim.player.device.instance import instance, validation_messages
 from serialization import DeviceError, FileError, InputError, UnsupportedError
 from vkpte.doctor import speed
 from vkpte.doctor.checks import CHECKS, FAMILIES

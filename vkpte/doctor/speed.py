@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_shim.device import Device, open_device
+from runtime_shim.player.device import Device, open_device
 from vkpte.bench.roofline import arithmetic
 from vkpte.doctor import elements, products, rows
 from vkpte.doctor.checks import HALF, Task

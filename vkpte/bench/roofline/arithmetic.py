@@ -5,13 +5,13 @@ from contextlib import closing
 
 import numpy as np
 
-from runtime_shim.device import open_device
-from runtime_shim.execution.plan import Plan
-from runtime_shim.execution.resources import Resources
-from runtime_shim.lowering.encoding import dispatches_of
-from runtime_shim.lowering.tracing import Trace
-from runtime_shim.planning.planner import Planner, Worklist
-from runtime_shim.tensor import F32
+from runtime_shim.compiler.compilation import Trace
+from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.tensor import F32
+from runtime_shim.player.device import open_device
+from runtime_shim.player.playback import Plan
+from runtime_shim.player.resources import Resources
 from serialization import DeviceError
 
 _CHAINS, _UNROLL, _ROUNDS = 12, 32, 64

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 import torch
 
-from runtime_shim.device import DeviceInfo
+from runtime_shim.player.device import DeviceInfo
 from serialization import VkpteError
 from vkpte.bench import rss
 

@@ -1,0 +1,198 @@
+"""A VK00 graph made ready to plan: operators looked up, constants and state found."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runtime_shim.compiler.operators import OPERATORS, canonical_name
+from runtime_shim.compiler.tensor import BOOL, F16, F32, I32, I64, Encoding, Tensor, dense_strides
+from runtime_shim.player.blob import Blob
+from runtime_shim.player.joined import JoinedBlob
+from runtime_shim.player.packing import Plain
+from runtime_shim.player.replaceable import Replacements
+from runtime_shim.player.state import State
+from runtime_shim.player.weight import Weight
+from serialization.errors import FormatError, UnsupportedError
+from serialization.vk.graph import VkBytes, VkDataType, VkGraph, VkTensor
+from serialization.vk.operator_names import BFLOAT16_BITS, JOINED, PREPACK, REPLACEABLE, STATE
+
+# The host's type, the dtype on the device, and how a constant is held there.
+_TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
+    VkDataType.BOOL: (np.bool_, BOOL, Encoding.PACKED_U8),
+    VkDataType.UINT8: (np.uint8, Encoding.U8, Encoding.PACKED_U8),
+    VkDataType.INT8: (np.int8, Encoding.I8, Encoding.PACKED_I8),
+    VkDataType.INT32: (np.int32, I32, I32),
+    VkDataType.INT64: (np.int64, I64, I64),
+    VkDataType.FLOAT16: (np.float16, F16, F16),
+    VkDataType.FLOAT32: (np.float32, F32, F32),
+    VkDataType.FLOAT64: (np.float64, F32, F32),
+}
+_BFLOAT16, _JOINED, _REPLACEABLE = map(canonical_name, (BFLOAT16_BITS, JOINED, REPLACEABLE))
+_DECLARATIONS = {_BFLOAT16, _JOINED, _REPLACEABLE, canonical_name(STATE)}
+
+LayerOf = Callable[[int], str]
+"""Says where in the model a call came from, or nothing if the file does not tell."""
+
+
+def device_dtype(value: VkTensor) -> Encoding:
+    return _TYPES[value.datatype][1]
+
+
+def host_dtype(value: VkTensor) -> np.dtype:
+    staged = value.staging_datatype
+    return np.dtype(_TYPES[value.datatype if staged == VkDataType.UNSET else staged][0])
+
+
+@dataclass(frozen=True)
+class Step:
+    call: int
+    """The position in the chain."""
+    name: str
+    args: tuple[int, ...]
+    output: int
+
+
+class Graph:
+    def __init__(
+        self,
+        source: VkGraph,
+        label: str,
+        blob_of: Callable[[VkBytes], Blob],
+        shared_states: dict[str, State],
+        layer_of: LayerOf | None = None,
+        replacements: Replacements | None = None,
+    ) -> None:
+        self._replacements = replacements or Replacements()
+        self._layer_of = layer_of
+        self.source = source
+        self.label = label
+        self.leaves = source.leaves
+        self.known: dict[int, Tensor] = {}
+        """The values that exist before any call: constants and state."""
+        self.states: dict[int, State] = {}
+        self.named_states: set[int] = set()
+        self.steps: list[Step] = []
+        for index, value in enumerate(source.values):
+            if isinstance(value, VkTensor) and value.datatype not in _TYPES:
+                raise FormatError(f"{label}: value {index} has no data type")
+            if isinstance(value, VkTensor) and value.constant_id >= 0:
+                blob = blob_of(source.constants[value.constant_id])
+                host, dtype, encoding = _TYPES[value.datatype]
+                packing = Plain(np.dtype(host), encoding, math.prod(value.dims))
+                self.known[index] = self._constant(blob, packing, dtype, value.dims)
+        self.checked_halves = source.checked_halves()
+        self._read_chain(shared_states)
+        self.readers = Counter(self.leaves(source.output_ids))
+        """How many arguments and outputs name each value."""
+        for step in self.steps:
+            self.readers.update(self.leaves(step.args))
+
+    def describe(self, call: int) -> str:
+        return f"{self.label}, call {call} ({self.source.chain[call].name})"
+
+    def describe_in_model(self, call: int) -> str:
+        """The same, with the call's layer. It reads the debug information, so it is for errors."""
+        layer = self._layer_of and self._layer_of(call)
+        return self.describe(call) + (f" in {layer}" if layer else "")
+
+    def inputs_used_as_sizes(self) -> set[int]:
+        """The positions of the inputs whose elements `select_as_symint` may read."""
+        wanted: set[int] = set()
+        for step in reversed(self.steps):
+            if step.name == "et_vk.select_as_symint.default" or step.output in wanted:
+                wanted.update(step.args[:1])
+        return {at for at, index in enumerate(self.source.input_ids) if index in wanted}
+
+    def _constant(self, blob: Blob, packing: Plain, dtype: Encoding, dims: Sequence[int]) -> Tensor:
+        if (needed := packing.source_offset(packing.units)) > blob.size:
+            raise FormatError(
+                f"{self.label}: {blob.label} has {blob.size} bytes, "
+                f"but its shape {list(dims)} needs {needed}"
+            )
+        return Tensor(Weight(blob, packing), dtype, tuple(dims), dense_strides(dims))
+
+    def _read_chain(self, shared_states: dict[str, State]) -> None:
+        steps = []
+        for position, call in enumerate(self.source.chain):
+            if not call.args:
+                raise FormatError(f"{self.describe(position)} has no output")
+            steps.append(Step(position, canonical_name(call.name), call.args[:-1], call.args[-1]))
+        supported = OPERATORS.keys() | _DECLARATIONS
+        if unknown := sorted(
+            {self.source.chain[s.call].name for s in steps if s.name not in supported}
+        ):
+            raise UnsupportedError(
+                f"{self.label} calls {', '.join(map(repr, unknown))}, which this runtime does not "
+                "have; a newer vkpte may, and your own need runtime_shim.register_shader"
+            )
+        for step in steps:
+            if step.name == _JOINED:
+                self.known[step.output] = self._joined(step)
+            elif step.name in _DECLARATIONS:
+                self._declare(step, shared_states)
+            elif step.name == PREPACK and step.args[:1] and step.args[0] in self.known:
+                self.known[step.output] = self.known[step.args[0]]
+            else:
+                self.steps.append(step)
+        # A call that writes to a constant makes it state of this delegate alone.
+        for step in self.steps:
+            mutated = [step.args[at] for at in OPERATORS[step.name].mutates if at < len(step.args)]
+            for index in (step.output, *mutated):
+                if index in self.known and index not in self.states:
+                    self._make_state(index, State(self.known[index], self._dtype(step, index)))
+
+    def _joined(self, step: Step) -> Tensor:
+        """The constants one below the other. All but the last have one shape."""
+        parts = [self.known.get(index) for index in self.leaves(step.args)]
+        weights = [w for part in parts if part and isinstance(w := part.storage, Weight)]
+        matrices = [part for part in parts if part and part.rank == 2 and part.count]
+        if not parts or not len(parts) == len(weights) == len(matrices):
+            raise FormatError(f"{self.describe(step.call)} needs constant matrices")
+        first, (rows, width), packing = matrices[0], matrices[0].shape, weights[0].packing
+        for part, weight in zip(matrices, weights, strict=True):
+            is_alike = part.shape == (rows, width) or (
+                part is matrices[-1] and part.shape[0] < rows and part.shape[1] == width
+            )
+            is_whole = weight.blob.size == packing.source_offset(part.count)
+            if not (is_alike and is_whole and weight.packing.source == packing.source):
+                raise FormatError(f"{self.describe(step.call)} has parts that differ")
+        shape = sum(part.shape[0] for part in matrices), width
+        blob = JoinedBlob([weight.blob for weight in weights], rows)
+        whole = Plain(packing.source, packing.encoding, math.prod(shape))
+        return self._constant(blob, whole, first.dtype, shape)
+
+    def _declare(self, step: Step, shared_states: dict[str, State]) -> None:
+        initial = self.known.get(step.args[0]) if step.args else None
+        if initial is None or not isinstance(weight := initial.storage, Weight):
+            raise FormatError(f"{self.describe(step.call)} needs a constant")
+        if step.name == _BFLOAT16:
+            packing = Plain(Encoding.BF16.numpy, Encoding.BF16, initial.count)
+            self.known[step.output] = self._constant(weight.blob, packing, F32, initial.shape)
+            return
+        names: list[Any] = [self.source.values[index] for index in self.leaves(step.args[1:])]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise FormatError(f"{self.describe(step.call)} needs a name")
+        if step.name == _REPLACEABLE:
+            replaceable = Weight(self._replacements.declare(initial, names), weight.packing)
+            self.known[step.output] = dataclasses.replace(initial, storage=replaceable)
+            return
+        name = names[0]
+        state = shared_states.setdefault(name, State(initial, self._dtype(step, step.output)))
+        if state.shape != initial.shape:
+            raise FormatError(f"{self.label}: the buffer {name!r} has two different shapes")
+        self._make_state(step.output, state)
+        self.named_states.add(step.output)
+
+    def _dtype(self, step: Step, index: int) -> Encoding:
+        if not isinstance(value := self.source.values[index], VkTensor):
+            raise FormatError(f"{self.describe(step.call)} needs a tensor as value {index}")
+        return device_dtype(value)
+
+    def _make_state(self, index: int, state: State) -> None:
+        self.states[index] = state
+        self.known[index] = state.tensor

@@ -1,0 +1,203 @@
+"""The matrix product behind linear layers, convolutions and attention; see gemm_operands.glsl."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from runtime_shim.compiler.chain import Chain
+from runtime_shim.compiler.kernels.elementwise import compute, copy_into, copy_of
+from runtime_shim.compiler.kernels.gemm_launches import (
+    MAX_SIBLINGS,
+    OWN_OPERANDS,
+    UNBOUNDED,
+    Form,
+    float32_like,
+    launch_in_parts,
+    launch_whole,
+)
+from runtime_shim.compiler.kernels.matrix import Matrix, in_memory_as_floats
+from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
+from runtime_shim.compiler.kernels.variants import Problem, Variant, Winograd
+from runtime_shim.compiler.kernels.winograd import launch_winograd
+from runtime_shim.compiler.launch import Launch
+from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.tensor import F16, F32, I32, Encoding, Tensor, iota
+from runtime_shim.player.device.features import LANES, STORAGE16
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.packing import PANEL
+
+_PLAIN = Form()
+_BY_EXPERT = Cut({"b": 0, "scales": 1, "experts": 0})
+_ROUTED_CUTS = (
+    Cut(dict.fromkeys(("result", "a", "column", "vectors"), 0)),
+    _BY_EXPERT,
+    Cut({"result": 1, "b": 1, "scales": 2}, PANEL),
+)
+_BINDINGS = 5  # The activations, three weights and the status word.
+
+
+@dataclass(kw_only=True, eq=False)
+class Product(Launch):
+    """A matrix product. gemm_operands.glsl names its operands, and gives the formula."""
+
+    form: Form
+    group: int
+    bits: int = 0
+    varies: bool
+    variant: Variant
+    """One serves all pieces, so that a memory budget changes the order of no sum."""
+    adds_residual: bool = False
+    bounds: tuple[float, float] = UNBOUNDED
+    chain: Chain = ()
+    siblings: tuple["Product", ...] = ()
+    """If it makes several products of one input, all of them."""
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return "result", "result1", "result2"
+
+    def is_one_pass(self, limits: Limits) -> bool:
+        """Whether its sums are sure to be short enough for one dispatch."""
+        return self.operands["b"].shape[-1] <= limits.max_loop // 2
+
+    def split(self, planner: Planner) -> None:
+        if self.siblings:
+            launch_whole(planner, [each.operands for each in self.siblings], self)
+            return
+        if isinstance(self.variant, Winograd):
+            launch_winograd(planner, self)
+            return
+        operands = self.operands
+        cuts = _cuts(self.form, operands["result"].rank - 1, operands["a"].rank)
+        most = planner.limits.max_work // (2 * operands["b"].shape[-1])
+        for piece in split(planner, operands, cuts, most):
+            if self.variant.parts > 1 and self.is_one_pass(planner.limits):
+                launch_in_parts(planner, piece, self)
+            else:
+                launch_whole(planner, [piece], self)
+
+
+@cache
+def _cuts(form: Form, outer: int, a_rank: int) -> Sequence[Cut]:
+    """Along the batch, the rows and the columns. `outer` counts the result's axes but the last."""
+    batch_rank, by_row = form.batch_rank, ("result", "a", "residual")
+    by_column = {"result": outer, "residual": outer, "b": batch_rank, "bias": batch_rank}
+    by_column |= {"scales": 1, "column": 0} | ({"a": a_rank - 1} if form.depthwise else {})
+    return (
+        *(Cut(dict.fromkeys((*by_row, "b", "bias"), axis)) for axis in range(batch_rank)),
+        *(Cut(dict.fromkeys(by_row, axis)) for axis in range(batch_rank, outer)),
+        Cut(by_column, PANEL),
+    )
+
+
+def with_stand_ins(operands: Operands) -> Operands:
+    """An absent sibling gets the first one's operands, so that one pipeline serves any number."""
+    absent = [number for number in range(1, MAX_SIBLINGS) if f"result{number}" not in operands]
+    own = [name for name in OWN_OPERANDS if name in operands]
+    return {**operands, **{f"{name}{n}": operands[name] for n in absent for name in own}}
+
+
+def gemm(
+    planner: Planner,
+    result: Tensor,
+    a: Tensor,
+    b: Matrix,
+    bias: Tensor | None = None,
+    form: Form = _PLAIN,
+) -> Tensor:
+    """Fill `result`, which is [batch..., rows..., columns] with neighbouring columns."""
+    outer, batch_rank, columns = result.rank - 1, form.batch_rank, result.shape[-1]
+    summed = a.shape[outer : a.rank - form.depthwise]
+    if (
+        a.shape[:outer] != result.shape[:outer]
+        or len(summed) != form.tap_rank + 1
+        or b.data.shape[:-1] != (*result.shape[:batch_rank], columns)
+        or not b.takes(summed)
+    ):
+        raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")
+    if 0 in summed:
+        return copy_into(planner, result, bias or 0)
+    limits = planner.limits
+    if planner.call.checks_halves and result.dtype == F16 and limits.max_bindings < _BINDINGS:
+        # No binding is left for the status word, so a copy narrows and checks the result.
+        wide = gemm(planner, float32_like(planner, result), a, b, bias, form)
+        return copy_into(planner, result, wide)
+    if not result.count:
+        return result
+
+    weights = b.data.storage.encoding
+    problem = Problem(
+        math.prod(result.shape[:batch_rank]),
+        math.prod(result.shape[batch_rank:outer]),
+        columns,
+        math.prod(summed),
+        b.kind,
+        a.dtype == result.dtype == F16 and weights != F32,
+        form.depthwise,
+        form.window,
+    )
+    variant = problem.choose(limits, planner.tuned.get(str(problem)) if planner.tuned else None)
+    if not in_memory_as_floats(a) or (a.strides[-1] != 1 and a.shape[-1] > 1):
+        a = _dense(planner, a, input_dtype(a, limits))
+    elif variant.feature == LANES and a.storage.encoding != F32:
+        a = _dense(planner, a, F32)
+    given = {"result": result, "a": a, "b": b.data, "scales": b.scales}
+    given["bias"] = bias and bias.expand(b.data.shape[:-1])
+    product = planner.worklist.products[problem] = Product(
+        operands={name: tensor for name, tensor in given.items() if tensor is not None},
+        form=form,
+        group=b.group,
+        bits=b.bits,
+        varies=b.varies,
+        variant=variant,
+        **planner.origin,
+    )
+    planner.record(product)
+    return result
+
+
+def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: Tensor) -> None:
+    """result[i] = b[routes[i]] @ a[i], with checked routes. Scales are [groups, b, columns]."""
+    (experts, columns, length), limits = b.data.shape, planner.limits
+    if not b.takes(a.shape[-1:]):
+        raise ValueError(f"shapes {a.shape} and {b.data.shape} cannot be multiplied")
+    if not result.count:
+        return
+    if not in_memory_as_floats(a) or a.strides[-1] != 1:
+        a = _dense(planner, a, input_dtype(a, limits))
+    problem = Problem(a.shape[0], 1, columns, a.shape[-1], b.kind, False, False, routed=True)
+    operands = {"result": result, "a": a, "b": b.data, "column": routes, "experts": iota(experts)}
+    operands["vectors"] = iota(routes.count)
+    operands |= {"scales": b.scales} if b.scales else {}
+    product = Product(
+        operands=operands,
+        form=Form(batch_rank=1, routed=True),
+        group=b.group,
+        bits=b.bits,
+        varies=b.varies,
+        variant=problem.choose(limits),
+        **planner.origin,
+    )
+    pieces = []
+    for part, first, count in planner.parts(b.data, routes, columns):
+        own = _BY_EXPERT.narrow(operands, first, count)
+        cut = split(planner, own, _ROUTED_CUTS, limits.max_work // (2 * length))
+        pieces += [(part, dict(piece)) for piece in cut]
+    if any(piece["experts"].offset for _, piece in pieces):
+        # A piece counts its experts from zero. Row e has the routes for one that starts at e.
+        shifted = compute(planner, "sub", I32, routes, iota(experts).unsqueeze(1))
+    for part, piece in pieces:
+        vectors = piece.pop("vectors")
+        if first := piece.pop("experts").offset:
+            piece["column"] = shifted.select(0, first).narrow(0, vectors.offset, vectors.count)
+        launch_whole(part, [piece], product)
+
+
+def input_dtype(x: Tensor, limits: Limits) -> Encoding:
+    """The dtype for a copy of `x` that a product will read."""
+    return F16 if x.dtype == F16 and STORAGE16 in limits.features and not limits.lanes else F32
+
+
+def _dense(planner: Planner, a: Tensor, dtype: Encoding) -> Tensor:
+    return planner.once(partial(copy_of, planner, a, dtype), a, dtype)

@@ -1,0 +1,108 @@
+"""Reductions and running sums. Long lines are done in chunks, for accuracy and for loop caps."""
+
+import math
+from collections.abc import Sequence
+
+from runtime_shim.compiler.kernels.elementwise import compute_into, copy_into, copy_of
+from runtime_shim.compiler.kernels.splitting import shared_cuts, split, walk
+from runtime_shim.compiler.kernels.teams import LineTeam
+from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.tensor import F32, I64, Encoding, Tensor, constant
+
+CHUNK = 256
+_IDENTITIES = {"sum": 0, "prod": 1}
+
+
+def reduce(
+    planner: Planner, x: Tensor, axes: Sequence[int], how: str, dtype: Encoding, mean: bool = False
+) -> Tensor:
+    """Reduce `axes` by sum, prod, max or min. They stay in the result, with size 1."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    total = math.prod(x.shape[axis] for axis in axes)
+    if total == 0:
+        if how not in _IDENTITIES:
+            raise ValueError(f"the {how} of no elements is undefined")
+        return constant(math.nan if mean else _IDENTITIES[how], dtype, shape)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    x = x.permute(kept + [axis for axis in x.order if axis in axes])
+    outer = x.shape[: len(kept)]
+    while (lines := x.try_reshape((*outer, math.prod(x.shape[len(kept) :])))) is None:
+        x = _reduce_lines(planner, x, how, _partial_dtype(dtype), 1)
+    result = _reduce_lines(planner, lines, how, dtype, total if mean else 1)
+    for axis in sorted(axes):
+        result = result.unsqueeze(axis)
+    return result
+
+
+def running_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
+    """The cumulative sum of integers along the last axis."""
+    length = x.shape[-1]
+    if length <= CHUNK:
+        result = planner.empty(x.shape, dtype)
+        _dispatch(planner, result, x, "sum", scan=True)
+        return result
+    chunks = -(-length // CHUNK)
+    padded = planner.empty((*x.shape[:-1], chunks * CHUNK), dtype)
+    copy_into(planner, padded.narrow(-1, 0, length), x)
+    copy_into(planner, padded.narrow(-1, length, chunks * CHUNK - length), 0)
+    grid = padded.unflatten(-1, chunks, CHUNK)
+    _dispatch(planner, grid, grid, "sum", scan=True)
+    carried = running_sum(planner, grid.select(-1, CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype)
+    later = grid.narrow(-2, 1, chunks - 1)
+    compute_into(planner, "add", later, later, carried.unsqueeze(-1))
+    return padded.narrow(-1, 0, length)
+
+
+def bindable_lines(planner: Planner, x: Tensor, length: int) -> Tensor:
+    """`x`, copied if `length` neighbours along its last axis are too far apart for one binding."""
+    line = x.view([length], x.strides[-1:])
+    return x if x.count == 0 or planner.fits(line) else copy_of(planner, x)
+
+
+def _partial_dtype(dtype: Encoding) -> Encoding:
+    return F32 if dtype.is_float else dtype
+
+
+def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, divisor: int) -> Tensor:
+    while (length := x.shape[-1]) > CHUNK:
+        chunks, rest = divmod(length, CHUNK)
+        shape = (*x.shape[:-1], chunks + bool(rest))
+        partial = planner.empty(shape, _partial_dtype(dtype), x.order)
+        grid = x.narrow(-1, 0, chunks * CHUNK).unflatten(-1, chunks, CHUNK)
+        _dispatch(planner, partial.narrow(-1, 0, chunks).unsqueeze(-1), grid, how)
+        if rest:
+            tail = x.narrow(-1, length - rest, rest)
+            _dispatch(planner, partial.narrow(-1, chunks, 1), tail, how)
+        x = partial
+    order = [axis for axis in x.order if axis < x.rank - 1]
+    result = planner.empty(x.shape[:-1], dtype, order)
+    _dispatch(planner, result.unsqueeze(-1), x, how, divisor=divisor)
+    return result
+
+
+def _dispatch(
+    planner: Planner, result: Tensor, x: Tensor, how: str, scan: bool = False, divisor: int = 1
+) -> None:
+    steps, outer = x.shape[-1], x.rank - 1
+    operands = {"source": bindable_lines(planner, x, steps), "result": result}
+    team = LineTeam() if scan else LineTeam.for_lines(planner.limits, operands["source"])
+    for piece in split(planner, operands, shared_cuts(list(operands), outer)):
+        axes = walk([piece["result"], piece["source"]], outer)
+        count = piece["source"].count // steps
+        planner.launch(
+            team.shader("reduce", planner.limits),
+            count * team.size,
+            axes,
+            piece,
+            work=count * steps * 8,
+            can_fail=result.dtype == I64,
+            count=count,
+            steps=steps,
+            source_stride=piece["source"].strides[-1],
+            result_stride=result.strides[-1] if scan else 0,
+            divisor=float(divisor),
+            RANK=len(axes),
+            REDUCE=how,
+            SCAN=scan,
+            **team.constants,
+        )

@@ -1,0 +1,49 @@
+"""How the threads of a kernel share its lines; see team.glsl and quads.glsl."""
+
+from typing import Any, NamedTuple
+
+from runtime_shim.compiler.launch import WORKGROUP
+from runtime_shim.compiler.tensor import F32, Encoding, Tensor
+from runtime_shim.player.device.features import SUBGROUPS
+from runtime_shim.player.device.limits import Limits
+
+BUSY_THREADS = 1 << 14
+"""A GPU with fewer is mostly idle."""
+
+_LEAST_SHARE = (
+    16  # With fewer elements to a member, joining their results would be most of the work.
+)
+_WIDEST_PITCH = 16  # So many neighbouring words are a whole line of a GPU's cache, or half of one.
+
+
+class LineTeam(NamedTuple):
+    size: int = 1
+    pitch: int = 1
+
+    @classmethod
+    def for_lines(cls, limits: Limits, x: Tensor) -> "LineTeam":
+        """For the lines along the last axis. A CPU driver does best with a thread to a line."""
+        length, pitch = x.shape[-1], _power_of_two(min(abs(x.strides[-1]), _WIDEST_PITCH))
+        if not limits.gpu or (pitch == _WIDEST_PITCH and x.count >= BUSY_THREADS * length):
+            return cls()
+        size = _power_of_two(min(length // _LEAST_SHARE, WORKGROUP // pitch))
+        return cls(size, pitch) if size > 1 else cls()
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"TEAM": self.size, "PITCH": self.pitch}
+
+    def shader(self, name: str, limits: Limits) -> str:
+        """The name of this device's form of a shader that includes team.glsl."""
+        return f"{name}_subgroups" if self.size > 1 and SUBGROUPS in limits.features else name
+
+
+def is_in_quads(x: Tensor) -> bool:
+    """Whether its lines can be read and written four floats at a time."""
+    is_stored = x.storage.encoding in (F32, Encoding.F16, Encoding.BF16)
+    starts = x.offset, x.shape[-1], *x.strides[:-1]
+    return is_stored and x.strides[-1] == 1 and all(n % 4 == 0 for n in starts)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)

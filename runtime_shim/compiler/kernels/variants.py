@@ -1,0 +1,236 @@
+"""The kernels that can make a matrix product, and the choice between them."""
+
+import math
+from dataclasses import dataclass, replace
+
+from runtime_shim.compiler.launch import WORKGROUP
+from runtime_shim.player.device.features import COOPERATIVE, DOT, FLOAT16, LANES, SUBGROUPS
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.packing import PANEL
+from serialization.errors import DeviceError, InputError
+from serialization.rounding import round_up
+
+# Vulkan does not say how wide a GPU is. These occupy a middling one.
+_WORKGROUPS, _THREADS = 64, 1 << 14
+_BLOCK_DEPTH, _TEAM_DEPTH = 512, 4096  # The shortest part of a sum that is worth a second dispatch.
+_FLOPS_PER_BYTE = 16  # What such a GPU computes in the time that it moves a byte.
+_QUAD = 4
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel whose threads each make whole sums."""
+
+    name: str
+    shader: str
+    tile: int
+    """How many rows one unit of work makes."""
+    step: int
+    """The most values of k in one unrolled step."""
+    threads: int
+    """How many threads share one unit."""
+    panels: int = 1
+    """How many panels of 16 columns one unit makes."""
+    feature: str | None = None
+    rounds_to: str = ""
+    """The type, "f16" or "i8", to which it rounds its input."""
+    parts: int = 1
+    """How many workgroups share each sum."""
+
+    @property
+    def workgroup(self) -> int:
+        return WORKGROUP if self.threads == _QUAD else self.threads
+
+    @property
+    def rounding_error(self) -> float:
+        """How far its rounding may move a result, as a share of the largest."""
+        return {"": 0, "f16": 4e-3, "i8": 1e-2}[self.rounds_to]
+
+    def longest_step(self, per_word: int) -> int:
+        return self.step
+
+    def fitted(self, problem: "Problem", limits: Limits) -> "Variant":
+        return self
+
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
+        return {} if self.feature == LANES else {"ALIGNED": aligned}
+
+    def units(self, problem: "Problem") -> int:
+        blocks = -(-problem.columns // (self.panels * PANEL))
+        return problem.batch * -(-problem.rows // self.tile) * blocks
+
+    def _parts(self, problem: "Problem", least_depth: int) -> int:
+        return max(min(_WORKGROUPS // self.units(problem), problem.depth // least_depth), 1)
+
+
+class Team(Variant):
+    """Quads of threads share each sum; see gemm_team.glsl."""
+
+    def longest_step(self, per_word: int) -> int:
+        return min(self.step, 16 * per_word)
+
+    def fitted(self, problem: "Problem", limits: Limits) -> "Variant":
+        """Each quad gets a few steps, unless there are threads enough. No lane is left idle."""
+        wanted = min(problem.depth // 32, 2 * _THREADS // self.units(problem), self.threads)
+        threads = 1 << max(wanted, limits.subgroup_size, 2 * _QUAD).bit_length() - 1
+        threads = min(threads, self.threads)
+        parts = 1 if problem.routed else self._parts(problem, _TEAM_DEPTH)
+        return replace(self, threads=threads, parts=parts)
+
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
+        together = min(self.threads, limits.subgroup_size) if self.feature else _QUAD
+        halves = step >= 2 * per_word and step.bit_count() == 1
+        halves &= not (bits and self.tile == 1 and step < self.step)
+        return {
+            "ALIGNED": aligned,
+            "THREADS": self.threads,
+            "JOINED": together // _QUAD,
+            "PAIR": 2 if halves else 1,
+            "PER_WORD": per_word,
+        }
+
+
+class Staged(Variant):
+    """A workgroup stages a block's operands in shared memory; see gemm_block.glsl."""
+
+    def fitted(self, problem: "Problem", limits: Limits) -> "Variant":
+        shader = self.shader
+        if shader == "gemm_shared" and SUBGROUPS in limits.features:
+            shader = "gemm_shared_subgroups"
+        return replace(self, shader=shader, parts=self._parts(problem, _BLOCK_DEPTH))
+
+    def constants(
+        self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
+    ) -> dict[str, int]:
+        constants = {"ALIGNED": aligned, "THREADS": self.threads, "PANELS": self.panels}
+        if self.feature == COOPERATIVE:
+            constants |= {"M": limits.matrix_side, "N": limits.matrix_columns}
+            constants |= {"K": limits.matrix_depth}
+            constants |= {"SUBGROUP_COUNT": self.threads // limits.subgroup_size}
+        return constants
+
+
+class Winograd(Variant):
+    """A 3x3 convolution in a quarter of the multiplications; see winograd.glsl."""
+
+    POINTS = 36
+    SCRATCH_BYTES = 16 << 20
+    """The most for the transformed weights, and about that for the transformed pixels and sums."""
+
+    @classmethod
+    def room(cls, limits: Limits) -> int:
+        """How many float32 values that is, for each point."""
+        return min(cls.SCRATCH_BYTES, limits.max_binding_bytes // 4) // (4 * cls.POINTS)
+
+
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("registers", "gemm", 8, 8, 4),
+        Variant("registers-4", "gemm", 4, 8, 4),
+        Variant("row", "gemm", 1, 16, 4),
+        Team("row-team", "gemm_team", 1, 64, 128),
+        Team("team-4", "gemm_team", 4, 32, 64),
+        Team("row-subgroups", "gemm_subgroups", 1, 64, 128, feature=SUBGROUPS),
+        Team("subgroups-4", "gemm_subgroups", 4, 32, 64, feature=SUBGROUPS),
+        Team("subgroups-8", "gemm_subgroups", 8, 32, 64, feature=SUBGROUPS),
+        Staged("shared", "gemm_shared", 32, 16, 64, panels=4),
+        Staged("shared-64", "gemm_shared", 64, 16, 64, panels=4),
+        Staged("shared-128", "gemm_shared", 128, 16, 128, panels=4),
+        Staged("shared-narrow", "gemm_shared", 64, 16, 64, panels=1),
+        Staged("half", "gemm_half", 64, 16, 64, 4, FLOAT16, "f16"),
+        Staged("cooperative", "gemm_cooperative", 64, 32, 128, 4, COOPERATIVE, "f16"),
+        Staged("cooperative-128", "gemm_cooperative", 128, 32, 128, 4, COOPERATIVE, "f16"),
+        Staged("dot", "gemm_dot", 128, 32, 128, 4, DOT, "i8"),
+        Winograd("winograd", "winograd_sums", 16, 1, 64),
+        Variant("lanes", "gemm_lanes", 6, 16, 8, feature=LANES),
+        Variant("lanes-4", "gemm_lanes", 4, 32, 8, feature=LANES),
+        Variant("lanes-row", "gemm_lanes", 1, 32, 8, feature=LANES),
+    )
+}
+BASELINE = VARIANTS["registers"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What decides which variant is fastest."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    weights: str
+    halves: bool
+    """Whether the input and the result are float16, and the weights no wider."""
+    depthwise: bool
+    window: bool = False
+    """Whether it is a 3x3 convolution with a stride of one."""
+    routed: bool = False
+    """Whether an index picks the weights for each of the batch."""
+
+    def __str__(self) -> str:
+        kind = " depthwise" * self.depthwise + " 3x3" * self.window + " half" * self.halves
+        return f"{self.batch}x{self.rows}x{self.columns}x{self.depth} {self.weights}{kind}"
+
+    @property
+    def work(self) -> int:
+        return 2 * math.prod((self.batch, self.rows, self.columns, self.depth))
+
+    def candidates(self, limits: Limits) -> list[Variant]:
+        allowed = (variant for variant in VARIANTS.values() if self._allows(variant, limits))
+        return [variant.fitted(self, limits) for variant in allowed]
+
+    def _allows(self, variant: Variant, limits: Limits) -> bool:
+        may_round = {
+            "": True,
+            "f16": self.halves or (limits.rounding and self.weights != "f32"),
+            "i8": limits.rounding and self.weights.startswith("packed"),
+        }
+        return (
+            (variant.feature is None or variant.feature in limits.features)
+            and variant.name not in limits.avoided
+            and may_round[variant.rounds_to]
+            and not (self.depthwise and isinstance(variant, Team | Staged))
+            and (not self.routed or (isinstance(variant, Team) and variant.tile == 1))
+            and (not isinstance(variant, Winograd) or self._has_room_for_winograd(limits))
+        )
+
+    def _has_room_for_winograd(self, limits: Limits) -> bool:
+        weights = self.depth // 9 * round_up(self.columns, PANEL)
+        return self.window and weights <= Winograd.room(limits)
+
+    def _gains_by_winograd(self) -> bool:
+        """Whether the arithmetic that it saves outweighs writing and reading its transforms."""
+        tiles, channels = self.rows / 16, self.depth // 9
+        values = tiles * (channels + self.columns) + channels * self.columns
+        return 0.75 * self.work >= _FLOPS_PER_BYTE * 2 * 4 * Winograd.POINTS * values
+
+    def choose(self, limits: Limits, tuned: str | None = None) -> Variant:
+        """The forced variant, the tuned one, or the first that suits this class of device."""
+        if limits.variant and limits.variant not in VARIANTS:
+            raise InputError(f"VKPTE_FORCE names no variant; they are {', '.join(VARIANTS)}")
+        on_gpu = limits.gpu or self.routed
+        on_cpu = ["lanes-row", "row"] if self.rows == 1 else ["lanes"]
+        for name in (limits.variant, tuned, *(self._on_gpu() if on_gpu else on_cpu), *VARIANTS):
+            if name in VARIANTS and self._allows(VARIANTS[name], limits):
+                return VARIANTS[name].fitted(self, limits)
+        raise DeviceError("`vkpte doctor` found every matrix-product kernel wrong on this device")
+
+    def _on_gpu(self) -> list[str]:
+        """Only tuning picks "half", which rounds each product, since tuning checks the answer."""
+        if self.rows == 1:
+            return ["row-subgroups", "row-team"]
+        if self.rows < 16:
+            return ["subgroups-4" if self.rows <= 4 else "subgroups-8", "team-4", "registers-4"]
+        if self.columns <= 2 * PANEL:
+            return ["shared-narrow"]
+        if self.rows <= 32:
+            return ["cooperative", "shared"]
+        if self.rows <= 64:
+            return ["cooperative", "dot", "shared-64"]
+        winograd = ["winograd"] if self._gains_by_winograd() else []
+        return ["cooperative-128", "dot", *winograd, "shared-128"]

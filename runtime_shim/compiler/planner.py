@@ -1,0 +1,208 @@
+"""What operators plan with: their call's context, scratch tensors, and the list of launches."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from runtime_shim.compiler.bindings import window_of
+from runtime_shim.compiler.chain import Chain
+from runtime_shim.compiler.launch import WORKGROUP, Demand, Launch, ShaderLaunch, Share
+from runtime_shim.compiler.shaders import manifest
+from runtime_shim.compiler.tensor import (
+    F32,
+    Axis,
+    Encoding,
+    Formula,
+    Scratch,
+    Storage,
+    Tensor,
+    dense_strides,
+)
+from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.state import Backup, State
+from runtime_shim.player.weight import Weight
+from serialization.errors import InputError, UnsupportedError
+from serialization.limits import MAX_DISPATCHES
+
+_PADDING_BYTES = 64  # A kernel may widen a view to whole panels after it was found to fit.
+
+
+class BudgetError(InputError):
+    """A part of a weight that cannot be split is larger than the memory budget allows."""
+
+    def __init__(self, message: str, piece_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.piece_bytes = piece_bytes
+
+
+class CallContext(NamedTuple):
+    """What the graph says of the call that is being planned."""
+
+    calls: tuple[int, ...] = (0,)
+    """Its position in the graph's chain. A fused launch that is being split has several."""
+    checks_halves: bool = False
+    """Whether its float16 results stand for float32 ones, and so must not overflow."""
+    dtypes: Sequence[Encoding] = (F32,)
+    """The dtypes of its results."""
+    bounds: Sequence[int] = ()
+    """The largest shape that the file allows its first result."""
+    wanted: Sequence[bool] = (True,)
+    """Which of its results anything reads."""
+    in_place: bool = False
+    """Whether it may overwrite its first argument."""
+    demand: Demand | None = None
+    """Set by `Planner.parts`, for the shader launches that read one part of a weight."""
+
+
+@dataclass
+class Worklist:
+    """What the calls of one graph have recorded."""
+
+    launches: list[Launch] = field(default_factory=list)
+    backups: list[Backup] = field(default_factory=list)
+    products: dict[Any, Any] = field(default_factory=dict)
+    """One of each kind of matrix product, for tuning."""
+    host_values: dict[Storage, Sequence[int]] = field(default_factory=dict)
+    """The elements of the inputs that the plan depends on."""
+    known: dict[Hashable, Tensor] = field(default_factory=dict)
+    """Results that several calls ask for."""
+    appended: Collection[State] = ()
+    """The caches that are written only in slots which still have their initial values."""
+
+
+class Planner(NamedTuple):
+    """One call's way to record launches, for one device. It touches no device."""
+
+    limits: Limits
+    piece_bytes: int
+    """The most bytes of a weight that may be bound at once."""
+    tuned: Mapping[str, str]
+    """The fastest variant, by matrix product."""
+    worklist: Worklist
+    call: CallContext = CallContext()
+    streams: bool = False
+    """Whether weights are loaded again in each run, so that it pays to load only what is used."""
+
+    def for_call(self, call: CallContext) -> "Planner":
+        return Planner(self.limits, self.piece_bytes, self.tuned, self.worklist, call, self.streams)
+
+    def giving(self, dtype: Encoding) -> "Planner":
+        """For an operator that is used as a step of another, whose result has another dtype."""
+        return self.for_call(self.call._replace(dtypes=(dtype,)))
+
+    @property
+    def dtype(self) -> Encoding:
+        """The dtype of the call's first result."""
+        return self.call.dtypes[0]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The fields that a launch takes from its call."""
+        return {"calls": self.call.calls, "checks_halves": self.call.checks_halves}
+
+    def empty(
+        self, shape: Sequence[int], dtype: Encoding, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """A new activation. `order` lists its axes from outermost to innermost."""
+        if shape and min(shape) < 0:
+            raise ValueError(f"{list(shape)} is not a shape")
+        storage = Scratch(dtype, math.prod(shape))
+        tensor = Tensor(storage, dtype, tuple(shape), dense_strides(shape, order))
+        if storage.nbytes > self.limits.max_allocation_bytes:
+            raise UnsupportedError(
+                f"a tensor of shape {tensor.shape} needs {storage.nbytes:,} bytes, and the device "
+                f"allocates at most {self.limits.max_allocation_bytes:,}; use smaller inputs"
+            )
+        return tensor
+
+    def once(self, make: Callable[[], Tensor], source: Tensor, *key: Hashable) -> Tensor:
+        """What `make` gives for `source`, shared with the calls that ask with the same key."""
+        known, whole_key = self.worklist.known, (source, *key)
+        if whole_key not in known or isinstance(source.storage, State):
+            known[whole_key] = make()
+        return known[whole_key]
+
+    def parts(
+        self, weight: Tensor, indices: Tensor, rows_each: int = 1
+    ) -> Iterator[tuple["Planner", int, int]]:
+        """Divides the work of picking along a weight's first axis by the parts in the file.
+
+        Gives a planner, a first index and a count for each. An index stands for `rows_each` rows.
+        That planner's launches must write only for the indices in its range.
+        """
+        storage, count = weight.storage, weight.shape[0]
+        step = storage.blob.part_rows // rows_each if isinstance(storage, Weight) else 0
+        whole_units = step * weight.strides[0] % storage.granule == 0
+        if not (self.streams and step and whole_units and isinstance(indices.storage, Scratch)):
+            yield self, 0, count
+            return
+        for start in range(0, count, step):
+            demand = Demand(indices, start, min(start + step, count))
+            yield self.for_call(self.call._replace(demand=demand)), start, demand.stop - start
+
+    def binding_bytes(self, storage: Storage) -> int:
+        limit = self.limits.max_binding_bytes
+        return min(limit, self.piece_bytes) if isinstance(storage, Weight) else limit
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether one binding can hold the view."""
+        storage = tensor.storage
+        if isinstance(storage, Formula):
+            return True
+        room = self.binding_bytes(storage) - _PADDING_BYTES
+        return storage.nbytes + 16 <= room or window_of(tensor, self.limits.alignment).size <= room
+
+    def too_large(self, tensor: Tensor) -> Exception:
+        """The error for a view that does not fit and cannot be split."""
+        size = window_of(tensor, self.limits.alignment).size + _PADDING_BYTES
+        limit = self.limits.max_binding_bytes
+        if size <= limit and isinstance(tensor.storage, Weight):
+            label = tensor.storage.blob.label
+            return BudgetError(f"{label} needs a memory_budget of more than this", size)
+        return UnsupportedError(f"it needs {size:,} bytes at once, and the device binds {limit:,}")
+
+    def check_room(self, launches: int) -> None:
+        if len(self.worklist.launches) + launches > MAX_DISPATCHES:
+            raise UnsupportedError(f"its work is past the limit of {MAX_DISPATCHES:,} dispatches")
+
+    def record(self, launch: Launch) -> None:
+        self.check_room(1)
+        self.worklist.launches.append(launch)
+
+    def launch(
+        self,
+        shader: str,
+        threads: int,
+        axes: Sequence[Axis],
+        operands: Mapping[str, Tensor],
+        *,
+        workgroup: int = WORKGROUP,
+        work: int | None = None,
+        can_fail: bool = False,
+        chain: Chain = (),
+        shares: tuple[Share, ...] = (),
+        **arguments: Any,
+    ) -> None:
+        """Record one run of a shader. Operands, arguments and constants go by their GLSL names."""
+        if threads:
+            names = sorted(arguments.keys() & manifest()[shader].constants.keys())
+            constants = {name: arguments.pop(name) for name in names}
+            self.record(
+                ShaderLaunch(
+                    shader=shader,
+                    threads=threads,
+                    axes=axes,
+                    operands=operands,
+                    arguments=arguments,
+                    constants=constants,
+                    chain=chain,
+                    workgroup=workgroup,
+                    work=threads * 16 if work is None else work,
+                    can_fail=can_fail,
+                    shares=shares,
+                    demand=self.call.demand,
+                    calls=self.call.calls,
+                    checks_halves=self.call.checks_halves,
+                )
+            )

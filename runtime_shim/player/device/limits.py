@@ -1,0 +1,80 @@
+"""What a device allows, and the `VKPTE_FORCE` setting that makes it pretend to allow less."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+from runtime_shim.player.device.features import LANES, Offer
+from serialization.errors import InputError
+
+_FACTS = *(name for name in Offer._fields if name != "features"), "avoided"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_binding_bytes: int
+    max_allocation_bytes: int
+    max_groups: int
+    """The most workgroups along one axis of a grid."""
+    alignment: int
+    """The alignment of a binding's offset, in bytes. It is a multiple of `nonCoherentAtomSize`."""
+    features: frozenset[str]
+    """The optional features in use."""
+    subgroup_size: int
+    """Of the shaders that use subgroups, which are always full."""
+    matrix_side: int
+    """The rows of a cooperative matrix, or 0 if the device has none."""
+    gpu: bool
+    """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
+    max_loop: int
+    """The most iterations of a shader's loops. Mesa 22 silently leaves them after 65,535 in all."""
+    max_bindings: int = 16
+    """The most storage buffers in a dispatch. Vulkan promises four; shaders use up to 16."""
+    max_work: int = 1 << 33
+    """The most arithmetic operations in a dispatch. A larger launch is split."""
+    variant: str = ""
+    """The matrix-product kernel to use wherever it can be."""
+    staging: bool = False
+    """Copy through a staging buffer even where device memory can be mapped."""
+    noncoherent: bool = False
+    """Flush and invalidate even where memory is coherent."""
+    unfused: bool = False
+    """Dispatch every launch by itself."""
+    rounding: bool = False
+    """Let a product with narrow weights round its input to float16 or int8."""
+    matrix_columns: int = 16
+    matrix_depth: int = 16
+    """With `matrix_side`, the shape of a product of cooperative matrices."""
+    requires_subgroup_size: bool = False
+    """Whether pipelines ask for `subgroup_size`. Otherwise it is the device's default."""
+    avoided: frozenset[str] = frozenset()
+    """The matrix-product kernels that are known to be wrong on this device."""
+
+    @property
+    def lanes(self) -> bool:
+        """Whether to use the kernels for CPU drivers, which lanes.glsl describes."""
+        return LANES in self.features and not self.gpu
+
+
+def forced(limits: Limits) -> Limits:
+    """Apply `VKPTE_FORCE`, such as `staging,max_groups=7,features=a+b`. It never lifts a limit."""
+    names = [field.name for field in dataclasses.fields(Limits) if field.name not in _FACTS]
+    for item in filter(None, os.environ.get("VKPTE_FORCE", "").replace(" ", "").split(",")):
+        name, _, text = item.partition("=")
+        current = getattr(limits, name) if name in names else None
+        value: object
+        if isinstance(current, frozenset):
+            value = current & set(text.split("+"))
+        elif isinstance(current, str):
+            value = text
+        elif isinstance(current, bool) and not text:
+            value = True
+        elif type(current) is int and text.isdecimal() and int(text) > 0:
+            value = (max if name == "alignment" else min)(current, int(text))
+        else:
+            raise InputError(
+                f"VKPTE_FORCE has {item!r}; it takes flags and name=number items from: "
+                + ", ".join(names)
+            )
+        limits = dataclasses.replace(limits, **{name: value})  # type: ignore[arg-type]
+    return limits

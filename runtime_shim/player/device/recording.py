@@ -1,0 +1,144 @@
+"""Command buffers that are recorded once and replayed.
+
+These loops run once per dispatch, so they call the C functions directly: the binding's wrappers
+cost ten times as much.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from runtime_shim.player.device.memory import Allocation
+from runtime_shim.player.device.native import checked, vk
+from runtime_shim.player.device.pipelines import Pipeline
+from runtime_shim.player.device.queue import Queue
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """One dispatch. The first binding is the parameters."""
+
+    pipeline: Pipeline
+    bindings: Sequence[Allocation]
+    groups: tuple[int, int, int]
+    barrier: bool
+    """Whether it must wait for the commands before it."""
+
+
+Stamp = tuple[Allocation, int]
+"""A 32-bit word of memory, and the number that a recording writes there when it starts."""
+
+
+class Recording:
+    """A command buffer. It waits for all earlier submits, and its writes reach the host."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._descriptors: Any = None
+        info = vk.VkCommandBufferAllocateInfo(commandPool=queue.command_pool, commandBufferCount=1)
+        with checked("allocating a command buffer"):
+            self._buffers = vk.vkAllocateCommandBuffers(queue.device, info)
+        queue.recordings.add(self)
+        self.handle = self._buffers[0]
+        self._memory_barrier = vk.ffi.new("VkMemoryBarrier*")
+        self._memory_barrier.sType = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
+        self._memory_barrier.srcAccessMask = (
+            vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        )
+
+    def submit(self) -> int:
+        return self._queue.submit([self.handle])
+
+    def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
+        """Replace what was recorded before, which must not be running."""
+        with self._recording(stamp):
+            sets = self._descriptor_sets(commands)
+            for i, command in enumerate(commands):
+                if command.barrier and i:
+                    self._barrier()
+                self._dispatch(command, sets + i)
+
+    def _dispatch(self, command: Command, descriptors: Any) -> None:
+        point, pipeline = vk.VK_PIPELINE_BIND_POINT_COMPUTE, command.pipeline
+        vk.lib.vkCmdBindPipeline(self.handle, point, pipeline.handle)
+        vk.lib.vkCmdBindDescriptorSets(
+            self.handle, point, pipeline.layout, 0, 1, descriptors, 0, vk.ffi.NULL
+        )
+        vk.lib.vkCmdDispatch(self.handle, *command.groups)
+
+    def record_copy(self, source: Allocation, target: Allocation) -> None:
+        region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
+        with self._recording():
+            vk.lib.vkCmdCopyBuffer(self.handle, source.block.buffer, target.block.buffer, 1, region)
+
+    @contextmanager
+    def _recording(self, stamp: Stamp | None = None) -> Iterator[None]:
+        with checked("recording commands"):
+            vk.vkResetCommandBuffer(self.handle, 0)
+            self._drop_descriptors()
+            vk.vkBeginCommandBuffer(self.handle, vk.VkCommandBufferBeginInfo())
+            self._barrier()
+            if stamp:
+                word, number = stamp
+                vk.lib.vkCmdFillBuffer(self.handle, word.block.buffer, word.offset, 4, number)
+            yield
+            self._barrier(to_host=True)
+            vk.vkEndCommandBuffer(self.handle)
+
+    def _barrier(self, to_host: bool = False) -> None:
+        stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        reads = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
+        reads |= vk.VK_ACCESS_UNIFORM_READ_BIT
+        if to_host:
+            waiting, access = vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
+        else:
+            waiting, access = stages, reads | self._memory_barrier.srcAccessMask
+        self._memory_barrier.dstAccessMask, null = access, vk.ffi.NULL
+        vk.lib.vkCmdPipelineBarrier(
+            self.handle, stages, waiting, 0, 1, self._memory_barrier, 0, null, 0, null
+        )
+
+    def _descriptor_sets(self, commands: Sequence[Command]) -> Any:
+        device = self._queue.device
+        uniform, storage = (
+            vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
+            vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+        )
+        total = sum(len(command.bindings) for command in commands)
+        sizes = [
+            vk.VkDescriptorPoolSize(type=uniform, descriptorCount=len(commands)),
+            vk.VkDescriptorPoolSize(type=storage, descriptorCount=total - len(commands)),
+        ]
+        info = vk.VkDescriptorPoolCreateInfo(maxSets=len(commands), pPoolSizes=sizes)
+        self._descriptors = vk.vkCreateDescriptorPool(device, info, None)
+        layouts = [command.pipeline.set_layout for command in commands]
+        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._descriptors, pSetLayouts=layouts)
+        sets = vk.vkAllocateDescriptorSets(device, info)
+
+        ranges = vk.ffi.new("VkDescriptorBufferInfo[]", total)
+        writes = vk.ffi.new("VkWriteDescriptorSet[]", total)
+        at = 0
+        for command, target in zip(commands, sets, strict=True):
+            for binding, bound in enumerate(command.bindings):
+                ranges[at] = bound.block.buffer, bound.offset, bound.size
+                write = writes[at]
+                write.sType = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+                write.dstSet, write.dstBinding, write.descriptorCount = target, binding, 1
+                write.descriptorType = storage if binding else uniform
+                write.pBufferInfo = ranges + at
+                at += 1
+        vk.lib.vkUpdateDescriptorSets(device, total, writes, 0, vk.ffi.NULL)
+        return sets
+
+    def _drop_descriptors(self) -> None:
+        descriptors, self._descriptors = self._descriptors, None
+        if descriptors is not None:
+            vk.vkDestroyDescriptorPool(self._queue.device, descriptors, None)
+
+    def close(self) -> None:
+        if self not in self._queue.recordings:
+            return
+        self._queue.recordings.remove(self)
+        vk.vkFreeCommandBuffers(self._queue.device, self._queue.command_pool, 1, self._buffers)
+        self._drop_descriptors()

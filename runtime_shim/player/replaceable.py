@@ -1,0 +1,92 @@
+"""Weights that a caller may replace. They are known by name, since equal contents share a key."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from runtime_shim.compiler.tensor import Shape, Tensor
+from runtime_shim.player.blob import Blob
+from runtime_shim.player.packing import narrowed
+from runtime_shim.player.weight import Weight
+from serialization.dtypes import kind_of
+from serialization.errors import InputError
+
+
+class ReplaceableBlob(Blob):
+    """The caller's values if there are any, and else the file's. No other program shares it."""
+
+    def __init__(self, initial: Tensor, name: str, owner: "Replacements") -> None:
+        assert isinstance(initial.storage, Weight)
+        self._original, self._owner = initial.storage.blob, owner
+        super().__init__(self._original.data, "", [name], False)
+        self.size = self._original.size
+        self.packing, self.shape = initial.storage.packing, initial.shape
+
+    def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:
+        if (values := self._owner.values.get(self)) is None:
+            return self._original.read(bounds)
+        return (values[start:end] for start, end in pairwise(bounds))
+
+    def stored(self, given: np.ndarray) -> np.ndarray:
+        """A copy of the values, as the bytes that the file would have for them."""
+        dtype = self.packing.source
+        if given.shape != self.shape:
+            raise InputError(
+                f"{self.label} has the shape {list(self.shape)}, and not {list(given.shape)}"
+            )
+        if kind_of(given.dtype) != kind_of(dtype):
+            raise InputError(f"{self.label} holds {dtype}, and not {given.dtype}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.array(given, dtype, order="C")
+            try:
+                held = narrowed(values, self.packing.encoding.numpy)
+            except OverflowError as error:
+                raise InputError(f"{self.label}: {error}") from None
+            kept = (
+                np.isfinite(held) == np.isfinite(given) if kind_of(dtype) == "f" else held == given
+            )
+        if not np.all(kept):
+            raise InputError(f"{self.label} is held as {held.dtype}, and a value does not fit that")
+        return values.reshape(-1).view(np.uint8)
+
+
+class Replacements:
+    """One program's replaceable weights."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[tuple[object, ...], ReplaceableBlob] = {}
+        self._by_name: dict[str, list[ReplaceableBlob]] = {}
+        self.values: dict[Blob, np.ndarray] = {}
+        self.stale: set[Blob] = set()
+        """Those whose copies on the device may be out of date."""
+
+    def declare(self, initial: Tensor, names: Sequence[str]) -> ReplaceableBlob:
+        """Tied weights have several names. Two methods may hold one weight in different types."""
+        weight = initial.storage
+        assert isinstance(weight, Weight)
+        key = names[0], weight.blob, weight.packing, initial.shape
+        if key not in self._blobs:
+            self._blobs[key] = ReplaceableBlob(initial, names[0], self)
+            for name in names:
+                self._by_name.setdefault(name, []).append(self._blobs[key])
+        return self._blobs[key]
+
+    def layouts(self) -> dict[str, tuple[np.dtype, Shape]]:
+        return {name: (b[0].packing.source, b[0].shape) for name, b in self._by_name.items()}
+
+    def bind(self, given: Mapping[str, np.ndarray | None]) -> None:
+        """All are checked before any takes effect. None restores the file's values."""
+        changes: dict[Blob, np.ndarray | None] = {}
+        for name, array in given.items():
+            if name not in self._by_name:
+                close = difflib.get_close_matches(str(name), self._by_name, cutoff=0)
+                raise InputError(f"{name!r} is not replaceable; some that are: {close}")
+            for blob in self._by_name[name]:
+                new = None if array is None else blob.stored(array)
+                if blob in changes and not np.array_equal(changes[blob], new):  # type: ignore[arg-type]
+                    raise InputError(f"{name!r} is tied to a weight that is given other values")
+                changes[blob] = new
+        self.stale.update(changes)
+        self.values = {b: new for b, new in (self.values | changes).items() if new is not None}

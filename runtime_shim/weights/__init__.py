@@ -1,1 +1,0 @@
-"""A weight's way from the file to the device: blob, packing, residency."""
