@@ -30,7 +30,7 @@ def main() -> None:
     info = vk.ffi.new("VkSubmitInfo*")
     info.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
     info.commandBufferCount, info.pCommandBuffers = len(buffers), buffers
-    handle = vk.vkGetDeviceQueue(queue.device, internals.engine.device.adapter.queue_family, 0)
+    handle = vk.vkGetDeviceQueue(queue.device, internals.engine.device.physical.queue_family, 0)
     fences = vk.ffi.new("VkFence[]", [vk.vkCreateFence(queue.device, vk.VkFenceCreateInfo(), None)])
 
     def bare() -> None:

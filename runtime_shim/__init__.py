@@ -1,9 +1,9 @@
 """Runs ExecuTorch .pte files on Vulkan, without torch."""
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
-from runtime_shim.compiler.shaders.work import ShaderWork
+from runtime_shim.compiler.shaders import ShaderWork
 from runtime_shim.device_array import DeviceArray
-from runtime_shim.executorch_shape import Runtime, Verification
+from runtime_shim.executorch_api import Runtime, Verification
 from runtime_shim.host.functions import register_function
 from runtime_shim.inputs import Signature, ValueSpec
 from runtime_shim.player.memory_limit import StreamingNote

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from runtime_shim.compiler.shaders.work import ShaderWork
+from runtime_shim.compiler.shaders import ShaderWork
 from serialization import InputError
 from serialization.vk.operator_names import user_operator
 

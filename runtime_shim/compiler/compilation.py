@@ -2,22 +2,20 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from runtime_shim.compiler.encoder import Dispatch
-from runtime_shim.compiler.encoding import encode_all, split_all
+from runtime_shim.compiler.encoder import Dispatch, encode
 from runtime_shim.compiler.fusion import LaunchList, fuse
 from runtime_shim.compiler.fusion.launch_list import FusedCopy
-from runtime_shim.compiler.graph import Graph, Step, device_dtype
-from runtime_shim.compiler.in_place import in_place_calls
+from runtime_shim.compiler.graph import Graph, Step, device_dtype, in_place_calls
 from runtime_shim.compiler.kernels.elementwise import cast, copy_into, copy_of
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul, share_pipelines
 from runtime_shim.compiler.kernels.variants import Problem
 from runtime_shim.compiler.launch import Launch, ShaderLaunch
 from runtime_shim.compiler.operators import OPERATORS
-from runtime_shim.compiler.planner import CallContext, Planner
+from runtime_shim.compiler.planner import CallContext, Planner, Worklist
 from runtime_shim.compiler.tensor import I64, Scratch, Shape, Storage, Tensor
 from runtime_shim.player.state import Backup, State
 from serialization.errors import FormatError, InputError, VkpteError
@@ -55,7 +53,7 @@ class Trace:
     outputs: list[Tensor | int]
     """Tensors among them are contiguous activations."""
     dispatches: list[Dispatch]
-    products: Mapping[Problem, Product]
+    products: Mapping[Problem, Matmul]
     backups: Sequence[Backup] = ()
     details: Details | None = None
 
@@ -224,3 +222,30 @@ class _Tracer:
         ]
         for planner, state, new in safe:
             copy_into(planner, state.tensor, new)
+
+
+Note = Callable[[Launch], object]
+"""Is told which launch is being worked on, so that an error can name its call."""
+
+
+def split_all(planner: Planner, launches: Iterable[Launch], note: Note = id) -> list[ShaderLaunch]:
+    planner = planner._replace(worklist=Worklist())
+    for launch in launches:
+        note(launch)
+        launch.split(planner.for_call(CallContext(launch.calls, launch.checks_halves)))
+    return [each for each in planner.worklist.launches if isinstance(each, ShaderLaunch)]
+
+
+def encode_all(
+    planner: Planner, launches: Sequence[ShaderLaunch], note: Note = id
+) -> list[Dispatch]:
+    dispatches = []
+    for launch in share_pipelines(launches):
+        note(launch)
+        dispatches.append(encode(launch, planner))
+    return dispatches
+
+
+def dispatches_of(planner: Planner) -> list[Dispatch]:
+    """Of what was recorded outside any graph, with nothing fused."""
+    return encode_all(planner, split_all(planner, planner.worklist.launches))

@@ -2,18 +2,52 @@
 
 import functools
 import struct
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runtime_shim.compiler.bindings import Window, routes_of, window_of
-from runtime_shim.compiler.chain import Link
-from runtime_shim.compiler.launch import Demand, ShaderLaunch
+from runtime_shim.compiler.launch import Demand, Link, ShaderLaunch
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import Shader, manifest
-from runtime_shim.compiler.tensor import F16, INT_MAX, INT_MIN, Axis, Formula, Storage, Tensor
+from runtime_shim.compiler.tensor import (
+    F16,
+    INT_MAX,
+    INT_MIN,
+    Axis,
+    OperandRange,
+    Scratch,
+    SplatOrIota,
+    Storage,
+    Tensor,
+    range_of,
+)
 from runtime_shim.player.device.features import STORAGE16
 from runtime_shim.player.device.pipelines import Kernel
 from runtime_shim.player.weight import Weight
 from serialization.errors import UnsupportedError
+
+
+def routes_of(windows: Sequence[OperandRange | None], can_fail: bool, most: int) -> tuple[int, ...]:
+    """The binding of each operand, and then of the status word. What goes unused gets the first.
+
+    Usually each has its own. On a device with too few, activations share one, which then covers
+    the arena between them.
+    """
+    homes: list[Hashable] = [window and slot + 1 for slot, window in enumerate(windows)]
+    if len(windows) - homes.count(None) + can_fail > most:
+        homes = list(map(_home, windows))
+    homes.append("status" if can_fail else None)
+    numbers = {home: at for at, home in enumerate(dict.fromkeys(filter(None, homes)), 1)}
+    if len(numbers) > most:
+        raise UnsupportedError(f"it needs {len(numbers)} buffers, and the device binds {most}")
+    return tuple([numbers.get(home, 1) for home in homes])
+
+
+def _home(window: OperandRange | None) -> Hashable:
+    """Equal for windows that are sure to lie in one buffer."""
+    if window is None or isinstance(window.storage, Weight):
+        return window
+    return Scratch if isinstance(window.storage, Scratch) else window.storage
+
 
 # These follow common.glsl.
 OPERANDS_AT, OPERAND_BYTES = 16, 16
@@ -25,7 +59,7 @@ _kernel = functools.cache(Kernel)
 
 class Dispatch(NamedTuple):
     kernel: Kernel
-    windows: tuple[Window | None, ...]
+    windows: tuple[OperandRange | None, ...]
     """By operand. None where an operand is absent or needs no memory."""
     can_fail: bool
     parameters: bytes
@@ -50,9 +84,9 @@ def encode(launch: ShaderLaunch, planner: Planner) -> Dispatch:
     groups = -(-threads // launch.workgroup)
     grid = _grid(groups, limits.max_groups)
     header = [groups, grid[0], grid[1], launch.calls[0]] + [0] * 4 * len(shader.operands)
-    windows: list[Window | None] = [None] * len(shader.operands)
+    windows: list[OperandRange | None] = [None] * len(shader.operands)
     constants, stores_halves = _constants(launch, shader), False
-    bound: dict[tuple[int, bool], tuple[Window | None, int]] = {}
+    bound: dict[tuple[int, bool], tuple[OperandRange | None, int]] = {}
     for name, tensor in launch.operands.items():
         slot, written = shader.operands.index(name), name in shader.outputs
         if (key := (id(tensor), written)) not in bound:  # A stand-in repeats another operand.
@@ -111,11 +145,11 @@ def _constants(launch: ShaderLaunch, shader: Shader) -> list[tuple[int, int]]:
     return constants
 
 
-def _bind(tensor: Tensor, written: bool, planner: Planner) -> tuple[Window | None, int]:
+def _bind(tensor: Tensor, written: bool, planner: Planner) -> tuple[OperandRange | None, int]:
     """The operand's window, and what the shader gets as its base."""
     storage = tensor.storage
-    if not isinstance(storage, Formula):
-        window = window_of(tensor, planner.limits.alignment, written)
+    if not isinstance(storage, SplatOrIota):
+        window = range_of(tensor, planner.limits.alignment, written)
         if window.size > planner.binding_bytes(storage):
             raise planner.too_large(tensor)
         if written and isinstance(storage, Weight):

@@ -3,23 +3,29 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime_shim.compiler.operators import OPERATORS, canonical_name
 from runtime_shim.compiler.tensor import BOOL, F16, F32, I32, I64, Encoding, Tensor, dense_strides
-from runtime_shim.player.blob import Blob
-from runtime_shim.player.joined import JoinedBlob
+from runtime_shim.player.blob import Blob, JoinedBlob
 from runtime_shim.player.packing import Plain
 from runtime_shim.player.replaceable import Replacements
 from runtime_shim.player.state import State
 from runtime_shim.player.weight import Weight
 from serialization.errors import FormatError, UnsupportedError
 from serialization.vk.graph import VkBytes, VkDataType, VkGraph, VkTensor
-from serialization.vk.operator_names import BFLOAT16_BITS, JOINED, PREPACK, REPLACEABLE, STATE
+from serialization.vk.operator_names import (
+    BFLOAT16_BITS,
+    JOINED,
+    PREPACK,
+    REPLACEABLE,
+    STATE,
+    full_names,
+)
 
 # The host's type, the dtype on the device, and how a constant is held there.
 _TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
@@ -196,3 +202,70 @@ class Graph:
     def _make_state(self, index: int, state: State) -> None:
         self.states[index] = state
         self.known[index] = state.tensor
+
+
+def in_place_calls(graph: Graph) -> set[int]:
+    """Those whose result replaces their first argument, a buffer that nothing else reads."""
+    write_backs = {
+        (step.args[0], step.output)
+        for step in graph.steps
+        if step.name == "aten.clone.default" and step.args and step.output in graph.states
+    }
+    return {
+        step.call
+        for step in graph.steps
+        if step.args
+        and (step.output, step.args[0]) in write_backs
+        and graph.readers[step.args[0]] == 1
+    }
+
+
+# Where each form of attention has the last key that a row sees. Keys and values are 1 and 2.
+_LAST = {"cached_attention.default": 3, "attention.default": 6}
+_VIEWS = full_names("expand_copy slice_copy:Tensor unsqueeze_copy view_copy")
+
+
+class CachePair(NamedTuple):
+    """One attention's keys and values, whose slots lie along the last axis but one."""
+
+    keys: State
+    values: State
+    positions: int
+    """Which of the graph's inputs says where they are written."""
+
+
+def find_caches(graph: Graph) -> list[CachePair]:
+    producers = {step.output: step for step in graph.steps}
+    in_place = in_place_calls(graph)
+
+    def source(index: int) -> int:
+        """The value whose elements a view repeats. A file's views may form a cycle."""
+        for _ in graph.steps:
+            if (step := producers.get(index)) is None or step.name not in _VIEWS or not step.args:
+                break
+            index = step.args[0]
+        return index
+
+    def written(index: int, positions: int) -> State | None:
+        """The buffer, if `index` is its new value after a write at `positions`."""
+        step = producers.get(index)
+        if step is None or step.call not in in_place or step.name != "aten.index_put.default":
+            return None
+        state, indices = graph.states[step.args[0]], list(graph.leaves(step.args[1:2]))
+        if not indices or len(indices) != state.tensor.rank - 1:
+            return None
+        whole = all(graph.source.values[each] is None for each in indices[:-1])
+        return state if whole and source(indices[-1]) == positions else None
+
+    def pairs() -> Iterator[CachePair]:
+        for step in graph.steps:
+            if len(step.args) <= (at := _LAST.get(step.name, len(step.args))):
+                continue
+            positions, both = source(step.args[at]), step.args[1:3]
+            keys, values = (written(index, positions) for index in both)
+            # Each is read by this call and by its write-back, and by nothing else.
+            alone = all(graph.readers[index] == 2 for index in both)
+            if keys and values and alone and positions in graph.source.input_ids:
+                yield CachePair(keys, values, graph.source.input_ids.index(positions))
+
+    return list(pairs()) if graph.states else []

@@ -5,19 +5,18 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from runtime_shim.compiler.bindings import window_of
-from runtime_shim.compiler.chain import Chain
-from runtime_shim.compiler.launch import WORKGROUP, Demand, Launch, ShaderLaunch, Share
+from runtime_shim.compiler.launch import WORKGROUP, Chain, Demand, Launch, ShaderLaunch, Share
 from runtime_shim.compiler.shaders import manifest
 from runtime_shim.compiler.tensor import (
     F32,
     Axis,
     Encoding,
-    Formula,
     Scratch,
+    SplatOrIota,
     Storage,
     Tensor,
     dense_strides,
+    range_of,
 )
 from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.state import Backup, State
@@ -148,14 +147,14 @@ class Planner(NamedTuple):
     def fits(self, tensor: Tensor) -> bool:
         """Whether one binding can hold the view."""
         storage = tensor.storage
-        if isinstance(storage, Formula):
+        if isinstance(storage, SplatOrIota):
             return True
         room = self.binding_bytes(storage) - _PADDING_BYTES
-        return storage.nbytes + 16 <= room or window_of(tensor, self.limits.alignment).size <= room
+        return storage.nbytes + 16 <= room or range_of(tensor, self.limits.alignment).size <= room
 
     def too_large(self, tensor: Tensor) -> Exception:
         """The error for a view that does not fit and cannot be split."""
-        size = window_of(tensor, self.limits.alignment).size + _PADDING_BYTES
+        size = range_of(tensor, self.limits.alignment).size + _PADDING_BYTES
         limit = self.limits.max_binding_bytes
         if size <= limit and isinstance(tensor.storage, Weight):
             label = tensor.storage.blob.label

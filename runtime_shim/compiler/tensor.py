@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from serialization.dtypes import ScalarType
+from serialization.rounding import round_up
 
 Shape = tuple[int, ...]
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -91,7 +93,7 @@ class Scratch(Storage):
     __slots__ = ()
 
 
-class Formula(Storage):
+class SplatOrIota(Storage):
     """Elements that take no memory: all equal to `value`, or with None, to their own address."""
 
     __slots__ = ("value",)
@@ -102,7 +104,7 @@ class Formula(Storage):
         self.value = value
 
 
-ADDRESSES = Formula(None)
+ADDRESSES = SplatOrIota(None)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
@@ -314,4 +316,72 @@ def converted(value: float, dtype: Encoding) -> float:
 
 def constant(value: float, dtype: Encoding, shape: Sequence[int] = ()) -> Tensor:
     """A tensor filled with `value`."""
-    return Tensor(Formula(converted(value, dtype)), dtype, (), ()).expand(shape)
+    return Tensor(SplatOrIota(converted(value, dtype)), dtype, (), ()).expand(shape)
+
+
+def same_elements(first: Tensor, second: Tensor) -> bool:
+    """Whether two views of one storage cover the same elements, each of them once."""
+    if first.offset != second.offset or first.count != second.count:
+        return False
+    return first is second or _merged_runs(first) == _merged_runs(second)
+
+
+def carried(tensor: Tensor, source: Tensor, target: Tensor) -> Tensor | None:
+    """`tensor` goes element by element with `source`. This is the view of it that goes with
+    `target`, which has the same elements as `source`; None if strides cannot express it."""
+    if source.shape == target.shape and source.strided_as(target.strides):
+        return tensor
+    # Each axis of `target` must lie within one stretch over which `tensor` steps evenly too.
+    runs = _merged_runs(source, tensor)
+    strides = []
+    for size, stride in zip(target.shape, target.strides, strict=True):
+        for step, length, own in runs if size > 1 else ():
+            if 0 < step <= stride < step * length and stride % step == 0:
+                if step * length % (stride * size):
+                    return None
+                strides.append(own * (stride // step))
+                break
+        else:
+            if size > 1:
+                return None
+            strides.append(0)
+    return Tensor(tensor.storage, tensor.dtype, target.shape, tuple(strides), tensor.offset)
+
+
+def _merged_runs(view: Tensor, other: Tensor | None = None) -> list[tuple[int, int, int]]:
+    """The view's axes from the innermost, joined where one continues the last in both tensors.
+
+    Each is its stride in the view, its size, and its stride in the other tensor.
+    """
+    runs: list[tuple[int, int, int]] = []
+    for step, size, own in sorted(
+        zip(view.strides, view.shape, (other or view).strides, strict=True)
+    ):
+        if size == 1:
+            continue
+        if runs and (last := runs[-1]) and (step, own) == (last[0] * last[1], last[2] * last[1]):
+            runs[-1] = last[0], last[1] * size, last[2]
+        else:
+            runs.append((step, size, own))
+    return runs
+
+
+class OperandRange(NamedTuple):
+    """The bytes of a storage that one binding covers."""
+
+    storage: Storage
+    start: int
+    size: int
+    written: bool
+
+
+def range_of(tensor: Tensor, alignment: int, written: bool = False) -> OperandRange:
+    storage, (low, high) = tensor.storage, tensor.span()
+    if low < 0 or high > storage.size:
+        raise ValueError(f"a view of shape {tensor.shape} reaches outside its tensor")
+    if low == 0 and high == storage.size:
+        return OperandRange(storage, 0, round_up(storage.nbytes, 16), written)
+    bits, granule = storage.bits, storage.granule
+    start = low // granule * granule * bits // 8 // alignment * alignment
+    end = round_up(round_up(high, granule) * bits, 128) // 8
+    return OperandRange(storage, start, end - start, written)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime_shim.compiler.launch import ShaderLaunch
-from runtime_shim.compiler.tensor import Formula, Tensor
+from runtime_shim.compiler.tensor import SplatOrIota, Tensor
 
 _TABLES = ("window", "keys", "values")
 
@@ -51,7 +51,7 @@ def cost_of(launch: ShaderLaunch) -> Cost:
 
 
 def _distinct(tensor: Tensor) -> int:
-    if isinstance(tensor.storage, Formula):
+    if isinstance(tensor.storage, SplatOrIota):
         return 0
     low, high = tensor.span()
     walked = (size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from runtime_shim.compiler.compilation import Trace
 from runtime_shim.compiler.fusion.launch_list import FusedCopy
-from runtime_shim.compiler.fusion.views import carried, same_elements
 from runtime_shim.compiler.graph import Graph
-from runtime_shim.compiler.tensor import Scratch, Storage, Tensor
+from runtime_shim.compiler.tensor import Scratch, Storage, Tensor, carried, same_elements
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def profile(
     flat = bind(program, method, inputs)
     with program.internals() as internals:
         engine, table = internals.engine, call_table(internals.model, method)
-    clock = "gpu" if engine and engine.device.adapter.timestamp_ns else "host"
+    clock = "gpu" if engine and engine.device.physical.timestamp_ns else "host"
     result = Profile(method, engine.device_info.name if engine else "CPU", clock, runs)
     recorder = _Recorder(result)
     with harness(program, method, recorder.plan) as runner:

@@ -14,8 +14,8 @@ from runtime_shim.compiler.launch import Share
 from runtime_shim.compiler.tensor import Storage
 from runtime_shim.debugging.costs import Cost, cost_of
 from runtime_shim.player.demands import Demands
+from runtime_shim.player.device.commands import TimedCommandBuffer
 from runtime_shim.player.device.memory import Allocation
-from runtime_shim.player.device.timing import TimedRecording
 from runtime_shim.player.playback import Plan, Value
 from runtime_shim.player.resources import Resources
 from runtime_shim.player.segment import Segment, cut
@@ -75,9 +75,9 @@ class TimedPlan(Plan):
 
 def timed_segments(dispatches: Sequence[Dispatch], resources: Resources) -> list[Segment]:
     """On a queue without timestamps, each dispatch is submitted alone and timed by the host."""
-    adapter = resources.device.adapter
-    if adapter.timestamp_ns:
-        return cut(dispatches, resources, partial(TimedRecording, adapter=adapter))
+    physical = resources.device.physical
+    if physical.timestamp_ns:
+        return cut(dispatches, resources, partial(TimedCommandBuffer, physical=physical))
     return [part for item in dispatches for part in cut([item], resources)]
 
 
@@ -98,7 +98,7 @@ def replay_timed(
         started = time.perf_counter()
         resources.submit([recording])
         queue.wait()
-        timed = isinstance(recording, TimedRecording) and recording.seconds()
+        timed = isinstance(recording, TimedCommandBuffer) and recording.seconds()
         seconds += timed or [time.perf_counter() - started]
     return seconds
 

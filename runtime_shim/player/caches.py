@@ -8,9 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from runtime_shim.compiler.caches import find_caches
 from runtime_shim.compiler.compilation import Given, Shapes
-from runtime_shim.compiler.graph import Graph
+from runtime_shim.compiler.graph import Graph, find_caches
 from runtime_shim.player.playback import Value
 from runtime_shim.player.resources import Resources
 from runtime_shim.player.state import State

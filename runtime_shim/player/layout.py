@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from runtime_shim.compiler.encoder import Dispatch
 from runtime_shim.compiler.tensor import Scratch, Storage
-from runtime_shim.player.device.free_list import FreeList
 from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.device.memory import FreeList
 from serialization.rounding import round_up
 
 _SMALL_BYTES = 1 << 20

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from runtime_shim.compiler.compilation import Trace
-from runtime_shim.compiler.tensor import INT_MIN, Formula, Storage, Tensor
+from runtime_shim.compiler.tensor import INT_MIN, SplatOrIota, Storage, Tensor
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.player.demands import Demands
 from runtime_shim.player.device.memory import Allocation
@@ -115,7 +115,7 @@ class Plan:
 
     def _undo(self, backup: Backup) -> Undo:
         places, offsets = backup.places, backup.offsets
-        jumps = np.int32(0) if isinstance(offsets.storage, Formula) else self._span(offsets)[1]
+        jumps = np.int32(0) if isinstance(offsets.storage, SplatOrIota) else self._span(offsets)[1]
         steps = zip(np.indices(places.shape, sparse=True), places.strides, strict=True)
         addresses = np.asarray(places.offset + sum(at * stride for at, stride in steps) + jumps)
         real = np.broadcast_to(jumps != INT_MIN, places.shape)

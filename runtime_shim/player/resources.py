@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.player.arena import Arena
 from runtime_shim.player.device import Device
+from runtime_shim.player.device.commands import CommandBuffer
 from runtime_shim.player.device.memory import Pool
-from runtime_shim.player.device.recording import Recording
-from runtime_shim.player.device.tuning_cache import read_choices
+from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.journal import Journal
 from runtime_shim.player.memory_limit import MemoryLimit, StreamingNote, bytes_allowed
 from runtime_shim.player.replaceable import Replacements
@@ -59,7 +59,7 @@ class Resources:
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.status = Status(self._host_pool)
         self.journal = Journal()
-        self.tuned = read_choices(device)
+        self.tuned = read_choices(device.physical)
         self.recordings = 0
         self.submits = 0
 
@@ -120,7 +120,7 @@ class Resources:
                     piece.weight.upload(self.device, allocation, piece.start, piece.size)
             stale.clear()
 
-    def submit(self, recordings: Sequence[Recording]) -> int:
+    def submit(self, recordings: Sequence[CommandBuffer]) -> int:
         """Submit a plan's recordings together, and return the queue's ticket."""
         ticket = self.device.queue.submit([recording.handle for recording in recordings])
         self.submits += 1

@@ -3,13 +3,12 @@
 import struct
 from collections.abc import Callable, Sequence
 
-from runtime_shim.compiler.bindings import Window
 from runtime_shim.compiler.encoder import OPERAND_BYTES, OPERANDS_AT, Dispatch
 from runtime_shim.compiler.launch import Demand
-from runtime_shim.compiler.tensor import Storage
+from runtime_shim.compiler.tensor import OperandRange, Storage
 from runtime_shim.player.demands import Demands
+from runtime_shim.player.device.commands import Command, CommandBuffer
 from runtime_shim.player.device.memory import Allocation
-from runtime_shim.player.device.recording import Command, Recording
 from runtime_shim.player.residency import Piece
 from runtime_shim.player.resources import Resources
 from runtime_shim.player.weight import Weight
@@ -19,7 +18,7 @@ from serialization.rounding import round_up
 _MAX_DISPATCHES = 512
 
 
-def piece_of(window: Window, piece_bytes: int, on_demand: bool = False) -> Piece:
+def piece_of(window: OperandRange, piece_bytes: int, on_demand: bool = False) -> Piece:
     """What to load for a window: the whole weight, unless that is larger than `piece_bytes`."""
     weight = window.storage
     assert isinstance(weight, Weight)
@@ -29,7 +28,9 @@ def piece_of(window: Window, piece_bytes: int, on_demand: bool = False) -> Piece
 
 
 def cut(
-    dispatches: Sequence[Dispatch], resources: Resources, make: Callable[..., Recording] = Recording
+    dispatches: Sequence[Dispatch],
+    resources: Resources,
+    make: Callable[..., CommandBuffer] = CommandBuffer,
 ) -> list["Segment"]:
     """Divide the dispatches into segments.
 
@@ -71,7 +72,7 @@ def run_segments(
 ) -> None:
     """Run the segments in as few submits as the bound on a submit's time allows, and wait."""
     queue = resources.device.queue
-    batch: list[Recording] = []
+    batch: list[CommandBuffer] = []
     seconds, last_ticket = 0.0, 0
     for segment in segments:
         if batch and (segment.demand or not segment.is_resident()):
@@ -95,7 +96,7 @@ class Segment:
     """Consecutive dispatches, recorded again only when the arena or a weight has moved."""
 
     def __init__(
-        self, resources: Resources, make: Callable[..., Recording], demand: Demand | None
+        self, resources: Resources, make: Callable[..., CommandBuffer], demand: Demand | None
     ) -> None:
         self._make = make
         self.demand = demand
@@ -110,7 +111,7 @@ class Segment:
         The segment writes it to the status, so that an interrupted run knows what to undo.
         """
         self._resources = resources
-        self._recording: Recording | None = None
+        self._recording: CommandBuffer | None = None
         self._parameters: Allocation | None = None
         # The arena's generation and the weights' places at the time of recording.
         self._recorded_for: tuple[int, list[Allocation]] | None = None
@@ -122,7 +123,7 @@ class Segment:
             return True
         return weights.keeps(self.pieces)
 
-    def bind(self, find: Callable[[Storage], Allocation]) -> Recording:
+    def bind(self, find: Callable[[Storage], Allocation]) -> CommandBuffer:
         """Load the weights and return the recording. `find` locates every other storage."""
         weights, generation = self._resources.weights, self._resources.arena.generation
         if not (weights.stays_put and self._recorded_for and self._recorded_for[0] == generation):
@@ -143,7 +144,7 @@ class Segment:
         resources = self._resources
         device = resources.device
 
-        def locate(window: Window) -> Allocation:
+        def locate(window: OperandRange) -> Allocation:
             if not isinstance(window.storage, Weight):
                 return find(window.storage).part(window.start, window.size)
             piece = piece_of(window, resources.weights.piece_bytes, bool(self.demand))
@@ -182,7 +183,10 @@ class Segment:
 
 
 def _bind(
-    dispatch: Dispatch, locate: Callable[[Window], Allocation], parameters: bytearray, limit: int
+    dispatch: Dispatch,
+    locate: Callable[[OperandRange], Allocation],
+    parameters: bytearray,
+    limit: int,
 ) -> dict[int, tuple[Allocation, bool]]:
     """Each binding's range of memory, and whether it is written.
 

@@ -14,7 +14,7 @@ import runtime_shim
 import vulkan_backend
 from runtime_shim.compiler.kernels.elementwise import compute_into
 from runtime_shim.compiler.operators import OPERATORS, canonical_name
-from runtime_shim.player.device import adapters
+from runtime_shim.player.device import physical
 from serialization import DeviceError
 from tests.harness import Function
 from tests.models.architectures import DECODER
@@ -189,7 +189,7 @@ def test_what_is_not_checked_says_so(vkpte, monkeypatch):
     def none():
         raise DeviceError("no Vulkan device")
 
-    monkeypatch.setattr(adapters, "_adapters", none)
+    monkeypatch.setattr(physical, "_physical", none)
     verdict = vkpte("export", "base.pt2", "-o", "new.pte", "--json").json["check"]
     assert (verdict["checked"], verdict["reason"]) == (False, "no Vulkan device")
     assert Path("new.pte").is_file()

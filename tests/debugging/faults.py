@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from runtime_shim.compiler.kernels.elementwise import compute_into
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.operators import OPERATORS, canonical_name
 from runtime_shim.debugging.calls import call_table
 from serialization.model import Model
@@ -59,9 +59,9 @@ def wrong_kernel(path, module, operator, only_fused=False):
             spoil(planner, launch.operands["result"])
             planner.worklist.launches.pop().split(planner)
 
-    split_product = Product.split
+    split_product = Matmul.split
     with (
-        mock.patch.object(Product, "split", split)
+        mock.patch.object(Matmul, "split", split)
         if only_fused
         else mock.patch.dict(OPERATORS, {name: dataclasses.replace(right, function=function)})
     ):

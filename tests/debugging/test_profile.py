@@ -50,7 +50,9 @@ def test_each_call_has_its_time_arithmetic_and_bytes(path, force):
 def test_a_queue_without_timestamps_is_timed_by_the_host(path, monkeypatch):
     with runtime_shim.load(path, memory_budget=1 << 20) as program:
         device = engine_of(program).device
-        monkeypatch.setattr(device, "adapter", dataclasses.replace(device.adapter, timestamp_ns=0))
+        monkeypatch.setattr(
+            device, "physical", dataclasses.replace(device.physical, timestamp_ns=0)
+        )
         result = profile(program, {"input": X}, runs=1)
         with pytest.raises(InputError, match="runs is 0"):
             profile(program, [X], runs=0)

@@ -10,8 +10,8 @@ import vulkan_backend
 from runtime_shim.compiler.shaders import manifest
 from runtime_shim.player.device import device as devices
 from runtime_shim.player.device import open_device, pipelines
-from runtime_shim.player.device.avoidance import Avoidance, avoidance_path, write_avoidance
 from runtime_shim.player.device.features import SUBGROUPS
+from runtime_shim.player.device.saved_choices import Avoidance, avoidance_path, write_avoidance
 from serialization import DeviceLostError, FileError
 from tests.comparing import assert_matches
 from tests.harness import Function, engine_of, load
@@ -118,7 +118,7 @@ def test_a_fault_that_nothing_avoids_costs_no_kernel(vkpte, plant, monkeypatch):
     plant(*manifest())
     result = vkpte("doctor", "--no-speed")
     assert (result.status, "Nothing avoids it." in result.out) == (1, True)
-    assert not avoidance_path(open_device().adapter).exists()
+    assert not avoidance_path(open_device().physical).exists()
 
 
 def test_a_lost_device_is_a_finding_and_the_checks_go_on(vkpte, monkeypatch):
@@ -158,10 +158,10 @@ def test_one_stray_value_is_a_fault(value):
 @pytest.mark.parametrize("content", ["{", "[]", '{"variants": "row", "features": []}'])
 def test_a_damaged_record_stops_loads_until_the_doctor_runs(vkpte, monkeypatch, content):
     keep_only(monkeypatch, "exp")
-    adapter = open_device().adapter
-    write_avoidance(adapter, Avoidance(frozenset({"a variant of a later release"})))
+    physical = open_device().physical
+    write_avoidance(physical, Avoidance(frozenset({"a variant of a later release"})))
     open_device()
-    avoidance_path(adapter).write_text(content)
+    avoidance_path(physical).write_text(content)
     with pytest.raises(FileError, match="run `vkpte doctor` again"):
         open_device()
     assert vkpte("doctor", "--no-speed").status == 0

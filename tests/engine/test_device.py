@@ -7,19 +7,18 @@ from hypothesis import strategies as st
 
 from runtime_shim.compiler.shaders import build
 from runtime_shim.player.device import list_devices, open_device
-from runtime_shim.player.device.adapters import MemoryType
-from runtime_shim.player.device.free_list import FreeList
+from runtime_shim.player.device.commands import CommandBuffer
 from runtime_shim.player.device.instance import validation_messages
-from runtime_shim.player.device.memory import Memory, Pool
+from runtime_shim.player.device.memory import FreeList, Memory, Pool
 from runtime_shim.player.device.native import vk
+from runtime_shim.player.device.physical import MemoryType
 from runtime_shim.player.device.pipelines import Pipelines
-from runtime_shim.player.device.recording import Recording
 from serialization import DeviceError, InputError
 
 
 def test_synchronisation_validation_is_really_on():
     device = open_device()
-    pool, recording = Pool(device.memory), Recording(device.queue)
+    pool, recording = Pool(device.memory), CommandBuffer(device.queue)
     first, second = pool.allocate(64), pool.allocate(64)
     region = [(first.offset, second.offset, 64)]
     with device.exclusive(), recording._recording():
@@ -53,8 +52,8 @@ def test_a_discrete_gpu_gets_its_large_heap_and_cached_readback():
         for index, (flags, size) in enumerate([(7, 256), (1, 8000), (6, 16000), (14, 16000)])
     )
     types = small_mappable, large_local, uncached, cached
-    adapter = SimpleNamespace(memory_types=types, max_allocations=4096)
-    memory = Memory(None, adapter, open_device().limits)
+    physical = SimpleNamespace(memory_types=types, max_allocations=4096)
+    memory = Memory(None, physical, open_device().limits)
     assert memory.ranked_types(0b1111, host=False)[0] is large_local
     assert memory.ranked_types(0b1111, host=True)[0] is cached
     assert memory.ranked_types(0b0111, host=True)[0] is uncached

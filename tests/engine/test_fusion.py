@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.compilation import dispatches_of
 from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.compiler.tensor import F32
 from runtime_shim.debugging import profile

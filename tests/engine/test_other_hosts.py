@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from runtime_shim.device_array import DeviceArray
-from runtime_shim.player.device import adapters, list_devices, open_device, systems
-from runtime_shim.player.device.adapters import MemoryType
+from runtime_shim.player.device import list_devices, native, open_device, physical
 from runtime_shim.player.device.instance import Instance
 from runtime_shim.player.device.memory import Memory, Pool
 from runtime_shim.player.device.native import check_result, checked, vk
+from runtime_shim.player.device.physical import MemoryType
 from serialization import DeviceError, DeviceMemoryError
 
 MIB = 1 << 20
@@ -28,8 +28,8 @@ def test_a_full_gpu_falls_back_on_host_memory_and_spares_its_mappable_heap():
         MemoryType(index, flags, index, size * MIB)
         for index, (flags, size) in enumerate([(7, 256), (1, 8000), (6, 4000)])
     )
-    adapter = SimpleNamespace(memory_types=(window, local, host), max_allocations=4096)
-    memory = Memory(None, adapter, open_device().limits)
+    physical = SimpleNamespace(memory_types=(window, local, host), max_allocations=4096)
+    memory = Memory(None, physical, open_device().limits)
     assert memory.ranked_types(0b111, False, MIB) == [local, host, window]
     assert memory.ranked_types(0b111, False, 200 * MIB) == [local, host]
     assert memory.ranked_types(0b111, False, 5000 * MIB) == [local]
@@ -103,11 +103,11 @@ def test_only_an_integrated_gpu_counts_all_its_heaps(kind, total, free, monkeypa
     heaps = [SimpleNamespace(size=size * MIB) for size in (256, 15_500)]
     memory = SimpleNamespace(memoryTypes=kinds, memoryTypeCount=3, memoryHeaps=heaps)
     monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties", lambda _: memory)
-    monkeypatch.setattr(adapters, "_KINDS", adapters._KINDS | {4: adapters._KINDS[kind]})
-    monkeypatch.setattr(adapters, "_rank", id)
-    chosen = adapters.choose(None)
+    monkeypatch.setattr(physical, "_KINDS", physical._KINDS | {4: physical._KINDS[kind]})
+    monkeypatch.setattr(physical, "_rank", id)
+    chosen = physical.choose(None)
     silent = dataclasses.replace(chosen, extensions=frozenset())
-    assert adapters.free_memory(silent, used=MIB) == (total - 1) * MIB
+    assert physical.free_memory(silent, used=MIB) == (total - 1) * MIB
 
     def report(_, chain):
         budget = vk.ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT*", chain.pNext)
@@ -116,11 +116,11 @@ def test_only_an_integrated_gpu_counts_all_its_heaps(kind, total, free, monkeypa
 
     monkeypatch.setattr(vk, "lib", SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=report))
     telling = dataclasses.replace(chosen, extensions=frozenset({"VK_EXT_memory_budget"}))
-    assert adapters.free_memory(telling, used=0) == free * MIB
+    assert physical.free_memory(telling, used=0) == free * MIB
 
 
 def test_dozen_comes_after_native_drivers_and_before_software(monkeypatch):
-    real = open_device().adapter
+    real = open_device().physical
     best_first = [
         ("GeForce", "discrete", 8000),
         ("Iris", "integrated", 16000),
@@ -132,7 +132,7 @@ def test_dozen_comes_after_native_drivers_and_before_software(monkeypatch):
         for name, kind, size in best_first
     ]
     monkeypatch.setattr(vk, "vkEnumeratePhysicalDevices", lambda _: infos[::-1])
-    monkeypatch.setattr(adapters, "_describe", lambda _, i: dataclasses.replace(real, info=i))
+    monkeypatch.setattr(physical, "_describe", lambda _, i: dataclasses.replace(real, info=i))
     assert list_devices() == infos
 
 
@@ -159,7 +159,7 @@ def test_each_system_has_its_hint_and_its_places(monkeypatch, system, hint, path
         patch.setattr("runtime_shim.player.device.instance.vk", None)
         with pytest.raises(DeviceError, match=f"no Vulkan loader.*{hint}"):
             Instance()
-        assert any(place.as_posix().endswith(path) for place in systems.loader_paths())
+        assert any(place.as_posix().endswith(path) for place in native.loader_paths())
 
 
 _LIKE_MACOS = """

@@ -8,7 +8,7 @@ from torch import nn
 import vulkan_backend
 from runtime_shim import tuning
 from runtime_shim.compiler.kernels import variants
-from runtime_shim.player.device.tuning_cache import add_choices, choices_path
+from runtime_shim.player.device.saved_choices import add_choices, choices_path
 from tests.comparing import assert_matches
 from tests.harness import engine_of, load
 
@@ -35,11 +35,11 @@ def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, vkp
     assert {"registers", "shared"} <= result["seconds"].keys()
     with load(path) as program:
         device = engine_of(program).device
-        assert json.loads(choices_path(device).read_text()) == {PROBLEM: result["winner"]}
-    add_choices(device, {PROBLEM: "shared"})
+        assert json.loads(choices_path(device.physical).read_text()) == {PROBLEM: result["winner"]}
+    add_choices(device.physical, {PROBLEM: "shared"})
     with load(path) as program:
         assert shaders_of(program) <= {"gemm_shared", "gemm_shared_subgroups"}
-    choices_path(device).write_text("[damaged")
+    choices_path(device.physical).write_text("[damaged")
     with load(path) as program:
         assert shaders_of(program) < {"gemm", "gemm_lanes"}
 

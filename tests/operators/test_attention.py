@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import vulkan_backend
-from runtime_shim.compiler.encoding import split_all
+from runtime_shim.compiler.compilation import split_all
 from runtime_shim.compiler.operators.attention import cached_attention
 from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.compiler.tensor import F32, I32

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runtime_shim.compiler.encoding import split_all
+from runtime_shim.compiler.compilation import split_all
 from runtime_shim.compiler.operators import OPERATORS
 from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.compiler.tensor import F32

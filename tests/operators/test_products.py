@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from runtime_shim.compiler.kernels.variants import BASELINE, VARIANTS, Problem, Staged, Team
+from runtime_shim.compiler.kernels.variants import BASELINE, VARIANTS, Gemv, Problem, Staged
 from runtime_shim.debugging import profile
 from runtime_shim.debugging.footprint import TYPICAL
 from runtime_shim.player.device.features import COOPERATIVE, DOT, SUBGROUPS
@@ -21,7 +21,7 @@ from vkpte.doctor.exercise import Exercise
 from vulkan_backend import export
 
 GPU = dataclasses.replace(TYPICAL, gpu=True, features=frozenset({SUBGROUPS}), subgroup_size=32)
-FOR_GPUS = [name for name, variant in VARIANTS.items() if isinstance(variant, Team | Staged)]
+FOR_GPUS = [name for name, variant in VARIANTS.items() if isinstance(variant, Gemv | Staged)]
 
 
 def run(build, *arguments, **forced):
@@ -87,7 +87,7 @@ def test_a_quantised_table_that_is_too_large_to_bind(weights):
 )
 def test_workgroups_share_the_long_sums_of_a_narrow_result(rows, depth, weights):
     variant, shaders, _ = run(products.linear, rows, 21, depth, weights)
-    assert variant.parts == 2
+    assert variant.split_k == 2
     assert shaders[-2:] == [variant.shader, "gemm_join"]
 
 

@@ -4,7 +4,7 @@ import os
 import platform
 from typing import Any
 
-from runtime_shim.player.device.adapters import choose
+from runtime_shim.player.device.physical import choose
 
 
 def describe_machine(device: str | None) -> dict[str, Any]:

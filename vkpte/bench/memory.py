@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from runtime_shim.player.device.adapters import choose
+from runtime_shim.player.device.physical import choose
 from serialization import VkpteError
 from serialization.extras.generation import METHOD, SETTINGS, Settings
 from serialization.inline_layout import write_inline

@@ -131,7 +131,7 @@ class Check:
 
 def _require_device() -> None:
     try:
-        from runtime_shim.player.device.adapters import choose
+        from runtime_shim.player.device.physical import choose
 
         choose(None)
     except DeviceError as error:

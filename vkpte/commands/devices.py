@@ -50,8 +50,8 @@ def doctor(
 
     It exits with 1 on a wrong answer, and later loads avoid the kernel that gave it.
     """
-    from runtime_shim.player.device.adapters import choose
-    from runtime_shim.player.device.avoidance import Avoidance, write_avoidance
+    from runtime_shim.player.device.physical import choose
+    from runtime_shim.player.device.saved_choices import Avoidance, write_avoidance
     from vkpte.doctor.report import diagnose, print_report
 
     if forget:

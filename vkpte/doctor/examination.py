@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from runtime_shim.compiler.compilation import Trace
 from runtime_shim.compiler.kernels.variants import Problem
 from runtime_shim.player.device import open_device
-from runtime_shim.player.device.avoidance import Avoidance
 from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.device.pipelines import Kernel
+from runtime_shim.player.device.saved_choices import Avoidance
 from runtime_shim.player.playback import Plan
 from runtime_shim.player.resources import Resources
 from serialization import DeviceError, DeviceMemoryError, InputError

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime_shim.player.device import Device, open_device
-from runtime_shim.player.device.avoidance import (
+from runtime_shim.player.device.instance import instance, validation_messages
+from runtime_shim.player.device.saved_choices import (
     Avoidance,
     avoidance_path,
     read_avoidance,
     write_avoidance,
 )
-from runtime_shim.player.device.instance import instance, validation_messages
 from serialization import DeviceError, FileError, InputError, UnsupportedError
 from vkpte.doctor import speed
 from vkpte.doctor.checks import CHECKS, FAMILIES
@@ -77,12 +77,12 @@ def diagnose(
     examination = Examination(wanted)
     examination.run([task for task in CHECKS if task.family in families], progress)
     device, avoidance = open_device(wanted, avoiding=False), examination.avoidance
-    if set(families) != set(FAMILIES) or device.limits != device.adapter.limits:
+    if set(families) != set(FAMILIES) or device.limits != device.physical.limits:
         # Only a whole examination can clear a kernel's name.
         with contextlib.suppress(FileError):
-            avoidance |= read_avoidance(device.adapter)
+            avoidance |= read_avoidance(device.physical)
     try:
-        write_avoidance(device.adapter, avoidance)
+        write_avoidance(device.physical, avoidance)
     except FileError as error:
         notes.append(f"Later loads cannot be told what to avoid; set VKPTE_CACHE. {error}")
         avoidance = Avoidance()
@@ -128,7 +128,7 @@ def print_report(diagnosis: Diagnosis) -> None:
         say(line)
     if diagnosis.avoidance:
         say(f"Later loads avoid {diagnosis.avoidance}.")
-        path = avoidance_path(diagnosis.device.adapter)
+        path = avoidance_path(diagnosis.device.physical)
         say(f"To undo that, run `vkpte doctor --forget`, or delete {path}")
     count, wrong = len(diagnosis.findings), len(diagnosis.wrong)
     verdict = f"{wrong} of {count} answers are wrong" if wrong else f"All {count} answers are right"

@@ -3,17 +3,23 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from runtime_shim.compiler.chain import INPUTS, Chain, Earlier, Source, with_sources
 from runtime_shim.compiler.encoder import MAX_AXES
 from runtime_shim.compiler.fusion import epilogues
 from runtime_shim.compiler.fusion.launch_list import FusedCopy, LaunchList
-from runtime_shim.compiler.fusion.views import carried, same_elements
 from runtime_shim.compiler.kernels.elementwise import Map
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.rows import Rows
-from runtime_shim.compiler.launch import Launch, ShaderLaunch
+from runtime_shim.compiler.launch import (
+    INPUTS,
+    Chain,
+    Earlier,
+    Launch,
+    LinkInput,
+    ShaderLaunch,
+    with_sources,
+)
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.compiler.tensor import F16, Formula, Tensor
+from runtime_shim.compiler.tensor import F16, SplatOrIota, Tensor, carried, same_elements
 
 
 class _Edge(NamedTuple):
@@ -129,7 +135,7 @@ def _longer_map(
     if len(fused.operands) > 1 + INPUTS or 2 * result.rank > MAX_AXES:
         return None
     # Activations that share a binding must lie close together, so a chain makes none share.
-    bindings = sum(not isinstance(t.storage, Formula) for t in fused.operands.values())
+    bindings = sum(not isinstance(t.storage, SplatOrIota) for t in fused.operands.values())
     checks = fused.checks_halves or any(link.can_fail for link in fused.chain)
     return fused if bindings + checks <= launches.planner.limits.max_bindings else None
 
@@ -139,21 +145,21 @@ def _with_epilogue(
 ) -> Launch | None:
     producer, consumer, planner = edge.producer, edge.consumer, launches.planner
     target, *inputs = consumer.operands.values()
-    if not isinstance(producer, Product | Rows) and not edge.is_copy:
+    if not isinstance(producer, Matmul | Rows) and not edge.is_copy:
         return None
     if any(tensor.storage is target.storage for tensor in inputs):
         return None
     # An epilogue starts from the unrounded value, which only another float16 may hide.
     if not edge.is_copy and edge.must_round and target.storage.encoding != F16:
         return None
-    earlier = len(producer.chain) if isinstance(producer, Product | Rows) else 0
+    earlier = len(producer.chain) if isinstance(producer, Matmul | Rows) else 0
     result = carried(target, edge.view, edge.result)
     chain = _carried(_following(edge, earlier), edge.view, edge.result)
     if result is None or chain is None:
         return None
     fused: Launch | None = None
-    if isinstance(producer, Product):
-        fused = epilogues.after_product(planner, producer, result, chain, with_chains, fields)
+    if isinstance(producer, Matmul):
+        fused = epilogues.after_matmul(planner, producer, result, chain, with_chains, fields)
     elif isinstance(producer, Rows) and (with_chains or not chain):
         fused = epilogues.after_rows(planner, producer, result, chain, fields)
     elif isinstance(producer, ShaderLaunch):
@@ -169,7 +175,7 @@ def _following(edge: _Edge, links: int) -> Chain:
     if edge.is_copy:
         return ()
 
-    def renumbered(source: Source) -> Source:
+    def renumbered(source: LinkInput) -> LinkInput:
         if isinstance(source, Earlier):
             return Earlier(source.link + links)
         return Earlier(links - 1) if source == edge.view else source

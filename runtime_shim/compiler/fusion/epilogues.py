@@ -8,38 +8,37 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from runtime_shim.compiler.chain import Chain, Earlier, Link, tensors_of
 from runtime_shim.compiler.encoder import MAX_AXES
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.rows import Rows, lines_fit
-from runtime_shim.compiler.launch import ShaderLaunch
+from runtime_shim.compiler.launch import Chain, Earlier, Link, ShaderLaunch, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import manifest
 from runtime_shim.compiler.tensor import Tensor
 from runtime_shim.player.weight import Weight
 
 WITHOUT_CHAIN = ("add", "maximum", "clamp")
-"""The functions that a product may take as its bias, its residual or its bounds."""
+"""The functions that a matmul may take as its bias, its residual or its bounds."""
 
 _OWN_VALUE = Earlier(-1)
 
 
-def after_product(
+def after_matmul(
     planner: Planner,
-    product: Product,
+    matmul: Matmul,
     result: Tensor,
     chain: Chain,
     with_chains: bool,
     fields: Mapping[str, Any],
-) -> Product | None:
-    operands = {**product.operands, "result": result}
-    if product.siblings or not result.dtype.is_float:
+) -> Matmul | None:
+    operands = {**matmul.operands, "result": result}
+    if matmul.siblings or not result.dtype.is_float:
         return None
     if result.strides[-1] != 1 and result.shape[-1] > 1:
         return None
-    changes = _as_argument(product, operands, chain[0]) if len(chain) == 1 else None
+    changes = _as_argument(matmul, operands, chain[0]) if len(chain) == 1 else None
     if changes is None and chain:
-        if not with_chains or not _can_apply(product.variant.shader, product.chain + chain):
+        if not with_chains or not _can_apply(matmul.variant.shader, matmul.chain + chain):
             return None
         for tensor in tensors_of(chain):
             column = _as_column(tensor, result)
@@ -47,21 +46,19 @@ def after_product(
             if operands.setdefault(name, view) != view:
                 return None
             # A long sum carries its partial result through this operand.
-            if name == "residual" and not product.is_one_pass(planner.limits):
+            if name == "residual" and not matmul.is_one_pass(planner.limits):
                 return None
-        changes = {"chain": product.chain + chain}
+        changes = {"chain": matmul.chain + chain}
     # The kernel reads the residual at the result's own offsets.
     if "residual" in operands and not operands["residual"].strided_as(result.strides):
         return None
-    return product.replace(operands=operands, **fields, **changes or {})
+    return matmul.replace(operands=operands, **fields, **changes or {})
 
 
-def _as_argument(
-    product: Product, operands: dict[str, Tensor], link: Link
-) -> dict[str, Any] | None:
+def _as_argument(matmul: Matmul, operands: dict[str, Tensor], link: Link) -> dict[str, Any] | None:
     """A bias, a residual and a clamp need no chain, and so no pipeline of their own."""
     others = [source for source in link.sources if source != _OWN_VALUE]
-    is_plain = not product.chain and product.bounds == (-math.inf, math.inf)
+    is_plain = not matmul.chain and matmul.bounds == (-math.inf, math.inf)
     if not is_plain or link.integer or len(others) != len(link.sources) - 1:
         return None
     match link.op, others:

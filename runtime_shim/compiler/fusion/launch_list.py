@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from runtime_shim.compiler.launch import Launch
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import Formula, Scratch, Storage, Tensor
+from runtime_shim.compiler.tensor import Scratch, SplatOrIota, Storage, Tensor
 from runtime_shim.player.weight import Weight
 
 Kind = TypeVar("Kind", bound=Launch)
@@ -87,7 +87,7 @@ class LaunchList:
         if len(launch.operands) < self.planner.limits.max_bindings:
             return True
         storages = [t.storage for t in launch.operands.values()]
-        own = sum(not isinstance(storage, Scratch | Formula) for storage in storages)
+        own = sum(not isinstance(storage, Scratch | SplatOrIota) for storage in storages)
         return 1 + own + can_fail <= self.planner.limits.max_bindings
 
     def _is_free(self, position: int, passed: range, readers: Collection[int | None]) -> bool:
@@ -109,5 +109,5 @@ class LaunchList:
         return [
             (self._writers if name in outputs else self._readers)[tensor.storage]
             for name, tensor in launch.operands.items()
-            if not isinstance(tensor.storage, (Formula, Weight))
+            if not isinstance(tensor.storage, (SplatOrIota, Weight))
         ]

@@ -1,10 +1,10 @@
-"""Joins products of one input, such as a layer's query, key and value, in one launch."""
+"""Joins matmuls of one input, such as a layer's query, key and value, in one launch."""
 
 import math
 from collections.abc import Hashable
 
 from runtime_shim.compiler.fusion.launch_list import LaunchList
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.gemm_launches import MAX_SIBLINGS, OWN_OPERANDS
 from runtime_shim.compiler.kernels.variants import Winograd
 from runtime_shim.compiler.launch import Share
@@ -14,11 +14,11 @@ from runtime_shim.player.weight import Weight
 def join_siblings(launches: LaunchList) -> None:
     """No weight is repacked, so a plan that joins them shares its weights with one that cannot."""
     eldest: dict[Hashable, int] = {}
-    for position, product in launches.of_kind(Product):
-        first = eldest.setdefault(key := _family(product), position)
+    for position, matmul in launches.of_kind(Matmul):
+        first = eldest.setdefault(key := _family(matmul), position)
         if first == position:
             continue
-        joined = _joined(launches, launches[first], product)
+        joined = _joined(launches, launches[first], matmul)
         if joined and launches.can_go_early(position, first):
             launches.replace(position, None)
             launches.replace(first, joined)
@@ -26,25 +26,25 @@ def join_siblings(launches: LaunchList) -> None:
             eldest[key] = position
 
 
-def _family(product: Product) -> Hashable:
-    """Equal for products that one pipeline can make from one input."""
-    operands = product.operands
+def _family(matmul: Matmul) -> Hashable:
+    """Equal for matmuls that one pipeline can make from one input."""
+    operands = matmul.operands
     encodings = [
         name in operands and operands[name].storage.encoding for name in ("result", "b", "scales")
     ]
-    settings = product.form, product.variant, product.bounds, product.checks_halves
-    return operands["a"], product.group, bool(product.bits), *settings, *encodings
+    settings = matmul.form, matmul.variant, matmul.bounds, matmul.checks_halves
+    return operands["a"], matmul.group, bool(matmul.bits), *settings, *encodings
 
 
-def _joined(launches: LaunchList, first: object, product: Product) -> Product | None:
-    assert isinstance(first, Product)
-    planner, members = launches.planner, (*(first.siblings or [first]), product)
+def _joined(launches: LaunchList, first: object, matmul: Matmul) -> Matmul | None:
+    assert isinstance(first, Matmul)
+    planner, members = launches.planner, (*(first.siblings or [first]), matmul)
     if len(members) > MAX_SIBLINGS or not all(_is_simple(launches, each) for each in members):
         return None
     operands = dict(first.operands)
     for name in OWN_OPERANDS:
-        if name in product.operands:
-            operands[f"{name}{len(members) - 1}"] = product.operands[name]
+        if name in matmul.operands:
+            operands[f"{name}{len(members) - 1}"] = matmul.operands[name]
     # Under a memory budget, all of a dispatch's weights are resident at once.
     weights = sum(t.storage.nbytes for t in operands.values() if isinstance(t.storage, Weight))
     work = sum(2 * m.operands["result"].count * m.operands["b"].shape[-1] for m in members)
@@ -53,24 +53,24 @@ def _joined(launches: LaunchList, first: object, product: Product) -> Product | 
     joined = first.replace(
         operands=operands,
         siblings=members,
-        calls=first.calls + product.calls,
+        calls=first.calls + matmul.calls,
         shares=tuple(Share(each.calls, each.operands["result"].count) for each in members),
     )
     return joined if launches.fits_bindings(joined, joined.checks_halves) else None
 
 
-def _is_simple(launches: LaunchList, product: Product) -> bool:
+def _is_simple(launches: LaunchList, matmul: Matmul) -> bool:
     """Whether it is one dispatch, with no batch and a dense result."""
-    operands, form, planner = product.operands, product.form, launches.planner
+    operands, form, planner = matmul.operands, matmul.form, launches.planner
     bias = operands.get("bias")
     return (
         isinstance(operands["b"].storage, Weight)
         and "residual" not in operands
-        and not (product.chain or form.depthwise or product.varies or product.variant.parts > 1)
-        and not isinstance(product.variant, Winograd)
+        and not (matmul.chain or form.depthwise or matmul.varies or matmul.variant.split_k > 1)
+        and not isinstance(matmul.variant, Winograd)
         and math.prod(operands["result"].shape[: form.batch_rank]) == 1
         and operands["result"].is_contiguous
         and (bias is None or bias.strides[-1] == 1)
-        and product.is_one_pass(planner.limits)
+        and matmul.is_one_pass(planner.limits)
         and all(map(planner.fits, operands.values()))
     )

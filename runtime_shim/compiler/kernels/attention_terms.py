@@ -16,8 +16,8 @@ from runtime_shim.compiler.tensor import (
     I32,
     Axis,
     Encoding,
-    Formula,
     Scratch,
+    SplatOrIota,
     Tensor,
     dense_strides,
     merged_axes,
@@ -78,7 +78,7 @@ def seen_keys(operands: Operands, keys: int) -> tuple[int, int]:
 def within_bindings(planner: Planner, operands: Operands) -> Operands:
     """Activations can share a binding, so a device with few gets copies of the smallest others."""
     room = planner.limits.max_bindings - 1 - planner.call.checks_halves
-    own = {n: t for n, t in operands.items() if not isinstance(t.storage, Scratch | Formula)}
+    own = {n: t for n, t in operands.items() if not isinstance(t.storage, Scratch | SplatOrIota)}
     stored = {name: _without_repeats(tensor) for name, tensor in own.items()}
     copied = sorted(own, key=lambda name: -stored[name].count)[room:]
     copies = {name: copy_of(planner, stored[name]).expand(own[name].shape) for name in copied}

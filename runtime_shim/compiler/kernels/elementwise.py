@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.compiler.chain import Chain, Link, in_registers, tensors_of
 from runtime_shim.compiler.kernels.splitting import in_fours, shared_cuts, split, walk
-from runtime_shim.compiler.launch import Launch
+from runtime_shim.compiler.launch import Chain, Launch, Link, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.tensor import (
     BOOL,
@@ -18,7 +17,7 @@ from runtime_shim.compiler.tensor import (
     INT_MAX,
     INT_MIN,
     Encoding,
-    Formula,
+    SplatOrIota,
     Tensor,
     broadcast_shape,
     constant,
@@ -115,7 +114,7 @@ def scalar_of(operand: Operand) -> float | None:
     """The one value of a number or of a filled tensor."""
     if not isinstance(operand, Tensor):
         return operand
-    return operand.storage.value if isinstance(operand.storage, Formula) else None
+    return operand.storage.value if isinstance(operand.storage, SplatOrIota) else None
 
 
 def _past_int32(operand: Operand) -> int:

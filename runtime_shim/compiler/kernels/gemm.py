@@ -1,11 +1,11 @@
 """The matrix product behind linear layers, convolutions and attention; see gemm_operands.glsl."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from runtime_shim.compiler.chain import Chain
 from runtime_shim.compiler.kernels.elementwise import compute, copy_into, copy_of
 from runtime_shim.compiler.kernels.gemm_launches import (
     MAX_SIBLINGS,
@@ -13,14 +13,14 @@ from runtime_shim.compiler.kernels.gemm_launches import (
     UNBOUNDED,
     Form,
     float32_like,
-    launch_in_parts,
+    launch_split_k,
     launch_whole,
 )
 from runtime_shim.compiler.kernels.matrix import Matrix, in_memory_as_floats
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
 from runtime_shim.compiler.kernels.variants import Problem, Variant, Winograd
 from runtime_shim.compiler.kernels.winograd import launch_winograd
-from runtime_shim.compiler.launch import Launch
+from runtime_shim.compiler.launch import Chain, Launch, ShaderLaunch
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.tensor import F16, F32, I32, Encoding, Tensor, iota
 from runtime_shim.player.device.features import LANES, STORAGE16
@@ -38,7 +38,7 @@ _BINDINGS = 5  # The activations, three weights and the status word.
 
 
 @dataclass(kw_only=True, eq=False)
-class Product(Launch):
+class Matmul(Launch):
     """A matrix product. gemm_operands.glsl names its operands, and gives the formula."""
 
     form: Form
@@ -46,12 +46,12 @@ class Product(Launch):
     bits: int = 0
     varies: bool
     variant: Variant
-    """One serves all pieces, so that a memory budget changes the order of no sum."""
+    """All pieces of a split matmul use one variant, so results do not depend on the budget."""
     adds_residual: bool = False
     bounds: tuple[float, float] = UNBOUNDED
     chain: Chain = ()
-    siblings: tuple["Product", ...] = ()
-    """If it makes several products of one input, all of them."""
+    siblings: tuple["Matmul", ...] = ()
+    """If it makes several matmuls of one input, all of them."""
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -72,8 +72,8 @@ class Product(Launch):
         cuts = _cuts(self.form, operands["result"].rank - 1, operands["a"].rank)
         most = planner.limits.max_work // (2 * operands["b"].shape[-1])
         for piece in split(planner, operands, cuts, most):
-            if self.variant.parts > 1 and self.is_one_pass(planner.limits):
-                launch_in_parts(planner, piece, self)
+            if self.variant.split_k > 1 and self.is_one_pass(planner.limits):
+                launch_split_k(planner, piece, self)
             else:
                 launch_whole(planner, [piece], self)
 
@@ -144,7 +144,7 @@ def gemm(
         a = _dense(planner, a, F32)
     given = {"result": result, "a": a, "b": b.data, "scales": b.scales}
     given["bias"] = bias and bias.expand(b.data.shape[:-1])
-    product = planner.worklist.products[problem] = Product(
+    matmul = planner.worklist.products[problem] = Matmul(
         operands={name: tensor for name, tensor in given.items() if tensor is not None},
         form=form,
         group=b.group,
@@ -153,7 +153,7 @@ def gemm(
         variant=variant,
         **planner.origin,
     )
-    planner.record(product)
+    planner.record(matmul)
     return result
 
 
@@ -170,7 +170,7 @@ def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: 
     operands = {"result": result, "a": a, "b": b.data, "column": routes, "experts": iota(experts)}
     operands["vectors"] = iota(routes.count)
     operands |= {"scales": b.scales} if b.scales else {}
-    product = Product(
+    matmul = Matmul(
         operands=operands,
         form=Form(batch_rank=1, routed=True),
         group=b.group,
@@ -191,13 +191,44 @@ def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: 
         vectors = piece.pop("vectors")
         if first := piece.pop("experts").offset:
             piece["column"] = shifted.select(0, first).narrow(0, vectors.offset, vectors.count)
-        launch_whole(part, [piece], product)
+        launch_whole(part, [piece], matmul)
 
 
 def input_dtype(x: Tensor, limits: Limits) -> Encoding:
-    """The dtype for a copy of `x` that a product will read."""
+    """The dtype for a copy of `x` that a matmul will read."""
     return F16 if x.dtype == F16 and STORAGE16 in limits.features and not limits.lanes else F32
 
 
 def _dense(planner: Planner, a: Tensor, dtype: Encoding) -> Tensor:
     return planner.once(partial(copy_of, planner, a, dtype), a, dtype)
+
+
+_COMPARED = (*OWN_OPERANDS, "a", "residual", "column")
+
+
+def share_pipelines(launches: Sequence[ShaderLaunch]) -> list[ShaderLaunch]:
+    """A matmul borrows the pipeline of one that only does more: it skips that one's chain, or
+    gives its siblings no work."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for position, launch in enumerate(launches):
+        if "SIBLINGS" in launch.constants:
+            groups[_common(launch)].append(position)
+    shared = list(launches)
+    for positions in groups.values():
+        chain = next((launches[at].chain for at in positions if launches[at].chain), ())
+        siblings = any(launches[at].constants["SIBLINGS"] for at in positions)
+        for at in positions if chain or siblings else ():
+            launch = launches[at]
+            shared[at] = launch.replace(
+                chain=launch.chain or chain,
+                operands=with_stand_ins(launch.operands) if siblings else launch.operands,
+                arguments={**launch.arguments, "skips_chain": int(not launch.chain)},
+                constants={**launch.constants, "SIBLINGS": siblings},
+            )
+    return shared
+
+
+def _common(launch: ShaderLaunch) -> Hashable:
+    constants = {**launch.constants, "SIBLINGS": False}
+    encodings = [(t := launch.operands.get(name)) and t.storage.encoding for name in _COMPARED]
+    return launch.shader, launch.checks_halves, *constants.items(), *encodings

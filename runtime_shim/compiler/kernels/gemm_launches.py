@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from runtime_shim.compiler.chain import Chain, in_registers, tensors_of
 from runtime_shim.compiler.kernels.matrix import panel_words
 from runtime_shim.compiler.kernels.splitting import Operands
+from runtime_shim.compiler.launch import Chain, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import manifest
 from runtime_shim.compiler.tensor import F32, INT_MAX, Axis, Tensor, merged_axes
@@ -16,7 +16,7 @@ from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
 
 if TYPE_CHECKING:
-    from runtime_shim.compiler.kernels.gemm import Product
+    from runtime_shim.compiler.kernels.gemm import Matmul
 
 MAX_SIBLINGS = 3
 OWN_OPERANDS = ("result", "b", "bias", "scales")
@@ -38,12 +38,12 @@ class Form:
     """Whether `column` says which of b's batch each of a's takes; see gemm_team.glsl."""
 
 
-def _step(run: int, most: int, product: "Product") -> tuple[int, bool]:
+def _step(run: int, most: int, matmul: "Matmul") -> tuple[int, bool]:
     """How many values of k to unroll, and whether some are left over."""
-    group, b = product.group, product.operands["b"]
-    if product.bits:
+    group, b = matmul.group, matmul.operands["b"]
+    if matmul.bits:
         return min(most, group & -group), False  # The decoder needs a power of two.
-    if product.varies:
+    if matmul.varies:
         return min(most, 16), True  # A new length must not need a new pipeline.
     if run <= most and not 0 < group < run:
         return run, False
@@ -72,7 +72,7 @@ def _as_read(piece: Operands, form: Form) -> dict[str, Tensor]:
     return operands
 
 
-def _sibling_arguments(pieces: Sequence[Operands], product: "Product") -> dict[str, Any]:
+def _sibling_arguments(pieces: Sequence[Operands], matmul: "Matmul") -> dict[str, Any]:
     """Each sibling's panels begin at a whole unit of work."""
     arguments, panels = {}, 0
     for number in range(MAX_SIBLINGS):
@@ -83,35 +83,33 @@ def _sibling_arguments(pieces: Sequence[Operands], product: "Product") -> dict[s
             piece["scales"].strides[-1] if piece and "scales" in piece else 0
         )
         arguments[f"panel_words{suffix}"] = panel_words(piece["b"]) if piece and "b" in piece else 0
-        arguments[f"BITS{suffix}"] = (
-            product.siblings[number] if number and piece else product
-        ).bits
+        arguments[f"BITS{suffix}"] = (matmul.siblings[number] if number and piece else matmul).bits
         if number:
-            panels = round_up(panels, product.variant.panels) if piece else panels
+            panels = round_up(panels, matmul.variant.panels) if piece else panels
             arguments[f"first_panel{number}"] = panels if piece else INT_MAX
-            arguments[f"call{number}"] = product.siblings[number].calls[0] if piece else 0
+            arguments[f"call{number}"] = matmul.siblings[number].calls[0] if piece else 0
         panels += -(-columns // PANEL)
     return arguments | {"panels": panels}
 
 
 def launch_whole(
-    planner: Planner, pieces: Sequence[Operands], product: "Product", parts: int = 1
+    planner: Planner, pieces: Sequence[Operands], matmul: "Matmul", parts: int = 1
 ) -> None:
     """`pieces` has the operands of each sibling. The first batch axis counts any `parts`."""
-    piece, form, variant = pieces[0], product.form, product.variant
+    piece, form, variant = pieces[0], matmul.form, matmul.variant
     result, a, b = piece["result"], piece["a"], piece["b"]
     batch_rank, outer = form.batch_rank, result.rank - 1
     k_axis = outer + form.tap_rank
     run, pitch = a.shape[k_axis], a.strides[k_axis] if form.depthwise else 1
     per_word = b.storage.encoding.per_word
     run_words = round_up(run, per_word) // per_word
-    operands, siblings = _as_read(piece, form), _sibling_arguments(pieces, product)
+    operands, siblings = _as_read(piece, form), _sibling_arguments(pieces, matmul)
     for number, other in enumerate(pieces[1:], 1):
         own = _as_read(other, form)
         operands |= {f"{name}{number}": own[name] for name in OWN_OPERANDS if name in own}
     # Siblings differ in the length of their rows, so their axes count rows.
     row_stride, by_row = 1, result
-    if product.siblings:
+    if matmul.siblings:
         row_stride = result.shape[-1]
         by_row = result.view(result.shape, [stride // row_stride for stride in result.strides])
     batch_axes = _axes(result, 0, batch_rank, result, a, b, piece.get("bias"))
@@ -119,7 +117,7 @@ def launch_whole(
     taps = a.shape[outer:k_axis]
     tap_words = [PANEL * run_words * math.prod(taps[i + 1 :]) for i in range(len(taps))]
     tap_axes = merged_axes(taps, [[0] * len(taps), a.strides[outer:k_axis], tap_words])
-    step, tail = _step(run, variant.longest_step(per_word), product)
+    step, tail = _step(run, variant.longest_step(per_word), matmul)
     step_axis = max(run // step, 1), (step, step * pitch, step // per_word * PANEL)
     rows, tap_count = math.prod(result.shape[batch_rank:outer]), math.prod(taps)
     tiles = -(-rows // variant.tile)
@@ -127,7 +125,7 @@ def launch_whole(
     walked = [strides[1] for _, strides in batch_axes + row_axes + tap_axes if strides]
     aligned = all(n % 4 == 0 for n in (a.offset, step, *walked))
     constants: dict[str, Any] = dict(
-        variant.constants(planner.limits, aligned, step, per_word, product.bits)
+        variant.constants(planner.limits, aligned, step, per_word, matmul.bits)
     )
 
     axes = [*batch_axes, *row_axes, *tap_axes, step_axis]
@@ -149,15 +147,15 @@ def launch_whole(
         given.setdefault("residual", given["result"])
         if "WHOLE_FOURS" in manifest()[variant.shader].constants:
             stored = (t for name, t in given.items() if name.startswith(("result", "residual")))
-            constants["WHOLE_FOURS"] = not product.varies and all(map(_in_whole_fours, stored))
+            constants["WHOLE_FOURS"] = not matmul.varies and all(map(_in_whole_fours, stored))
         planner.launch(
             variant.shader,
             units * variant.threads,
             axes,
             given,
             workgroup=variant.workgroup,
-            chain=_chain(product) if final else (),
-            shares=product.shares,
+            chain=_chain(matmul) if final else (),
+            shares=matmul.shares,
             work=2
             * sum(each["result"].count for each in pieces)
             * tap_count
@@ -175,8 +173,8 @@ def launch_whole(
             run=run,
             pitch=pitch,
             row_stride=row_stride,
-            adds_residual=int(product.adds_residual or first > 0),
-            **_finishing(piece, product.bounds if final else UNBOUNDED),
+            adds_residual=int(matmul.adds_residual or first > 0),
+            **_finishing(piece, matmul.bounds if final else UNBOUNDED),
             **siblings,
             BATCH_RANK=len(batch_axes),
             ROW_RANK=len(row_axes),
@@ -185,20 +183,20 @@ def launch_whole(
             TAIL=tail,
             TILE=variant.tile,
             DEPTHWISE=form.depthwise,
-            GROUP=product.group,
-            SIBLINGS=bool(product.siblings),
+            GROUP=matmul.group,
+            SIBLINGS=bool(matmul.siblings),
             **constants,
         )
         operands["residual"], operands["result"] = operands["result"], result
 
 
-def launch_in_parts(planner: Planner, piece: Operands, product: "Product") -> None:
+def launch_split_k(planner: Planner, piece: Operands, matmul: "Matmul") -> None:
     """Workgroups share each sum, and leave their parts for a second dispatch to add up."""
-    result, form, parts = piece["result"], product.form, product.variant.parts
+    result, form, parts = piece["result"], matmul.form, matmul.variant.split_k
     partial = planner.empty((parts, *result.shape), F32)
     first = {n: piece[n].unsqueeze(0).expand((parts, *piece[n].shape)) for n in ("a", "b")}
     first |= {"result": partial} | ({"scales": piece["scales"]} if "scales" in piece else {})
-    bare = without_epilogue(product, form=replace(form, batch_rank=form.batch_rank + 1))
+    bare = without_epilogue(matmul, form=replace(form, batch_rank=form.batch_rank + 1))
     launch_whole(planner, [first], bare, parts)
 
     part, bias, at = partial.select(0, 0), piece.get("bias"), form.batch_rank
@@ -210,7 +208,7 @@ def launch_in_parts(planner: Planner, piece: Operands, product: "Product") -> No
         result.count,
         [*batch_axes, *row_axes],
         {**piece, "a": partial},
-        product,
+        matmul,
         rows=math.prod(result.shape[at:-1]),
         run=parts,
         pitch=partial.strides[0],
@@ -219,8 +217,8 @@ def launch_in_parts(planner: Planner, piece: Operands, product: "Product") -> No
     )
 
 
-def without_epilogue(product: "Product", **changes: Any) -> "Product":
-    return product.replace(adds_residual=False, bounds=UNBOUNDED, chain=(), **changes)
+def without_epilogue(matmul: "Matmul", **changes: Any) -> "Matmul":
+    return matmul.replace(adds_residual=False, bounds=UNBOUNDED, chain=(), **changes)
 
 
 def launch_finisher(
@@ -229,16 +227,16 @@ def launch_finisher(
     threads: int,
     axes: Sequence[Axis],
     piece: Operands,
-    product: "Product",
+    matmul: "Matmul",
     **own: Any,
 ) -> None:
-    """Launch a shader that gets its sums from `a`, and gives them the product's epilogue."""
+    """Launch a shader that gets its sums from `a`, and gives them the matmul's epilogue."""
     operands = {name: tensor for name, tensor in piece.items() if name not in ("b", "scales")}
     arguments: dict[str, Any] = dict.fromkeys(manifest()[shader].arguments, 0)
-    arguments |= _finishing(piece, product.bounds) | _sibling_arguments([piece], product)
-    arguments |= {"units": threads, "row_stride": 1, "adds_residual": int(product.adds_residual)}
+    arguments |= _finishing(piece, matmul.bounds) | _sibling_arguments([piece], matmul)
+    arguments |= {"units": threads, "row_stride": 1, "adds_residual": int(matmul.adds_residual)}
     operands = {"residual": piece["result"], **operands}
-    planner.launch(shader, threads, axes, operands, chain=_chain(product), **arguments | own)
+    planner.launch(shader, threads, axes, operands, chain=_chain(matmul), **arguments | own)
 
 
 def _in_whole_fours(x: Tensor) -> bool:
@@ -253,9 +251,9 @@ def _axes(result: Tensor, start: int, end: int, *tensors: Tensor | None) -> list
     return merged_axes(result.shape[start:end], strides)
 
 
-def _chain(product: "Product") -> Chain:
-    residual = product.operands.get("residual")
-    return in_registers(product.chain, {t: int(t != residual) for t in tensors_of(product.chain)})
+def _chain(matmul: "Matmul") -> Chain:
+    residual = matmul.operands.get("residual")
+    return in_registers(matmul.chain, {t: int(t != residual) for t in tensors_of(matmul.chain)})
 
 
 def _finishing(piece: Operands, bounds: tuple[float, float]) -> dict[str, Any]:

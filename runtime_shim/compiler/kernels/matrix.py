@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runtime_shim.compiler.kernels.elementwise import copy_into
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Encoding, Formula, Tensor, dense_strides
+from runtime_shim.compiler.tensor import F32, Encoding, SplatOrIota, Tensor, dense_strides
 from runtime_shim.player.packing import PANEL, Panels, Plain
 from runtime_shim.player.weight import Weight
 from serialization.rounding import round_up
@@ -73,12 +73,12 @@ def widened(x: Tensor) -> Tensor:
 
 
 def in_memory_as_float32(x: Tensor) -> bool:
-    return x.storage.encoding == F32 and not isinstance(x.storage, Formula)
+    return x.storage.encoding == F32 and not isinstance(x.storage, SplatOrIota)
 
 
 def in_memory_as_floats(x: Tensor) -> bool:
     return x.storage.encoding in (F32, Encoding.F16, Encoding.BF16) and not isinstance(
-        x.storage, Formula
+        x.storage, SplatOrIota
     )
 
 

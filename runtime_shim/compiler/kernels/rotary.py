@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime_shim.compiler.chain import Earlier, Link
 from runtime_shim.compiler.kernels.elementwise import Map
-from runtime_shim.compiler.launch import Launch
+from runtime_shim.compiler.launch import Earlier, Launch, Link
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.tensor import F32, Tensor, iota, merged_axes
 

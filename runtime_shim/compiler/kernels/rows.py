@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.compiler.chain import Chain, in_registers, tensors_of
 from runtime_shim.compiler.kernels.elementwise import compute, copy_into
 from runtime_shim.compiler.kernels.reduce import reduce
 from runtime_shim.compiler.kernels.splitting import Operands, in_fours, shared_cuts, split, walk
 from runtime_shim.compiler.kernels.teams import BUSY_THREADS, LineTeam, is_in_quads
-from runtime_shim.compiler.launch import Launch
+from runtime_shim.compiler.launch import Chain, Launch, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.tensor import F32, Tensor, converted
 from runtime_shim.player.device.limits import Limits

@@ -34,7 +34,7 @@ class Variant:
     feature: str | None = None
     rounds_to: str = ""
     """The type, "f16" or "i8", to which it rounds its input."""
-    parts: int = 1
+    split_k: int = 1
     """How many workgroups share each sum."""
 
     @property
@@ -61,12 +61,12 @@ class Variant:
         blocks = -(-problem.columns // (self.panels * PANEL))
         return problem.batch * -(-problem.rows // self.tile) * blocks
 
-    def _parts(self, problem: "Problem", least_depth: int) -> int:
+    def _split_k(self, problem: "Problem", least_depth: int) -> int:
         return max(min(_WORKGROUPS // self.units(problem), problem.depth // least_depth), 1)
 
 
-class Team(Variant):
-    """Quads of threads share each sum; see gemm_team.glsl."""
+class Gemv(Variant):
+    """For one row or a few. Quads of threads share each sum; see gemm_team.glsl."""
 
     def longest_step(self, per_word: int) -> int:
         return min(self.step, 16 * per_word)
@@ -76,8 +76,8 @@ class Team(Variant):
         wanted = min(problem.depth // 32, 2 * _THREADS // self.units(problem), self.threads)
         threads = 1 << max(wanted, limits.subgroup_size, 2 * _QUAD).bit_length() - 1
         threads = min(threads, self.threads)
-        parts = 1 if problem.routed else self._parts(problem, _TEAM_DEPTH)
-        return replace(self, threads=threads, parts=parts)
+        split_k = 1 if problem.routed else self._split_k(problem, _TEAM_DEPTH)
+        return replace(self, threads=threads, split_k=split_k)
 
     def constants(
         self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
@@ -101,7 +101,7 @@ class Staged(Variant):
         shader = self.shader
         if shader == "gemm_shared" and SUBGROUPS in limits.features:
             shader = "gemm_shared_subgroups"
-        return replace(self, shader=shader, parts=self._parts(problem, _BLOCK_DEPTH))
+        return replace(self, shader=shader, split_k=self._split_k(problem, _BLOCK_DEPTH))
 
     def constants(
         self, limits: Limits, aligned: bool, step: int, per_word: int, bits: int
@@ -133,11 +133,11 @@ VARIANTS = {
         Variant("registers", "gemm", 8, 8, 4),
         Variant("registers-4", "gemm", 4, 8, 4),
         Variant("row", "gemm", 1, 16, 4),
-        Team("row-team", "gemm_team", 1, 64, 128),
-        Team("team-4", "gemm_team", 4, 32, 64),
-        Team("row-subgroups", "gemm_subgroups", 1, 64, 128, feature=SUBGROUPS),
-        Team("subgroups-4", "gemm_subgroups", 4, 32, 64, feature=SUBGROUPS),
-        Team("subgroups-8", "gemm_subgroups", 8, 32, 64, feature=SUBGROUPS),
+        Gemv("row-team", "gemm_team", 1, 64, 128),
+        Gemv("team-4", "gemm_team", 4, 32, 64),
+        Gemv("row-subgroups", "gemm_subgroups", 1, 64, 128, feature=SUBGROUPS),
+        Gemv("subgroups-4", "gemm_subgroups", 4, 32, 64, feature=SUBGROUPS),
+        Gemv("subgroups-8", "gemm_subgroups", 8, 32, 64, feature=SUBGROUPS),
         Staged("shared", "gemm_shared", 32, 16, 64, panels=4),
         Staged("shared-64", "gemm_shared", 64, 16, 64, panels=4),
         Staged("shared-128", "gemm_shared", 128, 16, 128, panels=4),
@@ -194,8 +194,8 @@ class Problem:
             (variant.feature is None or variant.feature in limits.features)
             and variant.name not in limits.avoided
             and may_round[variant.rounds_to]
-            and not (self.depthwise and isinstance(variant, Team | Staged))
-            and (not self.routed or (isinstance(variant, Team) and variant.tile == 1))
+            and not (self.depthwise and isinstance(variant, Gemv | Staged))
+            and (not self.routed or (isinstance(variant, Gemv) and variant.tile == 1))
             and (not isinstance(variant, Winograd) or self._has_room_for_winograd(limits))
         )
 

@@ -1,4 +1,4 @@
-"""Launches a 3x3 convolution as 36 smaller products between transforms; see winograd.glsl.
+"""Launches a 3x3 convolution as 36 smaller matmuls between transforms; see winograd.glsl.
 
 The weights are transformed in each run, so that they take no more memory than for any other kernel.
 """
@@ -15,29 +15,29 @@ from runtime_shim.player.packing import PANEL
 from serialization.rounding import round_up
 
 if TYPE_CHECKING:
-    from runtime_shim.compiler.kernels.gemm import Product
+    from runtime_shim.compiler.kernels.gemm import Matmul
 
 _POINTS, _SIDE = Winograd.POINTS, 4
 _BY_PIXEL = "result", "a", "residual"
 _CUTS = [Cut(dict.fromkeys(_BY_PIXEL, axis), 1 if axis == 1 else _SIDE) for axis in (1, 2, 3)]
 
 
-def launch_winograd(planner: Planner, product: "Product") -> None:
-    result, a = product.operands["result"], product.operands["a"]
+def launch_winograd(planner: Planner, matmul: "Matmul") -> None:
+    result, a = matmul.operands["result"], matmul.operands["a"]
     columns, channels = result.shape[-1], a.shape[-1] // 3
-    weights = _transformed_weights(planner, product.operands["b"], channels)
+    weights = _transformed_weights(planner, matmul.operands["b"], channels)
     most_tiles = max(Winograd.room(planner.limits) // (channels + columns), 1)
     tiles = min(math.prod(_tiles(result)), most_tiles)
     variant = Problem(_POINTS, tiles, columns, channels, "f32", False, False).choose(planner.limits)
-    for piece in split(planner, product.operands, _CUTS, most_tiles * _SIDE**2 * columns):
+    for piece in split(planner, matmul.operands, _CUTS, most_tiles * _SIDE**2 * columns):
         pixels = _transformed_pixels(planner, piece["a"])
         sums = planner.empty((*pixels.shape[:-1], columns), F32)
         operands = {"result": sums, "a": pixels, "b": weights}
         if "scales" in piece:  # The transforms are linear, so the codes go through them unscaled.
             operands["scales"] = piece["scales"]
         form = Form(batch_rank=1)
-        without_epilogue(product, operands=operands, form=form, variant=variant).split(planner)
-        _finish(planner, piece, sums, product)
+        without_epilogue(matmul, operands=operands, form=form, variant=variant).split(planner)
+        _finish(planner, piece, sums, matmul)
 
 
 def _tiles(x: Tensor) -> tuple[int, int, int]:
@@ -93,11 +93,11 @@ def _transformed_pixels(planner: Planner, a: Tensor) -> Tensor:
     return result
 
 
-def _finish(planner: Planner, piece: Operands, sums: Tensor, product: "Product") -> None:
+def _finish(planner: Planner, piece: Operands, sums: Tensor, matmul: "Matmul") -> None:
     result = piece["result"]
     _, _, height, width, columns = result.shape
     axes = _tile_axes(result, columns)
     axes += [(height, (result.strides[2],)), (width, (result.strides[3],))]
     count = sums.count // _POINTS
     piece = {**piece, "a": sums}
-    launch_finisher(planner, "winograd_sums", count, axes, piece, product, work=sums.count * 8)
+    launch_finisher(planner, "winograd_sums", count, axes, piece, matmul, work=sums.count * 8)

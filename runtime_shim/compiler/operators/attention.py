@@ -1,4 +1,4 @@
-"""Scaled dot-product attention in all its forms, and the choice of its kernel."""
+"""Attention in all its forms, the choice of its kernel, and rotary embeddings."""
 
 import math
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from runtime_shim.compiler.kernels.attend_cpu import (
     suits_products,
 )
 from runtime_shim.compiler.kernels.attention_terms import Scoring
+from runtime_shim.compiler.kernels.rotary import Rotary
 from runtime_shim.compiler.kernels.splitting import Operands
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
@@ -139,3 +140,12 @@ def _arranged(
         name: by_group(tensor, keys) if name == "bias" else by_group(tensor, 1).select(-1, 0)
         for name, tensor in given.items()
     }
+
+
+@operator("rotary.default")
+def rotary(planner: Planner, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x * cos + rotate_half(x) * sin."""
+    result = planner.empty(x.shape, planner.dtype, x.order)
+    tables = {"cosine": cos.expand(x.shape), "sine": sin.expand(x.shape)}
+    planner.record(Rotary(operands={"result": result, "x": x, **tables}, **planner.origin))
+    return result

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 
 from runtime_shim.compiler.kernels.elementwise import cast, compute, reshape
-from runtime_shim.compiler.kernels.reduce import reduce, running_sum
+from runtime_shim.compiler.kernels.reduce import reduce, running_float_sum, running_sum
 from runtime_shim.compiler.kernels.rows import moments
-from runtime_shim.compiler.kernels.scan import running_float_sum
 from runtime_shim.compiler.kernels.sort import first_in_order
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner

@@ -10,8 +10,7 @@ from typing import Any
 from runtime_shim.compiler.kernels.elementwise import copy_of
 from runtime_shim.compiler.operators.registry import OPERATORS, Operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.shaders import manifest
-from runtime_shim.compiler.shaders.work import ShaderWork
+from runtime_shim.compiler.shaders import ShaderWork, manifest
 from runtime_shim.compiler.tensor import Tensor
 from serialization.errors import InputError, first_line
 

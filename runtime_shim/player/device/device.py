@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from runtime_shim.player.device.adapters import Adapter, choose, free_memory
-from runtime_shim.player.device.avoidance import read_avoidance
 from runtime_shim.player.device.features import FeatureChain
 from runtime_shim.player.device.headroom import require_headroom, software_device_bytes
 from runtime_shim.player.device.instance import instance
 from runtime_shim.player.device.limits import Limits, forced
 from runtime_shim.player.device.memory import Memory, Pool
 from runtime_shim.player.device.native import checked, vk
+from runtime_shim.player.device.physical import PhysicalDevice, choose, free_memory
 from runtime_shim.player.device.pipelines import Pipelines
 from runtime_shim.player.device.queue import Queue
+from runtime_shim.player.device.saved_choices import read_avoidance
 from runtime_shim.player.device.transfer import Transfer
 from serialization.errors import DeviceError
 
@@ -26,36 +26,36 @@ _opening = threading.Lock()
 class Device:
     """An open device, with its memory, pipelines and queue."""
 
-    def __init__(self, adapter: Adapter, limits: Limits) -> None:
-        self.adapter = adapter
-        self.info = adapter.info
+    def __init__(self, physical: PhysicalDevice, limits: Limits) -> None:
+        self.physical = physical
+        self.info = physical.info
         self.limits = limits
         self.closed = False
         self._lock = threading.RLock()
         self._deferred: list[Callable[[], None]] = []
         queue = vk.VkDeviceQueueCreateInfo(
-            queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0]
+            queueFamilyIndex=physical.queue_family, pQueuePriorities=[1.0]
         )
         features = FeatureChain(limits.features)
         # Vulkan requires this extension to be enabled on any device that offers it.
-        required = adapter.extensions & {"VK_KHR_portability_subset"}
+        required = physical.extensions & {"VK_KHR_portability_subset"}
         info = vk.VkDeviceCreateInfo(
             pNext=features.head,
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=sorted(features.extensions | required),
         )
-        if on_cpu := adapter.info.kind == "software":
-            require_headroom(f"opening {adapter.info.name}", software_device_bytes())
-        with checked(f"opening {adapter.info.name}"):
-            self.handle = vk.vkCreateDevice(adapter.handle, info, None)
-        self.memory = Memory(self.handle, adapter, limits)
+        if on_cpu := physical.info.kind == "software":
+            require_headroom(f"opening {physical.info.name}", software_device_bytes())
+        with checked(f"opening {physical.info.name}"):
+            self.handle = vk.vkCreateDevice(physical.handle, info, None)
+        self.memory = Memory(self.handle, physical, limits)
         with ExitStack() as teardown:
             teardown.callback(lambda: vk.vkDestroyDevice(self.handle, None))
             teardown.callback(self.memory.close)
             self.pipelines = teardown.enter_context(
-                closing(Pipelines(self.handle, adapter.cache_id, limits, on_cpu))
+                closing(Pipelines(self.handle, physical.cache_id, limits, on_cpu))
             )
-            self.queue = teardown.enter_context(closing(Queue(self.handle, adapter.queue_family)))
+            self.queue = teardown.enter_context(closing(Queue(self.handle, physical.queue_family)))
             self._teardown = teardown.pop_all()
         self.transfer = Transfer(self.memory, self.queue)
         self.array_pool = Pool(self.memory, block_bytes=1 << 20)
@@ -79,7 +79,7 @@ class Device:
 
     def free_bytes(self) -> int | None:
         """How much more of its memory this process can take, or None if that is unknown."""
-        return free_memory(self.adapter, self.memory.used_bytes)
+        return free_memory(self.physical, self.memory.used_bytes)
 
     def later(self, action: Callable[..., None], *args: object) -> None:
         """Run `action` the next time that the device is locked. Safe to call from a finalizer."""
@@ -100,13 +100,13 @@ def open_device(wanted: int | str | None = None, *, avoiding: bool = True) -> De
     With `avoiding`, its limits rule out the kernels that `vkpte doctor` found wrong.
     """
     with _opening:
-        adapter = choose(wanted)
-        limits = forced(adapter.limits)
+        physical = choose(wanted)
+        limits = forced(physical.limits)
         if avoiding:
-            limits = read_avoidance(adapter).applied_to(limits)
-        key = adapter.info.index, limits
+            limits = read_avoidance(physical).applied_to(limits)
+        key = physical.info.index, limits
         if key in _open and _open[key].queue.lost:
             _open.pop(key).close()
         if key not in _open:
-            _open[key] = Device(adapter, limits)
+            _open[key] = Device(physical, limits)
         return _open[key]

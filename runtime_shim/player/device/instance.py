@@ -6,8 +6,7 @@ import sys
 from typing import Any
 
 from runtime_shim.player.device.headroom import LIBRARY_BYTES, require_headroom
-from runtime_shim.player.device.native import checked, vk
-from runtime_shim.player.device.systems import install_hint
+from runtime_shim.player.device.native import checked, install_hint, vk
 from serialization.errors import DeviceError
 
 API_VERSION = (1 << 22) | (1 << 12)

@@ -21,7 +21,7 @@ class Limits:
     features: frozenset[str]
     """The optional features in use."""
     subgroup_size: int
-    """Of the shaders that use subgroups, which are always full."""
+    """The subgroup size that shaders run with. Every subgroup is full."""
     matrix_side: int
     """The rows of a cooperative matrix, or 0 if the device has none."""
     gpu: bool

@@ -1,17 +1,52 @@
 """Device memory: blocks, and pools that sub-allocate them."""
 
+import bisect
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.player.device.adapters import Adapter, MemoryType
 from runtime_shim.player.device.features import LANES
-from runtime_shim.player.device.free_list import FreeList
 from runtime_shim.player.device.headroom import require_headroom
 from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.device.native import checked, vk
+from runtime_shim.player.device.physical import MemoryType, PhysicalDevice
 from serialization.errors import DeviceMemoryError
 from serialization.rounding import round_up
+
+
+class FreeList:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._ranges = [(0, size)]  # (start, end), sorted and never touching.
+
+    @property
+    def unused(self) -> bool:
+        return self._ranges == [(0, self.size)]
+
+    def take(self, size: int) -> int | None:
+        """Take `size` bytes from the smallest range that fits. Returns the offset, or None."""
+        fits = [
+            (end - start, i) for i, (start, end) in enumerate(self._ranges) if end - start >= size
+        ]
+        if not fits:
+            return None
+        room, index = min(fits)
+        start, end = self._ranges[index]
+        self._ranges[index : index + 1] = [(start + size, end)] if room > size else []
+        return start
+
+    def give(self, start: int, size: int) -> None:
+        """Free a range, and merge it with its free neighbours."""
+        end = start + size
+        first = last = bisect.bisect(self._ranges, (start, end))
+        if first and self._ranges[first - 1][1] == start:
+            first -= 1
+            start = self._ranges[first][0]
+        if last < len(self._ranges) and self._ranges[last][0] == end:
+            end = self._ranges[last][1]
+            last += 1
+        self._ranges[first:last] = [(start, end)]
+
 
 _LOCAL, _VISIBLE, _COHERENT, _CACHED = 1, 2, 4, 8  # VkMemoryPropertyFlagBits
 _BLOCK_BYTES = 16 << 20
@@ -22,11 +57,11 @@ _PROMISED_BLOCKS = 4096
 class Memory:
     """One device's memory types, its live blocks, and how many bytes are in use."""
 
-    def __init__(self, handle: Any, adapter: Adapter, limits: Limits) -> None:
+    def __init__(self, handle: Any, physical: PhysicalDevice, limits: Limits) -> None:
         self.handle = handle
         self.limits = limits
-        self._types = adapter.memory_types
-        self.max_blocks = adapter.max_allocations
+        self._types = physical.memory_types
+        self.max_blocks = physical.max_allocations
         self.blocks: set[Block] = set()
         self.allocations = 0
         self.used_bytes = 0

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from runtime_shim.player.device.commands import CommandBuffer
 from runtime_shim.player.device.memory import Allocation, Memory, Pool
 from runtime_shim.player.device.queue import Queue
-from runtime_shim.player.device.recording import Recording
 
 STAGING_BYTES = 1 << 20
 _SLOW_READ_BYTES = 4096  # Past this, reading uncached memory costs more than a copy on the device.
@@ -17,7 +17,7 @@ class _Slot:
     """A staging buffer, the command buffer that copies it, and the ticket of its last copy."""
 
     allocation: Allocation
-    recording: Recording
+    recording: CommandBuffer
     ticket: int = 0
 
     def copy(self, source: Allocation, target: Allocation) -> None:
@@ -80,7 +80,7 @@ class Transfer:
         if len(self._slots) < 2:
             allocation = self._pool.allocate(STAGING_BYTES)
             try:
-                self._slots.append(_Slot(allocation, Recording(self._queue)))
+                self._slots.append(_Slot(allocation, CommandBuffer(self._queue)))
             except BaseException:
                 self._pool.free(allocation)
                 raise

@@ -5,8 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import Trace
-from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.compilation import Trace, dispatches_of
 from runtime_shim.compiler.planner import Planner, Worklist
 from runtime_shim.compiler.tensor import F32
 from runtime_shim.player.device import open_device

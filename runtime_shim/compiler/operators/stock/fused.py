@@ -4,10 +4,9 @@ from typing import Any
 
 from runtime_shim.compiler.kernels.elementwise import compute, compute_into, copy_into, reshape
 from runtime_shim.compiler.kernels.rotary import rotation
-from runtime_shim.compiler.operators.attention import attention, cached_attention
+from runtime_shim.compiler.operators.attention import attention, cached_attention, rotary
 from runtime_shim.compiler.operators.convolution import Sizes, convolution
 from runtime_shim.compiler.operators.copies import cat
-from runtime_shim.compiler.operators.decoding import rotary
 from runtime_shim.compiler.operators.pointwise import clamp
 from runtime_shim.compiler.operators.registry import operator
 from runtime_shim.compiler.planner import Planner

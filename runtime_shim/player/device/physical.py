@@ -8,8 +8,7 @@ from typing import Any
 from runtime_shim.player.device.features import offered
 from runtime_shim.player.device.instance import API_VERSION, instance
 from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.device.native import checked, vk
-from runtime_shim.player.device.systems import install_hint
+from runtime_shim.player.device.native import checked, install_hint, vk
 from serialization.errors import DeviceError
 
 # By VkPhysicalDeviceType, in order of preference.
@@ -39,7 +38,7 @@ class MemoryType:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class PhysicalDevice:
     """A physical device that can run our shaders."""
 
     handle: Any
@@ -58,33 +57,33 @@ class Adapter:
 
 def list_devices() -> list[DeviceInfo]:
     """The usable devices, best first."""
-    return [adapter.info for adapter in _adapters()]
+    return [physical.info for physical in _physical_devices()]
 
 
-def choose(wanted: int | str | None) -> Adapter:
+def choose(wanted: int | str | None) -> PhysicalDevice:
     """Pick by index or by part of the name; None takes `VKPTE_DEVICE`, or else the best."""
-    adapters = _adapters()
+    devices = _physical_devices()
     text = os.environ.get("VKPTE_DEVICE", "") if wanted is None else str(wanted)
-    for adapter in adapters:
-        info = adapter.info
+    for physical in devices:
+        info = physical.info
         if int(text) == info.index if text.isdecimal() else text.lower() in info.name.lower():
-            return adapter
-    known = ", ".join(f"{a.info.index}: {a.info.name}" for a in adapters)
+            return physical
+    known = ", ".join(f"{a.info.index}: {a.info.name}" for a in devices)
     raise DeviceError(f"no Vulkan device matches {text!r}; the devices are {known}")
 
 
-def free_memory(adapter: Adapter, used: int) -> int | None:
+def free_memory(physical: PhysicalDevice, used: int) -> int | None:
     """The bytes that this process can still take of the heaps that hold models.
 
     If the driver does not say, that is their size less what is `used`. A CPU driver's heap has a
     made-up size, so then the answer is None.
     """
-    if "VK_EXT_memory_budget" not in adapter.extensions:
-        return None if adapter.info.kind == "software" else adapter.info.memory_bytes - used
+    if "VK_EXT_memory_budget" not in physical.extensions:
+        return None if physical.info.kind == "software" else physical.info.memory_bytes - used
     report = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
     chain = vk.VkPhysicalDeviceMemoryProperties2(pNext=report)
-    vk.lib.vkGetPhysicalDeviceMemoryProperties2(adapter.handle, vk.ffi.addressof(chain))
-    heaps = _model_heaps(adapter.info.kind, adapter.memory_types)
+    vk.lib.vkGetPhysicalDeviceMemoryProperties2(physical.handle, vk.ffi.addressof(chain))
+    heaps = _model_heaps(physical.info.kind, physical.memory_types)
     return sum(max(report.heapBudget[heap] - report.heapUsage[heap], 0) for heap in heaps)
 
 
@@ -100,7 +99,7 @@ def _model_heaps(kind: str, types: Sequence[MemoryType]) -> dict[int, int]:
     return {each.heap: each.heap_bytes for each in types}
 
 
-def _adapters() -> list[Adapter]:
+def _physical_devices() -> list[PhysicalDevice]:
     vulkan = instance()
     vulkan.check_process()
     with checked("listing devices"):
@@ -111,7 +110,7 @@ def _adapters() -> list[Adapter]:
         found = [a for index, handle in enumerate(handles) if (a := _describe(index, handle))]
     if not found:
         raise DeviceError(f"no Vulkan 1.1 device with compute support was found: {install_hint()}")
-    return sorted(found, key=lambda adapter: _rank(adapter.info))
+    return sorted(found, key=lambda physical: _rank(physical.info))
 
 
 def _rank(info: DeviceInfo) -> tuple[int, ...]:
@@ -120,7 +119,7 @@ def _rank(info: DeviceInfo) -> tuple[int, ...]:
     return info.kind == "software", info.name.startswith(_DOZEN), kind, -info.memory_bytes
 
 
-def _describe(index: int, handle: Any) -> Adapter | None:
+def _describe(index: int, handle: Any) -> PhysicalDevice | None:
     basic = vk.vkGetPhysicalDeviceProperties(handle)
     limits = basic.limits
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
@@ -155,7 +154,7 @@ def _describe(index: int, handle: Any) -> Adapter | None:
         memory_bytes=sum(_model_heaps(kind, types).values()),
         max_binding_bytes=limits.maxStorageBufferRange,
     )
-    return Adapter(
+    return PhysicalDevice(
         handle=handle,
         info=info,
         limits=Limits(

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import Trace
-from runtime_shim.compiler.encoding import dispatches_of
+from runtime_shim.compiler.compilation import Trace, dispatches_of
 from runtime_shim.compiler.kernels.elementwise import copy_of
-from runtime_shim.compiler.kernels.gemm import Product
+from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.variants import BASELINE, Problem, Variant
-from runtime_shim.compiler.tensor import F16, F32, Formula, Scratch, Tensor
-from runtime_shim.player.device.tuning_cache import add_choices
+from runtime_shim.compiler.tensor import F16, F32, Scratch, SplatOrIota, Tensor
+from runtime_shim.player.device.saved_choices import add_choices
 from runtime_shim.player.playback import Plan
 from runtime_shim.player.resources import Resources
 from runtime_shim.program import Program
 
 _RUNS = 3
-_WORK_PER_RUN = 1 << 26  # Small products are repeated up to this, so that submitting is no part.
+_WORK_PER_RUN = 1 << 26  # Small matmuls are repeated up to this, so that submitting is no part.
 _MARGIN = 0.95  # What a variant must take of the default's time, to rule out noise.
 
 
@@ -41,34 +40,34 @@ def tune(program: Program, progress: Callable[[int, int], None] | None = None) -
         if engine is None:
             return []
         traces = [trace for delegate in engine.delegates for trace in delegate.traces()]
-    products = {problem: product for t in traces for problem, product in t.products.items()}
+    matmuls = {problem: matmul for t in traces for problem, matmul in t.products.items()}
     results = []
-    for problem, product in products.items():
+    for problem, matmul in matmuls.items():
         with engine.device.exclusive():
             resources = Resources(engine.device, None, engine.max_submit_ms)
             try:
-                results.append(_race(problem, product, resources))
+                results.append(_race(problem, matmul, resources))
             finally:
                 engine.device.queue.drain()
                 resources.close()
         if progress:
-            progress(len(results), len(products))
-    add_choices(engine.device, {result.problem: result.winner for result in results})
+            progress(len(results), len(matmuls))
+    add_choices(engine.device.physical, {result.problem: result.winner for result in results})
     return results
 
 
-def _race(problem: Problem, product: Product, resources: Resources) -> Tuned:
+def _race(problem: Problem, matmul: Matmul, resources: Resources) -> Tuned:
     limits = resources.device.limits
-    product, inputs = _with_random_operands(product, problem.halves)
+    matmul, inputs = _with_random_operands(matmul, problem.halves)
     repeats = min(max(_WORK_PER_RUN // problem.work, 1), 64)
     default = problem.choose(limits)
-    expected, _ = _measure(product, inputs, BASELINE, 1, resources)
-    rounds = product.operands["result"].dtype == F16
+    expected, _ = _measure(matmul, inputs, BASELINE, 1, resources)
+    rounds = matmul.operands["result"].dtype == F16
     seconds, wrong = {}, []
     for variant in problem.candidates(limits):
         if variant.tile == 1 and problem.rows > 4 and variant != default:
             continue  # It reads every weight once for each row.
-        answer, seconds[variant.name] = _measure(product, inputs, variant, repeats, resources)
+        answer, seconds[variant.name] = _measure(matmul, inputs, variant, repeats, resources)
         allowed = max(4e-3 if rounds else 1e-4, variant.rounding_error) * np.abs(expected).max()
         if not np.abs(answer - expected).max() <= allowed:
             wrong.append(variant.name)
@@ -82,13 +81,13 @@ def _race(problem: Problem, product: Product, resources: Resources) -> Tuned:
 
 
 def _with_random_operands(
-    product: Product, halves: bool
-) -> tuple[Product, list[tuple[Tensor, np.ndarray]]]:
+    matmul: Matmul, halves: bool
+) -> tuple[Matmul, list[tuple[Tensor, np.ndarray]]]:
     random = np.random.default_rng(0)
-    operands, inputs = dict(product.operands), []
-    for name, tensor in product.operands.items():
+    operands, inputs = dict(matmul.operands), []
+    for name, tensor in matmul.operands.items():
         old = tensor.storage
-        if isinstance(old, Formula):
+        if isinstance(old, SplatOrIota):
             continue
         storage = Scratch(old.encoding, old.size, old.granule)
         operands[name] = dataclasses.replace(tensor, storage=storage)
@@ -98,11 +97,11 @@ def _with_random_operands(
             values = random.random(old.size, np.float32) - 0.5
             values = (values.astype(np.float16) if halves else values).astype(old.encoding.numpy)
         inputs.append((operands[name], values))
-    return dataclasses.replace(product, operands=operands), inputs
+    return dataclasses.replace(matmul, operands=operands), inputs
 
 
 def _measure(
-    product: Product,
+    matmul: Matmul,
     inputs: list[tuple[Tensor, np.ndarray]],
     variant: Variant,
     repeats: int,
@@ -110,9 +109,9 @@ def _measure(
 ) -> tuple[np.ndarray, float]:
     planner = resources.planner()
     for _ in range(repeats):
-        planner.record(product.replace(variant=variant))
+        planner.record(matmul.replace(variant=variant))
     timed = dispatches_of(planner)
-    answer = copy_of(planner, product.operands["result"], F32)
+    answer = copy_of(planner, matmul.operands["result"], F32)
     tensors: list[Tensor | int] = [tensor for tensor, _ in inputs]
     whole = Plan(Trace(tensors, [answer], dispatches_of(planner), {}), resources)
     product_only = Plan(Trace(tensors, [], timed, {}), resources)

@@ -1,12 +1,13 @@
-"""The kernels that `vkpte doctor` found wrong, which loads avoid. They are kept by driver."""
+"""What `vkpte doctor` and `vkpte tune` have found out about a device's kernels, kept by driver."""
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime_shim.player.device.adapters import Adapter
 from runtime_shim.player.device.limits import Limits
+from runtime_shim.player.device.physical import PhysicalDevice
 from runtime_shim.player.device.pipelines import cache_folder
 from serialization.errors import FileError
 from serialization.io.atomic import atomic_write, write_errors
@@ -38,13 +39,13 @@ class Avoidance:
         )
 
 
-def avoidance_path(adapter: Adapter) -> Path:
-    return cache_folder() / f"avoided-{adapter.cache_id}.json"
+def avoidance_path(physical: PhysicalDevice) -> Path:
+    return cache_folder() / f"avoided-{physical.cache_id}.json"
 
 
-def read_avoidance(adapter: Adapter) -> Avoidance:
+def read_avoidance(physical: PhysicalDevice) -> Avoidance:
     """A damaged file is an error, since ignoring it could bring back wrong answers."""
-    path = avoidance_path(adapter)
+    path = avoidance_path(physical)
     try:
         content = json.loads(path.read_bytes())
         lists = content["variants"], content["features"]
@@ -57,9 +58,9 @@ def read_avoidance(adapter: Adapter) -> Avoidance:
     raise FileError(f"{path}: the list of kernels to avoid is damaged; run `vkpte doctor` again")
 
 
-def write_avoidance(adapter: Adapter, avoidance: Avoidance) -> None:
+def write_avoidance(physical: PhysicalDevice, avoidance: Avoidance) -> None:
     """With nothing to avoid, there is no file."""
-    path = avoidance_path(adapter)
+    path = avoidance_path(physical)
     with write_errors(path):
         if avoidance:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,3 +68,28 @@ def write_avoidance(adapter: Adapter, avoidance: Avoidance) -> None:
                 file.write(json.dumps(avoidance.as_lists(), indent=1).encode())
         elif path.exists():
             path.unlink()
+
+
+def choices_path(physical: PhysicalDevice) -> Path:
+    return cache_folder() / f"tuned-{physical.cache_id}.json"
+
+
+def read_choices(physical: PhysicalDevice) -> dict[str, str]:
+    """The fastest variant by matrix product. A missing or damaged file gives no choices."""
+    try:
+        choices = json.loads(choices_path(physical).read_bytes())
+        return {problem: name for problem, name in choices.items() if isinstance(name, str)}
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+def add_choices(physical: PhysicalDevice, choices: Mapping[str, str]) -> None:
+    path = choices_path(physical)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(
+            f"{path.parent}: cannot create: {error.strerror}; set VKPTE_CACHE"
+        ) from None
+    with atomic_write(path) as file:
+        file.write(json.dumps(read_choices(physical) | dict(choices), indent=1).encode())
