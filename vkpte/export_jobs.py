@@ -16,6 +16,7 @@ from vkpte.output import note, progress
 
 if TYPE_CHECKING:
     from vkpte.checking.references import CheckReference
+    from vkpte.pretrained import Checkpoint
     from vkpte.sources import Source
     from vulkan_backend import Calibration, ExportReport
     from vulkan_backend.options import Options
@@ -27,55 +28,67 @@ class Job(NamedTuple):
     calibration: Callable[[CalibrationData], "Calibration"]
 
 
+def open_source(
+    source: str, revision: str | None, trust_code: bool, folder: Path
+) -> "Checkpoint | None":
+    """None if the source names a file."""
+    from vkpte.pretrained.checkpoint import names_a_file
+    from vkpte.sources.loader import open_checkpoint
+
+    return None if names_a_file(source) else open_checkpoint(source, revision, trust_code, folder)
+
+
 def load_cached(
-    source: str,
+    checkpoint: "Checkpoint",
     context: int | None,
     stored: dict[str, bytes],
     options: "Options",
     needed_by: str,
-    folder: Path,
     llm_runner: bool,
 ) -> Job | None:
-    """None if the source is no model that generates, or if it cannot be given a cache."""
-    from vkpte.causal.checkpoint import causal_config
-    from vkpte.seq2seq.checkpoint import is_seq2seq
-    from vkpte.sources.tasks.sentence_modules import unapplied_modules
+    """None if the checkpoint is no model that generates, or if it cannot be given a cache."""
+    from vkpte.sources.tasks.sentence_modules import is_embedder, unapplied_modules
 
     try:
-        if causal_config(source) is not None:
-            job, tokenizer = _load_causal(source, context, options, folder, llm_runner)
+        if checkpoint.causal_class and (needed_by or not is_embedder(checkpoint)):
+            job, tokenizer = _load_causal(checkpoint, context, options, llm_runner)
         elif llm_runner:
-            raise InputError(f"--llm-runner needs a decoder-only model, and {source} is none")
-        elif is_seq2seq(source):
-            job, tokenizer = _load_seq2seq(source, context, options.target, folder)
+            raise InputError(f"--llm-runner needs a decoder-only model, and {checkpoint} is none")
+        elif checkpoint.is_seq2seq:
+            job, tokenizer = _load_seq2seq(checkpoint, context, options.target)
         elif not needed_by:
             return None
         else:
-            raise InputError(f"{needed_by} needs a model that generates, and {source} is none")
+            raise InputError(f"{needed_by} needs a model that generates, and {checkpoint} is none")
     except ExportError as error:
         if needed_by:
             raise
-        note_no_cache(source, error)
+        checkpoint.take_notes()  # Loading the plain model makes its own.
+        note_no_cache(checkpoint.name, error)
         return None
+    for line in (*checkpoint.take_notes(), *unapplied_modules(checkpoint)):
+        note(line)
     if tokenizer is None and TOKENIZER not in stored:
-        note(f"{source} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE")
-    for line in unapplied_modules(source):
-        note(f"{line}; for embeddings, export it with --no-cache")
+        note(
+            f"{checkpoint} has no usable tokenizer; to generate text, add --object {TOKENIZER}=FILE"
+        )
     return job
 
 
 def _load_causal(
-    source: str, context: int | None, options: "Options", folder: Path, llm_runner: bool
+    checkpoint: "Checkpoint", context: int | None, options: "Options", llm_runner: bool
 ) -> tuple[Job, Any]:
-    from vkpte.causal import checkpoint, exporter
+    from vkpte.causal import exporter
     from vkpte.checking.references import for_causal
+    from vkpte.pretrained.checkpoint import towers_left_out
     from vkpte.sources.calibration import as_windows
 
     if llm_runner:
         exporter.check_runner_options(options.target)
-    model = checkpoint.load_model(source, folder)
+    model = checkpoint.causal_model()
+    checkpoint.notes += [f"{checkpoint}: {line}" for line in towers_left_out(checkpoint.config)]
     cached = exporter.Cached.of(model, context)
-    tokenizer = checkpoint.load_tokenizer(source)
+    tokenizer = checkpoint.generation_tokenizer()
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
     reference = partial(for_causal, model, tokenizer, *sizes, bool(options.quantize), llm_runner)
 
@@ -88,15 +101,17 @@ def _load_causal(
     return Job(write, reference, calibration), tokenizer
 
 
-def _load_seq2seq(source: str, context: int | None, target: str, folder: Path) -> tuple[Job, Any]:
+def _load_seq2seq(checkpoint: "Checkpoint", context: int | None, target: str) -> tuple[Job, Any]:
     """The plain `forward` stays beside the two methods that generate."""
     from vkpte.checking.references import with_decoder
-    from vkpte.seq2seq.checkpoint import load_pair
+    from vkpte.seq2seq.exporter import EncoderDecoder
     from vkpte.sources import load_source
 
-    loaded = load_source(source, spill_folder=folder)
-    pair = load_pair(source, loaded.model, context)
-    job = _plain_job(source, dataclasses.replace(loaded, model=pair.model), target, pair.export)
+    loaded = load_source(checkpoint)
+    pair = EncoderDecoder.from_checkpoint(checkpoint, loaded.model, context)
+    job = _plain_job(
+        checkpoint.name, dataclasses.replace(loaded, model=pair.model), target, pair.export
+    )
     return job._replace(reference=lambda: with_decoder(job.reference(), pair)), pair.tokenizer
 
 
@@ -104,15 +119,14 @@ def note_no_cache(source: str, reason: ExportError) -> None:
     note(f"{source} gets no cache, so `vkpte generate` cannot run its file: {reason}")
 
 
-def load_plain(source: str, shapes: dict[str, Any], target: str, folder: Path) -> Job:
+def load_plain(source: "str | Checkpoint", options: dict[str, Any], target: str) -> Job:
+    """`options` are those of `load_source`."""
     import vulkan_backend
     from vkpte.sources import load_source
 
     # C++ takes the memory for a file's largest sizes at once, so none is dynamic unasked.
-    loaded = load_source(
-        source, **shapes, task=True, dynamic=target != "stock", spill_folder=folder
-    )
-    return _plain_job(source, loaded, target, vulkan_backend.export)
+    loaded = load_source(source, **options, task=True, dynamic=target != "stock")
+    return _plain_job(str(source), loaded, target, vulkan_backend.export)
 
 
 def _plain_job(

@@ -75,7 +75,7 @@ class Generator:
         self._last_request: Request | None = None
         self._adapter: _Adapter = {}
         """The adapter for new replies. A stream keeps the one that it began with."""
-        self._bound = self._adapter
+        self._bound: _Adapter = self._adapter
         try:
             self._decoder = Decoder(self.program, self.origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
@@ -187,7 +187,11 @@ class Generator:
         """
         if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
             raise InputError(f"max_tokens is {max_tokens!r}; give a positive whole number")
-        others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
+        others: dict[str, Any] = {
+            "top_k": top_k,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+        }
         check_sampling(temperature, top_p, seed, **others)
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):

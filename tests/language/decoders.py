@@ -1,12 +1,16 @@
 """Builds a tiny random model of any decoder-only architecture, and holds its file against eager.
 
-`python -m tests.language.decoders` sweeps them all, and prints the manual's table.
+`python -m tests.language.decoders` saves each as it is published, gives the folder to
+`vkpte export`, and prints the manual's table.
 """
 
 import argparse
 import collections
+import contextlib
 import copy
+import io
 import json
+import shutil
 import tempfile
 import textwrap
 from pathlib import Path
@@ -18,9 +22,8 @@ from transformers.models.auto import modeling_auto
 
 import runtime_shim
 from runtime_shim.generation.decoder import Decoder
-from serialization import VkpteError
 from serialization.errors import first_line
-from vkpte.causal import export_causal
+from vkpte.cli import run_app
 from vkpte.files.weight_files import open_weights
 
 VOCABULARY, WIDTH, HEADS, DEPTH, WINDOW = 96, 64, 4, 16, 12
@@ -59,9 +62,36 @@ _LAYER_COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
 _OWN = json.loads(Path(__file__).with_name("decoders.json").read_text())
 """What an architecture needs besides, to be valid at this size or to use all its kinds of layer."""
 
+_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_TOWER |= {"image_size": 28, "patch_size": 14}
+_QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": WIDTH,
+}
+_LLAMA_TOWER = dict.fromkeys(
+    ["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32
+)
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", _TOWER),
+    "llama4": ("llama4_text", _TOWER | _LLAMA_TOWER),
+    "llava": ("llama", _TOWER),
+    "mistral3": ("mistral", _TOWER | {"head_dim": 16}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+}
+"""Models that are published with a vision tower: their text half's architecture, and the tower."""
+
 
 def architectures():
-    """Those with a causal head, and no encoder, masked head or other medium."""
+    """Those with a causal head, and no encoder, masked head or other medium; then `MULTIMODAL`."""
     others = {
         *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -71,9 +101,15 @@ def architectures():
         parts = transformers.CONFIG_MAPPING[name].sub_configs
         if not any(word in part for part in parts for word in ("text", "vision", "audio")):
             yield name
+    yield from MULTIMODAL
 
 
 def config_of(name, **changes):
+    if name in MULTIMODAL:
+        text, tower = config_of(MULTIMODAL[name][0], **changes), dict(MULTIMODAL[name][1])
+        return transformers.AutoConfig.for_model(
+            name, text_config=text.to_dict(), vision_config=tower
+        )
     stated = transformers.AutoConfig.for_model(name).to_dict()
     fields = {k: size for k, size in _FIELDS.items() if type(stated.get(k)) is int}
     fields |= {key: _FIELDS[key] for key in _UNSET if stated.get(key, 0) is None}
@@ -98,10 +134,15 @@ def model_of(name, **changes):
     """No weight keeps its initial value, since zeros and ones would hide a dropped one."""
     torch.manual_seed(0)
     config = config_of(name, **changes)
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if name in MULTIMODAL
+        else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = kind.from_config(config).num_parameters()
     assert size < 30_000_000, f"it still has {size:,} weights"
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = kind.from_config(config, dtype=torch.float32)
     for parameter in model.eval().requires_grad_(False).parameters():
         parameter += torch.randn_like(parameter) / 10
     return model
@@ -126,7 +167,21 @@ def growth_of(model, path):
     return stored / sum(parameter.nbytes for parameter in model.parameters())
 
 
-def verdict(name, folder, dtype=torch.float32, forward=False):
+def exported(model, folder):
+    """What `vkpte export` reports of the saved model, or its error."""
+    shutil.rmtree(folder / "hf", ignore_errors=True)
+    model.save_pretrained(folder / "hf")
+    command = "export", folder / "hf", "-o", folder / "m.pte", "--max-context", CONTEXT, "--json"
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+        contextlib.suppress(SystemExit),
+    ):
+        run_app(list(map(str, command)))
+    return json.loads(out.getvalue()) if out.getvalue() else err.getvalue().splitlines()[-1]
+
+
+def verdict(name, folder, dtype=torch.float32):
     try:
         model = model_of(name)
         model(torch.tensor([[2, 3, 4]]), use_cache=False)
@@ -134,18 +189,16 @@ def verdict(name, folder, dtype=torch.float32, forward=False):
     except Exception as error:
         return "not built", first_line(error)
     try:
-        report = export_causal(model, None, folder / "m.pte", max_context=CONTEXT, forward=forward)
-    except VkpteError as error:
-        return "refused", str(error)
-    try:
-        gap = gap_of(model, report.path)
+        if isinstance(report := exported(model, folder), str):
+            return "refused", report
+        gap = gap_of(model, report["path"])
     except Exception as error:
         return "wrong", first_line(error)
     if not gap <= TOLERANCE:
         return "wrong", f"{gap:.1e} off"
-    if report.cpu_operators:
-        return "partly on the CPU", ", ".join(sorted({c.operator for c in report.cpu_operators}))
-    growth = growth_of(model, report.path)
+    if on_cpu := {call["operator"] for call in report["cpu_operators"]}:
+        return "partly on the CPU", ", ".join(sorted(on_cpu))
+    growth = growth_of(model, report["path"])
     return "right", f"{gap:.1e} off, {growth:.2f} times the checkpoint's bytes"
 
 
@@ -153,13 +206,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(architectures()))
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--forward", action="store_true", help="export the plain forward too")
     options, groups = parser.parse_args(), collections.defaultdict(list)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.names:
             dtype = getattr(torch, options.dtype)
-            outcome, detail = verdict(name, Path(folder), dtype, options.forward)
+            outcome, detail = verdict(name, Path(folder), dtype)
             groups[outcome].append(name)
             print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
     print("\n| Outcome | Count | `model_type` |\n|---|---|---|")

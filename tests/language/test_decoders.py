@@ -1,6 +1,7 @@
 """Decoders of every kind of cache. `python -m tests.language.decoders` tries all architectures."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -126,6 +127,27 @@ def test_two_commands_give_transformers_tokens(name, vkpte, tmp_path):
     assert vkpte("export", tmp_path / "hf", "-o", path, "--json").json["check"]["checked"]
     reply = vkpte("generate", path, "--prompt", "Hi", "--raw", "--max-tokens", 20, "--json").json
     assert reply["tokens"] == tiny.greedy(model.float(), tokenizer.encode("Hi"), 20)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "mistral3" else pytest.mark.slow)
+        for name in decoders.MULTIMODAL
+    ],
+)
+def test_a_multimodal_checkpoint_generates_from_its_text_half(name, vkpte, tmp_path):
+    model, tokenizer = decoders.model_of(name, **SIZES), tiny.tokenizer()
+    tokenizer.chat_template = None
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "hf")
+    (tmp_path / "hf/chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    result = vkpte("export", tmp_path / "hf", "-o", path := tmp_path / "m.pte", "--json")
+    assert "leaves out the model's vision tower" in result.err
+    assert result.json["check"]["checked"]
+    reply = vkpte("generate", path, "--prompt", "Hi", "--max-tokens", 12, "--json").json
+    ids = tokenizer.encode("<|start|>user\nHi<|end|><|start|>assistant\n")
+    assert reply["tokens"] == tiny.greedy(model, ids, 12)
 
 
 def test_the_command_says_why_a_model_gets_no_cache(vkpte, tmp_path):

@@ -8,7 +8,8 @@ from runtime_shim.generation import Generator
 from tests.comparing import assert_within
 from tests.language import tiny
 from vkpte.bench.dequantised import dequantised
-from vkpte.causal import checkpoint, export_causal
+from vkpte.causal import export_causal
+from vkpte.pretrained import Checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +43,7 @@ def test_greedy_tokens_are_eagers(name, vkpte, tmp_path):
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_quantised_logits(kind, tmp_path):
-    model, tokenizer = checkpoint.load_model(SMOLLM2), checkpoint.load_tokenizer(SMOLLM2)
+    model, tokenizer = Checkpoint(SMOLLM2).causal_model(), Checkpoint(SMOLLM2).tokenizer()
     ids = torch.tensor([tokenizer.encode(" ".join(PROMPTS))])
     count = ids.shape[1]
     expected = dequantised(model, kind)(ids).logits

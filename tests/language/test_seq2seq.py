@@ -11,7 +11,7 @@ from serialization import ExportError, InputError
 from tests.comparing import assert_within
 from tests.language import pairs, tiny
 from vkpte.causal import export_causal
-from vkpte.causal.marian import as_fast
+from vkpte.pretrained.marian import as_fast
 from vkpte.seq2seq import export_seq2seq
 from vkpte.sources import media
 

@@ -12,9 +12,10 @@ from runtime_shim.generation.sampling import Sampler
 from serialization import FileError, InputError
 from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, Settings
 from tests.language import tiny
-from vkpte.causal import checkpoint, export_causal
+from vkpte.causal import export_causal
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.settings import read_settings
+from vkpte.pretrained import Checkpoint
 
 STEPS = 12
 PROMPT = [5, 9, 5, 9, 7]
@@ -177,25 +178,26 @@ def saved(tmp_path):
 def test_a_generation_config_with_a_byte_order_mark(saved):
     fields = {"eos_token_id": [3, 5], "temperature": 0.5, "unheard_of": 2}
     (saved / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
-    settings, notes = read_settings(checkpoint.load_model(str(saved)), None, 8)
+    settings, notes = read_settings(Checkpoint(str(saved)).causal_model(), None, 8)
     assert settings.stop_tokens == [3, 5] and not notes
 
 
 @pytest.mark.parametrize(
     ("name", "load"),
     [
-        ("generation_config.json", checkpoint.load_model),
-        ("tokenizer_config.json", checkpoint.load_tokenizer),
-        ("tokenizer.json", checkpoint.load_tokenizer),
+        ("generation_config.json", Checkpoint.causal_model),
+        ("tokenizer_config.json", Checkpoint.tokenizer),
+        ("tokenizer.json", Checkpoint.tokenizer),
     ],
 )
 def test_a_broken_file_is_named(saved, name, load):
     (saved / name).write_text((saved / name).read_text() + "}")
     with pytest.raises(FileError, match=f"{name}.*Extra data"):
-        load(str(saved))
+        load(Checkpoint(str(saved)))
 
 
-def test_a_tokenizer_that_cannot_be_loaded_says_why(saved, capsys):
+def test_a_tokenizer_that_cannot_be_loaded_says_why(saved):
     (saved / "tokenizer.json").write_text("{}")
-    assert checkpoint.load_tokenizer(str(saved)) is None
-    assert "cannot load the tokenizer" in capsys.readouterr().err
+    checkpoint = Checkpoint(str(saved))
+    assert checkpoint.tokenizer() is None
+    assert "cannot load the tokenizer" in checkpoint.notes[0]

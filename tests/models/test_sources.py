@@ -11,6 +11,7 @@ from serialization.errors import FileError, FormatError, InputError
 from tests.export.checks import assert_runs_like, metadata
 from tests.models.apart import check_model, padded_tokens
 from tests.models.architectures import build
+from tests.models.checkpoints import bert, configure, save
 from vkpte.sources import load_source
 from vulkan_backend import export
 
@@ -72,6 +73,9 @@ MISTAKES = [
     ("junk.pt2", {"length": 4}, InputError, "already traced"),
     ("Llama/config.json", {}, InputError, r"give a \.pt2 file"),
     (".", {}, FileError, "cannot load the model"),
+    ("junk.pt2", {"revision": "main"}, InputError, "only a model on the hub has revisions"),
+    ("Llama", {"revision": "main"}, InputError, "only a model on the hub has revisions"),
+    ("Llama", {"trust_code": True}, InputError, "own code is never run"),
     ("Llama", {"batch": 0}, InputError, "at least 1"),
     ("Llama", {"length": 41}, InputError, "40 positions"),
     ("Llama", {"length": 9, "max_length": 8}, InputError, "past its bound"),
@@ -88,12 +92,45 @@ def test_mistakes(name, options, kind, message, folders):
         load_source(folders / name, **options)
 
 
-def test_weights_that_a_checkpoint_lacks_are_named(folders, tmp_path, vkpte):
-    assert not any("lacks" in note for note in load_source(folders / "Dinov2").notes)
-    for name in ("Dinov2", "Llama"):
-        path = shutil.copytree(folders / name, tmp_path / name) / "model.safetensors"
-        save_file({k: t for k, t in load_file(path).items() if "norm.weight" not in k}, path)
-        result = vkpte("export", path.parent, "-o", tmp_path / "m.pte")
-        assert "the checkpoint lacks" in result.err
-        assert "norm.weight'" in result.err
-        assert result.status == (name == "Llama")  # It needs all of them to generate.
+def without(folder, word, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "hf") / "model.safetensors"
+    weights = load_file(path)
+    assert any(word in name for name in weights)
+    save_file({name: t for name, t in weights.items() if word not in name}, path)
+    return path.parent
+
+
+@pytest.mark.parametrize("name", ["Dinov2", "Llama", "Whisper"])
+def test_weights_that_a_checkpoint_lacks_are_refused(name, folders, tmp_path, vkpte):
+    result = vkpte(
+        "export", without(folders / name, "norm.weight", tmp_path), "-o", tmp_path / "m.pte"
+    )
+    assert result.status == 1
+    assert "the checkpoint lacks" in result.err and "norm.weight'" in result.err
+
+
+def test_a_head_without_weights_is_refused(tmp_path):
+    folder = configure(
+        save(tmp_path, bert("Model")), architectures=["BertForSequenceClassification"]
+    )
+    with pytest.raises(FileError, match=r"lacks 2 weights .* 'classifier.bias'"):
+        load_source(folder)
+
+
+def test_weights_that_no_answer_needs_may_be_absent(folders, tmp_path):
+    assert load_source(without(folders / "Dinov2", "mask_token", tmp_path)).inputs
+    source = load_source(without(save(tmp_path / "bert", bert("Model")), "pooler", tmp_path / "b"))
+    assert list(source.model(**source.inputs)) == ["last_hidden_state"]
+    assert "no pooler_output" in source.notes[0]
+
+
+@pytest.mark.parametrize("options", [[], ["--no-cache"]])
+def test_quantised_codes_are_not_taken_for_weights(options, folders, tmp_path, vkpte):
+    path = shutil.copytree(folders / "Llama", tmp_path / "hf") / "model.safetensors"
+    scale = "model.layers.0.mlp.up_proj.weight_scale"
+    save_file(load_file(path) | {scale: torch.ones(1)}, path)
+    command = "export", path.parent, "-o", tmp_path / "m.pte", *options
+    assert f"scales such as {scale!r}" in vkpte(*command).err
+    configure(path.parent, quantization_config={"quant_method": "unheard_of"})
+    assert "quant_method 'unheard_of'" in vkpte(*command).err
+    assert not (tmp_path / "m.pte").exists()

@@ -121,9 +121,7 @@ def test_a_decoder_embeds_without_its_cache_and_keeps_its_logits(vkpte, tmp_path
     write_older_modules(folder, word_embedding_dimension=64, **modes)
     settings = {"max_seq_length": 64, "do_lower_case": True}
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
-    assert "export it with --no-cache" in vkpte("export", folder, "-o", path, "--no-check").err
-    assert "causal language model" in vkpte("run", path, "--text", "no").err
-    assert vkpte("export", folder, "-o", path, "--no-cache").status == 0
+    assert vkpte("export", folder, "-o", path).status == 0
     texts = list(filter(None, TEXTS))
     with pipeline(path) as ours:
         assert embedding_gap(ours(texts), reference(folder).encode(texts)) < 1e-4

@@ -49,8 +49,8 @@ def test_embeddings(name, exported):
 def test_sentiment(exported):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     theirs = transformers.pipeline("text-classification", name, top_k=None, truncation=True)
-    with exported(name) as ours, pytest.warns(InputNote, match="item 6 .* cut to 512"):
-        assert label_gap(ours([*TEXTS, LONG]), theirs([*TEXTS, LONG])) < 1e-4
+    with exported(name) as ours:
+        assert label_gap(ours([*TEXTS, LONG], truncation=True), theirs([*TEXTS, LONG])) < 1e-4
 
 
 def test_entities(exported):
@@ -65,14 +65,16 @@ def test_entities(exported):
 
 
 def test_reranking(exported):
+    from sentence_transformers import CrossEncoder
+
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     passages = ["Berlin has 3,520,031 registered inhabitants.", "Berlin is a large city.", LONG]
-    theirs = transformers.pipeline("text-classification", name, top_k=None, truncation=True)
-    pairs = [{"text": query, "text_pair": passage} for passage in passages]
+    pairs = [(query, passage) for passage in passages]
+    expected = [
+        [{"label": "LABEL_0", "score": score}] for score in CrossEncoder(name).predict(pairs)
+    ]
     with exported(name) as ours, pytest.warns(InputNote, match="cut to 512"):
-        assert label_gap(ours(pairs), theirs(pairs)) < 1e-4
-        logits = theirs(pairs, function_to_apply="none")
-        assert label_gap(ours(pairs, activation="none"), logits) < 1e-4
+        assert label_gap(ours(pairs), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "timm/resnet18.a1_in1k"])

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 
 from serialization import InputError
@@ -33,13 +34,17 @@ def test_labels_come_best_first(made):
         assert label_gap(ours(TEXTS, activation="sigmoid"), expected) < 1e-5
 
 
-def test_the_command_cuts_a_long_text_with_a_note(made, vkpte):
+def test_a_long_text_is_cut_only_if_that_is_asked_for(made, vkpte):
     folder, path = made("sentiment")
     (expected,) = classifier(folder)([LONG])
-    result = vkpte("run", path, "--text", LONG, "--json")
+    refused = vkpte("run", path, "--text", LONG)
+    assert refused.status == 1 and f"has 65 tokens, and {path} takes {LIMIT}" in refused.err
+    result = vkpte("run", path, "--text", LONG, "--json", "--truncation")
     assert label_gap([result.json], [expected]) < 1e-5
-    assert result.err == f"note: the text has 65 tokens, and is cut to {LIMIT}, the model's limit\n"
-    rows = [line.split() for line in vkpte("run", path, "--text", LONG).out.splitlines()[2:]]
+    rows = [
+        line.split()
+        for line in vkpte("run", path, "--text", LONG, "--truncation").out.splitlines()[2:]
+    ]
     assert [label for label, _ in rows] == [each["label"] for each in expected]
 
 
@@ -47,10 +52,34 @@ def test_one_query_ranks_its_passages(made, vkpte):
     folder, path = made("reranker")
     passages = ["it is me.", "no", "", LONG]
     expected = classifier(folder)([{"text": "who?", "text_pair": each} for each in passages])
-    flags = ["--text", "who?", *(word for each in passages for word in ("--text-pair", each))]
+    flags = [
+        "--truncation",
+        "--text",
+        "who?",
+        *(word for each in passages for word in ("--text-pair", each)),
+    ]
     assert label_gap(vkpte("run", path, *flags, "--json").json, expected) < 1e-5
     shown = [float(line.split()[-1]) for line in vkpte("run", path, *flags).out.splitlines()[2:]]
     assert shown == pytest.approx(sorted((e[0]["score"] for e in expected), reverse=True), abs=1e-4)
+
+
+def test_a_cross_encoder_has_its_prompt_activation_and_limit(made, vkpte, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    prompts = {"prompts": {"query": "q. ", "other": "o. "}, "default_prompt_name": "query"}
+    theirs = CrossEncoder(
+        made("reranker")[0], activation_fn=torch.nn.Identity(), max_length=30, **prompts
+    )
+    theirs.save(str(tmp_path / "hf"), create_model_card=False)
+    assert vkpte("export", tmp_path / "hf", "-o", tmp_path / "m.pte", "--no-check").status == 0
+    pairs = [("who?", passage) for passage in ("it is me.", "", LONG)]
+    with pipeline(tmp_path / "m.pte") as ours:
+        for name in None, "other":
+            with pytest.warns(InputNote, match="item 3 .* cut to 30"):
+                scores = [answer["labels"][0]["score"] for answer in ours(pairs, prompt_name=name)]
+            assert scores == pytest.approx(theirs.predict(pairs, prompt_name=name), abs=1e-4)
+        with pytest.raises(InputError, match="takes 30, the model's limit"):
+            ours(pairs, truncation=False)
 
 
 @pytest.mark.parametrize("way", ["none", "simple", "first", "max", "average"])
@@ -82,10 +111,15 @@ def test_the_command_gives_entities_as_labels_too(made, vkpte):
 def test_sizes_that_the_user_chose(options, cut, made, vkpte, tmp_path):
     folder = made("reranker")[0]
     result = vkpte("export", folder, "-o", tmp_path / "m.pte", *options)
-    assert f"its file cuts a text at {cut}" in result.err
+    assert f"its file takes {cut};" in result.err
     pairs = [{"text": "who?", "text_pair": text} for text in (*TEXTS, LONG)]
-    with pipeline(tmp_path / "m.pte") as ours, pytest.warns(InputNote, match="this file's limit"):
-        assert label_gap(ours(pairs), classifier(folder)(pairs, max_length=cut)) < 1e-5
+    with pipeline(tmp_path / "m.pte") as ours:
+        with pytest.raises(InputError, match="this file's limit"):
+            ours(pairs)
+        assert (
+            label_gap(ours(pairs, truncation=True), classifier(folder)(pairs, max_length=cut))
+            < 1e-5
+        )
 
 
 def test_a_model_that_reads_its_padding_gets_none(vkpte, tmp_path):
@@ -126,6 +160,7 @@ def test_the_kind_of_problem_chooses_the_activation(kind, activation, tmp_path):
         (["no", None], {}, "item 2 is a NoneType"),
         (("a", "b", "c"), {}, "give a string or a pair"),
         ("\udcff", {}, "not valid Unicode"),
+        ("no", {"truncation": "left"}, "give True or False"),
         ("no", {"top_k": 0}, "top_k is 0"),
         ("no", {"activation": "relu"}, "choose from softmax"),
         ("no", {"aggregation": "first"}, "aggregation is for token-classification"),

@@ -30,9 +30,12 @@ def test_texts(vkpte, tmp_path):
     with pipeline(path) as ours:
         with pytest.warns(InputNote, match="item . stops at 9 tokens"):
             assert ours(texts, max_tokens=9) == expected
-        for item, cause in (("a", "b"), "is a pair"), ("x" * 65, "65 tokens.*holds 64"):
+        for item, cause in (("a", "b"), "is a pair"), ("x" * 65, "65 tokens.*takes 64"):
             with pytest.raises(InputError, match=cause):
                 ours(item)
+        with pytest.warns(InputNote, match="stops at 9 tokens"):
+            cut = ours("x" * 64 + "yz", max_tokens=9, truncation=True)
+        assert cut == greedy(model, 9, input_ids=torch.tensor([tiny.tokenizer().encode("x" * 64)]))
     assert vkpte("run", path, "--text", texts[0], "--max-tokens", 9, "--json").json == expected[0]
     assert "top_k is for" in vkpte("run", path, "--text", "Hi", "--top-k", 1).err
 

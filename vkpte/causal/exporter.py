@@ -21,6 +21,7 @@ from vkpte.causal.probing import consecutive, find_recipe
 from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
 from vkpte.files.calibration_data import LENGTH, text_windows
+from vkpte.pretrained.checkpoint import towers_left_out
 
 CONTEXT = 2048
 # `forward` returns a whole vocabulary for each position: 300 MiB at this length, for Qwen.
@@ -68,7 +69,8 @@ def export_causal(
         windows = cached.windows(calibration, tokenizer, progress)
         options["calibration"] = cached.calibration(windows, forward and not llm_runner, progress)
     options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
-    return cached.export(tokenizer, path, llm_runner=llm_runner, **options)
+    report = cached.export(tokenizer, path, llm_runner=llm_runner, **options)
+    return dataclasses.replace(report, notes=(*report.notes, *towers_left_out(model.config)))
 
 
 def check_runner_options(target: Any, forward: bool = True) -> None:

@@ -20,6 +20,8 @@ from vkpte.commands.options import (
     Inputs,
     Json,
     MemoryBudget,
+    Revision,
+    TrustCode,
     Verify,
     check_writable,
 )
@@ -52,6 +54,8 @@ def compare(
     memory_budget: MemoryBudget = None,
     verify: Verify = True,
     as_json: Json = False,
+    revision: Revision = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Name the first operator that differs from the model's. Exits with 1 if there is one."""
     check_writable([html], [model, file, *(data or ()), *(inputs or ())])
@@ -68,8 +72,9 @@ def compare(
     elif inputs:
         note(f"{file} holds its own inputs, so --inputs is not used")
     with progress(f"Comparing {file.name}"):
+        reference = _load(model, method, revision, trust_code) if revision or trust_code else model
         result = debugging.compare(
-            model, file, arguments, method=method, tolerance=tolerance, **options
+            reference, file, arguments, method=method, tolerance=tolerance, **options
         )
         if html:
             section = _section(result)
@@ -84,6 +89,19 @@ def compare(
         _print(result, everything)
     if result.first_divergence:
         raise typer.Exit(1)
+
+
+def _load(name: str, method: str | None, revision: str | None, trust_code: bool) -> Any:
+    """The module or the program that the method should compute."""
+    from vkpte.sources import load_source
+    from vkpte.tasks.record import EMBED_METHOD
+
+    inputs: Any = None if name.endswith(".pt2") else {}
+    task = method == EMBED_METHOD
+    source = load_source(name, inputs=inputs, task=task, revision=revision, trust_code=trust_code)
+    for line in source.notes:
+        note(line)
+    return source.module(method or "forward")
 
 
 def _arguments(

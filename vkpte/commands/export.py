@@ -11,8 +11,8 @@ import typer
 
 from serialization import ByteRange, ExportError, InputError
 from vkpte.checking.verdict import Verdict
-from vkpte.commands.options import Inputs, Json, ShardSize
-from vkpte.export_jobs import Job, load_cached, load_plain, note_no_cache
+from vkpte.commands.options import Inputs, Json, Revision, ShardSize, TrustCode
+from vkpte.export_jobs import Job, load_cached, load_plain, note_no_cache, open_source
 from vkpte.files.arrays import read_inputs, split_item
 from vkpte.files.calibration_data import read_calibration_data
 from vkpte.files.overwriting import check_kind, check_weights_kept, is_among
@@ -86,6 +86,8 @@ def export(
             "--llm-runner", help="With --target stock, write for ExecuTorch's LLM runner."
         ),
     ] = False,
+    revision: Revision = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -141,11 +143,17 @@ def export(
         from vulkan_backend.options import Options
 
         chosen = Options(**options)
-        folder, job = output.parent, None
-        if not plain:
-            job = load_cached(source, max_context, stored, chosen, needs_cache, folder, llm_runner)
+        checkpoint, job = open_source(source, revision, trust_code, output.parent), None
+        if checkpoint is None:
+            if needs_cache:
+                raise InputError(
+                    f"{needs_cache} needs a model that generates, and {source} is none"
+                )
+            shapes |= {"revision": revision, "trust_code": trust_code}
+        elif not plain:
+            job = load_cached(checkpoint, max_context, stored, chosen, needs_cache, llm_runner)
         is_cached = job is not None
-        job = job or load_plain(source, shapes, target, folder)
+        job = job or load_plain(checkpoint or source, shapes, target)
 
     with Staging() as staging:
         places = {"path": staging.place(output), "weights": weights and staging.place(weights)}
@@ -165,7 +173,7 @@ def export(
             if not is_cached or needs_cache:
                 raise
             note_no_cache(source, error)
-            pending, report = attempt(load_plain(source, shapes, target, folder))
+            pending, report = attempt(load_plain(checkpoint or source, shapes, target))
         del job  # The check frees the model before it loads the file.
         for staged in report.data_files:
             # The shards' names are known only now.

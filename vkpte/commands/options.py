@@ -66,6 +66,12 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option("--inputs", "-i", help="FILE.npz, FILE.npy or NAME=FILE.npy. Repeatable."),
 ]
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, a tag or a commit of a model on Hugging Face.")
+]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Load a .pt2 even if that can run code of its own.")
+]
 Method = Annotated[str, typer.Option(help="The method to run.")]
 MemoryBudget = Annotated[int | None, size_option("Stream weights through this much.")]
 MemoryLimit = Annotated[

@@ -61,7 +61,7 @@ def run(
         str | None, typer.Option(help="Join tokens into entities: simple, first, max or average.")
     ] = None,
     prompt_name: Annotated[
-        str | None, typer.Option(help="The embedding model's prompt to put before each text.")
+        str | None, typer.Option(help="The checkpoint's prompt to put before each text.")
     ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(help="The most tokens that an encoder-decoder writes.")
@@ -75,6 +75,10 @@ def run(
     ] = None,
     debug_buffer: Annotated[
         Path | None, typer.Option(help="With --etdump, run unfused and write each result here.")
+    ] = None,
+    truncation: Annotated[
+        bool | None,
+        typer.Option(help="Cut a long text, or refuse it. Default: as the model's library does."),
     ] = None,
 ) -> None:
     """Run a .pte file on a text, an image or audio, or on arrays from .npy or .npz files."""
@@ -92,6 +96,7 @@ def run(
         "prompt_name": prompt_name,
         "max_tokens": max_tokens,
         "language": language,
+        "truncation": truncation,
     }
     items = {"text": _texts(text or [], text_pair or []), "image": image, "audio": audio}
     if debug_buffer and not etdump:

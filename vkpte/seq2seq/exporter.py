@@ -15,13 +15,15 @@ from serialization.io.byte_range import StrPath
 from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.cache import LayerLayout
 from vkpte.causal.exporter import choose_context
-from vkpte.causal.marian import as_fast
 from vkpte.causal.methods import Decode, Recipe
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.probing import find_recipe, probing, trying
 from vkpte.causal.widening import in_float32
+from vkpte.pretrained import Checkpoint
+from vkpte.pretrained.marian import as_fast
 from vkpte.seq2seq.methods import TEXT, Conditioned, Encode, EncoderMemory, first_step
 from vkpte.seq2seq.readers import SourceReader, reader_of
+from vkpte.sources.preprocessors import Preprocessors
 
 _SPARE_SLOTS = 2  # The probe leaves these empty, to show that the decoder does not look at them.
 
@@ -93,6 +95,20 @@ class EncoderDecoder:
             trying("its keys do not fit a buffer", lambda: memory.store(layers))
         recipe = find_recipe(Conditioned(twin, memory, encoded), context, chunk=1)
         return cls(twin, tokenizer, reader, context, start, encoded, layouts, recipe)
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, model: Any, max_context: int | None
+    ) -> "EncoderDecoder":
+        """`model` is the checkpoint in float32. It gets back the 16-bit matrices that it had."""
+        if (stored := checkpoint.config.dtype) in (torch.float16, torch.bfloat16):
+            for matrix in (each for each in model.parameters() if each.dim() == 2):
+                if torch.equal(narrow := matrix.to(stored), matrix):
+                    matrix.data = narrow
+        model.generation_config = checkpoint.generation_config() or model.generation_config
+        parts = Preprocessors(checkpoint, model).parts
+        preprocessor = next((part for kind, part in parts.items() if kind != "tokenizer"), None)
+        return cls.of(model, checkpoint.generation_tokenizer(), preprocessor, max_context)
 
     def export(
         self,

@@ -8,7 +8,6 @@ import torch
 from serialization import InputError
 from vkpte.files.calibration_data import LENGTH, CalibrationData, text_windows
 from vkpte.sources.loader import Source, as_input, name_inputs
-from vkpte.sources.preprocessors import TEXT, Preprocessors
 from vulkan_backend import Calibration
 from vulkan_backend.compat import pytree, sizes
 from vulkan_backend.fx import nodes
@@ -41,7 +40,8 @@ def as_windows(data: CalibrationData) -> Any:
 
 
 def _tokens(name: str, source: Source, text: str) -> dict[str, np.ndarray]:
-    config, tokenizer = source.model.config, Preprocessors(name, source.model).parts.get(TEXT)
+    assert source.checkpoint
+    config, tokenizer = source.model.config, source.checkpoint.tokenizer()
     if tokenizer is None or source.model.main_input_name != "input_ids":
         raise InputError(f"{name} reads no text; give its calibration inputs as a .npz file")
     # Some models keep two of their positions for padding.

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-from serialization.errors import FileError, FormatError, InputError, first_line
+from serialization.errors import FileError, InputError
 from serialization.io.byte_range import StrPath
-from vkpte.files.file_kinds import mistaken_kind
-from vkpte.paging import converting_on_disk
+from vkpte.pretrained import Checkpoint
+from vkpte.pretrained.checkpoint import towers_left_out
+from vkpte.pretrained.files import HubError
 from vkpte.sources.examples import Examples, make_examples
-from vkpte.sources.head import load_with_head
 from vkpte.sources.made_up import Tensors, is_sequence
 from vkpte.sources.preprocessors import Preprocessors
+from vkpte.sources.pt2 import load_program
 from vkpte.sources.tasks.finding import FoundTask, find_task, no_task
-from vkpte.sources.tasks.sentence_modules import unapplied_modules
+from vkpte.sources.tasks.sentence_modules import is_embedder, unapplied_modules
 from vkpte.tasks.record import EMBED_METHOD
 from vulkan_backend import optional
-from vulkan_backend.compat.quiet import quiet
 
 # Tracing takes a dynamic size to be at least 2, so it fixes one whose bound is 2 as well.
 _LEAST_BOUND = 3
@@ -52,6 +52,8 @@ class Source:
     """The same with only the dynamic sizes that were asked for, in case the task's do not trace."""
     embedder: Any = None
     """For an embedding model, the module of the method `embed`. It takes the same inputs."""
+    checkpoint: Checkpoint | None = None
+    """Where the model came from. None for a .pt2."""
 
     def module(self, method: str) -> Any:
         """The module that a method of the file computes."""
@@ -59,7 +61,7 @@ class Source:
 
 
 def load_source(
-    source: StrPath,
+    source: StrPath | Checkpoint,
     *,
     inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     batch: int | None = None,
@@ -69,6 +71,8 @@ def load_source(
     task: bool = False,
     dynamic: bool = True,
     spill_folder: Path | None = None,
+    revision: str | None = None,
+    trust_code: bool = False,
 ) -> Source:
     """Load a model for inference, in float32 and without a key-value cache.
 
@@ -81,6 +85,8 @@ def load_source(
         dynamic: with `task`, sizes that are not given are dynamic where the task needs it.
         spill_folder: keep the weights that loading converts in temporary files there, so that the
             model may be larger than memory.
+        revision: a branch, a tag or a commit of a model on the hub.
+        trust_code: load a .pt2 that can run code, such as one that holds a pickled object.
     """
     sizes = {"batch": batch, "length": length, "max_batch": max_batch, "max_length": max_length}
     given = [name for name, size in sizes.items() if size is not None]
@@ -88,27 +94,31 @@ def load_source(
         least = 2 if name.startswith("max") else 1
         if size is not None and size < least:
             raise InputError(f"{name} is {size}; it must be at least {least}")
-    path = Path(source)
-    if path.suffix == ".pt2" and not path.is_dir():
-        if given or inputs is not None:
-            raise InputError(
-                f"{path} is already traced, so {(given or ['inputs'])[0]} cannot be set; "
-                "give it to torch.export.export"
-            )
-        return Source(_load_program(path))
+    if not isinstance(source, Checkpoint):
+        path = Path(source)
+        if path.suffix == ".pt2" and not path.is_dir():
+            if revision is not None:
+                raise InputError(f"{path} is a file, and only a model on the hub has revisions")
+            if given or inputs is not None:
+                raise InputError(
+                    f"{path} is already traced, so {(given or ['inputs'])[0]} cannot be set; "
+                    "give it to torch.export.export"
+                )
+            return Source(load_program(path, trust_code))
+        if path.is_file():
+            raise InputError(f"{path}: give a .pt2 file, or a Hugging Face model's name or folder")
+        source = open_checkpoint(os.fspath(source), revision, trust_code, spill_folder)
     if inputs is not None and (batch or length):
         raise InputError("give example inputs, or batch and length, but not both")
-    if path.is_file():
-        raise InputError(f"{path}: give a .pt2 file, or a Hugging Face model's name or folder")
 
-    name = os.fspath(source)
-    with converting_on_disk(spill_folder):
-        model, notes = load_with_head(name)
+    checkpoint, name = source, source.name
+    fit = checkpoint.model_with_head(headless_will_do=is_embedder(checkpoint))
+    model, notes = fit.model, checkpoint.take_notes()
     found, bounds = None, (max_batch, max_length)
     if inputs is None:
-        preprocessors = Preprocessors(name, model)
+        preprocessors = Preprocessors(checkpoint, model)
         if task:
-            found = find_task(name, model, preprocessors)
+            found = find_task(checkpoint, model, preprocessors)
         if found and dynamic:
             bounds = (
                 max_batch or (None if batch else found.max_batch),
@@ -118,16 +128,22 @@ def load_source(
     else:
         examples = Examples([name_inputs(model, inputs)], "the given inputs")
         if task:
-            found = _task_beside_inputs(name, model)
+            found = _task_beside_inputs(checkpoint, model)
     notes += examples.notes
+    if sample := examples.samples[0]:
+        fit.require_weights_for(sample)
+        if all(is_sequence(*item) for item in sample.items()) and "input_values" not in sample:
+            notes += [f"{name}: {line}" for line in towers_left_out(checkpoint.config)]
     notes += [
         f"{name} is 2, a bound that tracing cannot keep; the file takes up to {_LEAST_BOUND}"
         for name in ("max_batch", "max_length")
         if sizes[name] == 2
     ]
-    loaded = Source(model, None, None, (), tuple(examples.samples), examples.origin)
+    loaded = Source(
+        model, None, None, (), tuple(examples.samples), examples.origin, checkpoint=checkpoint
+    )
     if found is None:
-        notes = [*unapplied_modules(name), *notes]
+        notes = [*unapplied_modules(checkpoint), *notes]
     else:
         if first := examples.samples[0]:
             found = found.for_inputs(first, bounds[1])
@@ -140,6 +156,14 @@ def load_source(
     return replace(_traced(loaded, examples, *bounds), fallback=asked)
 
 
+def open_checkpoint(
+    name: str, revision: str | None, trust_code: bool, spill_folder: Path | None
+) -> Checkpoint:
+    if trust_code:
+        raise InputError(f"{name} is no .pt2 file, and a checkpoint's own code is never run")
+    return Checkpoint(name, revision, spill_folder)
+
+
 def _traced(
     source: Source, examples: Examples, max_batch: int | None, max_length: int | None
 ) -> Source:
@@ -149,23 +173,14 @@ def _traced(
     return replace(source, inputs=inputs, dynamic_shapes=shapes)
 
 
-def _task_beside_inputs(source: str, model: Any) -> FoundTask:
+def _task_beside_inputs(checkpoint: Checkpoint, model: Any) -> FoundTask:
     """With example inputs, a damaged preprocessor costs only the task."""
     try:
-        return find_task(source, model, Preprocessors(source, model))
+        return find_task(checkpoint, model, Preprocessors(checkpoint, model))
+    except HubError:
+        raise
     except FileError as error:
-        return no_task(str(error).removeprefix(f"{source}: "))
-
-
-def _load_program(path: Path) -> Any:
-    if not path.is_file():
-        raise FileError(f"{path}: no such file")
-    try:
-        with quiet():
-            return torch.export.load(path)
-    except Exception as error:
-        cause = mistaken_kind(path) or first_line(error)
-        raise FormatError(f"{path}: not a program from torch.export.save: {cause}") from error
+        return no_task(str(error).removeprefix(f"{checkpoint}: "))
 
 
 def name_inputs(model: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> Tensors:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from serialization.errors import ExportError, FileError, first_line
-from vkpte.pretrained import MEDIA_FILES, TOKENIZER_FILES, damaged_file, files_of, loading
+from serialization.errors import ExportError, first_line
+from vkpte.pretrained import Checkpoint
 from vkpte.sources import media
 from vkpte.sources.made_up import AUDIO_SAMPLES, Tensors, accepted_inputs, image_shape
 
 TEXT, IMAGES, AUDIO = "tokenizer", "image processor", "feature extractor"
 
-# Each kind's class in transformers, its files, and the inputs for which a model needs it.
+# How each kind is loaded, and the inputs for which a model needs it.
 _KINDS = {
-    TEXT: ("AutoTokenizer", TOKENIZER_FILES, {"input_ids", "decoder_input_ids"}),
-    IMAGES: ("AutoImageProcessor", MEDIA_FILES, {"pixel_values", "flattened_patches"}),
-    AUDIO: ("AutoFeatureExtractor", MEDIA_FILES, {"input_values", "input_features"}),
+    TEXT: (Checkpoint.tokenizer, {"input_ids", "decoder_input_ids"}),
+    IMAGES: (Checkpoint.image_processor, {"pixel_values", "flattened_patches"}),
+    AUDIO: (Checkpoint.feature_extractor, {"input_values", "input_features"}),
 }
 _SPECIAL_TOKENS = 8
 """Room for the special tokens that a tokenizer adds, which it cannot truncate."""
@@ -26,16 +26,15 @@ _SPECIAL_TOKENS = 8
 class Preprocessors:
     """Those of a checkpoint's preprocessors that its model has a use for."""
 
-    def __init__(self, source: str, model: Any) -> None:
-        self._source, self._config = source, model.config
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self._source, self._config = checkpoint.name, model.config
         self._accepted = accepted_inputs(model)
-        # timm describes its images in config.json, and not in a file of their own.
         self._is_timm = bool(getattr(model.config, "pretrained_cfg", None))
         self.parts: dict[str, Any] = {}
-        self.notes: list[str] = []
-        for kind, (name, files, inputs) in _KINDS.items():
-            if inputs & self._accepted.keys():
-                self._load(kind, name, files)
+        for kind, (load, inputs) in _KINDS.items():
+            if inputs & self._accepted.keys() and (part := load(checkpoint)) is not None:
+                self.parts[kind] = part
+        self.notes = checkpoint.take_notes()
 
     def require(self, kind: str) -> Any:
         if kind not in self.parts:
@@ -62,23 +61,6 @@ class Preprocessors:
             except Exception as error:
                 self._give_up(kind, error)
         return {name: t.float() if t.is_floating_point() else t for name, t in made.items()}
-
-    def _load(self, kind: str, name: str, files: tuple[str, ...]) -> None:
-        try:
-            with loading(self._source) as transformers:
-                part = getattr(transformers, name).from_pretrained(
-                    self._source, trust_remote_code=False
-                )
-        except FileError as error:
-            if problem := damaged_file(self._source, files):
-                raise FileError(f"{self._source}: cannot load its {kind}: {problem}") from error
-            if files_of(self._source, files):
-                self._give_up(kind, error.__cause__ or error)
-            return
-        # Given no files, transformers makes a tokenizer that knows little but its special tokens.
-        is_empty = kind == TEXT and len(part) <= len(part.added_tokens_decoder)
-        if (files_of(self._source, files) or self._is_timm) and not is_empty:
-            self.parts[kind] = part
 
     def _give_up(self, kind: str, error: BaseException) -> None:
         self.parts.pop(kind, None)

@@ -99,7 +99,8 @@ def transcribe(
     start = [job.detect_language() if token is None else token for token in opening]
     detecting = perf_counter() - began
 
-    segments, tokens, windows, at = [], [], [], 0
+    segments: list[Utterance] = []
+    tokens, windows, at = [], [], 0
     seconds, step = settings.hop / settings.rate, settings.frames_per_timestamp
     earlier: list[int] = []
     is_conditioned = False

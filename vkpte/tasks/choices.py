@@ -16,7 +16,8 @@ _TASKS = {
     "top_k": (TEXT_LABELS, IMAGE_LABELS),
     "activation": (TEXT_LABELS, IMAGE_LABELS),
     "aggregation": (TOKEN_LABELS,),
-    "prompt_name": (EMBEDDING,),
+    "prompt_name": (EMBEDDING, TEXT_LABELS),
+    "truncation": (EMBEDDING, TEXT_LABELS, TOKEN_LABELS, TEXT_TO_TEXT),
     "max_tokens": (TEXT_TO_TEXT, IMAGE_TO_TEXT, SPEECH_TO_TEXT),
     "language": (SPEECH_TO_TEXT,),
 }
@@ -32,6 +33,7 @@ class Choices:
     prompt_name: str | None
     max_tokens: int | None
     language: str | None
+    truncation: bool | None
 
     def check(self, task: str, prompts: Collection[str], origin: str) -> None:
         known = {"activation": ACTIVATIONS, "aggregation": AGGREGATIONS, "prompt_name": prompts}
@@ -45,6 +47,8 @@ class Choices:
                 remedy = f"choose from {', '.join(known[name])}"
                 remedy = remedy if known[name] else f"{origin} stores no prompts"
                 raise InputError(f"{name} is {value!r}; {remedy}")
+            if name == "truncation" and not isinstance(value, bool):
+                raise InputError(f"truncation is {value!r}; give True or False")
             if name in ("top_k", "max_tokens") and not (
                 isinstance(value, Integral) and int(value) > 0
             ):

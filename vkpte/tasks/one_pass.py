@@ -1,5 +1,6 @@
 """Answers with one run of the model: prepares items, batches them, and reads the outputs."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,8 +34,10 @@ class OnePass:
         self._batcher = Batcher(program, _MAIN_INPUTS[self.takes], task.output, origin)
         self._require_fit()
         if task.text:
-            content = program.objects[TOKENIZER]
-            self._encoder = TextEncoder(content, task.text, self._batcher.longest, origin)
+            content, steps = program.objects[TOKENIZER], task.text
+            if steps.cuts is None:
+                steps = dataclasses.replace(steps, cuts=task.name != TEXT_LABELS)
+            self._encoder = TextEncoder(content, steps, self._batcher.longest, origin)
 
     def answer(self, items: Sequence[tuple[str, Any]], choices: Choices) -> list[Answer]:
         """Each item comes after what to call it in a message."""
@@ -65,7 +68,8 @@ class OnePass:
             )
 
     def _text(self, name: str, item: Any, choices: Choices) -> _Prepared:
-        steps, (text, *pair) = self._encoder.steps, read_texts(item, name)
+        steps = self._encoder.steps
+        text, *pair = read_texts(item, name, steps.keeps_empty_pair)
         if pair and self.task != TEXT_LABELS:
             raise InputError(
                 f"{name} is a pair, and {self._origin} is for {self.task}, which takes single "
@@ -73,7 +77,7 @@ class OnePass:
             )
         chosen = choices.prompt_name
         prompt = steps.default_prompt if chosen is None else steps.prompts[chosen]
-        encoding = self._encoder.encode((prompt + text, *pair), name)
+        encoding = self._encoder.encode((prompt + text, *pair), name, choices.truncation)
         if steps.pad_id is None and len(encoding) < self._batcher.shortest:
             raise InputError(
                 f"{name} has {len(encoding)} tokens, and {self._origin} takes no fewer than "

@@ -48,6 +48,7 @@ class TaskPipeline:
         prompt_name: str | None = None,
         max_tokens: int | None = None,
         language: str | None = None,
+        truncation: bool | None = None,
     ) -> Any:
         """The answer to one item, or a list of answers to a list of items.
 
@@ -63,8 +64,12 @@ class TaskPipeline:
             prompt_name: which of the checkpoint's prompts to put before each text.
             max_tokens: the most tokens that an encoder-decoder writes.
             language: the speech's language, which Whisper otherwise detects.
+            truncation: True cuts a text that is too long, and False refuses it. By default it is
+                cut only where the model's own library cuts it.
         """
-        choices = Choices(top_k, activation, aggregation, prompt_name, max_tokens, language)
+        choices = Choices(
+            top_k, activation, aggregation, prompt_name, max_tokens, language, truncation
+        )
         choices.check(self.task, self._answerer.prompts, self._origin)
         many = items if isinstance(items, list) else [items]
         named = [

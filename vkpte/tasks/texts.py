@@ -19,7 +19,7 @@ _IDS = range(2**31)
 @dataclass(frozen=True)
 class TextSteps:
     max_tokens: int | None = None
-    """Where the checkpoint cuts a text. The file's own bound may be lower."""
+    """The checkpoint's limit. The file's own bound may be lower."""
     cut_side: str = "right"
     pad_id: int | None = None
     """None if padding changes the model's answer, so that only equal lengths share a batch."""
@@ -29,6 +29,10 @@ class TextSteps:
     prompts: dict[str, str] = field(default_factory=dict)
     """Texts to put before the user's, by name."""
     default_prompt: str = ""
+    cuts: bool | None = None
+    """Whether the model's library cuts a text at `max_tokens`. None leaves that to the task."""
+    keeps_empty_pair: bool = False
+    """An empty second text still gets its separator, as in a CrossEncoder."""
 
     def __post_init__(self) -> None:
         valid = {
@@ -52,8 +56,13 @@ class TextEncoder:
         self._limit = min(bound, steps.max_tokens or bound)
         self.tokenizer = self._load()
 
-    def encode(self, texts: tuple[str, ...], name: str) -> Encoding:
-        """`name` is what to call the text, or the pair, in a message."""
+    def encode(self, texts: tuple[str, ...], name: str, truncation: bool | None) -> Encoding:
+        """
+        Args:
+            name: what to call the text, or the pair, in a message.
+            truncation: whether to cut a text that is too long, or else refuse it. With None, it is
+                cut where the model's library cuts it.
+        """
         whole = self._encode(self.tokenizer, texts)
         if not len(whole):
             raise InputError(f"{name} has no tokens")
@@ -61,11 +70,16 @@ class TextEncoder:
             return whole
         if self._limit < self.tokenizer.num_special_tokens_to_add(len(texts) > 1) + len(texts):
             raise InputError(f"{self._origin} takes {self._limit} tokens, too few for {name}")
-        whose = "the model's limit"
-        if self._limit != self.steps.max_tokens:
-            whose = "this file's limit, which --max-length sets at export"
-        message = f"{name} has {len(whole)} tokens, and is cut to {self._limit}, {whose}"
-        warnings.warn(message, InputNote, stacklevel=2)
+        is_models = self._limit == self.steps.max_tokens
+        whose = "the model's limit" if is_models else "this file's limit, which is set at export"
+        if truncation is None and is_models and self.steps.cuts:
+            message = f"{name} has {len(whole)} tokens, and is cut to {self._limit}, {whose}"
+            warnings.warn(message, InputNote, stacklevel=2)
+        elif not truncation:
+            raise InputError(
+                f"{name} has {len(whole)} tokens, and {self._origin} takes {self._limit}, {whose}; "
+                "shorten it, or cut it with truncation=True or --truncation"
+            )
         return self._encode(self._cutter, texts)
 
     def _encode(self, tokenizer: Tokenizer, texts: tuple[str, ...]) -> Encoding:
@@ -96,13 +110,13 @@ def token_inputs(encoding: Encoding) -> dict[str, np.ndarray]:
     return {name: np.array(values, np.int64) for name, values in columns.items()}
 
 
-def read_texts(item: Any, name: str) -> tuple[str, ...]:
+def read_texts(item: Any, name: str, keeps_empty_pair: bool = False) -> tuple[str, ...]:
     """One text or two, from a string, a pair of strings, or a dict of `text` and `text_pair`."""
     texts = item
     if isinstance(item, str):
         texts = (item,)
     elif isinstance(item, Mapping) and {"text"} <= item.keys() <= {"text", "text_pair"}:
-        texts = (item["text"], item.get("text_pair") or "")
+        texts = (item["text"], *([] if item.get("text_pair") is None else [item["text_pair"]]))
     elif not (isinstance(item, tuple | list) and len(item) == 2):
         texts = (item,)
     if not all(isinstance(text, str) for text in texts):
@@ -115,4 +129,4 @@ def read_texts(item: Any, name: str) -> tuple[str, ...]:
     except UnicodeEncodeError:
         raise InputError(f"{name} is not valid Unicode; convert it to UTF-8") from None
     # As in transformers, an empty second text is no text.
-    return (texts[0], *filter(None, texts[1:]))
+    return tuple(texts) if keeps_empty_pair else (texts[0], *filter(None, texts[1:]))

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
-from runtime_shim.generation import Completion, Generator
+from runtime_shim.generation import Completion, EncoderInput, Generator
 from serialization.errors import InputError
+from serialization.extras.generation import TOKENIZER
 from vkpte import picture_prompts, speech
 from vkpte.notes import InputNote
 from vkpte.speech.settings import OBJECT as SPEECH
 from vkpte.tasks.choices import IMAGE_TO_TEXT, SPEECH_TO_TEXT, TEXT_TO_TEXT, Choices
-from vkpte.tasks.texts import read_texts
+from vkpte.tasks.texts import TextEncoder, TextSteps, read_texts, token_inputs
 
 _LIMITS = {
-    "max_tokens": "the most that max_tokens allows",
+    "max_tokens": "the most that max_tokens or the model allows",
     "context": "where the file's context is full",
     "max_time": "at the max_time of the model's generation settings",
 }
@@ -38,6 +40,12 @@ class TextWriter:
     def close(self) -> None:
         self._generator.close()
 
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        generator = self._generator
+        content = self.program.objects[TOKENIZER]
+        return TextEncoder(content, TextSteps(), generator.context, generator.origin)
+
     def _write(self, name: str, item: Any, choices: Choices) -> str:
         generator, most = self._generator, choices.max_tokens
         if self.takes == "audio":
@@ -51,6 +59,8 @@ class TextWriter:
             prompt, *pair = read_texts(item, name)
             if pair:
                 raise InputError(f"{name} is a pair, and {generator.origin} takes single texts")
+            tokens = self._encoder.encode((prompt,), name, choices.truncation)
+            prompt = EncoderInput(token_inputs(tokens)["input_ids"][None])
         written = generator.generate(prompt, max_tokens=most)
         _note_cut(name, [written])
         return written.text

@@ -9,13 +9,19 @@ import torch
 
 from serialization.errors import ExportError, first_line
 from serialization.extras.generation import TOKENIZER
-from vkpte.pretrained import loading, local_file
+from vkpte.pretrained import Checkpoint
+from vkpte.pretrained.files import HubError
 from vkpte.sources.image_steps import image_steps
 from vkpte.sources.made_up import SAMPLE_TOKENS, Tensors, image_shape
 from vkpte.sources.preprocessors import AUDIO, IMAGES, TEXT, Preprocessors
 from vkpte.sources.tasks import text_steps
 from vkpte.sources.tasks.pooling import SentenceHead, make_embedder
-from vkpte.sources.tasks.sentence_modules import later_modules, read_modules, shared_settings
+from vkpte.sources.tasks.sentence_modules import (
+    TextSettings,
+    later_modules,
+    read_cross_encoder,
+    read_modules,
+)
 from vkpte.sources.tasks.speech_steps import speech_steps
 from vkpte.tasks.record import (
     EMBEDDING,
@@ -80,21 +86,21 @@ class FoundTask:
         return dataclasses.replace(self, notes=notes)
 
 
-def find_task(source: str, model: Any, preprocessors: Preprocessors) -> FoundTask:
+def find_task(checkpoint: Checkpoint, model: Any, preprocessors: Preprocessors) -> FoundTask:
     """A model with no task gets a record of the reason. That is noted if it was meant for one."""
     try:
         with quiet(), torch.no_grad():
-            if later_modules(source):
-                return _embedding(source, model, preprocessors)
+            if later_modules(checkpoint):
+                return _embedding(checkpoint, model, preprocessors)
             if (name := _head(model)) == IMAGE_LABELS:
                 return _image(model, preprocessors)
             if name == SPEECH:
-                return _speech(source, model, preprocessors)
+                return _speech(checkpoint, model, preprocessors)
             if name:
-                return _text_labels(source, name, model, preprocessors)
+                return _text_labels(checkpoint, name, model, preprocessors)
     except ExportError as error:
         return no_task(str(error))
-    except MemoryError:
+    except (MemoryError, HubError):
         raise
     except Exception as error:  # Some preprocessors need more, such as a box for each word.
         return no_task(f"its preprocessing fails on a plain sample: {first_line(error)}")
@@ -108,9 +114,9 @@ def find_task(source: str, model: Any, preprocessors: Preprocessors) -> FoundTas
 def _length_notes(steps: TextSteps, sample: Tensors, max_length: int | None) -> Iterator[str]:
     limit, length = steps.max_tokens, max_length or sample["input_ids"].shape[-1]
     if limit and limit > length:
-        yield f"it reads {limit} tokens, and its file cuts a text at {length}; see --max-length"
+        yield f"it reads {limit} tokens, and its file takes {length}; see --max-length"
     if limit and max(limit, SAMPLE_TOKENS) < length:
-        yield f"its file takes arrays of {length} tokens, but cuts a text at its limit of {limit}"
+        yield f"its file takes arrays of {length} tokens, but texts only up to its limit of {limit}"
     if steps.pad_id is None and not max_length:
         yield f"padding changes its answer, so its file takes no text shorter than {length} tokens"
 
@@ -149,64 +155,67 @@ def _image(model: Any, preprocessors: Preprocessors) -> FoundTask:
     return FoundTask(task, inputs={"pixel_values"}, max_batch=_BATCH)
 
 
-def _speech(source: str, model: Any, preprocessors: Preprocessors) -> FoundTask:
+def _speech(checkpoint: Checkpoint, model: Any, preprocessors: Preprocessors) -> FoundTask:
     """Audio is not batched, since padding changes the answer of most of these models."""
     extractor = preprocessors.require(AUDIO)
-    if not local_file(source, "vocab.json"):
+    if not checkpoint.files.get("vocab.json"):
         raise ExportError("it has no vocab.json, which names its tokens")
-    with loading(source) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if (tokenizer := checkpoint.tokenizer()) is None:
+        raise ExportError("it has no usable tokenizer")
     steps, tokens = speech_steps(extractor, tokenizer, model.config.vocab_size)
     task = TaskRecord(SPEECH, labels=tokens, activation="none", audio=steps)
     found = FoundTask(task, inputs={"input_values"}, max_length=_SECONDS * steps.rate)
-    if local_file(source, "alphabet.json"):
-        found.notes.append("its n-gram language model is not used; each frame's best token is")
+    if checkpoint.files.get("alphabet.json"):
+        found.notes.append("there is no beam search, so its n-gram language model is not used")
     return found
 
 
-def _text_labels(source: str, name: str, model: Any, preprocessors: Preprocessors) -> FoundTask:
+def _text_labels(
+    checkpoint: Checkpoint, name: str, model: Any, preprocessors: Preprocessors
+) -> FoundTask:
     tokenizer, config = preprocessors.require(TEXT), model.config
-    steps = _text_steps(model, tokenizer, tokenizer.model_max_length)
-    content = text_steps.stored_tokenizer(tokenizer, steps, lower_case=False)
-    task = dataclasses.replace(_classifier(name, config), text=steps)
-    found = _with_batching(model, tokenizer, task, content)
-    # sentence-transformers' CrossEncoder has kept its activation in three places.
-    shared = shared_settings(source)
-    theirs = (
-        shared.get("activation_fn")
-        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(config, "sbert_ce_default_activation_function", None)
-    )
-    if theirs and not str(theirs).lower().endswith(task.activation.replace("none", "identity")):
-        found.notes.append(
-            f"its scores go through {task.activation}, as in transformers, where CrossEncoder has "
-            f"{str(theirs).rpartition('.')[2]}; `vkpte run --activation none` gives the logits"
+    task = _classifier(name, config)
+    if name == TEXT_LABELS and (cross_encoder := read_cross_encoder(checkpoint, config)):
+        settings, task = (
+            cross_encoder.text,
+            dataclasses.replace(task, activation=cross_encoder.activation),
         )
-    if shared.get("default_prompt_name"):
-        found.notes.append("as in transformers, CrossEncoder's default prompt is not applied")
-    return found
+        steps = _text_steps(model, tokenizer, settings, cuts=True)
+        steps = dataclasses.replace(steps, keeps_empty_pair=True)
+    else:
+        # Of transformers' pipelines only that for tokens cuts, and only at the tokenizer's limit.
+        settings, limit = TextSettings(), tokenizer.model_max_length
+        cuts = name == TOKEN_LABELS and text_steps.token_limit(model, limit) == limit
+        steps = _text_steps(model, tokenizer, settings, cuts)
+    content = text_steps.stored_tokenizer(tokenizer, steps, settings.lower_case)
+    return _with_batching(model, tokenizer, dataclasses.replace(task, text=steps), content)
 
 
-def _embedding(source: str, model: Any, preprocessors: Preprocessors) -> FoundTask:
-    modules, tokenizer, notes = read_modules(source), preprocessors.require(TEXT), []
+def _embedding(checkpoint: Checkpoint, model: Any, preprocessors: Preprocessors) -> FoundTask:
+    modules, tokenizer, notes = read_modules(checkpoint), preprocessors.require(TEXT), []
     if model.config.is_encoder_decoder and hasattr(model.base_model, "decoder"):
         raise ExportError(f"only the encoder of a {type(model).__name__} would make the embedding")
-    prompts = modules.prompts
+    prompts = modules.text.prompts
     if not modules.pools_prompt:
         # The graph leaves out a fixed number of tokens.
-        prompts = {name: text for name, text in prompts.items() if text == modules.default_prompt}
-        if others := [name for name in modules.prompts if name not in prompts]:
+        prompts = {
+            name: text for name, text in prompts.items() if text == modules.text.default_prompt
+        }
+        if others := [name for name in modules.text.prompts if name not in prompts]:
             notes.append(
                 f"pooling leaves out its prompt, so only the default one is stored, and not "
                 f"{', '.join(others)}"
             )
-    steps = _text_steps(model, tokenizer, modules.max_tokens or tokenizer.model_max_length)
-    steps = dataclasses.replace(steps, prompts=prompts, default_prompt=modules.default_prompt)
-    content = text_steps.stored_tokenizer(tokenizer, steps, modules.lower_case)
+    steps = _text_steps(
+        model, tokenizer, dataclasses.replace(modules.text, prompts=prompts), cuts=True
+    )
+    content = text_steps.stored_tokenizer(tokenizer, steps, modules.text.lower_case)
     skipped = 0
-    if modules.default_prompt and not modules.pools_prompt:
+    if modules.text.default_prompt and not modules.pools_prompt:
         ids = (
-            TextEncoder(content, steps, _TOKENS, source).tokenizer.encode(steps.default_prompt).ids
+            TextEncoder(content, steps, _TOKENS, checkpoint.name)
+            .tokenizer.encode(steps.default_prompt)
+            .ids
         )
         skipped = len(ids) - (ids[-1] in tokenizer.all_special_ids)
     head = SentenceHead(modules.modes, modules.layers, skipped, modules.width)
@@ -222,9 +231,12 @@ def _embedding(source: str, model: Any, preprocessors: Preprocessors) -> FoundTa
     return dataclasses.replace(found, notes=notes, embedder=embedder)
 
 
-def _text_steps(model: Any, tokenizer: Any, limit: int | None) -> TextSteps:
+def _text_steps(model: Any, tokenizer: Any, settings: TextSettings, cuts: bool) -> TextSteps:
     return TextSteps(
-        max_tokens=text_steps.token_limit(model, limit),
+        max_tokens=text_steps.token_limit(model, settings.max_tokens or tokenizer.model_max_length),
+        cuts=cuts,
+        prompts=settings.prompts,
+        default_prompt=settings.default_prompt,
         cut_side=tokenizer.truncation_side,
         unknown_id=tokenizer.unk_token_id,
         splits_special_tokens=bool(tokenizer.split_special_tokens),
