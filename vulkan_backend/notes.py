@@ -55,7 +55,9 @@ def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iter
     kernels = {call.args["weight"].constant for call in calls if call.name == QUANTISED_CONVOLUTION}
     matrices = [pair for pair in stored if pair[1].codes.constant not in kernels]
     for weight, form in matrices if options.quantize == "int4" else ():
-        if not form.is_packed:
+        if not form.is_packed and not weight.shape[1] % GROUP_STEP:
+            changed["int8, since a block's scale cannot be as small as theirs"].append(weight)
+        elif not form.is_packed:
             changed[f"int8, since int4 needs rows that are a multiple of {GROUP_STEP}"].append(
                 weight
             )

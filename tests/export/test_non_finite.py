@@ -56,3 +56,15 @@ def test_a_bilinear_resize_keeps_an_infinity(tmp_path):
     x[0, 0, 4, 4] = -math.inf
     resize = Function(lambda x: F.interpolate(x, (16, 14), mode="bilinear"))
     check(resize, (x,), tmp_path / "m.pte", devices=["native"])
+
+
+def test_the_logarithm_of_a_tiny_probability_is_finite_where_torchs_is(tmp_path):
+    def logarithms(x, index):
+        chances = x.softmax(1)
+        picked = chances.gather(1, index).t()
+        others = x.sigmoid(), (x * 1).exp(), F.softplus(x)
+        return chances.log(), picked.log2(), chances[:, 1].log10(), *map(torch.log, others)
+
+    x = torch.tensor([[0.0, -88], [0, -92], [0, -200], [1, 2], [0, 100], [0, -math.inf]])
+    x[4, 0] = 8
+    check(Function(logarithms), (x, torch.ones(6, 1).long()), tmp_path / "m.pte", tolerance=1e-4)

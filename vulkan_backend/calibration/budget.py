@@ -27,10 +27,7 @@ def spend(
 
     A matrix costs its sensitivity times the square of its grid's step.
     """
-    ladders = [
-        list(dict.fromkeys(quantiser.grid(*matrix.shape[1:], width) for width in PLANES))
-        for matrix in matrices
-    ]
+    ladders = [quantiser.grids(matrix.load(), PLANES) for matrix in matrices]
 
     def size(at: int, rung: int) -> int:
         experts, rows, depth = matrices[at].shape

@@ -51,7 +51,7 @@ def plan_model(
     )
     matrices = {key: each for replay in replays.values() for key, each in replay.matrices.items()}
     runs = _runs(programs, changing, replays, calibration) if calibration else []
-    grids = {key: quantiser.grid(*matrix.shape[1:]) for key, matrix in matrices.items()}
+    grids = {key: quantiser.grids(matrix.load())[0] for key, matrix in matrices.items()}
     total, done = sum(len(replay.matrices) for replay, _ in runs), 0
     probe_steps = -(-total // (4 * _PROBES)) if bits else 0
     total += probe_steps * _PROBES * len(runs)

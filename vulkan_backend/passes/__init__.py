@@ -15,6 +15,7 @@ from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
 from vulkan_backend.passes.identities import own_outputs, remove_identities
 from vulkan_backend.passes.linear import matmul_to_linear
+from vulkan_backend.passes.logarithms import stabilise_logarithms
 from vulkan_backend.passes.narrow_weights import expose_quantised_weights, read_narrow_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
@@ -52,6 +53,7 @@ def run(
         route_products,
         fuse_attention,
         fold_constants,
+        stabilise_logarithms,
         matmul_to_linear,
         round_convolutions,
         fold_batch_norm,

@@ -1,15 +1,16 @@
 """Chooses each matrix's grid, and makes the constants that hold it."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from vulkan_backend.ir.constant import Constant, chunks, identity
+from serialization.vk.blocks import LEAST_SCALE
+from vulkan_backend.ir.constant import CHUNK_ELEMENTS, Constant, chunks, identity
 from vulkan_backend.ir.graph import IrTensor
-from vulkan_backend.ir.paging import Spill
+from vulkan_backend.ir.paging import Spill, paged
 from vulkan_backend.quantise.blocks import (
     GROUP_STEP,
     Quantised,
@@ -23,6 +24,8 @@ from vulkan_backend.quantise.grids import BlockGrid, Grid, ScaledGrid
 GROUP_SIZE = 32
 _VOCABULARY = 12
 """A matrix with this many rows for each column is a vocabulary's table, or its output layer."""
+_LEAST_PEAK = LEAST_SCALE * 2**7
+"""The smallest row that the widest codes of a block format still span."""
 
 
 class Planned(NamedTuple):
@@ -70,6 +73,14 @@ class Quantiser:
             return ScaledGrid(4, group)
         return BlockGrid(bits or (5 if likely_sensitivity(rows, depth) >= 2 else 4), group)
 
+    def grids(self, matrix: torch.Tensor, widths: Iterable[int | None] = (None,)) -> list[Grid]:
+        """The grid at each width for [experts, rows, depth]. Weights too small for it get int8."""
+        _, rows, depth = matrix.shape
+        grids = [self.grid(rows, depth, bits) for bits in widths]
+        if isinstance(grids[0], BlockGrid) and _is_too_small_for_blocks(matrix):
+            return [ScaledGrid(8, depth)]
+        return list(dict.fromkeys(grids))
+
     def quantise(self, weight: IrTensor, experts: int = 1) -> Quantised:
         """`weight` is the matrices of its `experts`, one below the other."""
         grid, rows = self._stored(weight, experts)
@@ -86,16 +97,34 @@ class Quantiser:
     def _stored(
         self, weight: IrTensor, experts: int, bits: int | None = None
     ) -> tuple[Grid, IrTensor]:
-        source, (rows, depth) = weight.constant, weight.shape
+        source, rows = weight.constant, weight.shape[0]
         assert source is not None
-        planned = self.plan.get(matrix_key(source.load())) if self.plan else None
-        grid, stored = planned or Planned(self.grid(rows // experts, depth, bits))
+        matrix = source.load()
+        planned = self.plan.get(matrix_key(matrix)) if self.plan else None
+        by_expert = matrix.unflatten(0, (experts, rows // experts))
+        grid, stored = planned or Planned(self.grids(by_expert, [bits])[0])
+        del matrix, by_expert
         if stored is None and self.rounded:
             stored = self.rounded.rows(source, grid)
         if stored is None:
             return grid, rounded_rows(weight, grid)
         constant = Constant.of(stored, source.names, source.tag)
         return grid, IrTensor(torch.uint8, tuple(stored.shape), constant=constant)
+
+
+def _is_too_small_for_blocks(matrix: torch.Tensor) -> bool:
+    """Whether a row that is not all zeros would lose its digits to a block's least scale.
+
+    In a vocabulary, the rows of unused tokens decay towards zero, so there most rows must.
+    """
+    _, rows, depth = matrix.shape
+    step, tiny, others = max(CHUNK_ELEMENTS // depth, 1), 0, 0
+    for part in paged((part for expert in matrix for part in expert.split(step)), matrix):
+        low, high = part.aminmax(dim=1)
+        peaks = torch.maximum(-low, high).float()
+        tiny += int(((peaks > 0) & (peaks < _LEAST_PEAK)).sum())
+        others += int((peaks >= _LEAST_PEAK).sum())
+    return tiny > (others if rows >= _VOCABULARY * depth else 0)
 
 
 def likely_sensitivity(rows: int, depth: int) -> float:

@@ -19,6 +19,7 @@ from vulkan_backend.partition.target import Target
 from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
 from vulkan_backend.passes.dead_code import remove_dead_code
+from vulkan_backend.passes.logarithms import stabilise_logarithms
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products
 from vulkan_backend.quantise.blocks import Quantised
@@ -35,7 +36,7 @@ from vulkan_backend.stock.placement import place
 
 # These passes write operators that the C++ runtime does not have.
 _SKIPPED = (
-    *(fuse_attention, fuse_rotary, route_products, lower_bfloat16),
+    *(fuse_attention, fuse_rotary, route_products, lower_bfloat16, stabilise_logarithms),
     *(quantise_convolutions, lower_torchao_convolutions, look_up_codes),
 )
 
