@@ -13,6 +13,7 @@ from serialization.errors import (
     InputError,
     IntegrityError,
     MissingDataError,
+    UnsupportedError,
     VkpteError,
 )
 from serialization.extras.conditions import GRAPH_PREFIX
@@ -25,7 +26,7 @@ from serialization.pte.ptd import PtdFile, read_ptd
 from serialization.pte.reader import read_pte
 from serialization.pte.seal import Seal
 from serialization.vk.delegate_blob import BACKEND_ID, read_delegate
-from serialization.vk.graph import VkGraph
+from serialization.vk.graph import HOST_BUFFER_PREFIX, VkGraph
 
 Source = StrPath | bytes | bytearray | memoryview
 
@@ -96,6 +97,22 @@ class Model:
         """The backends of the delegates that are not Vulkan's."""
         delegates = (item for method in self.program.methods.values() for item in method.delegates)
         return sorted({item.backend for item in delegates} - {BACKEND_ID})
+
+    def check_shared_buffers(self) -> None:
+        """Refuse a file in which a delegate could not see what a host writes to their buffer."""
+        texts = (
+            v for each in self.graphs.values() for v in each.graph.values if isinstance(v, str)
+        )
+        prefix = HOST_BUFFER_PREFIX
+        needed = {text.removeprefix(prefix) for text in texts if text.startswith(prefix)}
+        values = (value for method in self.program.methods.values() for value in method.values)
+        named = {value.name for value in values if isinstance(value, pte.PteTensor)}
+        if missing := needed - named:
+            raise UnsupportedError(
+                f"{self.origin}: its methods share the buffer {min(missing)!r}, which one writes "
+                "on the CPU, but the file does not name it there; give to_executorch() an "
+                "ExecutorchBackendConfig(emit_mutable_buffer_names=True)"
+            )
 
     def conditions(self, method: pte.PteMethod) -> list[str]:
         """The conditions on the sizes of the method's inputs."""

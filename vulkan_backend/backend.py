@@ -5,8 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch.export import ExportedProgram
 
 from serialization.debug_info import DebugInfo
+from serialization.errors import ExportError
 from serialization.extras.conditions import GRAPH_PREFIX
 from serialization.vk.delegate_blob import BACKEND_ID
+from serialization.vk.graph import HOST_BUFFER_PREFIX
 from vulkan_backend.compat.executorch_api import (
     BackendDetails,
     CompileSpec,
@@ -17,10 +19,11 @@ from vulkan_backend.emit.provenance import describe_method
 from vulkan_backend.frontend.aliases import refuse_overlaps
 from vulkan_backend.frontend.half_ranges import share_states
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.signature import read_signature, state_names
+from vulkan_backend.fx.signature import FxSignature, read_signature, state_names
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import compile_partition
 from vulkan_backend.partition.findings import Findings
+from vulkan_backend.partition.shared_buffers import written_by_hosts
 from vulkan_backend.targets import target_for
 
 
@@ -80,9 +83,28 @@ def _compile_all(
     refuse_overlaps((method or "forward", program) for program, _, method in jobs)
     signatures = [read_signature(program) for program, _, _ in jobs]
     findings = [Findings.from_specs(specs) for _, specs, _ in jobs]
-    names = state_names(signatures)
+    owned = state_names(signatures)
+    uses = (each.buffers for each in findings)
+    from_hosts = written_by_hosts(list(zip(signatures, uses, strict=True)), owned)
+    names = owned | from_hosts
+    # Whatever a host writes, a delegate that holds it can see only under the buffer's name.
+    needed = {*from_hosts.values()}
+    needed |= {name for each in findings for name in each.buffers.host_writes} & {*owned.values()}
+    if jobs and not (target := target_for(Options.from_specs(jobs[0][1]))).is_ours:
+        methods: dict[str, FxSignature] = {}
+        for (_, _, method), signature in zip(jobs, signatures, strict=True):
+            methods.setdefault(method or "forward", FxSignature()).weights |= signature.weights
+        target.check_buffers(methods, names)
+        for name in needed:
+            raise ExportError(
+                f"two methods share the mutable buffer '{name}', but the stock runtime would give "
+                "each its own copy; use one method, or pass the state in and out"
+            )
     share_states(zip((each.float32 for each in findings), signatures, strict=True), names)
-    return [_compile(*job, found, names) for job, found in zip(jobs, findings, strict=True)]
+    remarks = [HOST_BUFFER_PREFIX + name for name in sorted(needed)]
+    return [
+        _compile(*job, found, names, remarks) for job, found in zip(jobs, findings, strict=True)
+    ]
 
 
 def _compile(
@@ -91,6 +113,7 @@ def _compile(
     method: str | None,
     findings: Findings,
     names: Mapping[Hashable, str],
+    remarks: list[str],
 ) -> PreprocessResult:
     signature, graph = read_signature(program), program.graph
     partition = Partition(
@@ -100,7 +123,7 @@ def _compile(
         updates=signature.updates,
     )
     options = Options.from_specs(specs)
-    remarks = [GRAPH_PREFIX + text for text in findings.conditions]
+    remarks = [*(GRAPH_PREFIX + text for text in findings.conditions), *remarks]
     compiled = compile_partition(
         partition, signature.weights, names, target_for(options), findings.float32, remarks
     )

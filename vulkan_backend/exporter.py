@@ -29,7 +29,7 @@ from vulkan_backend.emit.host_program import host_program
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.provenance import describe_method
 from vulkan_backend.frontend import recurrent
-from vulkan_backend.frontend.aliases import refuse_overlaps
+from vulkan_backend.frontend.aliases import refuse_overlaps, refuse_replaced_views
 from vulkan_backend.frontend.capture import as_arguments, capture
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
@@ -131,8 +131,16 @@ def export(
         decompositions: by torch operator, a function of the same arguments that computes it from
             other operators.
     """
-    options = Options(precision, quantize, group_size, target=target, fast_math=bool(fast_math))
-    options = replace(options, cache_precision=cache_precision, bits=bits, debug_info=debug_info)
+    options = Options(
+        precision,
+        quantize,
+        group_size,
+        target=target,
+        fast_math=bool(fast_math),
+        cache_precision=cache_precision,
+        bits=bits,
+        debug_info=bool(debug_info),
+    )
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
     calibration = arguments.checked_calibration(calibration, model, options)
@@ -269,6 +277,7 @@ def _lower(
         states = state_names(signatures.values())
         target.check_buffers(signatures, states)
         names = replaceable_names(signatures.values(), replaceable, states)
+        refuse_replaced_views(signatures.values(), names)
         tables = embedding_tables(signatures.values())
 
         def annotate(weight: FxWeight) -> FxWeight:

@@ -25,6 +25,7 @@ left runs on the CPU, and the [export report](export.md#the-report) gives the re
 A call stays on the CPU unless all of its tensors meet these limits:
 
 - The dtype is one of {dtypes}.
+  float64 [stays on the host](export.md#dtypes) up to a product or a convolution.
 - The rank is at most {rank}, and there are at most {elements:,} elements.
 - Every dynamic size has an upper bound. One that depends on data is
   [found on the host](export.md#what-else-works).

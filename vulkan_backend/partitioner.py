@@ -1,13 +1,16 @@
 """The partitioner for ExecuTorch's own entry points: it tags nodes, and ExecuTorch cuts."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from serialization.errors import InputError
 from vulkan_backend.backend import BackendId
+from vulkan_backend.compat import programs
 from vulkan_backend.compat.executorch_api import (
     DelegationSpec,
     Partitioner,
@@ -15,13 +18,16 @@ from vulkan_backend.compat.executorch_api import (
     alignment_spec,
 )
 from vulkan_backend.compile_options import read_selection
+from vulkan_backend.frontend.checks import ASSERTIONS, CHECK_RULES, insert_checks
 from vulkan_backend.frontend.decompose import kept_operators
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.options import Options
 from vulkan_backend.partition.findings import Findings, observe_by_source
+from vulkan_backend.partition.float64 import is_float64, keep_scalars_wide
 from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.shared_buffers import SeenBuffers
 from vulkan_backend.partition.stages import assign_stages, is_gpu, is_size
 
 _TAG = "delegation_tag"
@@ -66,8 +72,32 @@ class VulkanPartitioner(Partitioner):
         lists = operator_blocklist, operator_allowlist
         self._selection = read_selection(options, compile_options, *lists)
         self._observed: dict[str, Float32Values] = {}
+        self._buffers = SeenBuffers()
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Secures what ExecuTorch's own passes would lose: checks, and float64's constants."""
+        program, is_ours = exported_program, self._selection.target.is_ours
+        calls = nodes.all_calls(program.graph_module)
+        targets = {node.target for node in calls} if is_ours else set()
+        if hidden := targets.intersection(CHECK_RULES):
+            program = program.run_decompositions({op: CHECK_RULES[op] for op in hidden})
+        elif targets.isdisjoint(ASSERTIONS) and not any(map(is_float64, calls)):
+            return program
+        module = nodes.copy_module(program.graph_module)
+        for part in nodes.graph_modules(module):
+            if is_ours:
+                insert_checks(part.graph)
+                part.graph.eliminate_dead_code()
+                self._selection.target.prepare(part.graph)
+            keep_scalars_wide(part.graph)
+            part.recompile()
+        signature = copy.deepcopy(program.graph_signature)
+        return programs.with_graph(
+            program, module, signature, program.state_dict, program.constants
+        )
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        self._buffers.add(_method_key(ep), ep)
         if ep.example_inputs is not None and self._selection.target.options.precision == "fp16":
             # By the time it calls `partition`, ExecuTorch has dropped the examples and the weights.
             self._observed[_method_key(ep)] = observe_by_source(ep)
@@ -81,8 +111,11 @@ class VulkanPartitioner(Partitioner):
         tags: list[str] = []
         for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
             tags += _tag_calls(module.graph, constants, self._selection, f"vkpte_{index}")
-        for node in signature.weights:
-            if node in signature.updates and not self._selection.target.can_own(node):
+        for node, weight in signature.weights.items():
+            is_narrow = weight.tensor.dtype != torch.float64
+            if node in signature.updates and not (
+                is_narrow and self._selection.target.can_own(node)
+            ):
                 node.meta["et_init_buffer"] = True
             elif node in signature.updates:
                 _tag_state(node, signature)
@@ -90,8 +123,13 @@ class VulkanPartitioner(Partitioner):
                 _tag_constant(node)
         options = self._selection.target.options
         observed = self._observed.get(_method_key(exported_program), Float32Values())
-        findings = Findings.of(exported_program, observed, options).to_specs()
-        spec = DelegationSpec(BackendId(), [*options.to_specs(), *findings, alignment_spec()])
+        findings = Findings.of(exported_program, observed, options)
+        on_host = {node for node in signature.weights if _is_on_host(node, signature)}
+        findings.buffers = self._buffers.use(
+            _method_key(exported_program), exported_program, on_host
+        )
+        specs = [*options.to_specs(), *findings.to_specs(), alignment_spec()]
+        spec = DelegationSpec(BackendId(), specs)
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
 
 
@@ -119,6 +157,12 @@ def _tag_calls(
         if is_gpu(stage[node]):
             node.meta[_TAG] = f"{prefix}_{stage[node]}"
     return [f"{prefix}_{number}" for number in sorted(set(filter(is_gpu, stage.values())))]
+
+
+def _is_on_host(weight: Node, signature: FxSignature) -> bool:
+    if weight in signature.updates:
+        return _TAG not in weight.meta
+    return any(_TAG not in node.meta for node in (weight, *weight.users)) and bool(weight.users)
 
 
 def _tag_constant(node: Node) -> None:

@@ -23,6 +23,7 @@ class HostData:
     """One program's constants, read when first needed, and its mutable buffers."""
 
     def __init__(self, model: Model, verify: bool) -> None:
+        model.check_shared_buffers()
         self._model = model
         self._verify = verify
         self._constants: dict[Hashable, np.ndarray] = {}

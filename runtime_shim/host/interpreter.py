@@ -10,6 +10,7 @@ import numpy as np
 
 from runtime_shim.device_array import DeviceArray
 from runtime_shim.host import cpu_numpy
+from runtime_shim.host.cpu_float64 import float64_kernel
 from runtime_shim.host.cpu_integers import integer_kernel
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from runtime_shim.host.foreign import ForeignCall
@@ -38,7 +39,8 @@ def torch_operators(method: pte.PteMethod) -> list[str]:
 
 
 def _numpy_kernel(method: pte.PteMethod, call: pte.KernelCall) -> tuple[int, Any] | None:
-    return cpu_numpy.KERNELS.get(method.operators[call.operator]) or integer_kernel(method, call)
+    found = cpu_numpy.KERNELS.get(method.operators[call.operator])
+    return found or integer_kernel(method, call) or float64_kernel(method, call)
 
 
 def check_operators(methods: Sequence[pte.PteMethod], origin: str) -> None:

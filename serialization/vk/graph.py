@@ -12,6 +12,9 @@ NAMED_OFFSET = 2**64 - 1
 DEFAULT_TAG = 255
 """The storage or layout tag that leaves the choice to the runtime."""
 
+HOST_BUFFER_PREFIX = "vkpte.host_buffer:"
+"""A string value with this prefix names state that a method's host writes, and a delegate reads."""
+
 CHECKS_HALVES = "vkpte.checks_halves"
 """A graph with this string among its values treats an overflow of a narrowed tensor as an error."""
 

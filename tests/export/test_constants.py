@@ -24,7 +24,6 @@ STORED = {
     "int64": lambda: torch.randint(-999, 999, (4, 5)),
     "float16": lambda: rn(4, 5).half(),
     "bfloat16": lambda: rn(4, 5).bfloat16(),
-    "float64": lambda: rn(4, 5).double(),
     "negative zero": lambda: torch.full((4, 5), -0.0),
     "larger than a chunk": lambda: rn(5, 4, 15000, 1).permute(2, 3, 1, 0),
 }

@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
-from serialization.errors import InputError, IntegrityError
+from serialization.errors import ExportError, InputError, IntegrityError, UnsupportedError
 from serialization.io.byte_range import ByteRange
 from serialization.pte.ptd import read_ptd
 from tests.comparing import assert_within
@@ -203,6 +203,68 @@ def test_a_method_that_only_reads_a_buffer_sees_the_other_method_write_it():
     with runtime_shim.load(lower(programs).to_executorch().buffer) as program:
         program.run(x, method="add")
         assert_within(program.run(x, method="read"), (total + x) * x)
+
+
+WRITERS = {
+    "sets": lambda m, x: m.memory.copy_(x.sin()).sum(),
+    "returns": lambda m, x: m.memory.add_(x),
+    "has no delegate": lambda m, x: (m.memory.copy_(x), x)[1],
+}
+
+
+def sharing(write, read, name="memory"):
+    memory, x = rn(3), rn(3)
+    methods = {"read": Model(read, **{name: memory}), "write": Model(write, memory=memory)}
+    return methods, {name: torch.export.export(model, (x,)) for name, model in methods.items()}
+
+
+def assert_shared(methods, content):
+    eager = copy.deepcopy(methods)
+    with runtime_shim.load(content) as program:
+        for name in ("read", "write", "read", "write", "read"):
+            assert_within(program.run(x := rn(3), method=name), eager[name](x))
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_method_that_only_reads_a_buffer_sees_a_host_write_it(writer):
+    # The reader has two partitions, and its own name for the buffer.
+    methods, programs = sharing(
+        WRITERS[writer], lambda m, x: (m.seen * x).lgamma() + m.seen, "seen"
+    )
+    edge = lower(programs)
+    assert_shared(methods, edge.to_executorch(NAMED_BUFFERS).buffer)
+    with pytest.raises(UnsupportedError, match="emit_mutable_buffer_names"):
+        runtime_shim.load(lower(programs).to_executorch().buffer)
+
+
+def test_after_to_edge_a_buffer_is_shared_by_its_name():
+    methods, programs = sharing(WRITERS["sets"], lambda m, x: m.memory * x)
+    edge = exir.to_edge(programs).to_backend(VulkanPartitioner())
+    assert_shared(methods, edge.to_executorch(NAMED_BUFFERS).buffer)
+
+
+def test_a_shared_buffer_that_would_be_stale_is_refused():
+    with pytest.raises(ExportError, match="reads it on the CPU"):
+        lower(sharing(WRITERS["sets"], lambda m, x: m.memory.lgamma() + x)[1])
+    programs = sharing(WRITERS["sets"], lambda m, x: m.memory * x)[1]
+    with pytest.raises(ExportError, match="its own copy"):
+        exir.to_edge_transform_and_lower(programs, partitioner=[VulkanPartitioner(target="stock")])
+
+
+def test_the_models_own_checks_run():
+    def body(m, x, n):
+        torch._check_tensor_all(x < 3)
+        torch._check((k := n.item()) > 0)
+        return F.one_hot(x, 4) * k
+
+    good = torch.tensor([0, 2]), torch.tensor(2)
+    traced = torch.export.export(Model(body), good)
+    content = exir.to_edge_transform_and_lower(traced, partitioner=[VulkanPartitioner()])
+    with runtime_shim.load(content.to_executorch().buffer) as program:
+        assert_within(program.run(*good), body(None, *good))
+        for bad in ([0, 3], 2), ([0, -1], 2), ([0, 2], -2):
+            with pytest.raises(InputError, match="the model's check"):
+                program.run(*bad)
 
 
 def test_a_buffer_passes_between_the_device_and_the_host():

@@ -220,3 +220,22 @@ def test_a_condition_is_only_arithmetic(text):
 )
 def test_a_condition_that_cannot_be_computed_does_not_hold(text):
     assert not Condition(text).holds({(0, 0): 3})
+
+
+@pytest.mark.parametrize("dim", [7 * Dim("h", min=2, max=9), Dim("n", max=63), Dim.DYNAMIC(max=63)])
+def test_a_dynamic_size_that_gets_pinned_is_an_error_that_names_the_line(dim, tmp_path):
+    class Head(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.ones(int(x.shape[0] // 7 * 7))
+
+    line = Head.forward.__code__.co_firstlineno + 1
+    with pytest.raises(ExportError, match=f"declared dynamic.* at test_size_conditions.py:{line}"):
+        export(Head(), (torch.ones(21),), tmp_path / "m.pte", dynamic_shapes={"x": {0: dim}})
+
+
+@pytest.mark.parametrize("count", [lambda h, w: int(h // 7 * 7) * w, lambda h, w: int(h * w)])
+def test_so_is_a_size_that_only_a_condition_pins(count, tmp_path):
+    model = Model(lambda m, x: x.sum() + torch.ones(count(*x.shape)))
+    shapes = (({0: 7 * Dim("h", min=2, max=9), 1: Dim.DYNAMIC(max=9)},),)
+    with pytest.raises(ExportError, match=r"declared dynamic.* at test_size_conditions\.py:"):
+        export(model, (torch.ones(21, 5),), tmp_path / "m.pte", dynamic_shapes=shapes)

@@ -198,6 +198,24 @@ def test_a_weight_that_something_else_reads_stays_exact(tmp_path):
     harness.check(model, (torch.randn(1, 256),), tmp_path / "m.pte", quantize="int4")
 
 
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"bits": 4.5}])
+@pytest.mark.parametrize("rows", [slice(None), slice(3, 4)])
+def test_weights_too_small_for_blocks_get_int8(options, rows, tmp_path):
+    model, x = nn.Linear(64, 16, bias=False).eval().requires_grad_(False), torch.randn(2, 64)
+    model.weight[rows] *= 1e-13
+    report = export(model, (x,), tmp_path / "m.pte", **options)
+    assert "'weight' fell back to int8" in report.notes[0]
+    with harness.load(report.path) as program:
+        got, want = program.run(x)[0][:, rows] * 1e13, model(x)[:, rows].numpy() * 1e13
+    np.testing.assert_allclose(got, want, atol=0.02)
+
+
+def test_bits_with_a_group_size(tmp_path):
+    model, x = nn.Linear(128, 64).eval(), torch.ones(1, 128)
+    report = export(model, (x,), tmp_path / "m.pte", bits=4.5, group_size=64)
+    assert report.quantised.bits_per_weight == 4.25
+
+
 def test_a_weight_that_is_not_finite(tmp_path):
     model = layers()
     model[1].weight.data[3, 5] = torch.nan

@@ -161,3 +161,11 @@ def test_what_export_refuses(forward, options, error, message, tmp_path):
     model, options = harness.Function(forward, [torch.ones(3)]), {"replaceable": ["*"]} | options
     with pytest.raises(error, match=message):
         export(model, (torch.ones(3),), tmp_path / "m.pte", **options)
+
+
+@pytest.mark.parametrize("pattern", ["0.weight", "2.weight", "*"])
+def test_a_weight_with_a_tied_view_cannot_be_replaceable(pattern, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 3, bias=False), nn.ReLU(), nn.Linear(3, 8, bias=False))
+    model[2].weight = nn.Parameter(model[0].weight.detach().t())
+    with pytest.raises(ExportError, match="is another view of its memory"):
+        export(model.eval(), (torch.ones(2, 8),), tmp_path / "m.pte", replaceable=[pattern])

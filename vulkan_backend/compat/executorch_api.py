@@ -66,6 +66,8 @@ HOST_VERIFIER = EXIREdgeDialectVerifier(
 )
 """Accepts delegate calls, and operators outside Core ATen."""
 
+for _check in CHECK, CHECK_NUMBER:  # Nothing reads their results, and yet they must stay.
+    torch.fx.node.has_side_effect(getattr(ops.edge.vkpte, name_parts(_check)[1]).default)
 
 _KEEP_LAYOUT = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
@@ -184,15 +186,13 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
             node.update_kwarg("memory_format", torch.contiguous_format)
     handles = {_ancestor(n): n.meta.get("debug_handle") for n in _all_nodes(program.graph_module)}
     if _generate_edge_program:
-        with _unread_calls_kept():
-            edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+        edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
     else:
         # This traces once more, and must not decompose what has been kept whole.
         called = {as_overload(node.target) for node in _all_nodes(program.graph_module)}
         kept = [op for op in called if op and not op.is_view]
         config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=kept)
-        with _unread_calls_kept():
-            edge = exir.to_edge(program, compile_config=config).exported_program()
+        edge = exir.to_edge(program, compile_config=config).exported_program()
     # ExecuTorch has numbered the nodes anew.
     for node in _all_nodes(edge.graph_module):
         node.meta["debug_handle"] = handles.get(_ancestor(node))
@@ -233,7 +233,7 @@ def emit(programs: Mapping[str, ExportedProgram], bound: Callable[[Any], object]
         emit_mutable_buffer_names=True,
         sym_shape_eval_pass=Sizing(),
     )
-    with _unread_calls_kept(), mock.patch.object(specs, "dim_order_from_stride", _dim_order):
+    with _delegates_have_effects(), mock.patch.object(specs, "dim_order_from_stride", _dim_order):
         emitted = edge.to_executorch(config)
     return Emitted(bytes(emitted.buffer), emitted.debug_handle_map)
 
@@ -309,11 +309,10 @@ def _is_permuted(strides: Any) -> bool:
 
 
 @contextmanager
-def _unread_calls_kept() -> Iterator[None]:
-    """A check, or a delegate that only updates its state, has no users but must not be removed."""
+def _delegates_have_effects() -> Iterator[None]:
+    """A delegate that only checks, or updates its state, has no users but must not be removed."""
     effects = torch.fx.node._side_effectful_functions
-    checks = (getattr(ops.edge.vkpte, name_parts(op)[1]).default for op in (CHECK, CHECK_NUMBER))
-    added = {executorch_call_delegate, *checks} - effects
+    added = {executorch_call_delegate} - effects
     effects |= added
     try:
         yield

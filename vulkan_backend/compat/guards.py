@@ -1,7 +1,12 @@
 """Guards: the conditions on symbolic sizes that torch records while it traces."""
 
+import contextlib
+import functools
+import itertools
+import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,17 +15,21 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 Branch = tuple[Any, Any]
 """The shape environment of a trace, and a condition that held in it."""
+Pins = list[str]
+"""The source lines at which tracing fixed a dynamic size, each as `file.py:12`."""
 
 # torch's own code for strides and memory layouts, by file or by function.
 _LAYOUT_CODE = re.compile(
     r"_prims_common|_reshape_view_helper|_collapse_view_helper|has_same_metadata"
 )
+_NEARBY = 4096
+_STANDARD_LIBRARY = contextlib.__file__, functools.__file__
 
 
 class TraceGuards:
@@ -50,6 +59,25 @@ class TraceGuards:
             filename = getattr(place, "filename", str(place))
             if not _LAYOUT_CODE.search(f"{filename} {getattr(place, 'name', '')}"):
                 yield guard.expr, filename
+
+    def pinning_guard(self, size: torch.SymInt) -> str | None:
+        """The source line of a guard, such as `h * w == 35`, that allows no other value."""
+        examples = self.example_values
+        for guard, symbol in itertools.product(self._shape_env.guards, size.node.expr.free_symbols):
+            expr = self.simplify(guard.expr)
+            if not (isinstance(expr, sympy.Eq) and expr.rhs.is_number and expr.has(symbol)):
+                continue
+            if len(expr.free_symbols) > 1 and (expr.lhs.is_Add or not expr.lhs.is_polynomial()):
+                continue  # It relates two sizes, which may well change together.
+            own, span = int(examples[symbol]), self._shape_env.var_to_range[symbol]
+            near = (own + sign * step for step in range(1, _NEARBY) for sign in (1, -1))
+            others = (sympy.Integer(value) for value in near if span.lower <= value <= span.upper)
+            if not any(expr.xreplace(examples | {symbol: value}) for value in others):
+                place = guard.sloc.framework_loc
+                if isinstance(place, traceback.FrameSummary):
+                    return f"{os.path.basename(place.filename)}:{place.lineno}"
+                return str(place)
+        return None
 
     def own_branches(self, branches: list[Branch]) -> list[Any]:
         """The conditions of the branches that were taken in this trace, simplified."""
@@ -84,6 +112,33 @@ def recorded_branches(is_ignored: Callable[[str], bool]) -> Iterator[list[Branch
     record.__code__ = record.__code__.replace(co_filename=decide.__code__.co_filename)
     with mock.patch.object(torch.SymBool, "__bool__", record):
         yield branches
+
+
+@contextmanager
+def recorded_pins(is_model_code: Callable[[str], bool]) -> Iterator[Pins]:
+    """Record the model's line each time that tracing replaces an input's size with a number."""
+    pins: Pins = []
+    replace = ShapeEnv._set_replacement
+
+    def record(env: Any, symbol: Any, value: Any, *more: Any, **named: Any) -> None:
+        if value.is_number and symbol in env.backed_var_to_val and symbol not in env.replacements:
+            for frame, line in traceback.walk_stack(None):
+                filename = frame.f_code.co_filename
+                if frame.f_code is torch.export.export.__code__:
+                    break
+                if is_model_code(filename) and not filename.startswith(_STANDARD_LIBRARY):
+                    pins.append(f"{os.path.basename(filename)}:{line}")
+                    break
+        replace(env, symbol, value, *more, **named)
+
+    record.__code__ = record.__code__.replace(co_filename=replace.__code__.co_filename)
+    with mock.patch.object(ShapeEnv, "_set_replacement", record):
+        yield pins
+
+
+def is_pinned_size(error: BaseException) -> bool:
+    """Whether tracing failed because the model fixed a size that was declared dynamic."""
+    return "specialized it to be a constant" in str(error) or "static shape of" in str(error)
 
 
 def holds_within(expr: Any, ranges: Mapping[Any, tuple[int, int]]) -> bool:

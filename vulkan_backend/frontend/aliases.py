@@ -1,11 +1,11 @@
-"""Buffers that share memory with other tensors while the model writes to them.
+"""Weights that share memory with other tensors while the model, or `bind()`, writes to them.
 
 One tensor under several names is honoured. A write to part of another tensor is refused.
 """
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -34,6 +34,23 @@ def refuse_overlaps(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
                 f"{writer} writes to '{buffer.name}' {list(buffer.tensor.shape)}, which shares "
                 f"memory with '{other.name}' {list(other.tensor.shape)} of {reader}; register the "
                 "whole tensor in both places, and take the view inside forward"
+            )
+
+
+def refuse_replaced_views(
+    signatures: Iterable[FxSignature], replaceable: Mapping[Hashable, Sequence[str]]
+) -> None:
+    """`bind()` replaces one tensor, and another view of its memory would keep the old values."""
+    weights = [pair for signature in signatures for pair in signature.weights.items()]
+    replaced = {
+        identity(w.tensor): w.tensor for _, w in weights if identity(w.tensor) in replaceable
+    }
+    for (key, tensor), (node, other) in itertools.product(replaced.items(), weights):
+        if node.users and _partly_shared(tensor, other.tensor):
+            raise ExportError(
+                f"{replaceable[key][0]!r} {list(tensor.shape)} cannot be replaceable, because "
+                f"'{other.name}' {list(other.tensor.shape)} is another view of its memory, which "
+                "bind() would leave as it was; keep one tensor, and take the view in forward"
             )
 
 

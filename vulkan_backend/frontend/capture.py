@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from serialization.errors import ExportError, InputError, first_line
 from vulkan_backend.compat import guards, programs, pytree
+from vulkan_backend.frontend.pinned_sizes import describe_pins, refuse_pinned_sizes
 from vulkan_backend.fx import nodes
 from vulkan_backend.ir.graph import Origin
 
@@ -78,9 +79,14 @@ def as_arguments(name: str, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any
 def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     args, kwargs = _distinct(as_arguments(name, inputs))
     try:
-        # On a failure, torch prints the graph so far.
-        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()), programs.traced_checks():
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with (
+            torch.no_grad(),
+            contextlib.redirect_stderr(io.StringIO()),  # On a failure, torch prints the graph.
+            programs.traced_checks(),
+            programs.attributes_restored(model),
+            guards.recorded_pins(nodes.is_model_code) as pins,
+        ):
+            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         cause = first_line(error)
         if "Cache'>" in cause:
@@ -93,8 +99,14 @@ def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) 
                 "a branch or a size depends on a tensor's values; use torch.where or torch.cond, "
                 f"or bound the number with torch._check. {cause}"
             )
+        elif pins and guards.is_pinned_size(error):
+            cause = f"a size that is declared dynamic is fixed{describe_pins(pins)}. {cause}"
         place = _place_of(error, model)
         raise ExportError(f"torch.export cannot trace '{name}'{place}: {cause}") from error
+    if dynamic_shapes:
+        declared = programs.dynamic_axes(model, (args, kwargs), dynamic_shapes)
+        refuse_pinned_sizes(name, program, declared, pins)
+    return program
 
 
 def _place_of(error: BaseException, model: torch.nn.Module) -> str:

@@ -6,13 +6,12 @@ number anyway, in which case the host checks the number before it uses it.
 """
 
 import operator
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from vulkan_backend.compat import sizes
+from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.compat.own_operators import CHECK, CHECK_NUMBER
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.editing import insert_call
@@ -21,6 +20,7 @@ aten = torch.ops.aten
 
 ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 _RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default, *_RANGES)
 _INFERRED = "Runtime assertion failed"  # How torch's own restatement of a check starts.
 _TENSOR_FORMS: dict[Any, Any] = {
     **{
@@ -44,12 +44,35 @@ _DTYPES = {
 }
 
 
+def _one_hot(x: torch.Tensor, num_classes: int = -1) -> Any:
+    if isinstance(num_classes, int) and num_classes < 0:
+        return NotImplemented
+    message = "one_hot: class values must be non-negative, and smaller than num_classes"
+    aten._assert_async.msg(((x >= 0) & (x < num_classes)).all(), message)
+    return (x.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+CHECK_RULES: dict[Any, Any] = {
+    aten.one_hot.default: _one_hot,
+    aten._assert_async.default: lambda x: aten._assert_async.msg(x, ""),
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
+}
+"""Decompositions that bring other checks into the forms which `insert_checks` knows."""
+
+
 def is_check(node: Node) -> bool:
     return node.target in (CHECK, CHECK_NUMBER)
 
 
-def insert_checks(graph: Graph, live: Collection[Node]) -> None:
-    """Add a check before each of torch's assertions. `live` are the nodes that results need."""
+def insert_checks(graph: Graph) -> None:
+    """Put a check in the place of each of torch's assertions."""
+    if not any(node.target in ASSERTIONS for node in graph.nodes):
+        return
+    writes = (
+        n for n in graph.nodes if (op := nodes.overload(n)) and schemas.written_parameters(op)
+    )
+    live = nodes.needed_by([graph.output_node(), *writes])
     found = [(node, *each) for node in list(graph.nodes) for each in _assertions(node)]
     stated = [_sources(subject) for _, subject, message in found if message is not None]
     for node, subject, message in found:
@@ -64,6 +87,11 @@ def insert_checks(graph: Graph, live: Collection[Node]) -> None:
         if nodes.example(subject).dtype != torch.bool:
             subject = insert_call(node, aten.ne.Scalar, subject, 0)
         insert_call(node, CHECK, subject, message or "")
+    # An assertion on a number that the host reads stays, to bound it when ExecuTorch traces again.
+    for node, subject in {node: subject for node, subject, _ in found}.items():
+        items = _items(subject)
+        if node.target is aten._assert_async.msg or (items and items.isdisjoint(live)):
+            graph.erase_node(node)
 
 
 def name_layers(graph: Graph) -> None:
@@ -84,7 +112,7 @@ def _assertions(node: Node) -> list[tuple[Node, str | None]]:
         if subject.target is aten.scalar_tensor.default and isinstance(subject.args[0], Node):
             subject = subject.args[0]
         return [(subject, message)]
-    if node.target not in (aten._assert_scalar.default, *_RANGES):
+    if node.target not in ASSERTIONS:
         return []
     subject, *rest = nodes.arguments(node).values()
     # A condition on the inputs' sizes alone is checked before the run; see size_conditions.py.

@@ -39,19 +39,11 @@ def simplify(module: GraphModule, is_ours: bool) -> None:
             respell_size_function(node)
             float_size_to_tensor(node)
     if is_ours:
-        insert_checks(graph, _needed_by([graph.output_node()]))
+        insert_checks(graph)
     # The graph is functional, so any other call that nothing reads has no effect, random or not.
     kept = {node for node in graph.nodes if _makes_checks(module, node)}
-    kept |= _bounds_on_data(graph, _needed_by([graph.output_node(), *kept]))
+    kept |= _bounds_on_data(graph, nodes.needed_by([graph.output_node(), *kept]))
     graph.eliminate_dead_code(lambda node: node.op != "call_function" or node in kept)
-
-
-def _needed_by(roots: list[Node]) -> set[Node]:
-    live = set(roots)
-    for node in reversed(roots[0].graph.nodes):
-        if node in live:
-            live.update(node.all_input_nodes)
-    return live
 
 
 def _makes_checks(module: GraphModule, node: Node) -> bool:

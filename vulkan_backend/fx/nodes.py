@@ -139,3 +139,12 @@ def operator_calls(graph: Graph) -> list[Node]:
 def all_calls(module: GraphModule) -> list[Node]:
     graphs = [part.graph for part in graph_modules(module)]
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def needed_by(roots: list[Node]) -> set[Node]:
+    """The nodes of one graph that these are computed from, themselves included."""
+    live = set(roots)
+    for node in reversed(roots[0].graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return live

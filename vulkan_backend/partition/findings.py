@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import torch
 from torch.export import ExportedProgram
@@ -16,6 +16,7 @@ from vulkan_backend.frontend.interface import input_names
 from vulkan_backend.frontend.size_conditions import size_conditions
 from vulkan_backend.fx import nodes
 from vulkan_backend.options import Options
+from vulkan_backend.partition.shared_buffers import BufferUse
 
 _KEY = "findings"
 
@@ -40,6 +41,7 @@ def _sources(program: ExportedProgram) -> dict[str, str]:
 class Findings:
     conditions: list[str] = field(default_factory=list)
     float32: Float32Values = field(default_factory=Float32Values)
+    buffers: BufferUse = field(default_factory=BufferUse)
 
     @classmethod
     def of(cls, program: ExportedProgram, observed: Float32Values, options: Options) -> "Findings":
@@ -55,13 +57,14 @@ class Findings:
 
     def to_specs(self) -> list[CompileSpec]:
         names = self.float32.wide, self.float32.exact, self.float32.weights
-        lists = [self.conditions, *map(sorted, names)]
+        lists = [self.conditions, *map(sorted, names), *astuple(self.buffers)]
         return [CompileSpec(_KEY, json.dumps(lists).encode())] if any(lists) else []
 
     @classmethod
     def from_specs(cls, specs: Iterable[CompileSpec]) -> "Findings":
         for spec in specs:
             if spec.key == _KEY:
-                conditions, wide, exact, weights = json.loads(spec.value)
-                return cls(conditions, Float32Values(set(wide), set(exact), set(weights)))
+                conditions, wide, exact, weights, *buffers = json.loads(spec.value)
+                float32 = Float32Values(set(wide), set(exact), set(weights))
+                return cls(conditions, float32, BufferUse(*buffers))
         return cls()

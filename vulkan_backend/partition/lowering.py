@@ -23,6 +23,7 @@ from vulkan_backend.fx.support import value_refusal
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.partition.compiler import Compiled, compile_partition
 from vulkan_backend.partition.cpu_calls import check_cpu_call
+from vulkan_backend.partition.float64 import keep_scalars_wide
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.splice import Splicer
 from vulkan_backend.partition.target import Target
@@ -95,7 +96,8 @@ class _Lowering:
             inputs = [n for n in module.graph.find_nodes(op="placeholder") if n not in weights]
             known = dict(zip(inputs, given, strict=False))
             self.wide = wide_calls(module.graph, known, {n: w.tensor for n, w in constants.items()})
-        on_gpu = [node for node in mutable if not value_refusal(nodes.example(node))]
+        narrow = {node for node in weights if weights[node].tensor.dtype != torch.float64}
+        on_gpu = [n for n in mutable if n in narrow and not value_refusal(nodes.example(n))]
         on_gpu = self.target.owned_buffers(on_gpu, signature, constants)
         states = {node: signature.updates.pop(node, None) for node in on_gpu}
         output = module.graph.output_node()
@@ -153,7 +155,10 @@ class _Lowering:
         )
         for node, reason in splicer.stages.refusals.items():
             self._note_cpu_call(node, reason)
-        return splicer.splice(bodies, compile_), splicer.copies
+        host = splicer.splice(bodies, compile_)
+        keep_scalars_wide(host.graph)
+        host.recompile()
+        return host, splicer.copies
 
     def _lower_bodies(
         self, module: GraphModule, node: Node, constants: Mapping[Node, FxWeight]

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from vulkan_backend.fx import nodes, support
+from vulkan_backend.partition import float64
 from vulkan_backend.partition.target import Target
 
 
@@ -31,6 +32,7 @@ class Selection:
         """Each refused call's reason, and the calls that are taken only because they fold."""
         calls = nodes.operator_calls(graph)
         found = {node: reason for node in calls if (reason := self._refusal_for_any_target(node))}
+        found |= dict.fromkeys(float64.float64_calls(graph, weights, found), float64.REASON)
         more, folded = self.target.refusals(graph, weights, found)
         found |= more
         return {node: found[node] for node in calls if node in found}, folded

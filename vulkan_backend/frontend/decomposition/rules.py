@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vulkan_backend.frontend.checks import CHECK_RULES
 from vulkan_backend.frontend.decomposition import antialiasing
 
 aten = torch.ops.aten
@@ -102,9 +103,7 @@ RULES: dict[Any, Any] = {
     aten.empty_permuted.default: _empty_permuted,
     aten._upsample_bilinear2d_aa.default: antialiasing.bilinear,
     aten._upsample_bicubic2d_aa.default: antialiasing.bicubic,
-    aten._assert_async.default: lambda x: aten._assert_async.msg(x, ""),
-    aten._is_all_true.default: torch.all,
-    aten._is_any_true.default: torch.any,
+    **CHECK_RULES,
     aten.histc.default: _histogram,
     aten._grouped_mm.default: _grouped_product,
     aten.var_mean.correction: _var_mean,

@@ -40,6 +40,8 @@ def float_size_to_tensor(node: Node) -> None:
     tensor, number = nodes.example(node.args)
     if not isinstance(number, torch.SymFloat) or not _is_expressible(node.args[1]):
         return
+    if getattr(tensor, "dtype", None) == torch.float64:
+        return  # The host computes it, with all the digits of a Python float.
     # Like a Python float, a rank-0 float32 leaves the other operand's float dtype alone.
     if isinstance(tensor, torch.Tensor) and (tensor.dim() or tensor.dtype == torch.float32):
         node.target = _USERS[node.target]
