@@ -32,13 +32,13 @@ def files():
     return {path: path.read_bytes() if path.is_file() else None for path in Path().rglob("*")}
 
 
-def scale_kernel(monkeypatch, operator, factor):
+def scale_kernel(monkeypatch, operator, factor, when=lambda shape: True):
     """A planted fault: the runtime's result for that operator is off by a factor."""
     right = OPERATORS[name := canonical_name(operator)]
 
     def function(planner, *args):
         result = right.function(planner, *args)
-        compute_into(planner, "mul", result, result, factor)
+        compute_into(planner, "mul", result, result, factor if when(result.shape) else 1.0)
         return result
 
     monkeypatch.setitem(OPERATORS, name, dataclasses.replace(right, function=function))
@@ -91,6 +91,47 @@ def test_a_matrix_that_export_computes_is_judged_by_its_precision(vkpte):
     assert 1e-3 < verdict["gap"] < verdict["tolerance"]
 
 
+def test_a_gap_that_only_int4s_rounding_could_explain_is_no_check(vkpte):
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 16))
+    result = vkpte("export", traced(model, torch.randn(4, 32)), "-o", "m.pte", "--quantize", "int4")
+    assert "not checked: the model cannot be run with the file's int4 weights" in result.out
+
+
+def test_a_tied_int4_stock_file_is_held_to_float32s_limit(vkpte):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(64, 64)
+
+        def forward(self, ids):
+            return torch.nn.functional.linear(self.table(ids).tanh(), self.table.weight)
+
+    options = "--quantize", "int4", "--target", "stock", "--json"
+    found = vkpte("export", traced(Tied(), torch.arange(5)), "-o", "m.pte", *options).json
+    assert (found["check"]["checked"], found["check"]["tolerance"]) == (True, 1e-3)
+
+
+@pytest.mark.parametrize(("rows", "cause"), [(3, "[3, 2]"), (99, "[99, 2]")])
+def test_a_fault_at_only_the_smallest_or_largest_size_is_caught(rows, cause, vkpte, monkeypatch):
+    sizes = ({0: 3 * torch.export.Dim("n", min=1, max=33)},)
+    program = torch.export.export(Function(torch.exp), (torch.ones(9, 2),), dynamic_shapes=(sizes,))
+    torch.export.save(program, "sized.pt2")
+    assert "also resized to [3, 2], [99, 2]" in vkpte("export", "sized.pt2", "-o", "m.pte").out
+    scale_kernel(monkeypatch, "aten.exp.default", 1.1, lambda shape: shape[0] == rows)
+    assert_refused(vkpte, f"with an input of {cause}", "sized.pt2")
+
+
+def test_a_model_that_changes_its_path_for_long_texts_is_refused_past_that_length(vkpte):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BigBirdConfig(
+        **sizes, num_hidden_layers=1, block_size=4, num_random_blocks=1, max_position_embeddings=64
+    )
+    save("hf", transformers.BigBirdForSequenceClassification(config))
+    assert_refused(vkpte, "give --max-length 28", "hf", "--length", "8", "--max-length", "64")
+    result = vkpte("export", "hf", "-o", "m.pte", "--length", "8", "--max-length", "28")
+    assert "also resized to [1, 1], [1, 28]" in result.out
+
+
 def test_a_lost_input_is_caught(vkpte, monkeypatch):
     save("hf", bert(), tokenizer())
     assert "a sample from its tokenizer" in vkpte("export", "hf", "-o", "m.pte").out
@@ -128,6 +169,7 @@ def test_a_language_model_is_checked_through_its_cache(vkpte, monkeypatch):
     save("hf", transformers.LlamaForCausalLM(config).bfloat16(), tokenizer())
     verdict = vkpte("export", "hf", "-o", "m.pte", "--json", *options).json["check"]
     assert verdict["gap_after_rounding"] < 1e-4 < 0.01 < verdict["gap"]
+    assert f"[1, {config.max_position_embeddings}]" in verdict["sizes"]
 
     def forgetful(self, *args, **named):
         if torch.compiler.is_exporting():
@@ -189,7 +231,7 @@ def test_what_is_not_checked_says_so(vkpte, monkeypatch):
     def none():
         raise DeviceError("no Vulkan device")
 
-    monkeypatch.setattr(physical, "_physical", none)
+    monkeypatch.setattr(physical, "_physical_devices", none)
     verdict = vkpte("export", "base.pt2", "-o", "new.pte", "--json").json["check"]
     assert (verdict["checked"], verdict["reason"]) == (False, "no Vulkan device")
     assert Path("new.pte").is_file()

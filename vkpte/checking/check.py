@@ -2,20 +2,28 @@
 
 import contextlib
 import gc
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import runtime_shim
 from runtime_shim.inputs import as_array
-from serialization import DeviceError, ExportError, InputError, UnsupportedError, VkpteError
+from serialization import (
+    DeviceError,
+    DeviceMemoryError,
+    ExportError,
+    InputError,
+    UnsupportedError,
+    VkpteError,
+)
 from serialization.errors import first_line
 from serialization.extras.generation import METHOD
 from serialization.model import Model
 from vkpte.checking.gaps import Gaps
-from vkpte.checking.references import LOGITS, CheckCall, CheckReference
+from vkpte.checking.references import LOGITS, CheckCall, CheckReference, Methods
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Verdict
 from vkpte.debugging import tolerances
@@ -29,9 +37,22 @@ from vulkan_backend.options import Options
 from vulkan_backend.quantise.cost import LayerErrors, QuantisationCost
 
 _LARGE_FILE, _BUDGET = 512 * 2**20, 64 * 2**20
+_LOOSEST = 0.5
+"""A file that passes only a wider limit than this has not been shown to be right."""
 
 Answers = list[list[Any]]
 """For each call, its flat outputs."""
+
+
+class _Run(NamedTuple):
+    """Calls that start from the file's initial state."""
+
+    sizes: str
+    """Empty for the sample's own."""
+    calls: list[CheckCall]
+    expected: Answers
+    untouched: Answers | None
+    """The original model's answers, which are kept only for the sample."""
 
 
 class _Unchecked(Exception):
@@ -52,9 +73,9 @@ class Check:
         try:
             _require_device()
             state = torch.get_rng_state()
-            self._untouched = _answers(reference)
+            self._untouched = _answers(reference, reference.answers)
             if not torch.equal(state, torch.get_rng_state()):
-                _require_same(self._untouched, _answers(reference))
+                _require_same(self._untouched, _answers(reference, reference.answers))
         except _Unchecked as reason:
             self._skipped = str(reason)
 
@@ -65,35 +86,81 @@ class Check:
         if self._skipped:
             return Verdict(reason=self._skipped)
         precision = "fp16" if self._options.fast_math else self._options.precision
-        calls, origin, gaps = reference.calls, reference.origin, Gaps(reference.is_causal)
+        origin, gaps = reference.origin, Gaps(reference.is_causal)
         with Model(path, data) as model:
             weights = weights_of(model)
             budget, is_quantised = _budget(weights), any(map(is_codes, weights))
             is_quantised &= bool(self._options.quantize)
-            rounded, unexplained = None, "fp32"
-            if is_quantised:
-                rounded, unexplained = self._round_alike(reference, model, weights)
-        precision = tolerances.coarsest([precision, reference.precision, unexplained])
-        is_exact = precision == "fp32" and not reference.breaks_ties
-        del reference
+            rounding = self._rounding(reference, model, weights) if is_quantised else None
+            runs = self._runs(reference, model.metadata.methods, rounding)
+        is_rounded_alike = runs[0].expected is not runs[0].untouched
+        # Where the model could not be given all of the file's weights, rounding explains more.
+        unexplained = "fp32"
+        if rounding and not (is_rounded_alike and rounding.is_complete):
+            unexplained = rounding.kind
+        precision = tolerances.coarsest([precision, reference.precision])
+        is_exact = precision == unexplained == "fp32" and not reference.breaks_ties
+        del reference, rounding
         gc.collect()
         try:
             with runtime_shim.load(path, data=data, memory_budget=budget) as program:
                 device = program.device.name if program.device else "the CPU"
-                steps = zip(calls, rounded or self._untouched, self._untouched, strict=True)
-                results = [_add_call(gaps, program, *step) for step in steps]
+                results = _add_run(gaps, program, runs[0])
+                for run in runs[1:]:
+                    program.reset()
+                    # A run that the device has no room for says nothing about the file.
+                    with contextlib.suppress(DeviceMemoryError):
+                        _add_run(gaps, program, run)
         except (DeviceError, UnsupportedError) as reason:
             return Verdict(reason=str(reason))
-        tolerance = tolerances.OUTPUTS[precision]
         if self._options.has_half_cache:
-            cached = (call.label for call in calls if call.method == METHOD)
+            cached = (call.label for call in runs[0].calls if call.method == METHOD)
             gaps.tolerances = dict.fromkeys(cached, tolerances.OUTPUTS["fp16"])
-        if (found := gaps.judge(tolerance, is_exact)) is None:
+        tolerance = tolerances.OUTPUTS[precision]
+        try:
+            found = gaps.judge(tolerance, is_exact)
+        except ExportError:
+            if tolerances.OUTPUTS[unexplained] <= tolerance:
+                raise
+            tolerance = tolerances.OUTPUTS[unexplained]
+            found = gaps.judge(tolerance, is_exact)
+        if found is None:
             return Verdict(reason=f"with {origin}, no output is finite and clear of zero")
         (judged, whole), tolerance = found, max([tolerance, *gaps.tolerances.values()])
         if is_quantised:
-            self.cost = self._cost(calls, results, origin)
-        return Verdict(True, None, device, origin, whole, tolerance, judged if rounded else None)
+            self.cost = self._cost(runs[0].calls, results, origin)
+        if tolerance > _LOOSEST:
+            return Verdict(
+                reason=f"the model cannot be run with the file's {unexplained} weights, so its gap "
+                f"of {whole:.1e} may be their rounding or a fault"
+            )
+        after_rounding, whole = (judged, whole) if is_rounded_alike else (None, judged)
+        return Verdict(True, None, device, origin, whole, tolerance, after_rounding, gaps.sizes)
+
+    def _runs(
+        self, reference: CheckReference, methods: Methods, rounding: Rounding | None
+    ) -> list[_Run]:
+        """The sample's own calls, and then those at the file's smallest and largest sizes."""
+        expected = self._untouched
+        if rounding:
+            with contextlib.suppress(_Unchecked):
+                rounded = _answers(reference, reference.answers, rounding)
+                expected = rounded if rounding.seen else expected
+            # The report's cost is that of the sample alone.
+            self._layer_errors, rounding.errors = rounding.errors, LayerErrors()
+        runs = [_Run("", reference.calls, expected, self._untouched)]
+        with quiet(), torch.no_grad(), PagingOut():
+            extremes = reference.extremes(methods)
+        alike = None if expected is self._untouched else rounding
+        for extreme in extremes:
+            with contextlib.suppress(_Unchecked):  # The model itself does not take these sizes.
+                answers = _answers(reference, extreme.answers, alike)
+                runs.append(_Run(extreme.sizes, extreme.calls, answers, None))
+        if rounding and rounding.far_off:
+            raise ExportError(
+                f"quantising moves '{rounding.far_off}' by more than rounding explains"
+            )
+        return runs
 
     def _cost(
         self, calls: list[CheckCall], results: Answers, origin: str
@@ -107,26 +174,11 @@ class Check:
         ]
         return QuantisationCost.of(pairs, calls[at].label == LOGITS, self._layer_errors, origin)
 
-    def _round_alike(
+    def _rounding(
         self, reference: CheckReference, model: Model, weights: list[StoredWeight]
-    ) -> tuple[Answers | None, str]:
-        """The model's answers with the file's quantised weights, and the precision left over.
-
-        There are no answers if the model reads none of those weights as they are.
-        """
+    ) -> Rounding:
         matrices, quantiser = stored_matrices(model), self._options.quantiser
-        kind = "int3" if any(matrix.bits < 4 for matrix in matrices) else quantiser.kind
-        rounding = Rounding(reference.weights, weights, matrices, quantiser, self._calibrated)
-        self._layer_errors = rounding.errors
-        try:
-            answers = _answers(reference, rounding)
-        except _Unchecked:
-            return None, kind
-        if rounding.far_off:
-            raise ExportError(
-                f"quantising moves '{rounding.far_off}' by more than rounding explains"
-            )
-        return answers if rounding.seen else None, "fp32" if rounding.is_complete else kind
+        return Rounding(reference.weights, weights, matrices, quantiser, self._calibrated)
 
 
 def _require_device() -> None:
@@ -138,12 +190,14 @@ def _require_device() -> None:
         raise _Unchecked(str(error)) from None
 
 
-def _answers(reference: CheckReference, rounding: Rounding | None = None) -> Answers:
+def _answers(
+    reference: CheckReference, run_model: Callable[[], list[Any]], rounding: Rounding | None = None
+) -> Answers:
     is_plain = not (reference.is_causal or rounding)
     layers = contextlib.nullcontext() if is_plain else Layers(reference.is_causal, rounding)
     try:
         with quiet(), torch.no_grad(), layers, PagingOut():
-            answers = reference.answers()
+            answers = run_model()
     except MemoryError:
         raise
     except Exception as error:
@@ -168,9 +222,15 @@ def _budget(weights: list[StoredWeight]) -> int | None:
     return budget if sum(weight.size for weight in weights) > max(budget, _LARGE_FILE) else None
 
 
+def _add_run(gaps: Gaps, program: runtime_shim.Program, run: _Run) -> Answers:
+    steps = zip(run.calls, run.expected, run.untouched or run.expected, strict=True)
+    return [_add_call(gaps, program, run.sizes, *step) for step in steps]
+
+
 def _add_call(
     gaps: Gaps,
     program: runtime_shim.Program,
+    sizes: str,
     call: CheckCall,
     expected: list[Any],
     untouched: list[Any],
@@ -187,10 +247,11 @@ def _add_call(
     except VkpteError as error:
         if call.may_be_refused and isinstance(error, InputError):
             return []
-        raise ExportError(f"it does not run: {error}") from error
+        place = f" with an input of {sizes}" if sizes else ""
+        raise ExportError(f"it does not run{place}: {error}") from error
     if len(results) != len(expected):
         raise ExportError(f"it has {len(results)} outputs, and the model has {len(expected)}")
     for spec, *sides in zip(signature.outputs, results, expected, untouched, strict=True):
         if sides[1] is not None:
-            gaps.add(call.label or f"{call.method}'s output '{spec.name}'", *sides)
+            gaps.add(call.label or f"{call.method}'s output '{spec.name}'", sizes, *sides)
     return list(results)

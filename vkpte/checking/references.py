@@ -2,24 +2,32 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from serialization.errors import ExportError
 from serialization.extras.generation import ENCODER, METHOD, RUNNER_METHOD
+from serialization.extras.metadata import MethodInfo
 from serialization.operator_table import Trait, has_trait
+from vkpte.checking.sizes import AllowedSizes, affordable_tokens
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
 from vulkan_backend.compat import pytree, sizes
+from vulkan_backend.compat.programs import attributes_restored
 from vulkan_backend.frontend.optional_inputs import is_optional
 from vulkan_backend.fx import nodes
 
 _PROMPT, _STEPS = 24, 3
 _SCORED = 128
 """The most tokens on which the cost of quantising a language model is measured."""
+_NEARLY = 7 / 8
+"""A file may stop this far short of a declared bound, as it does if a size must be a multiple."""
+_MOST_LOGITS, _MOST_FEEDS = 1 << 23, 32
 LOGITS = "forward's logits"
 _COARSE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -33,6 +41,20 @@ class CheckCall:
     """What to call its outputs in a message, if not by their names."""
     may_be_refused: bool = False
     """The file may refuse this call, because we chose its sizes and tracing may rule them out."""
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """Calls at the smallest or the largest sizes. They start from the file's initial state."""
+
+    sizes: str
+    """In words."""
+    calls: list[CheckCall]
+    answers: Callable[[], list[Any]]
+
+
+Methods = Mapping[str, MethodInfo]
+"""What the written file says of its methods."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,8 @@ class CheckReference:
     """Its file computes in float32 whatever the weights' type, and gives logits."""
     breaks_ties: bool = False
     """It sorts, and two right answers may then differ in their indices."""
+    extremes: Callable[[Methods], list[Extreme]] = lambda _: []
+    """Raises ExportError if the file's sizes fall short of those that were asked for."""
 
 
 def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> CheckReference:
@@ -66,11 +90,63 @@ def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Chec
         if omissible - absent:
             calls.append(CheckCall(method, _without(first, omissible)))
 
-    def answers() -> list[Any]:
-        return [source.module(call.method)(**call.inputs) for call in calls]
+    def answer(call: CheckCall) -> Any:
+        with attributes_restored(module := source.module(call.method)):
+            return module(**call.inputs)
+
+    def extremes(method: str, info: MethodInfo) -> Iterator[Extreme]:
+        names = [item.name for item in info.inputs]
+        allowed = AllowedSizes(info, [first.get(name) for name in names])
+
+        def call_with(values: list[Any]) -> CheckCall:
+            return CheckCall(method, dict(zip(names, values, strict=True)))
+
+        def answers(values: list[Any]) -> list[Any]:
+            return [answer(call_with(values))]
+
+        _require_declared_sizes(source.dynamic_shapes or {}, names, allowed, answers)
+        for values in allowed.extremes(list(weights.values())):
+            yield Extreme(_shape(values), [call_with(values)], partial(answers, values))
 
     weights = {k: v for method in methods for k, v in _weights(source.module(method)).items()}
-    return CheckReference(source.origin, calls, answers, weights)
+    return CheckReference(
+        source.origin,
+        calls,
+        lambda: list(map(answer, calls)),
+        weights,
+        extremes=lambda written: [each for m in methods for each in extremes(m, written[m])],
+    )
+
+
+def _require_declared_sizes(
+    declared: Mapping[str, Mapping[int, Any]],
+    names: list[str],
+    allowed: AllowedSizes,
+    answers: Callable[[list[Any]], object],
+) -> None:
+    """Tracing lowers a bound without a word if the model takes another branch for larger sizes."""
+    for position, name in enumerate(names):
+        for axis, dim in (declared.get(name) or {}).items():
+            largest = allowed.largest((position, axis))
+            if largest is None or largest >= _NEARLY * dim.max:
+                continue
+            try:
+                answers(allowed.with_size((position, axis), largest + 1))
+            except MemoryError:
+                raise
+            except Exception:
+                continue  # The bound is the model's own.
+            option = "--max-length" if axis else "--max-batch"
+            raise ExportError(
+                f"the model takes another branch where axis {axis} of '{name}' passes {largest}, "
+                f"so the file cannot take up to {dim.max}; give {option} {largest}"
+            )
+
+
+def _shape(values: list[Any]) -> str:
+    return str(
+        next(list(value.shape) for value in values if torch.is_tensor(value) and value.dim())
+    )
 
 
 def _without(sample: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
@@ -114,11 +190,45 @@ def for_causal(
     if not llm_runner:
         calls.append(CheckCall("forward", [whole, torch.ones_like(whole)], LOGITS))
 
+    def logits_of(tokens: torch.Tensor) -> torch.Tensor:
+        with attributes_restored(model):
+            logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits
+        return logits
+
     def answers() -> list[Any]:
-        logits = model(input_ids=whole, use_cache=False).logits
+        logits = logits_of(whole)
         return [*(logits[:, positions[-1]] for positions in feeds), logits][: len(calls)]
 
-    return CheckReference(origin, calls, answers, _weights(model, "model."), is_causal=True)
+    def text(length: int) -> torch.Tensor:
+        return ids[:, torch.arange(length) % ids.shape[1]]
+
+    def at_once(length: int) -> Extreme:
+        call = CheckCall("forward", [text(length), torch.ones_like(text(length))], LOGITS)
+        return Extreme(f"[1, {length}]", [call], lambda: [logits_of(text(length))])
+
+    def through_cache(length: int) -> Extreme:
+        tokens, (prompt, step) = text(length), torch.arange(length).tensor_split([-1])
+        feeds = [*prompt.split(chunk), step]
+        long = [CheckCall(calls[0].method, [tokens[:, at], at], labels[0]) for at in feeds]
+
+        def answers() -> list[Any]:
+            logits = logits_of(tokens)
+            return [logits[:, positions[-1]] for positions in feeds]
+
+        return Extreme(f"[1, {length}]", long, answers)
+
+    def extremes(_: Methods) -> list[Extreme]:
+        most = min(affordable_tokens(weights.values(), 0.5), 4 * _MOST_LOGITS // vocabulary)
+        cached = min(most, context, _MOST_FEEDS * chunk)
+        found = [through_cache(cached)] if cached > _PROMPT else []
+        longest = min(most, lengths[-1], _MOST_LOGITS // vocabulary)
+        if not llm_runner:
+            found += [at_once(lengths[0])] if lengths[0] < whole.shape[1] else []
+            found += [at_once(longest)] if longest > whole.shape[1] else []
+        return found
+
+    weights = _weights(model, "model.")
+    return CheckReference(origin, calls, answers, weights, is_causal=True, extremes=extremes)
 
 
 def with_decoder(plain: CheckReference, pair: Any) -> CheckReference:
@@ -136,7 +246,9 @@ def with_decoder(plain: CheckReference, pair: Any) -> CheckReference:
         return [*plain.answers(), None, *model(**inputs, use_cache=False).logits.unbind(1)]
 
     weights = {**plain.weights, **_weights(model, "model."), **_weights(model, "model.model.")}
-    return CheckReference(plain.origin, [*plain.calls, *calls], answers, weights, is_causal=True)
+    return replace(
+        plain, calls=[*plain.calls, *calls], answers=answers, weights=weights, is_causal=True
+    )
 
 
 def for_program(program: ExportedProgram) -> CheckReference:
@@ -147,10 +259,19 @@ def for_program(program: ExportedProgram) -> CheckReference:
     signature = program.graph_signature
     state = [weights[name] for name in (*signature.buffers, *signature.lifted_tensor_constants)]
 
-    def answers() -> list[Any]:
-        args, kwargs = _copy(inputs)
+    flat, structure = pytree.tree_flatten(inputs)
+
+    def answers(values: list[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(_copy(values), structure)
         with _restoring(state):
             return [_copy(program.module()(*args, **kwargs))]
+
+    def extremes(written: Methods) -> list[Extreme]:
+        tensors = [weight for weight in weights.values() if torch.is_tensor(weight)]
+        return [
+            Extreme(_shape(values), [CheckCall("forward", _copy(values))], partial(answers, values))
+            for values in AllowedSizes(written["forward"], flat).extremes(tensors)
+        ]
 
     calls = list(nodes.all_calls(program.graph_module))
     dtypes = {getattr(leaf, "dtype", None) for leaf in nodes.leaves(nodes.example(calls))}
@@ -159,11 +280,12 @@ def for_program(program: ExportedProgram) -> CheckReference:
     precisions += ["int8" for call in calls if ".quantize_" in str(call.target)]
     return CheckReference(
         origin,
-        [CheckCall("forward", pytree.tree_leaves(_copy(inputs)))],
-        answers,
+        [CheckCall("forward", _copy(flat))],
+        partial(answers, flat),
         weights,
         tolerances.coarsest(precisions),
         breaks_ties=any(has_trait(str(call.target), Trait.TIES) for call in calls),
+        extremes=extremes,
     )
 
 

@@ -109,18 +109,23 @@ class Rounding:
     ) -> None:
         self._matrices, self._quantiser, self._calibrated = matrices, quantiser, calibrated
         self._codes = [weight.names for weight in stored if is_codes(weight)]
-        # Codes have scales beside them, unless they are in a block format.
-        codes = {weight.key for weight in stored if is_codes(weight)}
-        alone = {key for matrix in matrices if codes.issuperset(matrix.keys) for key in matrix.keys}
-        self._spare = Counter(name for weight in stored for name in weight.names)
-        for weight in filter(is_codes, stored):
-            self._spare.subtract(weight.names * (1 if weight.key in alone else 2))
+        # What the file holds of each weight beside its matrices. Other codes have scales too.
+        in_matrices = {key for matrix in matrices for key in matrix.keys}
+        others = [weight for weight in stored if weight.key not in in_matrices]
+        self._spare = Counter(name for weight in others for name in weight.names)
+        for weight in filter(is_codes, others):
+            self._spare.subtract(weight.names * 2)
         self._quantised = {n: weights[n] for names in self._codes for n in names if n in weights}
         self._found: dict[Hashable, tuple[str, StoredMatrix] | None] = {}
         self._strays: set[str] = set()
         self._moved: str | None = None
         self.seen: set[str] = set()
         self.errors = LayerErrors()
+
+    @property
+    def kind(self) -> str:
+        """The precision of the file's narrowest codes."""
+        return "int3" if any(each.bits < 4 for each in self._matrices) else self._quantiser.kind
 
     @property
     def far_off(self) -> str | None:

@@ -17,6 +17,8 @@ class Verdict:
     tolerance: float | None = None
     gap_after_rounding: float | None = None
     """The gap to the model with the file's quantised weights. If it is set, it decides."""
+    sizes: tuple[str, ...] = ()
+    """The smallest and largest shapes of the first input that were checked beside the sample's."""
 
     def __str__(self) -> str:
         if not self.checked:
@@ -24,4 +26,6 @@ class Verdict:
         gap = f"a gap of {self.gap:.1e} to the model"
         if self.gap_after_rounding is not None:
             gap += f", and {self.gap_after_rounding:.1e} once its weights are rounded alike"
-        return f"checked: {gap} (limit {self.tolerance:g}), with {self.inputs}, on {self.device}"
+        resized = f", also resized to {', '.join(self.sizes)}" if self.sizes else ""
+        inputs = f"{self.inputs}{resized}"
+        return f"checked: {gap} (limit {self.tolerance:g}), with {inputs}, on {self.device}"
