@@ -94,6 +94,14 @@ def test_dynamic_rope_generates_past_the_models_limit_as_transformers_does(tmp_p
     assert reply.tokens == tiny.greedy(model, tiny.tokenizer().encode("some words"), 30)
 
 
+def test_a_model_that_counts_from_the_caches_length_gets_no_padding():
+    def pads(floor_scale):
+        model = decoders.model_of("llama4_text", floor_scale=floor_scale)
+        return Cached.of(model, 64).recipe.pads
+
+    assert (pads(40), pads(8192)) == (False, True)
+
+
 def test_a_window_takes_a_ring_unless_the_model_looks_past_it():
     def slots(model):
         return [layer.key.shape[2] for layer in Cached.of(model, 256).decode.cache]

@@ -73,6 +73,12 @@ class _Keys(cache_utils.DynamicLayer):
         return self._positions[0]
 
 
+def length_overstated_by(tokens: int) -> contextlib.AbstractContextManager[Any]:
+    """Inside, a cache claims to hold more tokens. That shows if a model counts from its length."""
+    length = _Keys.get_seq_length
+    return mock.patch.object(_Keys, "get_seq_length", lambda layer: length(layer) + tokens)
+
+
 class _States(cache_utils.LinearAttentionLayer):
     """A text that starts at position 0 starts from zeros, so nothing has to reset the file."""
 

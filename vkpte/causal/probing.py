@@ -13,7 +13,7 @@ import torch
 from transformers import cache_utils
 
 from serialization.errors import ExportError, first_line
-from vkpte.causal.cache import LayerLayout
+from vkpte.causal.cache import LayerLayout, length_overstated_by
 from vkpte.causal.methods import CHUNK, Decode, Recipe, cache_argument
 from vkpte.paging import PagingOut
 from vulkan_backend.compat.quiet import quiet
@@ -68,6 +68,11 @@ def _find(model: Any, context: int, chunk: int) -> Recipe:
         for recipe, calls in _candidates(Recipe(layers, chunk)):
             try:
                 _compare(Decode(model, slots, recipe), ids, calls, expected)
+                if recipe.pads:
+                    # A model that counts on from the cache's length puts padding at later
+                    # positions. In Llama 4 that matters only thousands of tokens in.
+                    with length_overstated_by(context):
+                        _compare(Decode(model, slots, recipe), ids, calls[:1], expected)
             except ExportError as error:
                 failures.append(error)
                 continue
