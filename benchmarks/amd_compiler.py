@@ -17,17 +17,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runtime_shim.compiler.compilation import Given, trace
+import numpy as np
+
+from runtime_shim.compiler.compilation import compile_graph
 from runtime_shim.compiler.launch import ShaderLaunch
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.debugging.footprint import TYPICAL, graph_maker
+from runtime_shim.limits import Limits, forced
 from runtime_shim.player.device.features import FeatureChain, offered
 from runtime_shim.player.device.instance import instance
-from runtime_shim.player.device.limits import Limits, forced
 from runtime_shim.player.device.native import vk
-from runtime_shim.player.device.pipelines import Kernel, Pipelines
+from runtime_shim.player.device.pipelines import Pipelines
 from serialization.model import Model, find_method
+from serialization.plan import Pipeline
 from serialization.vk.graph import VkTensor
 
 HEAD_SIZES = 64, 96, 128, 256
@@ -81,7 +84,7 @@ def export_models(folder: Path) -> None:
         vulkan_backend.export(transformers.BertModel(config).eval(), (ids, ids.clone()), path)
 
 
-def launches_of(path: Path, limits: Limits) -> Iterator[tuple[Kernel, ShaderLaunch]]:
+def launches_of(path: Path, limits: Limits) -> Iterator[tuple[Pipeline, ShaderLaunch]]:
     """A method that decodes is planned at several lengths, and any other at its largest."""
     with Model(path) as model:
         for name in model.program.methods:
@@ -91,16 +94,14 @@ def launches_of(path: Path, limits: Limits) -> Iterator[tuple[Kernel, ShaderLaun
                 values = [source.values[index] for index in source.input_ids]
                 for length in LENGTHS if graph.states else [CHUNK]:
                     inputs = [
-                        Given(tuple(length if n == CHUNK else n for n in value.dims))
+                        np.broadcast_to(0, [length if n == CHUNK else n for n in value.dims])
                         if isinstance(value, VkTensor)
                         else length
                         for value in values
                     ]
-                    planner = Planner(limits, limits.max_allocation_bytes, {}, Worklist())
-                    planned = trace(graph, inputs, planner, detailed=True)
-                    assert planned.details
-                    kernels = (dispatch.kernel for dispatch in planned.dispatches)
-                    yield from zip(kernels, planned.details.launches, strict=True)
+                    made = compile_graph(graph, DeviceProfile(limits), graph.sizes_of(inputs))
+                    pipelines = (made.plan.pipelines[d.pipeline] for d in made.plan.dispatches)
+                    yield from zip(pipelines, made.launches, strict=True)
 
 
 def open_compiler() -> tuple[Pipelines, Limits]:
@@ -122,7 +123,7 @@ def open_compiler() -> tuple[Pipelines, Limits]:
     )
     with tempfile.TemporaryFile() as log, _errors_to(log.fileno()):
         device = vk.vkCreateDevice(physical, info, None)
-    return Pipelines(device, "amd-compiler", limits), limits
+    return Pipelines(device, "amd-compiler"), limits
 
 
 @contextlib.contextmanager
@@ -137,7 +138,7 @@ def _errors_to(descriptor: int) -> Iterator[None]:
         os.close(kept)
 
 
-def listing_of(kernel: Kernel, pipelines: Pipelines) -> str:
+def listing_of(kernel: Pipeline, pipelines: Pipelines) -> str:
     with tempfile.TemporaryFile("w+") as log:
         with _errors_to(log.fileno()):
             pipelines.get(kernel)
@@ -191,7 +192,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the models and their listings")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    rows: dict[Kernel, dict[str, Any]] = {}
+    rows: dict[Pipeline, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)

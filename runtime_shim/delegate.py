@@ -1,117 +1,202 @@
-"""One delegate of a program: its graph, and a bounded cache of plans by input shapes."""
+"""One delegate of a program: where the compiler meets the player.
 
+A run needs a plan that serves its sizes, which is compiled if there is none. It then needs that
+plan's playback for exactly those sizes. The latest of both are kept.
+"""
+
+import contextlib
+import sys
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import Given, Shapes, Trace, trace
-from runtime_shim.compiler.graph import Graph, device_dtype, host_dtype
-from runtime_shim.compiler.planner import BudgetError
-from runtime_shim.device_array import DeviceArray
-from runtime_shim.player.caches import Caches
-from runtime_shim.player.packing import narrowed
-from runtime_shim.player.playback import Plan, Progress, Value
-from runtime_shim.player.residency import PIECES_IN_BUDGET
-from runtime_shim.player.resources import Resources
-from runtime_shim.player.state import State
+from runtime_shim.compiler.compilation import Compilation, compile_graph
+from runtime_shim.compiler.graph import Graph, Sizes, device_dtype, host_dtype
+from runtime_shim.compiler.planner import BudgetError, DeviceProfile
+from runtime_shim.compiler.tensor import State
+from runtime_shim.player.device_array import DeviceArray
+from runtime_shim.player.memory_limit import limit_for
+from runtime_shim.player.player import Playback, Player, Progress, Value
+from runtime_shim.player.residency import PIECES_IN_BUDGET, piece_bytes
+from runtime_shim.player.state import DeviceState
+from runtime_shim.player.status import KernelFailure
 from serialization.errors import FormatError, InputError, VkpteError
+from serialization.plan import Plan
+from serialization.plan.packing import narrowed
 from serialization.vk.graph import SymInt, VkTensor
 
-MAX_PLANS = 8
+MAX_PLAYBACKS = 8
+_MAX_PLANNED_DISPATCHES = 1 << 13  # In all the plans that are kept, at about a kilobyte each.
+_FIRST_SLOTS = 256
 
-PlanMaker = Callable[[Graph, Shapes, Resources], Plan]
+LayerOf = Callable[[int], str]
+"""Says where in the model a call came from, or nothing if the file does not tell."""
+
+
+class Invocation(NamedTuple):
+    """A run of a delegate, for a tool to begin and play."""
+
+    graph: Graph
+    inputs: Sequence[Value]
+    player: Player
+    playback: Playback
+    compilation: Compilation
+    plan_seconds: float
+    """The time that compiling the plan took, or 0 if an earlier run had it."""
+
+
+class Tool(NamedTuple):
+    play: Callable[[Invocation], None]
+    fused: bool = True
+
+
+class Caches:
+    """A graph's key-value caches grow with the text, so that they cost what is used."""
+
+    def __init__(self, player: Player, states: Sequence[State], positions: int) -> None:
+        """`positions` is the input that says which slots a run writes."""
+        self._states = [device_state(player, state) for state in states]
+        self._most = max(state.whole_shape[-2] for state in states)
+        self._journal, self._positions = player.journal, positions
+        self.written = 0
+        """The slots from this one on still have their initial values."""
+        self._end = 0
+
+    def needs(self, inputs: Sequence[Value]) -> tuple[int, bool]:
+        """How many slots a run needs, and whether it is a prompt that only appends.
+
+        Such a prompt needs no backup. A single token's backup costs nothing.
+        """
+        positions, first, self._end = np.asarray(inputs[self._positions]), 0, sys.maxsize
+        # A negative position counts from the end of the whole buffer.
+        if positions.dtype.kind == "i" and positions.size and (least := int(positions.min())) >= 0:
+            first, self._end = least, int(positions.max()) + 1
+        held = max([state.shape[-2] for state in self._states if state.shape], default=0)
+        slots = max(_FIRST_SLOTS, held, 1 << (self._end - 1).bit_length())
+        return min(slots, self._most), first >= self.written and positions.size > 1
+
+    def before_run(self, appends: bool) -> None:
+        """Note the writes of the run that `needs` was last asked about."""
+        if appends:
+            self._journal.add(partial(self._clear_from, self.written))
+        self.written = max(self.written, self._end)
+
+    def _clear_from(self, slot: int) -> None:
+        for state in self._states:
+            state.clear_from(slot)
+        self.written = slot
+
+
+def device_state(player: Player, state: State) -> DeviceState:
+    return player.state(state.name, state.initial.record, state.whole_shape)
 
 
 class Delegate:
     def __init__(
         self,
         graph: Graph,
-        resources: Resources,
-        caches: Caches,
-        peers: Sequence["Delegate"] = (),
-        make_plan: PlanMaker | None = None,
+        player: Player,
+        tuned: Mapping[str, str],
+        peers: Sequence["Delegate"],
+        layer_of: LayerOf | None,
+        tool: Tool | None = None,
     ) -> None:
         """`peers` are all the delegates of its program."""
-        self.graph = graph
-        self._peers = peers
-        self._make_plan = make_plan
-        self._resources = resources
-        self._plans: OrderedDict[tuple[Shapes, int], Plan] = OrderedDict()
-        self._caches, self._planned_for = caches, resources.epoch
-        self._sizes = graph.inputs_used_as_sizes()
-        values = graph.source.values
-        self._inputs = [values[index] for index in graph.source.input_ids]
-        outputs = [values[index] for index in graph.source.output_ids]
+        self.graph, self._player, self._tuned = graph, player, tuned
+        self._peers, self._layer_of, self._tool = peers, layer_of, tool
+        self.caches: Caches | None = None
+        self.plans: list[tuple[int | None, Plan]] = []
+        """Each with the memory budget that it serves. The one used last comes first."""
+        self._playbacks: OrderedDict[tuple[Sizes, int | None], Playback] = OrderedDict()
+        self._compilations: dict[Sizes, Compilation] = {}
+        self._first_sizes: Sizes | None = None
+        self._varying: set[int] = set()
+        outputs = [graph.source.values[index] for index in graph.source.output_ids]
         self._output_dtypes = [host_dtype(v) if isinstance(v, VkTensor) else None for v in outputs]
 
     @property
     def input_count(self) -> int:
-        return len(self._inputs)
+        return len(self.graph.inputs)
 
     def run(
         self, inputs: Sequence[Value], keep_as: Sequence[np.dtype] | None = None
     ) -> list[Value]:
         """Run the graph. With `keep_as`, the outputs are DeviceArrays of those dtypes."""
         given = [self._converted(position, value) for position, value in enumerate(inputs)]
-        shapes = tuple([self._known(position, value) for position, value in enumerate(given)])
-        device = self._resources.device
-        with device.exclusive():
-            appended = self._caches.before_run(self.graph, given)
-            results = self._plan(shapes, appended).run(given, self.graph.describe_in_model, keep_as)
-            device.pipelines.save()
+        player, caches = self._player, self.caches
+        with player.device.exclusive():
+            slots, appends = caches.needs(given) if caches else (0, False)
+            sizes, started = self.graph.sizes_of(given, slots, appends), time.perf_counter()
+            is_known = (sizes, player.budget) in self._playbacks
+            playback = self._playback(sizes)
+            seconds = 0.0 if is_known else time.perf_counter() - started
+            if caches:
+                caches.before_run(appends)
+            if self._tool:
+                compilation = self._compilations[sizes]
+                self._tool.play(
+                    Invocation(self.graph, given, player, playback, compilation, seconds)
+                )
+            else:
+                player.begin(playback, given)
+                player.play(playback)
+            try:
+                results = player.finish(playback, keep_as)
+            except KernelFailure as failure:
+                layer = self._layer_of and self._layer_of(failure.call)
+                place = self.graph.describe(failure.call) + (f" in {layer}" if layer else "")
+                raise InputError(f"{place}: {failure.problem}") from None
+            player.device.pipelines.save()
         return [
             value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else value
             for value, dtype in zip(results, self._output_dtypes, strict=True)
         ]
 
     def prepare(self) -> None:
-        """Plan and compile for the largest shapes, unless they depend on an integer input."""
-        with self._resources.device.exclusive():
-            if plan := self._largest_plan():
-                plan.compile()
-                self._resources.device.pipelines.save()
+        """Compile for the largest shapes, unless they depend on an integer input."""
+        self._with_largest(self._player.compile)
 
     def prepack(self, progress: Progress | None = None) -> None:
-        with self._resources.device.exclusive():
-            if plan := self._largest_plan():
-                plan.prepack(progress)
-                self._resources.device.pipelines.save()
+        self._with_largest(partial(self._player.prepack, progress=progress))
 
-    def with_plans(self, make_plan: PlanMaker) -> "Delegate":
-        """A copy that shares the weights, arena and state, and runs the plans of `make_plan`."""
-        return Delegate(self.graph, self._resources, self._caches, self._peers, make_plan)
+    def instrumented(self, tool: Tool) -> "Delegate":
+        """A copy that shares the weights, arena and state, and lets the tool play its plans."""
+        copy = Delegate(self.graph, self._player, self._tuned, self._peers, self._layer_of, tool)
+        copy.caches = self.caches
+        return copy
 
-    def traces(self) -> list[Trace]:
-        """The traces of the plans that are cached."""
-        return [plan.trace for plan in self._plans.values()]
+    def compilations(self) -> list[Compilation]:
+        """Compiled anew, for each of the sizes that it has run or prepared lately."""
+        return [compile_graph(self.graph, self._profile(b), sizes) for sizes, b in self._playbacks]
 
-    def _largest_shapes(self) -> Shapes | None:
-        shapes = tuple(Given(value.dims) for value in self._inputs if isinstance(value, VkTensor))
-        return shapes if len(shapes) == len(self._inputs) and not self._sizes else None
+    def close(self) -> None:
+        while self._playbacks:
+            self._player.release(self._playbacks.popitem()[1])
 
-    def _largest_plan(self) -> Plan | None:
-        if (shapes := self._largest_shapes()) is None:
+    def _largest_sizes(self) -> Sizes | None:
+        inputs = self.graph.largest_inputs()
+        if self.graph.size_inputs or any(each is None for each in inputs):
             return None
-        return self._plan(shapes, self._caches.appended_at_first(self.graph, shapes))
+        slots, appends = self.caches.needs(inputs) if self.caches else (0, False)  # type: ignore[arg-type]
+        return self.graph.sizes_of(inputs, slots, appends)
 
-    def _known(self, position: int, value: Value) -> Given | int:
-        """What a plan may depend on: an input's shape, and its values if they are used as sizes."""
-        if not isinstance(value, np.ndarray | DeviceArray):
-            return value
-        return Given(
-            value.shape, tuple(np.ravel(value).tolist()) if position in self._sizes else None
-        )
+    def _with_largest(self, action: Callable[[Playback], None]) -> None:
+        with self._player.device.exclusive():
+            if sizes := self._largest_sizes():
+                action(self._playback(sizes))
+                self._player.device.pipelines.save()
 
     def _converted(self, position: int, given: Value) -> Value:
-        value = self._inputs[position]
+        value = self.graph.inputs[position]
         try:
             if isinstance(value, VkTensor):
-                held_as, device = device_dtype(value).numpy, self._resources.device
-                if isinstance(given, DeviceArray) and (given._device, given._held_as) == (
-                    device,
-                    held_as,
-                ):
+                held_as, device = device_dtype(value).numpy, self._player.device
+                is_there = isinstance(given, DeviceArray) and given.device is device
+                if is_there and given.held_as == held_as:  # type: ignore[union-attr]
                     return given
                 return narrowed(np.asarray(given), held_as)
             number: int = np.asarray(given).item()
@@ -123,51 +208,88 @@ class Delegate:
                 f"{self.graph.label}: input {position} is of the wrong kind"
             ) from None
 
-    def _plan(self, shapes: Shapes, appended: Collection[State]) -> Plan:
-        resources, key = self._resources, (shapes, len(appended))
-        resources.appended = appended
-        while self._planned_for != resources.epoch or key not in self._plans:
-            if self._planned_for != resources.epoch:
-                self.close()
-                self._planned_for = resources.epoch
-            try:
-                plan = (self._make_plan or self._new_plan)(self.graph, shapes, resources)
-            except BudgetError as error:
-                budget = self._least_budget(shapes, error.piece_bytes)
-                raise InputError(f"{error}; {resources.least_setting(budget)}") from None
-            if len(self._plans) == MAX_PLANS:
-                self._plans.popitem(last=False)[1].close()
-            plan.admit()
-            self._plans[key] = plan
-        self._plans.move_to_end(key)
-        return self._plans[key]
+    def _playback(self, sizes: Sizes) -> Playback:
+        """A run that is refused here has changed nothing, not even the weights' budget."""
+        player, budget = self._player, self._player.budget
+        if playback := self._playbacks.get((sizes, budget)):
+            self._playbacks.move_to_end((sizes, budget))
+            return playback
+        try:
+            playback = player.load(self._plan(sizes, budget), budget)
+            while smaller := player.admit(playback):
+                playback = player.load(self._plan(sizes, smaller), smaller)
+        except BudgetError as error:
+            raise InputError(f"{error}; {self._advice(sizes, error, playback)}") from None
+        if len(self._playbacks) == MAX_PLAYBACKS:
+            player.release(self._playbacks.popitem(last=False)[1])
+        self._playbacks[sizes, playback.budget] = playback
+        return playback
 
-    @staticmethod
-    def _new_plan(graph: Graph, shapes: Shapes, resources: Resources) -> Plan:
-        return Plan(trace(graph, shapes, resources.planner()), resources)
+    def _plan(self, sizes: Sizes, budget: int | None) -> Plan:
+        """The plan for exactly these sizes."""
+        profile = self._profile(budget)
+        if self._tool:
+            self._compilations[sizes] = compile_graph(
+                self.graph, profile, sizes, fused=self._tool.fused
+            )
+            return self._compilations[sizes].plan
+        for position, (own_budget, plan) in enumerate(self.plans):
+            if own_budget == budget and (found := plan.at(sizes)):
+                self.plans.insert(0, self.plans.pop(position))
+                return found
+        found = None
+        if variables := self._variables(sizes):
+            # Compiling for plain numbers below gives the same error, and the only one that counts.
+            with contextlib.suppress(VkpteError):
+                plan = compile_graph(self.graph, profile, sizes, variables).plan
+                found = plan.at(sizes)
+        if found is None:
+            plan = found = compile_graph(self.graph, profile, sizes).plan
+        self.plans.insert(0, (budget, plan))
+        while len(self.plans) > MAX_PLAYBACKS and (
+            sum(len(each.dispatches) + 1 for _, each in self.plans) > _MAX_PLANNED_DISPATCHES
+        ):
+            self.plans.pop()
+        return found
 
-    def _least_budget(self, shapes: Shapes, piece_bytes: int) -> int:
-        """The smallest memory budget with which every delegate of the program can be planned.
+    def _variables(self, sizes: Sizes) -> list[int]:
+        """The sizes to keep symbolic: those that have been seen to vary.
 
-        Planning is repeated after each weight that does not fit, since a later one may need more.
+        So the first plan, which a program waits for, has none. Sizes of 0 and 1 take paths of
+        their own everywhere, and stay plain numbers too.
         """
-        resources = self._resources
-        pending = [(self, shapes), *((peer, peer._largest_shapes()) for peer in self._peers)]
+        first = self._first_sizes = self._first_sizes or sizes
+        self._varying.update(
+            at for at, pair in enumerate(zip(first, sizes, strict=False)) if pair[0] != pair[1]
+        )
+        plain = enumerate(sizes)
+        return [at for at, size in plain if at in self._varying and type(size) is int and size > 1]
+
+    def _profile(self, budget: int | None) -> DeviceProfile:
+        limits = self._player.limits
+        return DeviceProfile(limits, self._tuned, budget and piece_bytes(limits, budget))
+
+    def _advice(self, sizes: Sizes, error: BudgetError, playback: Playback | None) -> str:
+        """Names the least memory with which every delegate of the program can be compiled.
+
+        Compiling is repeated after each weight that does not fit, since a later one may need more.
+        """
+        pending = [(self, sizes), *((peer, peer._largest_sizes()) for peer in self._peers)]
+        piece = error.piece_bytes
         while pending:
             delegate, given = pending.pop()
-            if given is None:
-                continue
             try:
-                planner = resources.planner()._replace(piece_bytes=piece_bytes)
-                trace(delegate.graph, given, planner)
-            except BudgetError as error:
-                if error.piece_bytes > piece_bytes:
-                    piece_bytes = error.piece_bytes
+                if given:
+                    compile_graph(delegate.graph, self._profile(piece * PIECES_IN_BUDGET), given)
+            except BudgetError as later:
+                if later.piece_bytes > piece:
+                    piece = later.piece_bytes
                     pending.append((delegate, given))
             except VkpteError:
                 continue  # No budget cures this error. The run that meets it will report it.
-        return piece_bytes * PIECES_IN_BUDGET
-
-    def close(self) -> None:
-        while self._plans:
-            self._plans.popitem()[1].close()
+        budget = piece * PIECES_IN_BUDGET
+        advice = f"give the program at least {budget:,} bytes"
+        if playback and isinstance(self._player.memory_limit, int):
+            limit = limit_for(budget, self._player.other_bytes(playback))
+            return f"{advice}, or a memory_limit of {limit:,}"
+        return advice

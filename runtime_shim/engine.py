@@ -2,24 +2,25 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from runtime_shim.compiler.graph import Graph, LayerOf
-from runtime_shim.delegate import Delegate
+from runtime_shim.compiler.graph import Graph, find_caches
+from runtime_shim.compiler.tensor import BlobInfo, State
+from runtime_shim.delegate import Caches, Delegate, LayerOf, device_state
 from runtime_shim.player.blob import Blob
-from runtime_shim.player.caches import Caches
 from runtime_shim.player.device import open_device
+from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.memory_limit import MemoryLimit
-from runtime_shim.player.packing import narrowed
-from runtime_shim.player.resources import Resources
-from runtime_shim.player.state import State
+from runtime_shim.player.player import Player
 from serialization.errors import DeviceError, InputError
 from serialization.io.byte_range import ByteRange
 from serialization.named_data import NamedDataMap
+from serialization.plan.packing import narrowed
 from serialization.vk.graph import VkBytes, VkGraph
 
 
@@ -65,80 +66,89 @@ class Engine:
         self.max_submit_ms = max_submit_ms
         self.device = open_device(device)
         self.device_info = self.device.info
-        self._blobs: dict[object, Blob] = {}
+        self._blobs: dict[str, Blob] = {}
         self._named_states: dict[str, State] = {}
         self.delegates: list[Delegate] = []
         with self.device.exclusive():
-            self._resources = Resources(self.device, memory_budget, max_submit_ms, memory_limit)
-        self._caches = Caches(self._resources)
-        self.replacements = self._resources.replacements
-        self.journal = self._resources.journal
+            self.player = Player(
+                self.device, self._blobs, memory_budget, max_submit_ms, memory_limit
+            )
+        self._tuned = read_choices(self.device.physical)
+        self.replacements, self.journal = self.player.replacements, self.player.journal
         # The garbage collector may run in the middle of other device work, so the finalizer only
         # asks the device to release the memory later.
-        self._dropped = weakref.finalize(
-            self, self.device.later, _release, self._resources, self.delegates
-        )
+        self._dropped = weakref.finalize(self, self.device.later, self.player.close)
 
     def delegate(
         self, graph: VkGraph, inline: ByteRange, label: str, layer_of: LayerOf | None = None
     ) -> Delegate:
         """Check a graph's operators and constants. No weight is read."""
 
-        def blob_of(constant: VkBytes) -> Blob:
-            key = constant.named_key
-            where = key or inline.slice(constant.offset, constant.length, "an inline constant")
-            if where not in self._blobs:
-                data = self._data[where] if isinstance(where, str) else where
+        def blob_of(constant: VkBytes) -> BlobInfo:
+            if key := constant.named_key:
+                data = self._data[key]
+            else:
+                data = inline.slice(constant.offset, constant.length, "an inline constant")
+                key = f"of {data.size} bytes at byte {data.offset}"
+            if key not in self._blobs:
                 names = self._weight_names.get(key, ())
-                key = key or f"at byte {data.offset}"
-                self._blobs[where] = Blob(data, key, names, self._verify, self._data_bytes)
-            return self._blobs[where]
+                self._blobs[key] = Blob(data, key, names, self._verify, self._data_bytes)
+            return BlobInfo((key,), self._blobs[key].size, self._blobs[key].label)
 
-        ready = Graph(graph, label, blob_of, self._named_states, layer_of, self.replacements)
-        delegate = Delegate(ready, self._resources, self._caches, self.delegates)
-        self.delegates.append(delegate)
-        return delegate
+        ready = Graph(graph, label, blob_of, self._named_states, len(self.delegates))
+        for names, weight in ready.replaceable:
+            self.replacements.declare(names, weight, self.player.blob(weight.keys))
+        self.delegates.append(Delegate(ready, self.player, self._tuned, self.delegates, layer_of))
+        return self.delegates[-1]
 
     def shrink_caches(self, on_host: Collection[Hashable]) -> None:
-        """Call this once all delegates are known, with the buffers that the host uses too."""
-        whole = [state for name, state in self._named_states.items() if name in on_host]
-        self._caches.shrink([delegate.graph for delegate in self.delegates], whole)
+        """Call this once all delegates are known, with the buffers that the host uses too.
 
-    def _states(self) -> set[State]:
-        return {state for item in self.delegates for state in item.graph.states.values()}
+        A cache is held in part only if it has no second user.
+        """
+        users = Counter(s for each in self.delegates for s in each.graph.states.values())
+        users.update(state for name, state in self._named_states.items() if name in on_host)
+        for delegate in self.delegates:
+            graph = delegate.graph
+            own = [p for p in find_caches(graph) if all(users[s] == 1 and s.size for s in p[:2])]
+            if own:
+                positions = own[0].positions
+                graph.caches = [s for pair in own if pair.positions == positions for s in pair[:2]]
+                delegate.caches = Caches(self.player, graph.caches, positions)
 
     def reset(self) -> None:
-        for state in self._states():
+        for state in self.player.states.values():
             state.fresh = True
-        self._caches.reset()
+        for delegate in self.delegates:
+            if delegate.caches:
+                delegate.caches.written = 0
         self.journal.clear()
 
     def read_state(self, name: str) -> np.ndarray | None:
         """A buffer's value in the device's type, or None if no delegate keeps it."""
-        if (state := self._named_states.get(name)) is None:
-            return None
-        return state.read(self.device, self._resources.pool)
+        state = self._named_states.get(name)
+        return None if state is None else device_state(self.player, state).read()
 
     def write_state(self, name: str, array: np.ndarray) -> None:
         state = self._named_states[name]
         try:
-            values = narrowed(np.broadcast_to(array, state.tensor.shape), state.encoding.numpy)
+            values = narrowed(np.broadcast_to(array, state.whole_shape), state.encoding.numpy)
         except (OverflowError, ValueError) as error:
             raise InputError(f"the buffer {name!r}: {error}") from None
-        device, pool = self.device, self._resources.pool
-        self.journal.add(partial(state.write, device, pool, state.read(device, pool)))
-        state.write(device, pool, values)
+        on_device = device_state(self.player, state)
+        self.journal.add(partial(on_device.write, on_device.read()))
+        on_device.write(values)
 
     def stats(self) -> EngineStats:
-        resources, device = self._resources, self.device
+        player, device = self.player, self.device
         with device.exclusive():
             return EngineStats(
-                weight_bytes=resources.weights.resident_bytes,
+                weight_bytes=player.weights.resident_bytes,
                 weight_bytes_read=sum(blob.bytes_read for blob in self._blobs.values()),
-                activation_bytes=resources.arena.nbytes,
-                state_bytes=sum(state.resident_bytes for state in self._states()),
-                recordings=resources.recordings,
-                submits=resources.submits,
+                activation_bytes=player.arena.nbytes,
+                state_bytes=sum(state.resident_bytes for state in player.states.values()),
+                recordings=player.recordings,
+                submits=player.submits,
                 device_bytes=device.memory.used_bytes,
                 peak_device_bytes=device.memory.peak_bytes,
                 allocations=device.memory.allocations,
@@ -149,10 +159,4 @@ class Engine:
         # A device that is closed, or belongs to the parent of a fork, has nothing left to free.
         with contextlib.suppress(DeviceError), self.device.exclusive():
             if self._dropped.detach():
-                _release(self._resources, self.delegates)
-
-
-def _release(resources: Resources, delegates: list[Delegate]) -> None:
-    for delegate in delegates:
-        delegate.close()
-    resources.close()
+                self.player.close()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime_shim.device_array import DeviceArray
+from runtime_shim.player.device_array import DeviceArray
 from runtime_shim.size_conditions import SizeConditions
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType, kind_of

@@ -19,7 +19,7 @@ class Internals:
     """The parts of a loaded program. `Program.internals()` lends them while it holds the lock.
 
     The debuggers, the tuner and the `executorch.runtime` look-alike use this and nothing private.
-    To run a method on plans of its own, a tool calls `interpreter(method).instrumented(...)`.
+    To play a method's plans in its own way, a tool calls `interpreter(method).instrumented(...)`.
     """
 
     model: Model

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runtime_shim.device_array import DeviceArray
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.foreign import ForeignDelegates
 from runtime_shim.host.interpreter import Interpreter, check_operators
 from runtime_shim.host.named_tensors import read_named_tensors
 from runtime_shim.inputs import UNREADABLE, Binder, Signature, ValueSpec, as_array, signature_of
 from runtime_shim.internals import Internals
+from runtime_shim.player.device_array import DeviceArray
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.player.watchdog import submit_bound_ms
 from serialization import FormatError, InputError, pte

@@ -1,23 +1,21 @@
 """Times each variant of a program's matrix products, on random data of the same shapes."""
 
 import dataclasses
-import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import Trace, dispatches_of
+from runtime_shim.compiler.compilation import compile_launches
 from runtime_shim.compiler.kernels.elementwise import copy_of
 from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.variants import BASELINE, Problem, Variant
+from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F16, F32, Scratch, SplatOrIota, Tensor
 from runtime_shim.player.device.saved_choices import add_choices
-from runtime_shim.player.playback import Plan
-from runtime_shim.player.resources import Resources
+from runtime_shim.player.player import Player, best_seconds, temporary_player
 from runtime_shim.program import Program
 
-_RUNS = 3
 _WORK_PER_RUN = 1 << 26  # Small matmuls are repeated up to this, so that submitting is no part.
 _MARGIN = 0.95  # What a variant must take of the default's time, to rule out noise.
 
@@ -39,35 +37,30 @@ def tune(program: Program, progress: Callable[[int, int], None] | None = None) -
         engine = internals.engine
         if engine is None:
             return []
-        traces = [trace for delegate in engine.delegates for trace in delegate.traces()]
-    matmuls = {problem: matmul for t in traces for problem, matmul in t.products.items()}
+        compilations = [each for delegate in engine.delegates for each in delegate.compilations()]
+    matmuls = dict(pair for each in compilations for pair in each.matmuls)
     results = []
     for problem, matmul in matmuls.items():
-        with engine.device.exclusive():
-            resources = Resources(engine.device, None, engine.max_submit_ms)
-            try:
-                results.append(_race(problem, matmul, resources))
-            finally:
-                engine.device.queue.drain()
-                resources.close()
+        with temporary_player(engine.device, {}, engine.max_submit_ms) as player:
+            results.append(_race(problem, matmul, player))
         if progress:
             progress(len(results), len(matmuls))
     add_choices(engine.device.physical, {result.problem: result.winner for result in results})
     return results
 
 
-def _race(problem: Problem, matmul: Matmul, resources: Resources) -> Tuned:
-    limits = resources.device.limits
+def _race(problem: Problem, matmul: Matmul, player: Player) -> Tuned:
+    limits = player.device.limits
     matmul, inputs = _with_random_operands(matmul, problem.halves)
     repeats = min(max(_WORK_PER_RUN // problem.work, 1), 64)
     default = problem.choose(limits)
-    expected, _ = _measure(matmul, inputs, BASELINE, 1, resources)
+    expected, _ = _measure(matmul, inputs, BASELINE, 1, player)
     rounds = matmul.operands["result"].dtype == F16
     seconds, wrong = {}, []
     for variant in problem.candidates(limits):
         if variant.tile == 1 and problem.rows > 4 and variant != default:
             continue  # It reads every weight once for each row.
-        answer, seconds[variant.name] = _measure(matmul, inputs, variant, repeats, resources)
+        answer, seconds[variant.name] = _measure(matmul, inputs, variant, repeats, player)
         allowed = max(4e-3 if rounds else 1e-4, variant.rounding_error) * np.abs(expected).max()
         if not np.abs(answer - expected).max() <= allowed:
             wrong.append(variant.name)
@@ -105,22 +98,12 @@ def _measure(
     inputs: list[tuple[Tensor, np.ndarray]],
     variant: Variant,
     repeats: int,
-    resources: Resources,
+    player: Player,
 ) -> tuple[np.ndarray, float]:
-    planner = resources.planner()
-    for _ in range(repeats):
-        planner.record(matmul.replace(variant=variant))
-    timed = dispatches_of(planner)
+    planner = Planner(DeviceProfile(player.limits), Worklist())
+    tensors, arrays = zip(*inputs, strict=True)
+    planner.record(matmul.replace(variant=variant, loop=None))
+    alone = compile_launches(planner, tensors, [])
     answer = copy_of(planner, matmul.operands["result"], F32)
-    tensors: list[Tensor | int] = [tensor for tensor, _ in inputs]
-    whole = Plan(Trace(tensors, [answer], dispatches_of(planner), {}), resources)
-    product_only = Plan(Trace(tensors, [], timed, {}), resources)
-    try:
-        (values,) = whole.run([array for _, array in inputs], str)
-        product_only.run([array for _, array in inputs], str)
-        times = timeit.repeat(product_only.replay, repeat=_RUNS, number=1)
-    finally:
-        resources.device.queue.drain()
-        whole.close()
-        product_only.close()
-    return np.asarray(values), min(times) / repeats
+    (values,) = player.run(player.load(compile_launches(planner, tensors, [answer])), arrays)
+    return np.asarray(values), best_seconds(player, alone, arrays, repeats)

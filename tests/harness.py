@@ -1,10 +1,14 @@
 """Export a function, run it on the device, and compare with eager PyTorch."""
 
+from unittest import mock
+
 import pytest
 import torch
+from msgspec.structs import replace
 
 import runtime_shim
 import vulkan_backend
+from runtime_shim.compiler import encoder
 from runtime_shim.compiler.kernels.variants import VARIANTS
 from serialization.model import Model
 from tests.comparing import assert_matches
@@ -68,3 +72,23 @@ def flip_a_bit(path, name):
 def engine_of(program):
     with program.internals() as internals:
         return internals.engine
+
+
+def compilation_of(program):
+    """Of the program's one delegate, for the sizes that it ran last."""
+    (delegate,) = engine_of(program).delegates
+    return delegate.compilations()[-1]
+
+
+def shaders_of(compilation):
+    return [launch.shader for launch in compilation.launches]
+
+
+def changed_pipelines(change):
+    """A patch under which the compiler gives each pipeline the fields that `change` returns."""
+    usual = encoder._final_pipeline
+
+    def changed(*arguments):
+        return replace(pipeline := usual(*arguments), **change(pipeline))
+
+    return mock.patch.object(encoder, "_final_pipeline", changed)

@@ -1,1 +1,1 @@
-"""From a delegate's graph and real shapes to fused launches."""
+"""Takes a graph and a profile of a device, and gives a plan. It uses no device."""

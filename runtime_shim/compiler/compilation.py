@@ -1,107 +1,80 @@
-"""Walks a graph with real input shapes, lets its operators record launches, and lowers those."""
+"""Compiles a graph: its operators record launches, which are fused, split and encoded as a plan."""
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
-from runtime_shim.compiler.encoder import Dispatch, encode
+from runtime_shim.compiler.encoder import Encoder
 from runtime_shim.compiler.fusion import LaunchList, fuse
 from runtime_shim.compiler.fusion.launch_list import FusedCopy
-from runtime_shim.compiler.graph import Graph, Step, device_dtype, in_place_calls
+from runtime_shim.compiler.graph import Graph, Sizes, Step, device_dtype, in_place_calls, too_large
 from runtime_shim.compiler.kernels.elementwise import cast, copy_into, copy_of
 from runtime_shim.compiler.kernels.gemm import Matmul, share_pipelines
 from runtime_shim.compiler.kernels.variants import Problem
 from runtime_shim.compiler.launch import Launch, ShaderLaunch
 from runtime_shim.compiler.operators import OPERATORS
-from runtime_shim.compiler.planner import CallContext, Planner, Worklist
-from runtime_shim.compiler.tensor import I64, Scratch, Shape, Storage, Tensor
-from runtime_shim.player.state import Backup, State
+from runtime_shim.compiler.planner import CallContext, DeviceProfile, Planner, Worklist
+from runtime_shim.compiler.symbolic import Expr, Symbols, sym_min
+from runtime_shim.compiler.tensor import I64, Scratch, Shape, State, Storage, Tensor
 from serialization.errors import FormatError, InputError, VkpteError
+from serialization.plan import Plan
 from serialization.vk.graph import BoolList, DoubleList, IntList, SymInt, ValueList, VkTensor
 
 # What an operator raises when a file hands it arguments of the wrong kind or number.
 _MALFORMED = (TypeError, AttributeError, LookupError, ArithmeticError, AssertionError, struct.error)
 
 
-class Given(NamedTuple):
-    """What a plan knows of an input tensor."""
-
-    shape: Shape
-    elements: tuple[int, ...] | None = None
-
-
-Shapes = tuple[Given | int, ...]
-"""All that a plan depends on: each input tensor's shape, and each size."""
-
-
 @dataclass(frozen=True)
-class Details:
-    """What the debuggers need to know of a trace."""
+class Compilation:
+    """A plan, with what the debuggers and the tuner need to know of its making."""
 
+    plan: Plan
     launches: Sequence[ShaderLaunch]
     """One for each dispatch."""
+    buffers: Mapping[Storage, int]
+    inputs: Mapping[int, Tensor]
     results: Mapping[int, Mapping[int, Tensor]]
     """By call, its results by their index in the graph. Fusion may leave some of them unwritten."""
     fused_copies: Mapping[Storage, FusedCopy]
+    matmuls: Sequence[tuple[Problem, Matmul]]
 
 
-@dataclass(frozen=True)
-class Trace:
-    inputs: list[Tensor | int]
-    outputs: list[Tensor | int]
-    """Tensors among them are contiguous activations."""
-    dispatches: list[Dispatch]
-    products: Mapping[Problem, Matmul]
-    backups: Sequence[Backup] = ()
-    details: Details | None = None
-
-    @property
-    def storages(self) -> tuple[list[Storage], list[Storage]]:
-        """Of the inputs that are tensors, and of the tensors that outlive the dispatches."""
-        return _storages(self.inputs), _outliving(self.outputs, self.backups)
-
-
-def _storages(values: Sequence[Tensor | int]) -> list[Storage]:
-    return [value.storage for value in values if isinstance(value, Tensor)]
-
-
-def _outliving(outputs: Sequence[Tensor | int], backups: Sequence[Backup]) -> list[Storage]:
-    return _storages(
-        [*outputs, *(t for backup in backups for t in (backup.offsets, backup.values))]
-    )
-
-
-def trace(
+def compile_graph(
     graph: Graph,
-    inputs: Sequence[Given | int],
-    planner: Planner,
+    profile: DeviceProfile,
+    sizes: Sizes,
+    variables: Collection[int] = (),
     *,
     fused: bool = True,
-    detailed: bool = False,
-) -> Trace:
-    tracer, worklist = _Tracer(graph, planner), planner.worklist
+) -> Compilation:
+    """The plan serves `sizes`, and others that differ at the positions in `variables`."""
+    symbols, planner = Symbols(sizes, variables), Planner(profile, Worklist())
+    walker, worklist = _Walker(graph, planner), planner.worklist
     where: int | str = graph.label
 
-    def note(launch: Launch) -> None:
+    def working_on(launch: Launch) -> None:
         nonlocal where
         where = launch.calls[0]
 
     try:
-        given = [tracer.input(i, v) for i, v in zip(graph.source.input_ids, inputs, strict=True)]
-        results = {}
+        inputs, results = walker.inputs(symbols.sizes), {}
         for step in graph.steps:
             where = step.call
-            results[step.call] = tracer.call(step)
+            results[step.call] = walker.call(step)
         where = f"{graph.label}, outputs"
-        outputs = [tracer.output(index) for index in graph.source.output_ids]
-        tracer.write_states()
-        launches = LaunchList(planner, _outliving(outputs, worklist.backups))
+        outputs = [walker.output(index) for index in graph.source.output_ids]
+        walker.write_states()
+        encoder = Encoder(planner, symbols, inputs, outputs)
+        launches = LaunchList(planner, encoder.outliving)
         if fused and not planner.limits.unfused:
             fuse(launches)
-        shader_launches = split_all(planner, launches, note)
-        dispatches = encode_all(planner, shader_launches, note)
+        shader_launches = share_pipelines(split_all(planner, launches, working_on))
+        for launch in shader_launches:
+            working_on(launch)
+            encoder.add(launch)
     except (VkpteError, ValueError, *_MALFORMED) as error:
         place = graph.describe(where) if isinstance(where, int) else where
         if isinstance(error, VkpteError):
@@ -110,42 +83,68 @@ def trace(
         if isinstance(error, ValueError):
             raise InputError(f"{place}: {error}") from None
         raise FormatError(f"{place} has arguments that do not suit it: {error!r}") from error
-    details = Details(shader_launches, results, launches.fused_copies) if detailed else None
-    backups = _with_ready(worklist.backups, dispatches)
-    return Trace(given, outputs, dispatches, worklist.products, backups, details)
+    tensors = {i: t for i, t in zip(graph.source.input_ids, inputs, strict=True) if t}
+    details = encoder.buffers, tensors, results, launches.fused_copies, worklist.matmuls
+    return Compilation(encoder.plan(graph.call_name), shader_launches, *details)
 
 
-def _with_ready(backups: Sequence[Backup], dispatches: Sequence[Dispatch]) -> list[Backup]:
-    ends = {
-        window.storage: end
-        for end, dispatch in enumerate(dispatches if backups else (), 1)
-        for window in dispatch.windows
-        if window and window.written
-    }
-    return [replace(backup, ready=ends[backup.values.storage]) for backup in backups]
+def compile_launches(planner: Planner, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Plan:
+    """The plan for what was recorded outside any graph, with nothing fused."""
+    encoder = Encoder(planner, Symbols(()), inputs, outputs)
+    for launch in split_all(planner, planner.worklist.launches):
+        encoder.add(launch)
+    return encoder.plan("call {}".format)
 
 
-class _Tracer:
+def split_all(
+    planner: Planner,
+    launches: Iterable[Launch],
+    working_on: Callable[[Launch], None] | None = None,
+) -> list[ShaderLaunch]:
+    """Cut the launches to the device's limits."""
+    planner = Planner(planner.profile, Worklist())
+    for launch in launches:
+        if working_on:
+            working_on(launch)
+        context = CallContext(launch.calls, launch.checks_halves, loop=launch.loop)
+        launch.split(planner.for_call(context))
+    return [each for each in planner.worklist.launches if isinstance(each, ShaderLaunch)]
+
+
+class _Walker:
+    """Gives each of a graph's values its tensor or its number, call by call."""
+
     def __init__(self, graph: Graph, planner: Planner) -> None:
         self._graph = graph
         self._values = graph.source.values
         self._planner = planner
         self._in_place = in_place_calls(graph) if graph.states else set()
+        self._states = dict(graph.states)
         self.results: dict[int, Any] = dict(graph.known)
-        self.results |= {index: state.tensor for index, state in graph.states.items()}
         self._updates: dict[State, tuple[Planner, Tensor]] = {}
 
-    def input(self, index: int, given: Given | int) -> Tensor | int:
-        value = self._values[index]
-        if isinstance(value, VkTensor) and isinstance(given, Given):
-            self._check_bounds(value, given.shape, "an input")
-            tensor = self.results[index] = self._planner.empty(given.shape, device_dtype(value))
-            if given.elements is not None:
-                self._planner.worklist.host_values[tensor.storage] = given.elements
-        else:
-            self.results[index] = given
-        result: Tensor | int = self.results[index]
-        return result
+    def inputs(self, sizes: Sequence[Any]) -> list[Tensor | None]:
+        """Takes apart what `Graph.sizes_of` gave. An input that is a number has None."""
+        graph, worklist, left = self._graph, self._planner.worklist, iter(sizes)
+        slots, appends = next(left), next(left)
+        caches = {s: s.first_slots(sym_min(slots, s.whole_shape[-2])) for s in graph.caches}
+        worklist.appended = list(caches.values()) if appends else ()
+        for index, state in graph.states.items():
+            self._states[index] = caches.get(state, state)
+            self.results[index] = self._states[index].tensor
+        inputs: list[Any] = []
+        for index, value in zip(graph.source.input_ids, graph.inputs, strict=True):
+            if isinstance(value, VkTensor):
+                shape = tuple(islice(left, len(value.dims)))
+                _check_bounds(value, shape, "an input")
+                inputs.append(self._planner.empty(shape, device_dtype(value)))
+                self.results[index] = inputs[-1]
+            else:
+                inputs.append(None)
+                self.results[index] = next(left)
+        for tensor in (inputs[position] for position in graph.size_inputs):
+            worklist.host_values[tensor.storage] = list(islice(left, tensor.count))
+        return inputs
 
     def call(self, step: Step) -> dict[int, Tensor]:
         """Returns the results that are tensors, but for a named buffer's new value."""
@@ -171,13 +170,13 @@ class _Tracer:
         for index, value, result in zip(outputs, declared, results, strict=True):
             if isinstance(result, Tensor) and isinstance(value, VkTensor):
                 if graph.readers[index] or index in graph.states:
-                    self._check_bounds(value, result.shape, "its result")
+                    _check_bounds(value, result.shape, "its result")
                     result = cast(planner, result, device_dtype(value))
                     if index in graph.states:
-                        self._updates[graph.states[index]] = planner, result
+                        self._updates[self._states[index]] = planner, result
                     if index not in graph.named_states:
                         self.results[index] = tensors[index] = result
-            elif isinstance(result, int | float):
+            elif isinstance(result, int | float | Expr):
                 self.results[index] = result
         return tensors
 
@@ -193,18 +192,10 @@ class _Tracer:
             return list(value.items)
         return value.value if isinstance(value, SymInt) else value
 
-    @staticmethod
-    def _check_bounds(value: VkTensor, shape: Shape, what: str) -> None:
-        bounds = value.dims
-        if len(shape) != len(bounds) or math.prod(shape) > math.prod(bounds):
-            raise InputError(
-                f"{what} has shape {list(shape)}, but the file allows at most {list(bounds)}"
-            )
-
     def output(self, index: int) -> Tensor | int:
         result = self._read(index)
         if not isinstance(result, Tensor):
-            if not isinstance(result, int | float):
+            if not isinstance(result, int | float | Expr):
                 raise FormatError(f"value {index} is neither a tensor nor a number")
             return result  # type: ignore[return-value]
         storage = result.storage
@@ -224,28 +215,6 @@ class _Tracer:
             copy_into(planner, state.tensor, new)
 
 
-Note = Callable[[Launch], object]
-"""Is told which launch is being worked on, so that an error can name its call."""
-
-
-def split_all(planner: Planner, launches: Iterable[Launch], note: Note = id) -> list[ShaderLaunch]:
-    planner = planner._replace(worklist=Worklist())
-    for launch in launches:
-        note(launch)
-        launch.split(planner.for_call(CallContext(launch.calls, launch.checks_halves)))
-    return [each for each in planner.worklist.launches if isinstance(each, ShaderLaunch)]
-
-
-def encode_all(
-    planner: Planner, launches: Sequence[ShaderLaunch], note: Note = id
-) -> list[Dispatch]:
-    dispatches = []
-    for launch in share_pipelines(launches):
-        note(launch)
-        dispatches.append(encode(launch, planner))
-    return dispatches
-
-
-def dispatches_of(planner: Planner) -> list[Dispatch]:
-    """Of what was recorded outside any graph, with nothing fused."""
-    return encode_all(planner, split_all(planner, planner.worklist.launches))
+def _check_bounds(value: VkTensor, shape: Shape, what: str) -> None:
+    if len(shape) != len(value.dims) or math.prod(shape) > math.prod(value.dims):
+        raise InputError(f"{what} {too_large(value, shape)}")

@@ -1,160 +1,270 @@
-"""Turns a shader launch into a dispatch: a pipeline's key, windows, and parameter bytes."""
+"""Turns shader launches into a plan: final pipelines, buffers, and each dispatch's numbers."""
 
 import functools
 import struct
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
 
-from runtime_shim.compiler.launch import Demand, Link, ShaderLaunch
+from runtime_shim.compiler.launch import Link, ShaderLaunch
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.shaders import Shader, manifest
+from runtime_shim.compiler.shaders import Shader, manifest, spirv
+from runtime_shim.compiler.shaders.pruning import prune, without_half_storage
+from runtime_shim.compiler.symbolic import Expr, Symbols, float32_bits, is_float
 from runtime_shim.compiler.tensor import (
     F16,
-    INT_MAX,
-    INT_MIN,
     Axis,
     OperandRange,
     Scratch,
     SplatOrIota,
+    State,
     Storage,
     Tensor,
+    Weight,
     range_of,
 )
-from runtime_shim.player.device.features import STORAGE16
-from runtime_shim.player.device.pipelines import Kernel
-from runtime_shim.player.weight import Weight
+from runtime_shim.limits import FLOAT16, STORAGE16
 from serialization.errors import UnsupportedError
+from serialization.plan import (
+    HALF_OVERFLOW,
+    Activation,
+    Backup,
+    Buffer,
+    BufferRange,
+    Demand,
+    Dispatch,
+    Loop,
+    Pipeline,
+    Plan,
+    StateBuffer,
+    View,
+)
+from serialization.plan.packing import INT_MAX, INT_MIN
+
+# These follow common.glsl.
+MAX_AXES = 16
+_FIRST_ENCODING = 64
+_ERRORS = {  # By the codes in common.glsl and formulas.glsl.
+    1: "index {value} is out of range for an axis of size {limit}",
+    2: "an int64 result does not fit the device's 32-bit integers",
+    3: "integer division by zero",
+    HALF_OVERFLOW: "a result of {number:.3g} is past float16's 65,504; export again with "
+    "example inputs like these, or without precision='fp16' and with cache_precision='fp32'",
+    5: "the condition is false",
+}
 
 
-def routes_of(windows: Sequence[OperandRange | None], can_fail: bool, most: int) -> tuple[int, ...]:
+class Encoder:
+    """Collects one plan. Give it the launches in order."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        symbols: Symbols,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor | int],
+    ) -> None:
+        self._planner, self._symbols, self._number = planner, symbols, symbols.number
+        self._inputs, self._outputs = inputs, outputs
+        self._launches: list[ShaderLaunch] = []
+        self._dispatches: list[Dispatch] = []
+        self._pipelines: dict[Pipeline, int] = {}
+        self.buffers: dict[Storage, int] = {}
+        self._lifetimes: list[list[int]] = []
+        self._last_writes: dict[Storage, int] = {}
+        saved = (t for backup in planner.worklist.backups for t in (backup.offsets, backup.values))
+        self.outliving = [t.storage for t in (*outputs, *saved) if isinstance(t, Tensor)]
+        """The storages that are read after the last dispatch."""
+        for tensor in filter(None, inputs):
+            self._use(tensor.storage, -1)
+
+    def add(self, launch: ShaderLaunch) -> None:
+        threads, limits, position = launch.threads, self._planner.limits, len(self._dispatches)
+        if len(launch.axes) > MAX_AXES or threads > INT_MAX - launch.workgroup:
+            raise UnsupportedError(f"{threads:,} threads over {len(launch.axes)} axes are too many")
+        shader, groups = manifest()[launch.shader], -(-threads // launch.workgroup)
+        x, y, z = _grid(groups, limits.max_groups)
+        words = [groups, x, y, launch.calls[0]] + [0] * 4 * len(shader.operands)
+        ranges: list[OperandRange | None] = [None] * len(shader.operands)
+        constants, stores_halves = _constants(launch, shader), False
+        for name, tensor in launch.operands.items():
+            slot, written = shader.operands.index(name), name in shader.outputs
+            ranges[slot], words[4 + 4 * slot] = _bind(tensor, written, self._planner)
+            constants[_FIRST_ENCODING + slot] = int(tensor.storage.encoding)
+            stores_halves |= written and tensor.storage.encoding == F16
+        checks_halves = stores_halves and launch.checks_halves
+        can_fail = launch.can_fail or checks_halves
+        for name, value in (
+            ("CHECKS_HALVES", checks_halves),
+            ("HALF_STORAGE", stores_halves and STORAGE16 in limits.features),
+            ("HALVES_BY_BITS", limits.software and FLOAT16 not in limits.features),
+        ):
+            constants[shader.constants[name]] = int(value)
+        pipeline = _final_pipeline(
+            launch.shader,
+            tuple(sorted(constants.items())),
+            _binding_indices(ranges, can_fail, limits.max_bindings),
+            limits.subgroup_size if shader.subgroups and limits.requires_subgroup_size else 0,
+        )
+        number, demand = self._number, launch.demand
+        self._launches.append(launch)
+        self._dispatches.append(
+            Dispatch(
+                self._pipelines.setdefault(pipeline, len(self._pipelines)),
+                tuple([each and self._range(each, position) for each in ranges]),
+                *self._parameters(words + _own_words(launch, shader)),
+                (number(x), number(y), number(z)),
+                number(launch.work),
+                can_fail,
+                demand and Demand(self._view(demand.indices, position), demand.start, demand.stop),
+            )
+        )
+
+    def plan(self, call_name: Callable[[int], str]) -> Plan:
+        end, number = len(self._dispatches), self._number
+        inputs = tuple(self._view(tensor, -1) if tensor else None for tensor in self._inputs)
+        outputs = [
+            self._view(o, end) if isinstance(o, Tensor) else number(o) for o in self._outputs
+        ]
+        backups = tuple(
+            Backup(
+                self._view(Tensor(state, state.encoding, at.shape, at.strides, at.offset), end),
+                None if isinstance(jumps.storage, SplatOrIota) else self._view(jumps, end),
+                self._view(values, end),
+                self._last_writes[values.storage] + 1,
+            )
+            for state, at, jumps, values in self._planner.worklist.backups
+        )
+        loops = self._loops()
+        buffers = tuple(map(self._buffer, self.buffers, self._lifetimes))
+        pairs = zip(self._launches, self._dispatches, strict=True)
+        calls = {call: call_name(call) for each, d in pairs if d.can_fail for call in each.calls}
+        return Plan(
+            sizes=tuple(self._symbols.fixed),
+            expressions=tuple(self._symbols.expressions),
+            pipelines=tuple(self._pipelines),
+            buffers=buffers,
+            inputs=inputs,
+            outputs=tuple(outputs),
+            dispatches=tuple(self._dispatches),
+            loops=loops,
+            backups=backups,
+            errors=_ERRORS if calls else {},
+            calls=calls,
+        )
+
+    def _use(self, storage: Storage, position: int) -> int:
+        """The storage's index among the buffers. It now lives until this dispatch at least."""
+        if (index := self.buffers.get(storage)) is None:
+            index = self.buffers[storage] = len(self.buffers)
+            self._lifetimes.append([position, position])
+        elif position > self._lifetimes[index][1]:
+            self._lifetimes[index][1] = position
+        return index
+
+    def _range(self, operand: OperandRange, position: int) -> BufferRange:
+        storage, start, size, written = operand
+        if written:
+            self._last_writes[storage] = position
+        index = self._use(storage, position)
+        return BufferRange(index, self._number(start), self._number(size), written)
+
+    def _view(self, tensor: Tensor, position: int) -> View:
+        shape, strides = (tuple(map(self._number, each)) for each in (tensor.shape, tensor.strides))
+        index = self._use(tensor.storage, position)
+        return View(index, shape, strides, self._number(tensor.offset))
+
+    def _parameters(self, words: list[Any]) -> tuple[bytes, tuple[tuple[int, Any], ...]]:
+        """The bytes with zero for each symbolic word, and those words by their offsets."""
+        variable = [(4 * at, word) for at, word in enumerate(words) if type(word) is Expr]
+        for offset, _ in variable:
+            words[offset // 4] = 0
+        references = tuple([(offset, self._number(word)) for offset, word in variable])
+        return struct.pack(f"<{len(words)}i", *words), references
+
+    def _loops(self) -> tuple[Loop, ...]:
+        """Also makes whatever a loop uses live through all of it, for its next round."""
+        loops, start = [], 0
+        for repeat, body in groupby(self._launches, lambda launch: launch.loop):
+            stop = start + len(list(body))
+            if repeat:
+                loops.append(Loop(start, stop, self._number(repeat.count)))
+                for operand in (o for d in self._dispatches[start:stop] for o in d.operands if o):
+                    life = self._lifetimes[operand.buffer]
+                    life[:] = min(life[0], start), max(life[1], stop - 1)
+            start = stop
+        return tuple(loops)
+
+    def _buffer(self, storage: Storage, lifetime: Sequence[int]) -> Buffer:
+        if isinstance(storage, Weight):
+            return storage.record
+        if isinstance(storage, State):
+            shape = tuple(map(self._number, storage.tensor.shape))
+            return StateBuffer(storage.name, storage.initial.record, storage.whole_shape, shape)
+        return Activation(storage.encoding, self._number(storage.nbytes), *lifetime)
+
+
+@functools.cache
+def _final_pipeline(
+    name: str, constants: tuple[tuple[int, int], ...], bindings: tuple[int, ...], subgroup_size: int
+) -> Pipeline:
+    shader, values = manifest()[name], dict(constants)
+    code = prune(spirv(name), values, (0, *bindings))
+    if not values[shader.constants["HALF_STORAGE"]]:
+        code = without_half_storage(code)
+    return Pipeline(name, code, constants, bindings, shader.subgroups, subgroup_size)
+
+
+def _constants(launch: ShaderLaunch, shader: Shader) -> dict[int, int]:
+    """Specialisation constants by id. A string names one of a constant's cases."""
+    ids, cases = shader.constants, shader.cases
+    constants = {
+        ids[name]: cases[f"{name}_{value.upper()}"] if isinstance(value, str) else int(value)
+        for name, value in launch.constants.items()
+    }
+    if launch.chain:
+        constants[ids["LINKS"]] = len(launch.chain)
+    for number, link in enumerate(launch.chain):
+        constants[ids[f"OP{number}"]] = cases[f"OP_{link.op.upper()}"]
+        constants[ids[f"FORM{number}"]] = link.form
+    return constants
+
+
+def _binding_indices(
+    ranges: Sequence[OperandRange | None], can_fail: bool, most: int
+) -> tuple[int, ...]:
     """The binding of each operand, and then of the status word. What goes unused gets the first.
 
     Usually each has its own. On a device with too few, activations share one, which then covers
     the arena between them.
     """
-    homes: list[Hashable] = [window and slot + 1 for slot, window in enumerate(windows)]
-    if len(windows) - homes.count(None) + can_fail > most:
-        homes = list(map(_home, windows))
+    homes: list[object] = [each and slot + 1 for slot, each in enumerate(ranges)]
+    if len(ranges) - homes.count(None) + can_fail > most:
+        homes = list(map(_home, ranges))
     homes.append("status" if can_fail else None)
-    numbers = {home: at for at, home in enumerate(dict.fromkeys(filter(None, homes)), 1)}
-    if len(numbers) > most:
-        raise UnsupportedError(f"it needs {len(numbers)} buffers, and the device binds {most}")
-    return tuple([numbers.get(home, 1) for home in homes])
+    distinct = [home for at, home in enumerate(homes) if home and homes.index(home) == at]
+    if len(distinct) > most:
+        raise UnsupportedError(f"it needs {len(distinct)} buffers, and the device binds {most}")
+    return tuple([distinct.index(home) + 1 if home else 1 for home in homes])
 
 
-def _home(window: OperandRange | None) -> Hashable:
-    """Equal for windows that are sure to lie in one buffer."""
-    if window is None or isinstance(window.storage, Weight):
-        return window
-    return Scratch if isinstance(window.storage, Scratch) else window.storage
-
-
-# These follow common.glsl.
-OPERANDS_AT, OPERAND_BYTES = 16, 16
-MAX_AXES = 16
-_FIRST_ENCODING = 64
-
-_kernel = functools.cache(Kernel)
-
-
-class Dispatch(NamedTuple):
-    kernel: Kernel
-    windows: tuple[OperandRange | None, ...]
-    """By operand. None where an operand is absent or needs no memory."""
-    can_fail: bool
-    parameters: bytes
-    groups: tuple[int, int, int]
-    work: int
-    calls: tuple[int, ...]
-    """The positions in the graph's chain of the calls that it belongs to."""
-    demand: Demand | None = None
-
-    @property
-    def storages(self) -> list[Storage]:
-        """Those that it binds, and the one that says whether it runs."""
-        bound = [window.storage for window in self.windows if window]
-        return [*bound, self.demand.indices.storage] if self.demand else bound
-
-
-def encode(launch: ShaderLaunch, planner: Planner) -> Dispatch:
-    threads, axes, limits = launch.threads, launch.axes, planner.limits
-    if len(axes) > MAX_AXES or threads > INT_MAX - launch.workgroup:
-        raise UnsupportedError(f"{threads:,} threads over {len(axes)} axes are too many")
-    shader = manifest()[launch.shader]
-    groups = -(-threads // launch.workgroup)
-    grid = _grid(groups, limits.max_groups)
-    header = [groups, grid[0], grid[1], launch.calls[0]] + [0] * 4 * len(shader.operands)
-    windows: list[OperandRange | None] = [None] * len(shader.operands)
-    constants, stores_halves = _constants(launch, shader), False
-    bound: dict[tuple[int, bool], tuple[OperandRange | None, int]] = {}
-    for name, tensor in launch.operands.items():
-        slot, written = shader.operands.index(name), name in shader.outputs
-        if (key := (id(tensor), written)) not in bound:  # A stand-in repeats another operand.
-            bound[key] = _bind(tensor, written, planner)
-        windows[slot], header[4 + 4 * slot] = bound[key]
-        constants.append((_FIRST_ENCODING + slot, int(tensor.storage.encoding)))
-        stores_halves |= written and tensor.storage.encoding == F16
-    can_fail = launch.can_fail
-    if stores_halves and launch.checks_halves:
-        can_fail = True
-        constants.append((shader.constants["CHECKS_HALVES"], 1))
-    if stores_halves and STORAGE16 in limits.features:
-        constants.append((shader.constants["HALF_STORAGE"], 1))
-    if launch.arguments.keys() != shader.arguments.keys():
-        name = min(launch.arguments.keys() ^ shader.arguments.keys())
-        problem = "needs the" if name in shader.arguments else "has no"
-        raise TypeError(f"the shader {launch.shader} {problem} argument {name!r}")
-    parameters = b"".join(
-        [
-            struct.pack(f"<{len(header)}i", *header),
-            *map(_packed_link, launch.chain),
-            bytes(16 * (shader.links - len(launch.chain))),
-            shader.layout.pack(*map(launch.arguments.__getitem__, shader.arguments)),
-            *map(_packed_axis, axes),
-        ]
-    )
-    routes = routes_of(windows, can_fail, limits.max_bindings)
-    kernel = _kernel(launch.shader, routes, tuple(sorted(constants)))
-    return Dispatch(
-        kernel, tuple(windows), can_fail, parameters, grid, launch.work, launch.calls, launch.demand
-    )
-
-
-@functools.lru_cache(4096)
-def _numbered(
-    name: str, constants: tuple[tuple[str, int | str], ...]
-) -> tuple[tuple[int, int], ...]:
-    """Specialisation constants by id. A string names one of a constant's cases."""
-    shader = manifest()[name]
-    return tuple(
-        (
-            shader.constants[key],
-            shader.cases[f"{key}_{value.upper()}"] if isinstance(value, str) else int(value),
-        )
-        for key, value in constants
-    )
-
-
-def _constants(launch: ShaderLaunch, shader: Shader) -> list[tuple[int, int]]:
-    constants = list(_numbered(launch.shader, tuple(launch.constants.items())))
-    if launch.chain:
-        constants.append((shader.constants["LINKS"], len(launch.chain)))
-    for number, link in enumerate(launch.chain):
-        constants.append((shader.constants[f"OP{number}"], shader.cases[f"OP_{link.op.upper()}"]))
-        constants.append((shader.constants[f"FORM{number}"], link.form))
-    return constants
+def _home(operand: OperandRange | None) -> object:
+    """Equal for ranges that are sure to lie in one buffer."""
+    if operand is None or isinstance(operand.storage, Weight):
+        return operand
+    return Scratch if isinstance(operand.storage, Scratch) else operand.storage
 
 
 def _bind(tensor: Tensor, written: bool, planner: Planner) -> tuple[OperandRange | None, int]:
-    """The operand's window, and what the shader gets as its base."""
+    """The operand's range, and what the shader gets as its base."""
     storage = tensor.storage
     if not isinstance(storage, SplatOrIota):
-        window = range_of(tensor, planner.limits.alignment, written)
-        if window.size > planner.binding_bytes(storage):
+        covered = range_of(tensor, planner.limits.alignment, written)
+        if covered.size > planner.binding_bytes(storage):
             raise planner.too_large(tensor)
         if written and isinstance(storage, Weight):
             raise ValueError("it would write to a constant")
-        return window, tensor.offset - window.start * 8 // storage.bits
+        return covered, tensor.offset - covered.start * 8 // storage.bits
     if storage.value is not None:
         return None, _word(storage.value)
     low, high = tensor.span()
@@ -162,10 +272,10 @@ def _bind(tensor: Tensor, written: bool, planner: Planner) -> tuple[OperandRange
     return None, tensor.offset
 
 
-def _word(number: float) -> int:
+def _word(number: Any) -> Any:
     """The bits of a float, or an integer that fits."""
-    if isinstance(number, float):
-        return int(struct.unpack("<i", struct.pack("<f", number))[0])
+    if is_float(number):
+        return float32_bits(number)
     if not INT_MIN <= number <= INT_MAX:
         raise UnsupportedError(f"{number} does not fit the device's 32-bit integers")
     return number
@@ -179,15 +289,33 @@ def _grid(groups: int, cap: int) -> tuple[int, int, int]:
     return -(-groups // (y * z)), y, z
 
 
-def _packed_link(link: Link) -> bytes:
-    numbers = [_word(source) if isinstance(source, int | float) else 0 for source in link.sources]
-    return struct.pack("<4i", *numbers, *[0] * (3 - len(numbers)), link.call)
+def _own_words(launch: ShaderLaunch, shader: Shader) -> list[Any]:
+    """The parameters after the operands: the links, the arguments padded to fours, and the axes."""
+    if launch.arguments.keys() != shader.arguments.keys():
+        name = min(launch.arguments.keys() ^ shader.arguments.keys())
+        problem = "needs the" if name in shader.arguments else "has no"
+        raise TypeError(f"the shader {launch.shader} {problem} argument {name!r}")
+    words = [word for link in launch.chain for word in _link_words(link)]
+    words += [0] * 4 * (shader.links - len(launch.chain))
+    for name, kind in shader.arguments.items():
+        words.append(
+            float32_bits(launch.arguments[name]) if kind == "f" else launch.arguments[name]
+        )
+    words += [0] * (-len(shader.arguments) % 4)
+    for axis in launch.axes:
+        words += _axis_words(axis)
+    return words
 
 
-@functools.lru_cache(1024)
-def _packed_axis(axis: Axis) -> bytes:
+def _link_words(link: Link) -> list[int]:
+    numbers = [_word(each) if isinstance(each, int | float | Expr) else 0 for each in link.sources]
+    return [*numbers, *[0] * (3 - len(numbers)), link.call]
+
+
+def _axis_words(axis: Axis) -> list[int]:
     """n // size is (mulhi(n, magic) + n) >> shift for every n below 2**31."""
     size, strides = axis
     shift = (size - 1).bit_length()
-    magic = (((1 << shift) - size) << 32) // size + 1
-    return struct.pack("<iIi4x4i", size, magic, shift, *strides, *[0] * (4 - len(strides)))
+    magic = ((1 << shift) - size) * 2**32 // size + 1
+    signed = (magic + 2**31) % 2**32 - 2**31
+    return [size, signed, shift, 0, *strides, *[0] * (4 - len(strides))]

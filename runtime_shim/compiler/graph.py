@@ -10,13 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime_shim.compiler.operators import OPERATORS, canonical_name
-from runtime_shim.compiler.tensor import BOOL, F16, F32, I32, I64, Encoding, Tensor, dense_strides
-from runtime_shim.player.blob import Blob, JoinedBlob
-from runtime_shim.player.packing import Plain
-from runtime_shim.player.replaceable import Replacements
-from runtime_shim.player.state import State
-from runtime_shim.player.weight import Weight
-from serialization.errors import FormatError, UnsupportedError
+from runtime_shim.compiler.tensor import (
+    BOOL,
+    F16,
+    F32,
+    I32,
+    I64,
+    BlobInfo,
+    Shape,
+    State,
+    Tensor,
+    Weight,
+    dense_strides,
+)
+from serialization.dtypes import ScalarType
+from serialization.errors import FormatError, InputError, UnsupportedError
+from serialization.plan import PackedWeight
+from serialization.plan.packing import Encoding, Plain
 from serialization.vk.graph import VkBytes, VkDataType, VkGraph, VkTensor
 from serialization.vk.operator_names import (
     BFLOAT16_BITS,
@@ -28,21 +38,29 @@ from serialization.vk.operator_names import (
 )
 
 # The host's type, the dtype on the device, and how a constant is held there.
-_TYPES: dict[VkDataType, tuple[type, Encoding, Encoding]] = {
-    VkDataType.BOOL: (np.bool_, BOOL, Encoding.PACKED_U8),
-    VkDataType.UINT8: (np.uint8, Encoding.U8, Encoding.PACKED_U8),
-    VkDataType.INT8: (np.int8, Encoding.I8, Encoding.PACKED_I8),
-    VkDataType.INT32: (np.int32, I32, I32),
-    VkDataType.INT64: (np.int64, I64, I64),
-    VkDataType.FLOAT16: (np.float16, F16, F16),
-    VkDataType.FLOAT32: (np.float32, F32, F32),
-    VkDataType.FLOAT64: (np.float64, F32, F32),
+_TYPES: dict[VkDataType, tuple[ScalarType, Encoding, Encoding]] = {
+    VkDataType.BOOL: (ScalarType.bool, BOOL, Encoding.PACKED_U8),
+    VkDataType.UINT8: (ScalarType.uint8, Encoding.U8, Encoding.PACKED_U8),
+    VkDataType.INT8: (ScalarType.int8, Encoding.I8, Encoding.PACKED_I8),
+    VkDataType.INT32: (ScalarType.int32, I32, I32),
+    VkDataType.INT64: (ScalarType.int64, I64, I64),
+    VkDataType.FLOAT16: (ScalarType.float16, F16, F16),
+    VkDataType.FLOAT32: (ScalarType.float32, F32, F32),
+    VkDataType.FLOAT64: (ScalarType.float64, F32, F32),
 }
 _BFLOAT16, _JOINED, _REPLACEABLE = map(canonical_name, (BFLOAT16_BITS, JOINED, REPLACEABLE))
 _DECLARATIONS = {_BFLOAT16, _JOINED, _REPLACEABLE, canonical_name(STATE)}
 
-LayerOf = Callable[[int], str]
-"""Says where in the model a call came from, or nothing if the file does not tell."""
+_MAX_ELEMENTS = 1 << 16  # Of an input whose elements are used as sizes.
+
+
+Sizes = tuple[int | float, ...]
+"""The caches' slots, whether the run appends, each input's shape or number, and then the elements
+of the inputs that are used as sizes."""
+
+
+def too_large(value: VkTensor, shape: Shape) -> str:
+    return f"has shape {list(shape)}, but the file allows at most {list(value.dims)}"
 
 
 def device_dtype(value: VkTensor) -> Encoding:
@@ -51,13 +69,13 @@ def device_dtype(value: VkTensor) -> Encoding:
 
 def host_dtype(value: VkTensor) -> np.dtype:
     staged = value.staging_datatype
-    return np.dtype(_TYPES[value.datatype if staged == VkDataType.UNSET else staged][0])
+    return _TYPES[value.datatype if staged == VkDataType.UNSET else staged][0].numpy()
 
 
 @dataclass(frozen=True)
 class Step:
     call: int
-    """The position in the chain."""
+    """Its position among the graph's calls."""
     name: str
     args: tuple[int, ...]
     output: int
@@ -68,13 +86,12 @@ class Graph:
         self,
         source: VkGraph,
         label: str,
-        blob_of: Callable[[VkBytes], Blob],
+        blob_of: Callable[[VkBytes], BlobInfo],
         shared_states: dict[str, State],
-        layer_of: LayerOf | None = None,
-        replacements: Replacements | None = None,
+        number: int = 0,
     ) -> None:
-        self._replacements = replacements or Replacements()
-        self._layer_of = layer_of
+        """`number` is its place among a program's graphs, which share `shared_states`."""
+        self._number = number
         self.source = source
         self.label = label
         self.leaves = source.leaves
@@ -82,6 +99,10 @@ class Graph:
         """The values that exist before any call: constants and state."""
         self.states: dict[int, State] = {}
         self.named_states: set[int] = set()
+        self.replaceable: list[tuple[list[str], PackedWeight]] = []
+        """The weights that a caller may replace. Tied weights have several names."""
+        self.caches: list[State] = []
+        """The states that plans hold only in part. Set by whoever knows that no other uses them."""
         self.steps: list[Step] = []
         for index, value in enumerate(source.values):
             if isinstance(value, VkTensor) and value.datatype not in _TYPES:
@@ -89,7 +110,7 @@ class Graph:
             if isinstance(value, VkTensor) and value.constant_id >= 0:
                 blob = blob_of(source.constants[value.constant_id])
                 host, dtype, encoding = _TYPES[value.datatype]
-                packing = Plain(np.dtype(host), encoding, math.prod(value.dims))
+                packing = Plain(host, encoding, math.prod(value.dims))
                 self.known[index] = self._constant(blob, packing, dtype, value.dims)
         self.checked_halves = source.checked_halves()
         self._read_chain(shared_states)
@@ -97,24 +118,52 @@ class Graph:
         """How many arguments and outputs name each value."""
         for step in self.steps:
             self.readers.update(self.leaves(step.args))
+        self.inputs = [source.values[index] for index in source.input_ids]
+        self.size_inputs = self._inputs_used_as_sizes()
 
     def describe(self, call: int) -> str:
-        return f"{self.label}, call {call} ({self.source.chain[call].name})"
+        return f"{self.label}, {self.call_name(call)}"
 
-    def describe_in_model(self, call: int) -> str:
-        """The same, with the call's layer. It reads the debug information, so it is for errors."""
-        layer = self._layer_of and self._layer_of(call)
-        return self.describe(call) + (f" in {layer}" if layer else "")
+    def call_name(self, call: int) -> str:
+        return f"call {call} ({self.source.chain[call].name})"
 
-    def inputs_used_as_sizes(self) -> set[int]:
+    def sizes_of(self, inputs: Sequence[Any], slots: int = 0, appends: bool = False) -> Sizes:
+        """All that a plan depends on, for inputs that are arrays and numbers.
+
+        `slots` is how much of its caches is held. With `appends`, the run writes only slots that
+        still have their initial values, so the caches need no backup.
+        """
+        sizes: list[int | float] = [slots, int(appends)]
+        for value, given in zip(self.inputs, inputs, strict=True):
+            if not isinstance(value, VkTensor):
+                sizes.append(given)
+            elif len(given.shape) == len(value.dims):
+                sizes += given.shape
+            else:
+                raise InputError(f"{self.label}: an input {too_large(value, given.shape)}")
+        for position in self.size_inputs:
+            sizes += np.asarray(inputs[position]).flat[:_MAX_ELEMENTS].tolist()
+        return tuple(sizes)
+
+    def largest_inputs(self) -> list[np.ndarray | None]:
+        """Zeros that take no memory, in each tensor's largest shape. A number's place has None."""
+        return [
+            np.broadcast_to(np.int8(0), value.dims) if isinstance(value, VkTensor) else None
+            for value in self.inputs
+        ]
+
+    def _inputs_used_as_sizes(self) -> list[int]:
         """The positions of the inputs whose elements `select_as_symint` may read."""
         wanted: set[int] = set()
         for step in reversed(self.steps):
             if step.name == "et_vk.select_as_symint.default" or step.output in wanted:
                 wanted.update(step.args[:1])
-        return {at for at, index in enumerate(self.source.input_ids) if index in wanted}
+        inputs = enumerate(zip(self.source.input_ids, self.inputs, strict=True))
+        return [at for at, (i, value) in inputs if i in wanted and isinstance(value, VkTensor)]
 
-    def _constant(self, blob: Blob, packing: Plain, dtype: Encoding, dims: Sequence[int]) -> Tensor:
+    def _constant(
+        self, blob: BlobInfo, packing: Plain, dtype: Encoding, dims: Sequence[int]
+    ) -> Tensor:
         if (needed := packing.source_offset(packing.units)) > blob.size:
             raise FormatError(
                 f"{self.label}: {blob.label} has {blob.size} bytes, "
@@ -150,7 +199,8 @@ class Graph:
             mutated = [step.args[at] for at in OPERATORS[step.name].mutates if at < len(step.args)]
             for index in (step.output, *mutated):
                 if index in self.known and index not in self.states:
-                    self._make_state(index, State(self.known[index], self._dtype(step, index)))
+                    name = f"\0graph {self._number}, value {index}"  # No user's name starts so.
+                    self._make_state(index, self._state(name, step, self.known[index], index))
 
     def _joined(self, step: Step) -> Tensor:
         """The constants one below the other. All but the last have one shape."""
@@ -168,7 +218,10 @@ class Graph:
             if not (is_alike and is_whole and weight.packing.source == packing.source):
                 raise FormatError(f"{self.describe(step.call)} has parts that differ")
         shape = sum(part.shape[0] for part in matrices), width
-        blob = JoinedBlob([weight.blob for weight in weights], rows)
+        keys = tuple(key for weight in weights for key in weight.blob.keys)
+        if len(keys) != len(weights) or any(weight.blob.replaceable_as for weight in weights):
+            raise FormatError(f"{self.describe(step.call)} needs parts that are plain constants")
+        blob = BlobInfo(keys, sum(w.blob.size for w in weights), weights[0].blob.label, rows)
         whole = Plain(packing.source, packing.encoding, math.prod(shape))
         return self._constant(blob, whole, first.dtype, shape)
 
@@ -177,27 +230,31 @@ class Graph:
         if initial is None or not isinstance(weight := initial.storage, Weight):
             raise FormatError(f"{self.describe(step.call)} needs a constant")
         if step.name == _BFLOAT16:
-            packing = Plain(Encoding.BF16.numpy, Encoding.BF16, initial.count)
+            packing = Plain(ScalarType.bfloat16, Encoding.BF16, initial.count)
             self.known[step.output] = self._constant(weight.blob, packing, F32, initial.shape)
             return
         names: list[Any] = [self.source.values[index] for index in self.leaves(step.args[1:])]
         if not names or not all(isinstance(name, str) for name in names):
             raise FormatError(f"{self.describe(step.call)} needs a name")
         if step.name == _REPLACEABLE:
-            replaceable = Weight(self._replacements.declare(initial, names), weight.packing)
+            identity, label = (names[0], initial.shape), f"weight {names[0]!r}"
+            blob = BlobInfo(weight.blob.keys, weight.blob.size, label, 0, identity)
+            replaceable = Weight(blob, weight.packing)
+            self.replaceable.append((names, replaceable.record))
             self.known[step.output] = dataclasses.replace(initial, storage=replaceable)
             return
         name = names[0]
-        state = shared_states.setdefault(name, State(initial, self._dtype(step, step.output)))
-        if state.shape != initial.shape:
+        state = shared_states.setdefault(name, self._state(name, step, initial, step.output))
+        if state.whole_shape != initial.shape:
             raise FormatError(f"{self.label}: the buffer {name!r} has two different shapes")
         self._make_state(step.output, state)
         self.named_states.add(step.output)
 
-    def _dtype(self, step: Step, index: int) -> Encoding:
-        if not isinstance(value := self.source.values[index], VkTensor):
+    def _state(self, name: str, step: Step, initial: Tensor, index: int) -> State:
+        value, weight = self.source.values[index], initial.storage
+        if not (isinstance(value, VkTensor) and isinstance(weight, Weight)):
             raise FormatError(f"{self.describe(step.call)} needs a tensor as value {index}")
-        return device_dtype(value)
+        return State(name, weight, device_dtype(value), initial.shape)
 
     def _make_state(self, index: int, state: State) -> None:
         self.states[index] = state
@@ -235,6 +292,11 @@ class CachePair(NamedTuple):
 
 
 def find_caches(graph: Graph) -> list[CachePair]:
+    """A decoder's key-value caches, which need only be as long as the text so far.
+
+    A cache is a buffer that is written only at the positions that an input gives, and read only by
+    attention that looks no further than those positions.
+    """
     producers = {step.output: step for step in graph.steps}
     in_place = in_place_calls(graph)
 

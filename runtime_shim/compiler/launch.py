@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.compiler.tensor import I64, Axis, Encoding, Tensor
+from runtime_shim.compiler.tensor import I64, Axis, Tensor
+from serialization.plan.packing import Encoding
 
 # The registers of chain.glsl.
 INPUTS = 7
@@ -82,12 +83,19 @@ class Share(NamedTuple):
     size: int
 
 
-class Demand(NamedTuple):
+class LaunchDemand(NamedTuple):
     """A launch does nothing unless one of `indices` is in this range, so it may be skipped."""
 
     indices: Tensor
     start: int
     stop: int
+
+
+@dataclass(eq=False)
+class Repeat:
+    """The consecutive launches that share this object are the body of a loop."""
+
+    count: int
 
 
 @dataclass(kw_only=True, eq=False)
@@ -100,10 +108,11 @@ class Launch:
     operands: Mapping[str, Tensor]
     """By their names in the shader."""
     calls: tuple[int, ...]
-    """The positions in the graph's chain of the call that made it, and of those fused into it."""
+    """The positions in the graph of the call that made it, and of those fused into it."""
     checks_halves: bool = False
     """Whether its float16 results stand for float32 ones, and so must not overflow."""
     shares: tuple[Share, ...] = ()
+    loop: Repeat | None = None
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -136,7 +145,7 @@ class ShaderLaunch(Launch):
     chain: Chain = ()
     workgroup: int = WORKGROUP
     can_fail: bool = False
-    demand: Demand | None = None
+    demand: LaunchDemand | None = None
 
     @property
     def outputs(self) -> Sequence[str]:

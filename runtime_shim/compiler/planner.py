@@ -1,30 +1,41 @@
 """What operators plan with: their call's context, scratch tensors, and the list of launches."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from runtime_shim.compiler.launch import WORKGROUP, Chain, Demand, Launch, ShaderLaunch, Share
+from runtime_shim.compiler.launch import (
+    WORKGROUP,
+    Chain,
+    Launch,
+    LaunchDemand,
+    Repeat,
+    ShaderLaunch,
+    Share,
+)
 from runtime_shim.compiler.shaders import manifest
+from runtime_shim.compiler.symbolic import pinned
 from runtime_shim.compiler.tensor import (
     F32,
     Axis,
-    Encoding,
     Scratch,
     SplatOrIota,
+    State,
     Storage,
     Tensor,
+    Weight,
     dense_strides,
+    has_negative,
     range_of,
 )
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.state import Backup, State
-from runtime_shim.player.weight import Weight
+from runtime_shim.limits import Limits
 from serialization.errors import InputError, UnsupportedError
 from serialization.limits import MAX_DISPATCHES
+from serialization.plan.packing import Encoding
 
 _PADDING_BYTES = 64  # A kernel may widen a view to whole panels after it was found to fit.
+_REMEMBERED = 32  # Results for one storage. Keys may be symbolic, so they are searched in a list.
 
 
 class BudgetError(InputError):
@@ -35,11 +46,31 @@ class BudgetError(InputError):
         self.piece_bytes = piece_bytes
 
 
+class DeviceProfile(NamedTuple):
+    """All that the compiler knows of a device."""
+
+    limits: Limits
+    tuned: Mapping[str, str] = {}
+    """The fastest variant, by matrix product."""
+    piece_bytes: int | None = None
+    """While weights stream, the most bytes of one that may be bound at once. It then also pays to
+    load only the experts and rows that a run uses."""
+
+
+class TensorBackup(NamedTuple):
+    """The old `values` of the elements of state at `places + offsets`, which a run overwrites."""
+
+    state: State
+    places: Tensor
+    offsets: Tensor
+    values: Tensor
+
+
 class CallContext(NamedTuple):
     """What the graph says of the call that is being planned."""
 
     calls: tuple[int, ...] = (0,)
-    """Its position in the graph's chain. A fused launch that is being split has several."""
+    """Its position in the graph. A fused launch that is being split has several."""
     checks_halves: bool = False
     """Whether its float16 results stand for float32 ones, and so must not overflow."""
     dtypes: Sequence[Encoding] = (F32,)
@@ -50,8 +81,9 @@ class CallContext(NamedTuple):
     """Which of its results anything reads."""
     in_place: bool = False
     """Whether it may overwrite its first argument."""
-    demand: Demand | None = None
+    demand: LaunchDemand | None = None
     """Set by `Planner.parts`, for the shader launches that read one part of a weight."""
+    loop: Repeat | None = None
 
 
 @dataclass
@@ -59,12 +91,12 @@ class Worklist:
     """What the calls of one graph have recorded."""
 
     launches: list[Launch] = field(default_factory=list)
-    backups: list[Backup] = field(default_factory=list)
-    products: dict[Any, Any] = field(default_factory=dict)
-    """One of each kind of matrix product, for tuning."""
+    backups: list[TensorBackup] = field(default_factory=list)
+    matmuls: list[tuple[Any, Any]] = field(default_factory=list)
+    """Each matrix product's problem and launch, for tuning."""
     host_values: dict[Storage, Sequence[int]] = field(default_factory=dict)
     """The elements of the inputs that the plan depends on."""
-    known: dict[Hashable, Tensor] = field(default_factory=dict)
+    known: dict[Storage, list[tuple[object, Tensor]]] = field(default_factory=dict)
     """Results that several calls ask for."""
     appended: Collection[State] = ()
     """The caches that are written only in slots which still have their initial values."""
@@ -73,18 +105,26 @@ class Worklist:
 class Planner(NamedTuple):
     """One call's way to record launches, for one device. It touches no device."""
 
-    limits: Limits
-    piece_bytes: int
-    """The most bytes of a weight that may be bound at once."""
-    tuned: Mapping[str, str]
-    """The fastest variant, by matrix product."""
+    profile: DeviceProfile
     worklist: Worklist
     call: CallContext = CallContext()
-    streams: bool = False
-    """Whether weights are loaded again in each run, so that it pays to load only what is used."""
+
+    @property
+    def limits(self) -> Limits:
+        return self.profile.limits
+
+    @property
+    def piece_bytes(self) -> int:
+        """The most bytes of a weight that may be bound at once."""
+        piece_bytes = self.profile.piece_bytes
+        return self.limits.max_allocation_bytes if piece_bytes is None else piece_bytes
 
     def for_call(self, call: CallContext) -> "Planner":
-        return Planner(self.limits, self.piece_bytes, self.tuned, self.worklist, call, self.streams)
+        return Planner(self.profile, self.worklist, call)
+
+    def repeated(self, count: int) -> "Planner":
+        """What the result records runs `count` times, as a loop in the plan."""
+        return self.for_call(self.call._replace(loop=Repeat(count)))
 
     def giving(self, dtype: Encoding) -> "Planner":
         """For an operator that is used as a step of another, whose result has another dtype."""
@@ -98,13 +138,14 @@ class Planner(NamedTuple):
     @property
     def origin(self) -> dict[str, Any]:
         """The fields that a launch takes from its call."""
-        return {"calls": self.call.calls, "checks_halves": self.call.checks_halves}
+        call = self.call
+        return {"calls": call.calls, "checks_halves": call.checks_halves, "loop": call.loop}
 
     def empty(
         self, shape: Sequence[int], dtype: Encoding, order: Sequence[int] | None = None
     ) -> Tensor:
         """A new activation. `order` lists its axes from outermost to innermost."""
-        if shape and min(shape) < 0:
+        if has_negative(shape):
             raise ValueError(f"{list(shape)} is not a shape")
         storage = Scratch(dtype, math.prod(shape))
         tensor = Tensor(storage, dtype, tuple(shape), dense_strides(shape, order))
@@ -115,12 +156,16 @@ class Planner(NamedTuple):
             )
         return tensor
 
-    def once(self, make: Callable[[], Tensor], source: Tensor, *key: Hashable) -> Tensor:
+    def once(self, make: Callable[[], Tensor], source: Tensor, *key: object) -> Tensor:
         """What `make` gives for `source`, shared with the calls that ask with the same key."""
-        known, whole_key = self.worklist.known, (source, *key)
-        if whole_key not in known or isinstance(source.storage, State):
-            known[whole_key] = make()
-        return known[whole_key]
+        if isinstance(source.storage, State):
+            return make()
+        known, whole_key = self.worklist.known.setdefault(source.storage, []), (source, *key)
+        for other, result in known[-_REMEMBERED:]:
+            if other == whole_key:
+                return result
+        known.append((whole_key, make()))
+        return known[-1][1]
 
     def parts(
         self, weight: Tensor, indices: Tensor, rows_each: int = 1
@@ -133,11 +178,12 @@ class Planner(NamedTuple):
         storage, count = weight.storage, weight.shape[0]
         step = storage.blob.part_rows // rows_each if isinstance(storage, Weight) else 0
         whole_units = step * weight.strides[0] % storage.granule == 0
-        if not (self.streams and step and whole_units and isinstance(indices.storage, Scratch)):
+        streams = self.profile.piece_bytes is not None
+        if not (streams and step and whole_units and isinstance(indices.storage, Scratch)):
             yield self, 0, count
             return
         for start in range(0, count, step):
-            demand = Demand(indices, start, min(start + step, count))
+            demand = LaunchDemand(indices, start, min(start + step, count))
             yield self.for_call(self.call._replace(demand=demand)), start, demand.stop - start
 
     def binding_bytes(self, storage: Storage) -> int:
@@ -186,7 +232,7 @@ class Planner(NamedTuple):
         """Record one run of a shader. Operands, arguments and constants go by their GLSL names."""
         if threads:
             names = sorted(arguments.keys() & manifest()[shader].constants.keys())
-            constants = {name: arguments.pop(name) for name in names}
+            constants = {name: pinned(arguments.pop(name)) for name in names}
             self.record(
                 ShaderLaunch(
                     shader=shader,
@@ -201,7 +247,6 @@ class Planner(NamedTuple):
                     can_fail=can_fail,
                     shares=shares,
                     demand=self.call.demand,
-                    calls=self.call.calls,
-                    checks_halves=self.call.checks_halves,
+                    **self.origin,
                 )
             )

@@ -3,73 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from serialization.dtypes import ScalarType
+from runtime_shim.compiler.symbolic import float32, is_float
+from serialization.plan import PackedWeight
+from serialization.plan.packing import Encoding, Packing, Plain
 from serialization.rounding import round_up
 
 Shape = tuple[int, ...]
-INT_MIN, INT_MAX = -(2**31), 2**31 - 1
-
-
-class Encoding(IntEnum):
-    """How elements are held on the device. The numbers match common.glsl.
-
-    A tensor's dtype is one of F32, F16, I32, I64, BOOL, I8 and U8, and kernels write only those.
-    Integers take a 32-bit word each, so threads never share one. The rest are only read.
-    """
-
-    ABSENT = 0
-    F32 = 1
-    F16 = 2
-    BF16 = 3
-    FLOAT_SCALAR = 4
-    I32 = 5
-    I64 = 6
-    BOOL = 7
-    I8 = 8
-    U8 = 9
-    PACKED_I8 = 10
-    PACKED_U8 = 11
-    PACKED_I4 = 12
-    INT_SCALAR = 13
-    IOTA = 14
-
-    @property
-    def is_float(self) -> bool:
-        return self <= Encoding.FLOAT_SCALAR
-
-    @property
-    def bits(self) -> int:
-        return _BITS.get(self, 32)
-
-    @property
-    def per_word(self) -> int:
-        return 32 // self.bits
-
-    @property
-    def numpy(self) -> np.dtype:
-        """The host type with the same bytes."""
-        if self == Encoding.BF16:
-            return ScalarType.bfloat16.numpy()
-        return np.dtype(_NUMPY.get(self, np.int32))
 
 
 F32, F16, I32, I64, BOOL = Encoding.F32, Encoding.F16, Encoding.I32, Encoding.I64, Encoding.BOOL
-_BITS = {F16: 16, Encoding.BF16: 16, Encoding.PACKED_I8: 8, Encoding.PACKED_U8: 8}
-_BITS[Encoding.PACKED_I4] = 4
-_NUMPY = {
-    F32: np.float32,
-    F16: np.float16,
-    Encoding.PACKED_I8: np.int8,
-    Encoding.PACKED_U8: np.uint8,
-    Encoding.PACKED_I4: np.uint8,
-}
-
-
 INTEGER_RANGES = {BOOL: (0, 1), Encoding.U8: (0, 255), Encoding.I8: (-128, 127)}
 """Of the dtypes that are narrower than their word."""
 
@@ -93,18 +39,74 @@ class Scratch(Storage):
     __slots__ = ()
 
 
+class BlobInfo(NamedTuple):
+    """What the compiler knows of a constant's bytes, which it never reads."""
+
+    keys: tuple[str, ...]
+    size: int
+    label: str
+    part_rows: int = 0
+    """If the file holds it in parts that can be read alone: how many rows each part has."""
+    replaceable_as: tuple[str, Shape] | None = None
+
+
+class Weight(Storage):
+    """A constant in one of its packings."""
+
+    __slots__ = ("blob", "packing")
+
+    def __init__(self, blob: BlobInfo, packing: Packing) -> None:
+        super().__init__(packing.encoding, packing.units * packing.granule, packing.granule)
+        self.blob = blob
+        self.packing = packing
+
+    @property
+    def record(self) -> PackedWeight:
+        return PackedWeight(self.blob.keys, self.packing, self.blob.replaceable_as)
+
+
+class State(Storage):
+    """A mutable buffer. Unlike weights, two buffers with equal initial bytes never share memory.
+
+    A cache is held only in part: `tensor` then has the first slots of the last axis but one.
+    """
+
+    __slots__ = ("initial", "name", "tensor", "whole_shape")
+
+    def __init__(self, name: str, initial: Weight, dtype: Encoding, shape: Shape) -> None:
+        super().__init__(dtype, math.prod(shape))
+        self.name, self.whole_shape = name, shape
+        self.initial = Weight(initial.blob, Plain(initial.packing.source, dtype, self.size))
+        self.tensor = Tensor(self, dtype, shape, dense_strides(shape))
+
+    def first_slots(self, slots: int) -> "State":
+        *heads, _, depth = self.whole_shape
+        part = State(self.name, self.initial, self.encoding, (*heads, slots, depth))
+        part.initial, part.whole_shape = self.initial, self.whole_shape
+        return part
+
+
 class SplatOrIota(Storage):
-    """Elements that take no memory: all equal to `value`, or with None, to their own address."""
+    """Takes no memory. A splat's elements all equal `value`. An iota has None, and each of its
+    elements is its own address."""
 
     __slots__ = ("value",)
 
     def __init__(self, value: float | None) -> None:
-        scalar = Encoding.FLOAT_SCALAR if isinstance(value, float) else Encoding.INT_SCALAR
+        scalar = Encoding.FLOAT_SCALAR if is_float(value) else Encoding.INT_SCALAR
         super().__init__(Encoding.IOTA if value is None else scalar, 0)
         self.value = value
 
 
 ADDRESSES = SplatOrIota(None)
+
+
+def has_negative(shape: Sequence[int]) -> bool:
+    """`min` would compare the sizes with each other, and each comparison is a guard."""
+    for size in shape:  # noqa: SIM110 - a generator takes three times as long.
+        if size < 0:
+            return True
+    return False
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
@@ -117,7 +119,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    if len(shapes) == 1:
+    if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     result = [1] * max(map(len, shapes))
     for shape in shapes:
@@ -128,7 +130,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(slots=True)
 class Tensor:
     """A view. Never change one: it is not frozen only because planning makes so many."""
 
@@ -137,6 +139,10 @@ class Tensor:
     shape: Shape
     strides: Shape
     offset: int = 0
+
+    def __hash__(self) -> int:
+        """Leaves the sizes, which may be symbolic, to `==`, which records its guards."""
+        return hash(self.storage)
 
     @property
     def rank(self) -> int:
@@ -180,7 +186,7 @@ class Tensor:
         return dim % rank
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
-        if (shape and min(shape) < 0) or len(shape) != len(strides):
+        if has_negative(shape) or len(shape) != len(strides):
             raise ValueError(f"{list(shape)} with strides {list(strides)} is not a shape")
         return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
@@ -301,17 +307,17 @@ def positions(shape: Shape, axis: int) -> Tensor:
 def converted(value: float, dtype: Encoding) -> float:
     """The number as PyTorch would convert it. Too large a float becomes infinite."""
     if dtype == F32 and abs(value) < 1e38:
-        return float(np.float32(value))
+        return float32(value)
     if dtype.is_float:
         with np.errstate(over="ignore"):
-            return float(dtype.numpy.type(value))
+            return float(dtype.numpy.type(float(value)))
     if dtype == BOOL:
         return int(bool(value))
     if dtype == I64:
-        return int(value)
+        return math.trunc(value)
     span = 2**32 if dtype == I32 else 2**8
     low = 0 if dtype == Encoding.U8 else -span // 2
-    return (int(value) - low) % span + low
+    return (math.trunc(value) - low) % span + low
 
 
 def constant(value: float, dtype: Encoding, shape: Sequence[int] = ()) -> Tensor:

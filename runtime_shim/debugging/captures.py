@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.debugging.calls import CallTable
-from runtime_shim.debugging.live_run import LiveRun
-from runtime_shim.debugging.probe import Stop, Visitor
+from runtime_shim.debugging.probe import LiveRun, Stop, Visitor
 from runtime_shim.program import Program
 from serialization import FileError, FormatError, UnsupportedError
 from serialization.io import npy

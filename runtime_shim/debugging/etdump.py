@@ -1,21 +1,17 @@
 """`ETDumpRecorder`: runs methods, and keeps their events for ExecuTorch's Inspector."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import Shapes
-from runtime_shim.compiler.graph import Graph
 from runtime_shim.debugging.calls import CallTable, call_table, delegate_graphs
 from runtime_shim.debugging.harness import Harness, harness
-from runtime_shim.debugging.probe import SteppedPlan
-from runtime_shim.debugging.timed_plan import Sample, TimedPlan, replay_timed, timed_segments
+from runtime_shim.debugging.probe import play_by_call
+from runtime_shim.debugging.samples import play_timed
+from runtime_shim.delegate import Invocation, Tool
 from runtime_shim.host.cpu_values import Frame
-from runtime_shim.player.playback import Plan
-from runtime_shim.player.resources import Resources
 from runtime_shim.program import Program
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType, kind_of
@@ -62,7 +58,9 @@ class ETDumpRecorder:
             found, table = internals.interpreter(method).method, call_table(internals.model, method)
             room = None if self._limit is None else self._limit - len(self._buffer)
             log = _Log(found, delegate_graphs(internals.model, found), self._limit != 0, room)
-            with harness(self._program, method, log.plan) as runner:
+            with harness(
+                self._program, method, Tool(log.play, fused=not log.keeps_values)
+            ) as runner:
                 log.follow(runner)
                 outputs = internals.run(
                     method, inputs, {}, by_capacity=by_capacity, interpreter=runner.interpreter
@@ -123,24 +121,13 @@ class _Log:
         self._runner = runner
         runner.after_step = self._add_step
 
-    def plan(self, graph: Graph, shapes: Shapes, resources: Resources) -> Plan:
-        """Planning, compiling and loading weights are left out of the instruction's time."""
-        started = time.perf_counter()
-        made: Plan
+    def play(self, run: Invocation) -> None:
         if self.keeps_values:
-            made = _WatchedPlan(graph, shapes, resources, self._add_results, self._add_time)
+            for position, seconds in play_by_call(run, self._add_results, timed=True).items():
+                self._add_time(run.compilation.launches[position].calls[0], seconds)
         else:
-            made = TimedPlan(self._add_samples, graph, shapes, resources)
-        try:
-            made.compile()
-            made.prepack(None)
-            resources.device.queue.wait()
-        except BaseException:
-            resources.device.queue.drain()
-            made.close()
-            raise
-        self._add_time(NO_ID, started - time.perf_counter())
-        return made
+            for sample in play_timed(run):
+                self._add_time(sample.calls[0], sample.seconds)
 
     def keep(self, place: _Place, values: Sequence[Any]) -> None:
         """Past the room that there is, only the size is counted."""
@@ -153,10 +140,6 @@ class _Log:
 
     def _add_time(self, call: int, seconds: float) -> None:
         self._seconds[self._runner.position][call] += seconds
-
-    def _add_samples(self, samples: list[Sample]) -> None:
-        for sample in samples:
-            self._add_time(sample.calls[0], sample.seconds)
 
     def _add_results(self, calls: tuple[int, ...], values: dict[int, np.ndarray]) -> None:
         if calls and values:
@@ -213,29 +196,6 @@ class _Log:
             return ["DELEGATE_CALL"]
         operator = self._method.operators[step.operator].partition("::")[2]
         return [f"native_call_{operator}", "OPERATOR_CALL"]
-
-
-class _WatchedPlan(SteppedPlan):
-    """Stops after each call to show its results, and times the dispatches in between."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        shapes: Shapes,
-        resources: Resources,
-        show: Callable[[tuple[int, ...], dict[int, np.ndarray]], None],
-        add_time: Callable[[int, float], None],
-    ) -> None:
-        super().__init__(graph, shapes, resources, False, show)
-        self._add_time = add_time
-
-    def _submit(self, start: int, end: int) -> None:
-        dispatches = self.trace.dispatches[start:end]
-        self.close()
-        self._segments = timed_segments(dispatches, self._resources)
-        times = replay_timed(self._segments, self._find, self._resources, self._demands())
-        for dispatch, seconds in zip(dispatches, times, strict=True):
-            self._add_time(dispatch.calls[0], seconds)
 
 
 def _dumpable(value: Any) -> Any:

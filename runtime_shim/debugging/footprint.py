@@ -1,27 +1,23 @@
-"""Predicts a method's device memory by planning it, with no device and no weight."""
+"""Predicts a method's device memory from its plans, with no device and no weight."""
 
-import contextlib
 import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime_shim.compiler.compilation import Given, Trace, trace
+from runtime_shim.compiler.compilation import Compilation, compile_graph
 from runtime_shim.compiler.graph import Graph
-from runtime_shim.compiler.planner import Planner, Worklist
-from runtime_shim.compiler.tensor import Scratch
+from runtime_shim.compiler.planner import DeviceProfile
+from runtime_shim.compiler.tensor import BlobInfo, State
 from runtime_shim.debugging.calls import delegate_graphs
-from runtime_shim.player.blob import Blob
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.layout import lay_out
-from runtime_shim.player.segment import piece_of
-from runtime_shim.player.state import State
-from runtime_shim.player.weight import Weight
+from runtime_shim.limits import Limits
+from runtime_shim.player.arena import lay_out
 from serialization import VkpteError, pte
 from serialization.model import Model, find_method
+from serialization.plan import Activation, StateBuffer
 from serialization.rounding import round_up
-from serialization.vk.graph import VkBytes, VkGraph, VkTensor
+from serialization.vk.graph import VkBytes, VkGraph
 
 TYPICAL = Limits(
     max_binding_bytes=1 << 30,
@@ -37,7 +33,6 @@ TYPICAL = Limits(
 """A desktop GPU whose memory the host can map."""
 
 _MAX_GUESSES = 32
-_MAX_SIZES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -64,7 +59,7 @@ class Footprint:
     """The kernels' arguments."""
     timeline: list[Moment] = field(default_factory=list)
     unplanned: list[str] = field(default_factory=list)
-    """Why a delegate could not be planned. Only its constants are counted."""
+    """Why a delegate could not be compiled. Only its constants are counted."""
 
     @property
     def peak(self) -> int:
@@ -87,32 +82,19 @@ def predict_memory(model: Model, method: str = "forward", limits: Limits = TYPIC
 
 
 def graph_maker(model: Model) -> Callable[[VkGraph, int], Graph]:
-    """Makes a method's delegates, by position, into graphs that can be planned with no device."""
-    states, blobs = dict[str, State](), dict[Hashable, Blob]()
+    """Makes a method's delegates, by position, into graphs that can be compiled with no device."""
+    states: dict[str, State] = {}
 
     def graph_of(source: VkGraph, position: int) -> Graph:
-        def blob_of(constant: VkBytes) -> Blob:
+        def blob_of(constant: VkBytes) -> BlobInfo:
             key = constant.named_key or f"{position}:{constant.offset}"
-            return blobs.setdefault(key, Blob(_unread(constant, model), key, (), False))
+            present = model.data.get(constant.named_key)  # Its .ptd may be missing.
+            size = present.size if present else constant.length or 1 << 62
+            return BlobInfo((key,), size, f"constant {key!r}")
 
-        return Graph(source, f"{model.origin}: delegate at {position}", blob_of, states)
+        return Graph(source, f"{model.origin}: delegate at {position}", blob_of, states, position)
 
     return graph_of
-
-
-@dataclass
-class _Unread:
-    """Stands for a constant's bytes, which planning never reads and which may be absent."""
-
-    size: int
-
-    def stamp(self) -> None:
-        return None
-
-
-def _unread(constant: VkBytes, model: Model) -> Any:
-    present = model.data.get(constant.named_key)
-    return _Unread(present.size if present else constant.length or 1 << 62)
 
 
 def _size_guesses(method: pte.PteMethod) -> list[int]:
@@ -121,31 +103,15 @@ def _size_guesses(method: pte.PteMethod) -> list[int]:
     return sorted({0, 1, *(size for v in dynamic for size in v.layout.sizes)}, reverse=True)
 
 
-def _largest(graph: Graph, sizes: Sequence[int], limits: Limits) -> Trace:
-    def planner() -> Planner:
-        return Planner(limits, limits.max_allocation_bytes, {}, Worklist())
-
-    first, *others = itertools.islice(_inputs(graph, sizes), _MAX_GUESSES)
-    try:
-        return trace(graph, first, planner())
-    except VkpteError:
-        for inputs in others:
-            with contextlib.suppress(VkpteError):
-                return trace(graph, inputs, planner())
-        raise
-
-
-def _inputs(graph: Graph, sizes: Sequence[int]) -> Iterator[Sequence[Given | int]]:
-    source, read = graph.source, graph.inputs_used_as_sizes()
-    choices: list[Sequence[Given | int]] = []
-    for at, value in enumerate(source.values[index] for index in source.input_ids):
-        if isinstance(value, VkTensor):
-            count = min(math.prod(value.dims), _MAX_SIZES)
-            elements = (0,) * count if at in read else None
-            choices.append([Given(value.dims, elements)])
-        else:
-            choices.append(sizes)
-    return itertools.product(*choices)
+def _largest(graph: Graph, guesses: Sequence[int], limits: Limits) -> Compilation:
+    choices: list[Any] = [guesses if each is None else [each] for each in graph.largest_inputs()]
+    errors = []
+    for inputs in itertools.islice(itertools.product(*choices), _MAX_GUESSES):
+        try:
+            return compile_graph(graph, DeviceProfile(limits), graph.sizes_of(inputs))
+        except VkpteError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 class _Counter:
@@ -163,35 +129,33 @@ class _Counter:
         self._seen.add(key)
         return not known
 
-    def add(self, position: int, planned: Trace, delegate: Hashable) -> None:
-        total, dispatches = self.total, planned.dispatches
-        inputs, outputs = planned.storages
-        layout = lay_out(dispatches, inputs, outputs, self._limits)
-        for index, size in enumerate(layout.chunk_bytes):
+    def add(self, position: int, compilation: Compilation, delegate: Hashable) -> None:
+        total, plan = self.total, compilation.plan
+        for index, size in enumerate(lay_out(plan, self._limits).chunk_bytes):
             self._chunks[index] = max(size, self._chunks.get(index, 0))
         total.activations = sum(self._chunks.values())
         if self._is_new(delegate):
-            total.parameters += sum(self._rounded(len(item.parameters)) for item in dispatches)
+            total.parameters += sum(self._rounded(len(d.parameters)) for d in plan.dispatches)
 
-        uses = [[window.storage for window in filter(None, d.windows)] for d in dispatches]
-        last_use = {s: at for at, used in enumerate([*uses, outputs]) for s in used}
-        live = {storage for storage in inputs if storage in last_use}
-        moments: dict[int, Moment] = {}
-        for at, dispatch in enumerate(dispatches):
-            for window in filter(None, dispatch.windows):
-                if isinstance(window.storage, Weight):
-                    piece = piece_of(window, self._limits.max_allocation_bytes)
-                    total.weights += self._rounded(piece.size) * self._is_new(piece)
-                elif isinstance(window.storage, State):
-                    size = self._rounded(window.storage.nbytes)
-                    total.state += size * self._is_new(window.storage)
-                elif isinstance(window.storage, Scratch):
-                    live.add(window.storage)
-            held = sum(self._rounded(storage.nbytes) for storage in live)
-            if before := moments.get(dispatch.calls[0]):
-                held = max(held, before.activations)
-            moments[dispatch.calls[0]] = Moment(
-                position, dispatch.calls[0], total.weights, held, total.state
-            )
-            live.difference_update(storage for storage in uses[at] if last_use[storage] == at)
+        changes: Counter[int] = Counter()  # Of the live bytes, by dispatch.
+        for buffer in plan.buffers:
+            if isinstance(buffer, Activation):
+                changes[max(buffer.first, 0)] += self._rounded(buffer.nbytes)
+                changes[buffer.last + 1] -= self._rounded(buffer.nbytes)
+        live, moments = 0, dict[int, Moment]()
+        for at, dispatch in enumerate(plan.dispatches):
+            for operand in filter(None, dispatch.operands):
+                buffer = plan.buffers[operand.buffer]
+                if isinstance(buffer, StateBuffer):
+                    if self._is_new(buffer.name):
+                        total.state += self._rounded(buffer.nbytes)
+                elif not isinstance(buffer, Activation):
+                    is_whole = buffer.nbytes <= self._limits.max_allocation_bytes
+                    start, size = (0, buffer.nbytes) if is_whole else (operand.start, operand.size)
+                    if self._is_new((buffer, start, size)):
+                        total.weights += self._rounded(size)
+            live += changes[at]
+            call = compilation.launches[at].calls[0]
+            held = max(live, moments[call].activations) if call in moments else live
+            moments[call] = Moment(position, call, total.weights, held, total.state)
         total.timeline += moments.values()

@@ -1,4 +1,4 @@
-"""Runs a loaded program's method on a debugger's own plans, through `Program.internals()`."""
+"""Runs a loaded program's method with a debugger playing its plans."""
 
 import contextlib
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime_shim.delegate import PlanMaker
+from runtime_shim.delegate import Invocation, Tool
 from runtime_shim.host.cpu_values import Frame
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.program import Program
@@ -16,8 +16,11 @@ from runtime_shim.program import Program
 class Harness:
     """Shares the program's weights, arena and state."""
 
-    def __init__(self, usual: Interpreter, make_plan: PlanMaker) -> None:
-        self.interpreter = usual.instrumented(make_plan, self._watch)
+    def __init__(self, usual: Interpreter, tool: Tool) -> None:
+        self.interpreter = usual.instrumented(tool._replace(play=self._play), self._watch)
+        self._tool = tool
+        self.setup = dict.fromkeys(("plan", "compile", "prepack"), 0.0)
+        """The seconds spent on each, which count for no instruction."""
         self.position = 0
         """The position of the instruction that is running."""
         self.after_step: Callable[[int, float, Frame], None] | None = None
@@ -28,12 +31,26 @@ class Harness:
         copies = [np.array(v) if isinstance(v, np.ndarray) else v for v in inputs]
         return self.interpreter.run(copies)[0]
 
+    def _play(self, run: Invocation) -> None:
+        if run.plan_seconds:
+            self.setup["plan"] += run.plan_seconds
+            for name, step in ("compile", run.player.compile), ("prepack", run.player.prepack):
+                started = time.perf_counter()
+                step(run.playback)
+                run.player.device.queue.wait()
+                self.setup[name] += time.perf_counter() - started
+        run.player.begin(run.playback, run.inputs)
+        self._tool.play(run)
+
     @contextlib.contextmanager
     def _watch(self, position: int, frame: Frame) -> Iterator[None]:
-        self.position, started = position, time.perf_counter()
+        self.position, started = position, self._clock()
         yield
         if self.after_step:
-            self.after_step(position, time.perf_counter() - started, frame)
+            self.after_step(position, self._clock() - started, frame)
+
+    def _clock(self) -> float:
+        return time.perf_counter() - sum(self.setup.values())
 
 
 def bind(program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
@@ -46,10 +63,10 @@ def bind(program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any
 
 
 @contextlib.contextmanager
-def harness(program: Program, method: str, make_plan: PlanMaker) -> Iterator[Harness]:
-    """Holds the program's lock, and closes the plans at the end."""
+def harness(program: Program, method: str, tool: Tool) -> Iterator[Harness]:
+    """Holds the program's lock, and frees the tool's playbacks at the end."""
     with program.internals() as internals:
-        made = Harness(internals.interpreter(method), make_plan)
+        made = Harness(internals.interpreter(method), tool)
         try:
             yield made
         finally:

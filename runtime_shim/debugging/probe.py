@@ -3,25 +3,33 @@
 The dispatches, their layouts and the reuse of memory are those of a normal run.
 """
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from runtime_shim.compiler.compilation import Shapes, trace
+from runtime_shim.compiler.compilation import Compilation
+from runtime_shim.compiler.fusion.launch_list import FusedCopy
 from runtime_shim.compiler.graph import Graph
-from runtime_shim.compiler.tensor import Encoding, Scratch, Tensor
-from runtime_shim.debugging.harness import harness
-from runtime_shim.debugging.pauses import pauses_of
-from runtime_shim.player.packing import narrowed
-from runtime_shim.player.playback import Plan
-from runtime_shim.player.resources import Resources
-from runtime_shim.player.segment import cut
-from runtime_shim.player.state import State
+from runtime_shim.compiler.tensor import Scratch, Storage, Tensor, carried, same_elements
+from runtime_shim.debugging.calls import call_table
+from runtime_shim.debugging.harness import bind, harness
+from runtime_shim.delegate import Invocation, Tool
 from runtime_shim.program import Program
+from serialization.extras.generation import SETTINGS, Settings, cached_method
+from serialization.plan import HALF_OVERFLOW, Activation, PackedWeight, View
+from serialization.plan.packing import Encoding, narrowed
 
-_NARROWER = {Encoding.BOOL: np.bool_, Encoding.I8: np.int8, Encoding.U8: np.uint8}
+_HOST_TYPES = {
+    Encoding.BOOL: "bool",
+    Encoding.I8: "int8",
+    Encoding.U8: "uint8",
+    Encoding.I64: "int64",
+}
 
 
 @dataclass(frozen=True)
@@ -42,70 +50,132 @@ def probe(
 ) -> list[np.ndarray]:
     """Run from the program's initial state, on inputs from `bind`, and return the outputs."""
 
-    def plan(graph: Graph, shapes: Shapes, resources: Resources) -> Plan:
-        def stop(calls: tuple[int, ...], values: dict[int, np.ndarray]) -> Any:
-            return visit(Stop(runner.position, calls, values))
+    def play(run: Invocation) -> None:
+        play_by_call(run, lambda calls, values: visit(Stop(runner.position, calls, values)))
 
-        return SteppedPlan(graph, shapes, resources, fused, stop)
-
-    with harness(program, method, plan) as runner:
+    with harness(program, method, Tool(play, fused)) as runner:
         program.reset()
         return runner.outputs(inputs)
 
 
-class SteppedPlan(Plan):
-    def __init__(
-        self,
-        graph: Graph,
-        shapes: Shapes,
-        resources: Resources,
-        fused: bool,
-        stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Any],
-    ) -> None:
-        planner = resources.planner()
-        super().__init__(trace(graph, shapes, planner, fused=fused, detailed=True), resources)
-        self._pauses, self._stop = pauses_of(graph, self.trace), stop
-        self._last_use = {
-            window.storage: at
-            for at, dispatch in enumerate(self.trace.dispatches)
-            for window in filter(None, dispatch.windows)
+def play_by_call(
+    run: Invocation,
+    stop: Callable[[tuple[int, ...], dict[int, np.ndarray]], Mapping[int, np.ndarray] | None],
+    timed: bool = False,
+) -> dict[int, float]:
+    """Play the plan, and stop after each call. Returns what `Player.play` does."""
+    player, playback, done, times = run.player, run.playback, 0, dict[int, float]()
+    for pause in _pauses(run.graph, run.compilation):
+        times |= player.play(playback, done, pause.end, timed=timed)
+        done, results = pause.end, pause.results
+        views = {i: v for i, t in results.items() if (v := _live_view(run.compilation, t, done))}
+        values = {
+            index: np.array(player.read(playback, view), _host_type(results[index]), order="C")
+            for index, view in views.items()
         }
-        self._last_use |= dict.fromkeys(self.trace.storages[1], len(self.trace.dispatches))
+        replacements = stop(pause.calls, values) or {}
+        for index, new in replacements.items() if pause.is_new else ():
+            # If it overflows, the device's own result stays, and has been reported as different.
+            with contextlib.suppress(OverflowError):
+                held_as = results[index].storage.encoding.numpy
+                player.write(playback, views[index], narrowed(new, held_as))
+    times |= player.play(playback, done, timed=timed)
+    player.status.forgive(HALF_OVERFLOW)  # It is for the visitor to see, and no reason to stop.
+    return times
 
-    def replay(self) -> None:
-        done = 0
-        for pause in self._pauses:
-            self._submit(done, pause.end)
-            done = pause.end
-            held = {index: t for index, t in pause.results.items() if self._holds(t, done)}
-            replacements = self._stop(pause.calls, {i: self._fetch(t) for i, t in held.items()})
-            for index, values in (replacements or {}).items() if pause.is_new else ():
-                self._store(held[index], values)
-        self._submit(done, len(self.trace.dispatches))
-        # An overflow is for the visitor to see, and no reason to stop.
-        self._resources.status.forgive_half_overflow()
 
-    def _submit(self, start: int, end: int) -> None:
-        self._segments = cut(self.trace.dispatches[start:end], self._resources)
-        super().replay()
-        self.close()
+def _host_type(tensor: Tensor) -> DTypeLike:
+    return _HOST_TYPES.get(tensor.dtype, tensor.dtype.numpy)
 
-    def _holds(self, tensor: Tensor, now: int) -> bool:
-        """After its last reader, an activation's memory belongs to another."""
-        storage = tensor.storage
-        is_live = isinstance(storage, Scratch) and self._last_use.get(storage, -1) >= now
-        return tensor.count > 0 and (is_live or isinstance(storage, State))
 
-    def _fetch(self, tensor: Tensor) -> np.ndarray:
-        dtype = np.int64 if tensor.dtype == Encoding.I64 else _NARROWER.get(tensor.dtype)
-        return np.array(self._span(tensor)[1], dtype or tensor.dtype.numpy, order="C")
+def _live_view(compilation: Compilation, tensor: Tensor, done: int) -> View | None:
+    """None unless it has memory once `done` dispatches have run. After its last reader, an
+    activation's memory belongs to another."""
+    if (index := compilation.buffers.get(tensor.storage)) is None or not tensor.count:
+        return None
+    buffer = compilation.plan.buffers[index]
+    if isinstance(buffer, PackedWeight) or (isinstance(buffer, Activation) and buffer.last < done):
+        return None
+    return View(index, tensor.shape, tensor.strides, tensor.offset)
 
-    def _store(self, tensor: Tensor, values: np.ndarray) -> None:
-        span, view = self._span(tensor)
-        try:
-            view[...] = narrowed(values, span.dtype)
-        except OverflowError:
-            return  # The device's own result stays, and has been reported as different.
-        offset = tensor.span()[0] * span.itemsize
-        self._resources.device.transfer.write(self._find(tensor.storage), offset, span)
-        self._resources.device.queue.wait()
+
+@dataclass(frozen=True)
+class Pause:
+    calls: tuple[int, ...]
+    """The last one gives the results. Those before it were fused into it, and leave none."""
+    results: dict[int, Tensor]
+    end: int
+    """How many dispatches have run by then."""
+    is_new: bool
+    """False for a view, which shares the memory of a result that has had its turn."""
+
+
+def _pauses(graph: Graph, compilation: Compilation) -> list[Pause]:
+    """The points at which each call's results can be looked at. The first is at the inputs."""
+    launches = compilation.launches
+    writers: dict[Storage, list[int]] = defaultdict(list)
+    for position, launch in enumerate(launches):
+        for name in launch.operands.keys() & launch.outputs:
+            writers[launch.operands[name].storage].append(position)
+    pauses = [Pause((), dict(compilation.inputs), 0, True)]
+    inputs = {tensor.storage for tensor in compilation.inputs.values()}
+    fused_away: dict[int, tuple[int, ...]] = {}
+    for step in graph.steps:
+        earlier = (call for index in graph.leaves(step.args) for call in fused_away.get(index, ()))
+        calls, end = (*sorted(set(earlier)), step.call), pauses[-1].end
+        results, is_new = {}, False
+        for index, declared in compilation.results[step.call].items():
+            tensor = _after_copies(declared, compilation.fused_copies)
+            if tensor is None or not tensor.count:
+                continue
+            storage = tensor.storage
+            if isinstance(storage, Scratch) and storage not in writers and storage not in inputs:
+                fused_away[index] = calls
+                continue
+            own = [at for at in writers.get(storage, ()) if step.call in launches[at].calls]
+            # A buffer, or the target of a fused copy, is written by other calls too.
+            is_whole = isinstance(storage, Scratch) and tensor is declared
+            last = max(writers.get(storage, ()) if is_whole else own, default=-1)
+            results[index], is_new = tensor, is_new or bool(own) or last >= end
+            end = max(end, last + 1)
+        end = next((x.stop for x in compilation.plan.loops if x.start < end < x.stop), end)
+        if results or step.output not in fused_away:
+            pauses.append(Pause(calls, results, end, is_new))
+    return pauses
+
+
+def _after_copies(tensor: Tensor, fused_copies: Mapping[Storage, FusedCopy]) -> Tensor | None:
+    """Where a result lies now that the copies of it are fused away, if a view can say."""
+    while copy := fused_copies.get(tensor.storage):
+        moved = same_elements(copy.source, tensor) and carried(copy.target, copy.source, tensor)
+        if not moved:
+            return None
+        tensor = moved
+    return tensor
+
+
+class LiveRun:
+    """A method on a device, as one side of a comparison. It has the interface of a `Capture`."""
+
+    def __init__(
+        self, program: Program, method: str, inputs: Sequence[Any] | Mapping[str, Any]
+    ) -> None:
+        flat = bind(program, method, inputs)
+        self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
+        with program.internals() as internals:
+            self.table = call_table(internals.model, method)
+            self.model, self.origin = internals.model, internals.model.origin
+            delegates = internals.interpreter(method).delegates
+        info, signature = program.device, program.methods[method]
+        self.device = f"{info.name}, {info.driver}" if info else "CPU"
+        self.input_names = [spec.name for spec in signature.inputs]
+        self.output_names = [spec.name for spec in signature.outputs]
+        self._program = program
+        self.fuses = bool(delegates)
+        self.context = None
+        """How many tokens a language model's cache holds."""
+        if SETTINGS in program.objects and method == cached_method(program.methods):
+            self.context = Settings.from_bytes(program.objects[SETTINGS], self.origin).context
+
+    def replay(self, visit: Visitor, *, fused: bool) -> list[np.ndarray]:
+        return probe(self._program, self.table.method, self.inputs, visit, fused=fused)

@@ -7,13 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from runtime_shim.compiler.compilation import Shapes
-from runtime_shim.compiler.graph import Graph
 from runtime_shim.debugging.calls import CPU, CallTable, call_table
-from runtime_shim.debugging.costs import Cost
-from runtime_shim.debugging.harness import Harness, bind, harness
-from runtime_shim.debugging.timed_plan import Sample, TimedPlan
-from runtime_shim.player.resources import Resources
+from runtime_shim.debugging.harness import bind, harness
+from runtime_shim.debugging.samples import Cost, Sample, play_timed
+from runtime_shim.delegate import Invocation, Tool
 from runtime_shim.program import Program
 from serialization import InputError, pte
 from serialization.vk.delegate_blob import BACKEND_ID
@@ -136,54 +133,28 @@ def profile(
         engine, table = internals.engine, call_table(internals.model, method)
     clock = "gpu" if engine and engine.device.physical.timestamp_ns else "host"
     result = Profile(method, engine.device_info.name if engine else "CPU", clock, runs)
-    recorder = _Recorder(result)
-    with harness(program, method, recorder.plan) as runner:
-        first, _ = recorder.run(runner, flat)
-        setup = result.plan_seconds + result.compile_seconds + result.prepack_seconds
-        timed = [recorder.run(runner, flat) for _ in range(runs)]
-    result.first_run_seconds = first - setup
+    samples: _Samples = []
+
+    def play(run: Invocation) -> None:
+        samples.extend((runner.position, sample) for sample in play_timed(run))
+
+    def run_once() -> tuple[float, _Samples]:
+        samples.clear()
+        started = time.perf_counter()
+        runner.outputs(flat)
+        return time.perf_counter() - started, [*samples]
+
+    with harness(program, method, Tool(play)) as runner:
+        runner.after_step = partial(_add_host_step, samples, runner.interpreter.method)
+        result.first_run_seconds = run_once()[0] - sum(runner.setup.values())
+        timed = [run_once() for _ in range(runs)]
+    result.plan_seconds, result.compile_seconds, result.prepack_seconds = runner.setup.values()
     result.run_seconds = statistics.median(seconds for seconds, _ in timed)
     result.calls = _by_call(_medians([samples for _, samples in timed]), table)
     return result
 
 
 _Samples = list[tuple[int, Sample]]
-
-
-class _Recorder:
-    def __init__(self, result: Profile) -> None:
-        self._result = result
-        self._samples: _Samples = []
-        self._runner: Harness | None = None
-
-    def plan(self, graph: Graph, shapes: Shapes, resources: Resources) -> TimedPlan:
-        started = time.perf_counter()
-        plan = TimedPlan(self._add, graph, shapes, resources)
-        planned = time.perf_counter()
-        try:
-            plan.compile()
-            compiled = time.perf_counter()
-            plan.prepack(None)
-            resources.device.queue.wait()
-        except BaseException:
-            resources.device.queue.drain()
-            plan.close()
-            raise
-        self._result.plan_seconds += planned - started
-        self._result.compile_seconds += compiled - planned
-        self._result.prepack_seconds += time.perf_counter() - compiled
-        return plan
-
-    def run(self, runner: Harness, inputs: Sequence[Any]) -> tuple[float, _Samples]:
-        self._runner, self._samples = runner, []
-        runner.after_step = partial(_add_host_step, self._samples, runner.interpreter.method)
-        started = time.perf_counter()
-        runner.outputs(inputs)
-        return time.perf_counter() - started, self._samples
-
-    def _add(self, samples: list[Sample]) -> None:
-        assert self._runner is not None
-        self._samples += [(self._runner.position, sample) for sample in samples]
 
 
 def _add_host_step(

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runtime_shim.device_array import DeviceArray
 from runtime_shim.host import cpu_numpy
 from runtime_shim.host.cpu_float64 import float64_kernel
 from runtime_shim.host.cpu_integers import integer_kernel
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from runtime_shim.host.foreign import ForeignCall
 from runtime_shim.host.functions import check_result, function_for, read_only
+from runtime_shim.player.device_array import DeviceArray
 from runtime_shim.player.journal import Journal
 from serialization import FormatError, InputError, UnsupportedError, VkpteError, pte
 from serialization.errors import first_line
@@ -22,7 +22,7 @@ from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 from serialization.pte.host_operators import LOOP_END, LOOP_START, TORCH_NAMESPACES
 
 if TYPE_CHECKING:
-    from runtime_shim.delegate import Delegate, PlanMaker
+    from runtime_shim.delegate import Delegate, Tool
     from runtime_shim.engine import Engine
 
 _INTERPRETED = cpu_numpy.APPEND_ROW, LOOP_START, LOOP_END
@@ -91,9 +91,9 @@ class Interpreter:
         self._watch: Watcher = watch or (lambda *_: nullcontext())
         self._direct = None if watch or foreign else self._direct_call()
 
-    def instrumented(self, make_plan: "PlanMaker", watch: Watcher) -> "Interpreter":
+    def instrumented(self, tool: "Tool", watch: Watcher) -> "Interpreter":
         """A copy for a tool, which shares the program's state. The tool closes its delegates."""
-        delegates = {at: delegate.with_plans(make_plan) for at, delegate in self._delegates.items()}
+        delegates = {at: delegate.instrumented(tool) for at, delegate in self._delegates.items()}
         shared = self._foreign, self._engine, self._host, self._label
         return Interpreter(self.method, delegates, *shared, watch)
 

@@ -1,1 +1,1 @@
-"""Records plans on a device, and replays them."""
+"""Plays plans on a Vulkan device. It knows no operator."""

@@ -17,9 +17,6 @@ _OVERLAP_BYTES = 2 << 20
 
 
 class Blob:
-    part_rows = 0
-    """If the file holds it in parts that can be read alone: how many rows each has."""
-
     def __init__(
         self, data: ByteRange, key: str, names: Sequence[str], verify: bool, model_bytes: int = 0
     ) -> None:
@@ -79,13 +76,15 @@ class Blob:
 
 
 class JoinedBlob(Blob):
-    """Reading a range reads and checks only the parts in it. All but the last have one size."""
+    """A weight that the file holds in parts, each under its own key: experts, or blocks of rows.
 
-    def __init__(self, parts: Sequence[Blob], part_rows: int) -> None:
+    Reading a range reads and checks only the parts in it. All but the last have one size.
+    """
+
+    def __init__(self, parts: Sequence[Blob]) -> None:
         vars(self).update(vars(parts[0]))
         self._parts, self._part_bytes = parts, parts[0].size
         self.size = sum(part.size for part in parts)
-        self.part_rows = part_rows
         self.identity = frozenset(enumerate(part.identity for part in parts))  # It keeps its hash.
 
     def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:

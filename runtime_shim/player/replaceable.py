@@ -6,23 +6,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from runtime_shim.compiler.tensor import Shape, Tensor
 from runtime_shim.player.blob import Blob
-from runtime_shim.player.packing import narrowed
-from runtime_shim.player.weight import Weight
 from serialization.dtypes import kind_of
 from serialization.errors import InputError
+from serialization.plan import PackedWeight
+from serialization.plan.packing import narrowed
 
 
 class ReplaceableBlob(Blob):
     """The caller's values if there are any, and else the file's. No other program shares it."""
 
-    def __init__(self, initial: Tensor, name: str, owner: "Replacements") -> None:
-        assert isinstance(initial.storage, Weight)
-        self._original, self._owner = initial.storage.blob, owner
-        super().__init__(self._original.data, "", [name], False)
-        self.size = self._original.size
-        self.packing, self.shape = initial.storage.packing, initial.shape
+    def __init__(self, original: Blob, weight: PackedWeight, owner: "Replacements") -> None:
+        assert weight.replaceable_as is not None
+        name, self.shape = weight.replaceable_as
+        super().__init__(original.data, "", [name], False)
+        self._original, self._owner = original, owner
+        self.size, self.packing = original.size, weight.packing
 
     def read(self, bounds: Sequence[int]) -> Iterator[np.ndarray]:
         if (values := self._owner.values.get(self)) is None:
@@ -31,7 +30,7 @@ class ReplaceableBlob(Blob):
 
     def stored(self, given: np.ndarray) -> np.ndarray:
         """A copy of the values, as the bytes that the file would have for them."""
-        dtype = self.packing.source
+        dtype = self.packing.source.numpy()
         if given.shape != self.shape:
             raise InputError(
                 f"{self.label} has the shape {list(self.shape)}, and not {list(given.shape)}"
@@ -62,19 +61,19 @@ class Replacements:
         self.stale: set[Blob] = set()
         """Those whose copies on the device may be out of date."""
 
-    def declare(self, initial: Tensor, names: Sequence[str]) -> ReplaceableBlob:
+    def declare(self, names: Sequence[str], weight: PackedWeight, original: Blob) -> None:
         """Tied weights have several names. Two methods may hold one weight in different types."""
-        weight = initial.storage
-        assert isinstance(weight, Weight)
-        key = names[0], weight.blob, weight.packing, initial.shape
-        if key not in self._blobs:
-            self._blobs[key] = ReplaceableBlob(initial, names[0], self)
+        if (key := _key(weight)) not in self._blobs:
+            self._blobs[key] = ReplaceableBlob(original, weight, self)
             for name in names:
                 self._by_name.setdefault(name, []).append(self._blobs[key])
-        return self._blobs[key]
 
-    def layouts(self) -> dict[str, tuple[np.dtype, Shape]]:
-        return {name: (b[0].packing.source, b[0].shape) for name, b in self._by_name.items()}
+    def blob_of(self, weight: PackedWeight) -> Blob:
+        """For a declared weight, in any packing."""
+        return self._blobs[_key(weight)]
+
+    def layouts(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        return {n: (b[0].packing.source.numpy(), b[0].shape) for n, b in self._by_name.items()}
 
     def bind(self, given: Mapping[str, np.ndarray | None]) -> None:
         """All are checked before any takes effect. None restores the file's values."""
@@ -90,3 +89,7 @@ class Replacements:
                 changes[blob] = new
         self.stale.update(changes)
         self.values = {b: new for b, new in (self.values | changes).items() if new is not None}
+
+
+def _key(weight: PackedWeight) -> tuple[object, ...]:
+    return weight.replaceable_as, weight.keys, weight.packing.source

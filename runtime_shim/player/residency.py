@@ -5,20 +5,22 @@ one, weights are evicted to make room for others.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from runtime_shim.limits import Limits
 from runtime_shim.player.device import Device
 from runtime_shim.player.device.memory import Allocation, Pool
-from runtime_shim.player.weight import Weight
+from runtime_shim.player.weight import LazyWeight
 from serialization.errors import InputError
+from serialization.plan import BufferRange
 
-_SEGMENT_BYTES = 16 << 20
+_RECORDING_BYTES = 16 << 20
 _MAX_HEAT = 64
 PIECES_IN_BUDGET = 8
-"""A piece, and a segment's weights, may take an eighth of the budget. The running segment and the
-next then leave most of the budget to weights that stay loaded.
+"""A piece, and a recording's weights, may take an eighth of the budget. The running recording and
+the next then leave most of the budget to weights that stay loaded.
 """
 
 
@@ -29,9 +31,15 @@ class Piece:
     identity: Hashable
     start: int
     size: int
-    weight: Weight = field(compare=False)
+    weight: LazyWeight = field(compare=False)
     on_demand: bool = field(default=False, compare=False)
     """Whether only some runs use it, as with an expert."""
+
+    @classmethod
+    def of(cls, weight: LazyWeight, operand: BufferRange, most: int, on_demand: bool) -> "Piece":
+        if weight.nbytes <= most and not on_demand:
+            return cls(weight.identity, 0, weight.nbytes, weight)
+        return cls(weight.identity, operand.start, operand.size, weight, on_demand)
 
     def load(self, device: Device, pool: Pool, allocation: Allocation) -> Allocation:
         try:
@@ -41,6 +49,12 @@ class Piece:
             pool.free(allocation)
             raise
         return allocation
+
+
+def piece_bytes(limits: Limits, budget: int | None) -> int:
+    """The most bytes of a weight that are loaded at once."""
+    most = limits.max_allocation_bytes
+    return most if budget is None else min(budget // PIECES_IN_BUDGET, most)
 
 
 class _Store:
@@ -67,8 +81,7 @@ class SharedWeights:
             _stores[device] = _Store(device)
         self._store = _stores[device]
         self._held: set[Piece] = set()
-        self.piece_bytes = device.limits.max_allocation_bytes
-        self.segment_bytes = _SEGMENT_BYTES
+        self.recording_bytes = _RECORDING_BYTES
         self.resident_bytes = 0
 
     def held(self, pieces: Iterable[Piece]) -> int:
@@ -78,11 +91,11 @@ class SharedWeights:
     def loaded(self) -> list[tuple[Piece, Allocation]]:
         return [(piece, self._store.entries[piece]) for piece in self._held]
 
-    def keeps(self, pieces: Sequence[Piece]) -> bool:
+    def keeps(self, pieces: Collection[Piece]) -> bool:
         """Whether the pieces are on the device, and will stay there."""
         return all(piece in self._store.entries for piece in pieces)
 
-    def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
+    def acquire(self, pieces: Collection[Piece], on_move: Callable[[], None]) -> list[Allocation]:
         store = self._store
         for piece in pieces:
             if piece not in store.entries:
@@ -106,7 +119,7 @@ class SharedWeights:
 
 
 class StreamedWeights:
-    """Weights in a pool of fixed size. A segment's weights load while the previous segment runs."""
+    """Weights in a pool of fixed size. A recording's weights load while the one before runs."""
 
     stays_put = False
 
@@ -122,9 +135,8 @@ class StreamedWeights:
         """For those that are loaded on demand: how often each was used, lately above all."""
         self._tickets: dict[Piece, int] = {}
         self._watchers: dict[Piece, set[Callable[[], None]]] = {}
-        self._running: Sequence[Piece] = ()
-        self.piece_bytes = min(budget // PIECES_IN_BUDGET, device.limits.max_allocation_bytes)
-        self.segment_bytes = min(self.piece_bytes, _SEGMENT_BYTES)
+        self._running: Collection[Piece] = ()
+        self.recording_bytes = min(piece_bytes(device.limits, budget), _RECORDING_BYTES)
 
     @property
     def resident_bytes(self) -> int:
@@ -136,12 +148,12 @@ class StreamedWeights:
     def loaded(self) -> list[tuple[Piece, Allocation]]:
         return list(self._entries.items())
 
-    def keeps(self, pieces: Sequence[Piece]) -> bool:
-        """Always False: `acquire` may evict, so the previous segment must be submitted first."""
+    def keeps(self, pieces: Collection[Piece]) -> bool:
+        """Always False: `acquire` may evict, so the previous recording must be submitted first."""
         return False
 
-    def acquire(self, pieces: Sequence[Piece], on_move: Callable[[], None]) -> list[Allocation]:
-        """Load a segment's weights. The previous call's segment has been submitted by now.
+    def acquire(self, pieces: Collection[Piece], on_move: Callable[[], None]) -> list[Allocation]:
+        """Load a recording's weights. The previous call's recording has been submitted by now.
 
         `on_move` is called when one of them is evicted, once no running work uses it.
         """
@@ -150,8 +162,8 @@ class StreamedWeights:
         self._clock += 1
         self._note_uses(pieces)
         if not self._load(pieces):
-            # The pool is fragmented by this segment's own weights, or Ctrl-C has leaked a range of
-            # it. Start again from an empty pool.
+            # The pool is fragmented by this recording's own weights, or Ctrl-C has leaked a range
+            # of it. Start again from an empty pool.
             for piece in list(self._entries):
                 self._evict(piece)
             self._pool.empty()
@@ -162,7 +174,7 @@ class StreamedWeights:
             self._watchers.setdefault(piece, set()).add(on_move)
         return [self._entries[piece] for piece in pieces]
 
-    def _note_uses(self, pieces: Sequence[Piece]) -> None:
+    def _note_uses(self, pieces: Collection[Piece]) -> None:
         for piece in pieces:
             if not piece.on_demand:
                 self._cycle_start = self._last_use.get(piece, 0)
@@ -171,7 +183,7 @@ class StreamedWeights:
             if self._heat[piece] > _MAX_HEAT:
                 self._heat = {each: heat / 2 for each, heat in self._heat.items()}
 
-    def _load(self, pieces: Sequence[Piece]) -> bool:
+    def _load(self, pieces: Collection[Piece]) -> bool:
         for piece in pieces:
             if piece not in self._entries:
                 while (allocation := self._pool.try_allocate(piece.size)) is None:
@@ -188,7 +200,7 @@ class StreamedWeights:
 
         A model reads its weights in a cycle, so the most recently used one is needed again last,
         and is the best to evict. There are three exceptions. Pieces that went unused for a whole
-        cycle, such as another method's, go first. Those of the running segment go last, since
+        cycle, such as another method's, go first. Those of the running recording go last, since
         evicting them means waiting. Experts and rows go before what every run uses, coldest first.
         """
         cycle_start = self._cycle_start if wanted.on_demand else self._last_use.get(wanted, 0)

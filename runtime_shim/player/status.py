@@ -1,23 +1,22 @@
 """A few bytes of memory where the device reports a kernel's failure and a run's progress."""
 
 import struct
-from collections.abc import Callable
 
 from runtime_shim.player.device.memory import Pool
 from serialization.errors import InputError
+from serialization.plan import Plan
 
 _FAILURE = struct.Struct("<4i")
 _PROGRESS = struct.Struct("<i")
 _CLEAR = bytes(_FAILURE.size + _PROGRESS.size)
-_HALF_OVERFLOW = 4
-_MESSAGES = {  # By the codes in common.glsl and formulas.glsl.
-    1: "index {value} is out of range for an axis of size {limit}",
-    2: "an int64 result does not fit the device's 32-bit integers",
-    3: "integer division by zero",
-    _HALF_OVERFLOW: "a result of {number:.3g} is past float16's 65,504; export again with "
-    "example inputs like these, or without precision='fp16' and with cache_precision='fp32'",
-    5: "the condition is false",
-}
+
+
+class KernelFailure(InputError):
+    """A kernel met data that its operator refuses, such as an index out of range."""
+
+    def __init__(self, plan: Plan, call: int, problem: str) -> None:
+        super().__init__(f"{plan.calls.get(call, 'a call')}: {problem}")
+        self.call, self.problem = call, problem
 
 
 class Status:
@@ -35,16 +34,18 @@ class Status:
         self._words.invalidate()
         return int(_PROGRESS.unpack_from(self.progress.mapped)[0])
 
-    def forgive_half_overflow(self) -> None:
+    def forgive(self, code: int) -> None:
+        """Forget the failure, if it is of this kind."""
         self._words.invalidate()
-        if _FAILURE.unpack_from(self.failure.mapped)[0] == _HALF_OVERFLOW:
-            self.clear()
+        if _FAILURE.unpack_from(self.failure.mapped)[0] == code:
+            self.failure.mapped[:] = bytes(_FAILURE.size)
+            self._words.flush()
 
-    def check(self, describe_call: Callable[[int], str]) -> None:
+    def check(self, plan: Plan) -> None:
         """Raise the first failure of a run that has ended."""
         self._words.invalidate()
         code, call, value, limit = _FAILURE.unpack_from(self.failure.mapped)
         if code:
             (number,) = struct.unpack("<f", struct.pack("<i", value))
-            message = _MESSAGES[code].format(value=value, number=number, limit=limit)
-            raise InputError(f"{describe_call(call)}: {message}")
+            problem = plan.errors[code].format(value=value, number=number, limit=limit)
+            raise KernelFailure(plan, call, problem)

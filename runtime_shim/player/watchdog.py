@@ -6,12 +6,9 @@ A driver resets the device when one submit runs for too long, which on some is 5
 import os
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 from serialization.errors import InputError
-
-if TYPE_CHECKING:  # `load()` imports this module even where there is no Vulkan loader.
-    from runtime_shim.compiler.encoder import Dispatch
+from serialization.plan import Dispatch
 
 DEFAULT_SUBMIT_MS = 400
 _VARIABLE = "VKPTE_MAX_SUBMIT_MS"
@@ -27,11 +24,11 @@ class Speed:
     bytes_per_second: float
     seconds_per_dispatch: float
 
-    def seconds(self, dispatch: "Dispatch") -> float:
+    def seconds(self, dispatch: Dispatch) -> float:
         """A cautious estimate: arithmetic and memory traffic are assumed not to overlap."""
         # A gather or a scatter binds a whole table, but touches only a few of its rows.
         most = _MAX_BYTES_PER_OPERATION * dispatch.work
-        traffic = sum([min(window.size, most) for window in set(dispatch.windows) if window])
+        traffic = sum([min(each.size, most) for each in set(dispatch.operands) if each])
         return (
             self.seconds_per_dispatch
             + dispatch.work / self.operations_per_second

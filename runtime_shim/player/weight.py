@@ -1,35 +1,28 @@
-"""A weight: a blob and a packing, with no memory until an operator needs it."""
+"""A weight: a blob and a packing, with no memory until a dispatch needs it."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from runtime_shim.compiler.tensor import Storage
 from runtime_shim.player.blob import Blob
 from runtime_shim.player.device import Device
 from runtime_shim.player.device.memory import Allocation
-from runtime_shim.player.packing import Packing, ScalePanels
 from serialization.errors import UnsupportedError
+from serialization.plan import PackedWeight
+from serialization.plan.packing import ScalePanels
 
 
-class Weight(Storage):
-    __slots__ = ("blob", "packing")
-
-    def __init__(self, blob: Blob, packing: Packing) -> None:
-        super().__init__(packing.encoding, packing.units * packing.granule, packing.granule)
-        self.blob = blob
-        self.packing = packing
-
-    @property
-    def identity(self) -> Hashable:
-        """A key that is equal for weights with the same bytes on the device."""
-        return self.blob.identity, self.packing
+class LazyWeight:
+    def __init__(self, blob: Blob, record: PackedWeight) -> None:
+        self.blob, self.packing, self.nbytes = blob, record.packing, record.nbytes
+        self.identity: Hashable = blob.identity, record.packing
+        """Equal for weights with the same bytes on the device."""
 
     def upload(self, device: Device, target: Allocation, start: int, size: int) -> None:
         """Read, check and pack bytes `start` to `start + size` of the device form into `target`."""
         packing, end = self.packing, min(start + size, self.nbytes)
-        unit_bytes = self.granule * self.encoding.bits // 8
+        unit_bytes = packing.granule * packing.encoding.bits // 8
         first, last = start // unit_bytes, -(-end // unit_bytes)
         units = [*range(first, last, max(self.blob.chunk_bytes // unit_bytes, 1)), last]
         overflow = None

@@ -8,14 +8,15 @@ import torch
 
 import vulkan_backend
 from runtime_shim.compiler.shaders import manifest
+from runtime_shim.limits import SUBGROUPS
 from runtime_shim.player.device import device as devices
-from runtime_shim.player.device import open_device, pipelines
-from runtime_shim.player.device.features import SUBGROUPS
+from runtime_shim.player.device import open_device
 from runtime_shim.player.device.saved_choices import Avoidance, avoidance_path, write_avoidance
+from runtime_shim.player.player import Player
 from serialization import DeviceLostError, FileError
 from tests.comparing import assert_matches
-from tests.harness import Function, engine_of, load
-from vkpte.doctor import examination, report, speed
+from tests.harness import Function, changed_pipelines, compilation_of, load
+from vkpte.doctor import report, speed
 from vkpte.doctor.checks import CHECKS
 from vkpte.doctor.exercise import Exercise
 
@@ -32,22 +33,21 @@ def _own_devices_and_cache(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def plant(monkeypatch):
+def plant():
     """Makes the named shaders subtract where they should add."""
-    sound = pipelines.spirv
+    wrong = set()
+
+    def subtracting(pipeline):
+        words = np.frombuffer(pipeline.code, np.uint32)
+        code = np.where((words == _ADD) & (pipeline.shader in wrong), np.uint32(_SUBTRACT), words)
+        return {"code": code.tobytes()}
 
     def planted(*shaders):
-        def spirv(name):
-            words = np.frombuffer(sound(name), np.uint32).copy()
-            if name in shaders:
-                words[words == _ADD] = _SUBTRACT
-            return words.tobytes()
+        wrong.clear()
+        wrong.update(shaders)
 
-        monkeypatch.setattr(pipelines, "spirv", spirv)
-        while devices._open:
-            devices._open.popitem()[1].close()
-
-    return planted
+    with changed_pipelines(subtracting):
+        yield planted
 
 
 def keep_only(monkeypatch, *names):
@@ -56,12 +56,11 @@ def keep_only(monkeypatch, *names):
     monkeypatch.setattr(report, "CHECKS", tasks)
 
 
-def traced(path, model, x, force=""):
-    """The plan of a new load, once its answer has been found right."""
+def matmuls_of(path, model, x, force=""):
+    """Of a new load, once its answer has been found right."""
     with load(path, force) as program:
         assert_matches(program.run(x), model(x))
-        (trace,) = engine_of(program).delegates[0].traces()
-        return trace
+        return [matmul for _, matmul in compilation_of(program).matmuls]
 
 
 def test_a_wrong_variant_is_reported_then_avoided_until_it_is_forgotten(
@@ -70,22 +69,22 @@ def test_a_wrong_variant_is_reported_then_avoided_until_it_is_forgotten(
     keep_only(monkeypatch, "linear, 133x160 float32 by float32")
     model, x = torch.nn.Linear(160, 139), torch.randn(133, 160)
     path = vulkan_backend.export(model, (x,), tmp_path / "m.pte").path
-    (product,) = traced(path, model, x).products.values()
+    (product,) = matmuls_of(path, model, x)
     plant(product.variant.shader)
     with pytest.raises(AssertionError):
-        traced(path, model, x)
+        matmuls_of(path, model, x)
 
     result = vkpte("doctor", "--no-speed")
     assert result.status == 1
     assert f"as {product.variant.name}): " in result.out
     assert "vkpte doctor --forget" in result.out
-    (other,) = traced(path, model, x).products.values()
+    (other,) = matmuls_of(path, model, x)
     assert other.variant.shader != product.variant.shader
     assert open_device().limits.features == open_device(avoiding=False).limits.features
 
     assert vkpte("doctor", "--forget").status == 0
     with pytest.raises(AssertionError):
-        traced(path, model, x)
+        matmuls_of(path, model, x)
 
 
 def test_the_feature_of_a_wrong_kernel_is_dropped_until_it_is_right(
@@ -98,14 +97,14 @@ def test_the_feature_of_a_wrong_kernel_is_dropped_until_it_is_right(
     path = vulkan_backend.export(model, (x,), tmp_path / "m.pte").path
     plant(*(name for name, shader in manifest().items() if shader.subgroups))
     with pytest.raises(AssertionError):
-        traced(path, model, x, "gpu")
+        matmuls_of(path, model, x, "gpu")
 
     result = vkpte("doctor", "--no-speed", "--json")
     found = json.loads(result.out)
     assert (result.status, found["healthy"]) == (1, False)
     assert SUBGROUPS in found["avoided"]["features"]
     assert all(check["remedy"] for check in found["checks"] if check["fault"])
-    traced(path, model, x, "gpu")
+    matmuls_of(path, model, x, "gpu")
 
     plant()
     assert vkpte("doctor", "--no-speed", "--only", "rows", "--json").json["avoided"]["features"]
@@ -123,14 +122,14 @@ def test_a_fault_that_nothing_avoids_costs_no_kernel(vkpte, plant, monkeypatch):
 
 def test_a_lost_device_is_a_finding_and_the_checks_go_on(vkpte, monkeypatch):
     keep_only(monkeypatch, "exp", "log")
-    run = examination.Plan.run
+    run = Player.run
 
-    def lose_once(plan, *_):
-        monkeypatch.setattr(examination.Plan, "run", run)
-        plan._resources.device.queue.lost = True
+    def lose_once(player, *_):
+        monkeypatch.setattr(Player, "run", run)
+        player.device.queue.lost = True
         raise DeviceLostError("the device was lost")
 
-    monkeypatch.setattr(examination.Plan, "run", lose_once)
+    monkeypatch.setattr(Player, "run", lose_once)
     checks = json.loads(vkpte("doctor", "--no-speed", "--json").out)["checks"]
     assert {check["check"]: check["fault"] for check in checks} == {
         "exp": "the device was lost",

@@ -64,7 +64,7 @@ def test_the_pipeline_cache_is_saved_and_damage_is_ignored(tmp_path, monkeypatch
     handle = open_device().handle
 
     def reopened():
-        pipelines = Pipelines(handle, "test", open_device().limits)
+        pipelines = Pipelines(handle, "test")
         loaded = pipelines._read_cache()
         pipelines._saved_count = -1
         pipelines.save()

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from runtime_shim.compiler.compilation import dispatches_of
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.compilation import compile_launches
+from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F32
 from runtime_shim.debugging import profile
 from runtime_shim.player.device import open_device
@@ -26,10 +26,7 @@ rn = torch.randn
 def shaders(program, method="forward"):
     with program.internals() as internals:
         (delegate,) = internals.interpreter(method).delegates
-        return [
-            dispatch.kernel.shader.partition("_")[0]
-            for dispatch in delegate.traces()[-1].dispatches
-        ]
+        return [launch.shader.partition("_")[0] for launch in delegate.compilations()[-1].launches]
 
 
 def fused(folder, model, *inputs, devices=("", "unfused"), tolerance=2e-5, **options):
@@ -191,7 +188,7 @@ def test_a_llama_layer_decodes_in_nine_dispatches(kind, tmp_path):
 
 
 def test_a_missing_shader_argument_is_an_error():
-    planner = Planner(open_device().limits, 1 << 20, {}, Worklist())
+    planner = Planner(DeviceProfile(open_device().limits), Worklist())
     planner.launch("multiply_add", 4, [], {"result": planner.empty([4], F32)}, count=4)
     with pytest.raises(TypeError, match="multiply_add needs the argument 'factor'"):
-        dispatches_of(planner)
+        compile_launches(planner, [], [])

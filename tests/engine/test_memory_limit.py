@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from runtime_shim import StreamingNote
-from runtime_shim.player import resources
+from runtime_shim.player import memory_limit
 from runtime_shim.player.device import Device, open_device
 from serialization import InputError
 from tests import harness
@@ -44,10 +44,28 @@ def test_weights_stream_once_the_activations_leave_no_room(path):
         assert np.array_equal(program.run(SMALL), free.run(SMALL))
 
 
+def test_a_refused_run_leaves_the_limit_as_it_was(tmp_path):
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)).eval()
+    shapes = [{0: Dim("rows", max=1024)}]
+    path = export(model, (torch.ones(2, 1024),), tmp_path / "m.pte", dynamic_shapes=shapes).path
+    small, large = (np.ones((rows, 1024), np.float32) for rows in (1, 240))
+    with harness.load(path, memory_limit=2 * MIB) as program:
+        with pytest.warns(StreamingNote):
+            expected = program.run(small)
+        before = program.stats
+        with pytest.raises(InputError, match="or a memory_limit of") as refusal:
+            program.run(large)
+        assert program.stats == before
+        assert np.array_equal(program.run(small), expected)
+    advised = int(str(refusal.value).split()[-1].replace(",", ""))
+    with harness.load(path, memory_limit=advised) as program, pytest.warns(StreamingNote):
+        assert program.run(large)[0].shape == large.shape
+
+
 def test_by_default_the_limit_is_the_free_memory(path, monkeypatch):
     assert (open_device().free_bytes() or MIB) >= MIB
     monkeypatch.setattr(Device, "free_bytes", lambda _: MIB)
-    monkeypatch.setattr(resources, "_LEAST_AUTOMATIC_BUDGET", MIB // 2)
+    monkeypatch.setattr(memory_limit, "_LEAST_AUTOMATIC_BUDGET", MIB // 2)
     with harness.load(path) as program, harness.load(path, memory_limit=None) as free:
         with pytest.warns(StreamingNote):
             got = program.run(SMALL)

@@ -11,12 +11,12 @@ import numpy as np
 import psutil
 import pytest
 
-from runtime_shim.device_array import DeviceArray
 from runtime_shim.player.device import list_devices, native, open_device, physical
 from runtime_shim.player.device.instance import Instance
 from runtime_shim.player.device.memory import Memory, Pool
 from runtime_shim.player.device.native import check_result, checked, vk
 from runtime_shim.player.device.physical import MemoryType
+from runtime_shim.player.device_array import DeviceArray
 from serialization import DeviceError, DeviceMemoryError
 
 MIB = 1 << 20
@@ -53,7 +53,7 @@ def test_large_device_arrays_can_outnumber_the_allocations(monkeypatch):
     monkeypatch.setattr(device.memory, "max_blocks", len(device.memory.blocks) + 256)
     with device.exclusive():
         arrays = [DeviceArray(device, (1024,), FLOAT, FLOAT) for _ in range(1000)]
-    blocks = {array._memory.block for array in arrays}
+    blocks = {array.memory.block for array in arrays}
     assert sum(block.free.size for block in blocks) < 1.04 * pool.used_bytes
     arrays.clear()
     with device.exclusive():

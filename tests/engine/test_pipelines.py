@@ -88,7 +88,7 @@ def test_a_refused_cache_is_replaced_by_an_empty_one_with_no_pointer(monkeypatch
 
     monkeypatch.setattr(vk, "vkCreatePipelineCache", choosy)
     monkeypatch.setattr(pipelines.Pipelines, "_read_cache", lambda _: b"of another driver")
-    opened = pipelines.Pipelines(device.handle, "test", device.limits)
+    opened = pipelines.Pipelines(device.handle, "test")
     opened.close()
     assert opened._saved_bytes == 0
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 
 import vulkan_backend
-from runtime_shim.delegate import MAX_PLANS
+from runtime_shim.delegate import MAX_PLAYBACKS
 from serialization import InputError
 from tests.comparing import assert_matches
-from tests.harness import Function, engine_of, load
+from tests.harness import Function, compilation_of, load
 
 
 def block(x, w):
@@ -26,7 +26,7 @@ def dynamic(tmp_path_factory):
 def test_any_size_in_any_order_with_a_bounded_cache(dynamic):
     path, model = dynamic
     inputs = [torch.randn(n, 5) for n in (3, 60, 1, 17, 2, 59, 16, 33, 5, 48, 3, 1)]
-    assert len(inputs) > MAX_PLANS
+    assert len(inputs) > MAX_PLAYBACKS
     with load(path) as program:
         outputs = [program.run(x) for x in inputs]
         for x, output in zip(inputs, outputs, strict=True):  # Later runs left them alone.
@@ -44,9 +44,8 @@ def test_products_with_and_without_an_activation_share_a_pipeline(tmp_path):
     vulkan_backend.export(model, (x,), tmp_path / "m.pte")
     with load(tmp_path / "m.pte") as program:
         assert_matches(program.run(x), model(x))
-        ((trace,),) = [delegate.traces() for delegate in engine_of(program).delegates]
-    first, second = trace.dispatches
-    assert first.kernel == second.kernel
+        first, second = compilation_of(program).plan.dispatches
+    assert first.pipeline == second.pipeline
 
 
 def test_a_size_past_the_bound_is_an_error(dynamic):

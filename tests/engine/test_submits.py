@@ -39,7 +39,7 @@ def path(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _one_layer_in_a_segment(monkeypatch):
     monkeypatch.delenv("VKPTE_MAX_SUBMIT_MS", raising=False)
-    monkeypatch.setattr(residency, "_SEGMENT_BYTES", 4 * WIDTH * WIDTH)
+    monkeypatch.setattr(residency, "_RECORDING_BYTES", 4 * WIDTH * WIDTH)
 
 
 @pytest.fixture

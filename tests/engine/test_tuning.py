@@ -10,7 +10,7 @@ from runtime_shim import tuning
 from runtime_shim.compiler.kernels import variants
 from runtime_shim.player.device.saved_choices import add_choices, choices_path
 from tests.comparing import assert_matches
-from tests.harness import engine_of, load
+from tests.harness import compilation_of, engine_of, load
 
 MODEL, X = nn.Sequential(nn.Linear(24, 20)).requires_grad_(False), torch.randn(9, 24)
 PROBLEM = "1x9x20x24 f32"
@@ -25,8 +25,7 @@ def path(tmp_path, monkeypatch):
 
 def shaders_of(program):
     assert_matches(program.run(X), MODEL(X))
-    (trace,) = engine_of(program).delegates[0].traces()
-    return {dispatch.kernel.shader for dispatch in trace.dispatches}
+    return {pipeline.shader for pipeline in compilation_of(program).plan.pipelines}
 
 
 def test_the_command_times_the_variants_and_later_loads_use_the_winner(path, vkpte):

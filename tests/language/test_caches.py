@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from runtime_shim.generation.decoder import Decoder
-from runtime_shim.player.state import State
+from runtime_shim.player.state import DeviceState
 from serialization import InputError
 from tests import harness
 from tests.comparing import assert_within
@@ -53,18 +53,18 @@ def test_attention_that_the_model_spells_out_grows_too(tmp_path):
 
 
 def test_an_interrupted_growth_is_finished_by_the_next_run(llama, monkeypatch):
-    resize, calls = State.resize, []
+    hold, calls = DeviceState.hold, []
 
     def interrupted(*arguments):
         calls.append(None)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        resize(*arguments)
+        hold(*arguments)
 
     with harness.load(llama[0]) as program:
         decoder = Decoder(program, "test")
         decoder.feed(IDS[:250])
-        monkeypatch.setattr(State, "resize", interrupted)
+        monkeypatch.setattr(DeviceState, "hold", interrupted)
         with pytest.raises(KeyboardInterrupt):
             decoder.feed(IDS[250:260])
         assert_within([decoder.feed(IDS[250:251])], llama[1][250], 1e-4)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.debugging.footprint import TYPICAL
 from serialization import ExportError, InputError
 from serialization.vk.blocks import PLANES, BlockFormat
@@ -137,7 +137,7 @@ def test_the_runtime_checks_a_block_format(arguments, message):
     x, weight = e.input(e.floats(1, 64)), e.constant(np.zeros((4, 36), np.uint8))
     e.expect(e.call("linear_blocks.default", x, weight, *arguments, None, shape=(1, 4)), None)
     with pytest.raises(InputError, match=message):
-        e.trace(Planner(TYPICAL, 1 << 30, {}, Worklist()))
+        e.compile(DeviceProfile(TYPICAL))
 
 
 @pytest.mark.parametrize(

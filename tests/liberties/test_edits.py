@@ -1,18 +1,16 @@
 """Each liberty exposes a shader that relies on it. The faults are planted in real shaders."""
 
-import dataclasses
 import itertools
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from runtime_shim.compiler.shaders import manifest, spirv
-from runtime_shim.player.device import open_device, pipelines
-from runtime_shim.player.device.features import SUBGROUPS
-from tests.harness import Function, check, load
+from runtime_shim.limits import SUBGROUPS
+from runtime_shim.player.device import open_device
+from tests.harness import Function, changed_pipelines, check, load
 from tests.liberties import edits
 from tests.liberties.spirv import Glsl, Module, Op
 
@@ -29,14 +27,13 @@ def run(function, inputs, folder, force=""):
 
 def computed(formula, a, b, folder):
     """Runs the shader for a * b, with `formula(module, a, b)` in place of its product."""
-    prune = pipelines.prune
 
-    def plant(*arguments):
-        m = Module(prune(*arguments))
+    def plant(pipeline):
+        m = Module(pipeline.code)
         m.rewrite(lambda op, _, __, operands: formula(m, *operands) if op == Op.FMul else None)
-        return m.tobytes()
+        return {"code": m.tobytes()}
 
-    with mock.patch.object(pipelines, "prune", plant):
+    with changed_pipelines(plant):
         return run(torch.mul, (a, b), folder)
 
 
@@ -81,16 +78,15 @@ def test_sums_are_regrouped(tmp_path):
     np.testing.assert_array_equal(computed(there_and_back, N, N * 1e20, tmp_path), N)
 
 
-def test_subgroups_that_are_not_required_to_be_full_spoil_a_softmax(tmp_path, monkeypatch):
+def test_subgroups_that_are_not_required_to_be_full_spoil_a_softmax(tmp_path):
     limits = open_device().limits
     if SUBGROUPS not in limits.features or limits.subgroup_size >= 32:
         pytest.skip("this device has no subgroups of fewer than 32 lanes")
     x = torch.randn(3, 300)
     softmax = lambda x: x.softmax(-1)  # noqa: E731
     np.testing.assert_allclose(run(softmax, (x,), tmp_path, "gpu"), softmax(x), 1e-5)
-    careless = {name: dataclasses.replace(s, subgroups=False) for name, s in manifest().items()}
-    monkeypatch.setattr(pipelines, "manifest", lambda: careless)
-    assert not np.allclose(run(softmax, (x,), tmp_path, "gpu"), softmax(x), 0.01)
+    with changed_pipelines(lambda _: {"full_subgroups": False, "subgroup_size": 0}):
+        assert not np.allclose(run(softmax, (x,), tmp_path, "gpu"), softmax(x), 0.01)
 
 
 def test_local_ids_are_shuffled_in_every_shader_that_reads_them():

@@ -1,14 +1,17 @@
 """Which shaders a case of the operator table must run, since any right answer passes its check."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from runtime_shim.compiler.compilation import Trace
+from runtime_shim import delegate
+from runtime_shim.compiler.compilation import Compilation, compile_graph
+from runtime_shim.compiler.graph import Graph, Sizes
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.playback import Plan
+from runtime_shim.limits import Limits
+from serialization.plan import Plan
 from tests.operators.cases import Case
 
 # A family is the first word of a shader's name. Each operator must run a shader of its family,
@@ -36,26 +39,30 @@ _STAND_INS = {"attend": "gemm", "rows": "reduce"}
 
 
 class Run(NamedTuple):
-    trace: Trace
+    graph: Graph
     limits: Limits
+    sizes: Sizes
+    compilation: Compilation
 
 
 @contextmanager
 def recorded_runs() -> Iterator[list[Run]]:
-    """The plans whose dispatches are submitted meanwhile."""
-    runs, replay = [], Plan.replay
+    """What is compiled meanwhile. Each plan goes through its bytes before it is played."""
+    runs = []
 
-    def record(plan: Plan) -> None:
-        replay(plan)
-        runs.append(Run(plan.trace, plan._resources.device.limits))
+    def record(graph, profile, sizes):
+        compilation = compile_graph(graph, profile, sizes)
+        runs.append(Run(graph, profile.limits, sizes, compilation))
+        plan = Plan.from_bytes(compilation.plan.to_bytes())
+        assert plan == compilation.plan
+        return dataclasses.replace(compilation, plan=plan)
 
-    with mock.patch.object(Plan, "replay", record):
+    with mock.patch.object(delegate, "compile_graph", record):
         yield runs
 
 
 def assert_shaders(case: Case, run: Run) -> None:
-    trace, limits = run
-    shaders = {dispatch.kernel.shader for dispatch in trace.dispatches}
+    limits, shaders = run.limits, {pipeline.shader for pipeline in run.compilation.plan.pipelines}
     families = {shader.partition("_")[0] for shader in shaders}
     family, note = FAMILIES.get(case.operator), f"{sorted(shaders)} ran, with {limits}"
     if case.runs is not None:
@@ -70,7 +77,7 @@ def assert_shaders(case: Case, run: Run) -> None:
         assert not any("lanes" in shader for shader in shaders), note
     if not limits.features:
         assert not any(manifest()[shader].subgroups for shader in shaders), note
-    for problem, product in trace.products.items():
-        assert product.variant.shader in shaders, note
+    for problem, matmul in run.compilation.matmuls:
+        assert matmul.variant.shader in shaders, note
         if limits.variant in {variant.name for variant in problem.candidates(limits)}:
-            assert product.variant.name == limits.variant, note
+            assert matmul.variant.name == limits.variant, note

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 import vulkan_backend
 from runtime_shim.compiler.compilation import split_all
 from runtime_shim.compiler.operators.attention import cached_attention
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F32, I32
 from runtime_shim.debugging.footprint import TYPICAL, predict_memory
 from serialization.model import Model
 from tests.comparing import assert_matches
-from tests.harness import DEVICES, Function, engine_of, load
+from tests.harness import DEVICES, Function, compilation_of, load, shaders_of
 
 INF = math.inf
 FLASH = {"attend", "attend_tile"}
@@ -28,8 +28,7 @@ def ran(path, model, inputs, devices, tolerance=2e-5):
     for name in devices:
         with load(path, DEVICES[name]) as program:
             assert_matches(program.run(*inputs), model(*inputs), tolerance, f"on the {name} device")
-            ((trace,),) = [delegate.traces() for delegate in engine_of(program).delegates]
-        found[name] = [dispatch.kernel.shader for dispatch in trace.dispatches]
+            found[name] = shaders_of(compilation_of(program))
     return found
 
 
@@ -136,7 +135,7 @@ def test_slots_past_the_positions_are_not_read(tmp_path):
 
 
 def test_a_long_context_is_shared_by_many_workgroups():
-    planner = Planner(TYPICAL, 1 << 30, {}, Worklist())
+    planner = Planner(DeviceProfile(TYPICAL), Worklist())
     query, cache = planner.empty((1, 32, 1, 128), F32), planner.empty((1, 8, 32768, 128), F32)
     cached_attention(planner, query, cache, cache, planner.empty([1], I32), None)
     attend, merge = split_all(planner, planner.worklist.launches)

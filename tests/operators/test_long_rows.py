@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from runtime_shim.compiler.compilation import split_all
 from runtime_shim.compiler.operators import OPERATORS
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F32
 from runtime_shim.debugging.footprint import TYPICAL
 from tests.harness import Function, check
@@ -20,7 +20,7 @@ BOTH = ["native", "discrete"]
 
 def planned(name, shape, *arguments, limits=TYPICAL):
     """The dispatches of one call, by default on a desktop GPU, which has long loops."""
-    planner = Planner(limits, 1 << 30, {}, Worklist())
+    planner = Planner(DeviceProfile(limits), Worklist())
     OPERATORS[name].function(planner, planner.empty(shape, F32), *arguments)
     return split_all(planner, planner.worklist.launches)
 

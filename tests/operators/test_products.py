@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from runtime_shim.compiler.kernels.variants import BASELINE, VARIANTS, Gemv, Problem, Staged
+from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.debugging import profile
 from runtime_shim.debugging.footprint import TYPICAL
-from runtime_shim.player.device.features import COOPERATIVE, DOT, SUBGROUPS
+from runtime_shim.limits import COOPERATIVE, DOT, SUBGROUPS
+from runtime_shim.player.device import open_device
+from runtime_shim.player.player import temporary_player
 from tests.comparing import assert_matches
-from tests.harness import DEVICES, Function, load
+from tests.harness import DEVICES, Function, load, shaders_of
 from vkpte.doctor import products
-from vkpte.doctor.examination import plan_of, resources_of
 from vkpte.doctor.exercise import Exercise
 from vulkan_backend import export
 
@@ -28,14 +30,13 @@ def run(build, *arguments, **forced):
     """Asserts that the answer is right, and returns its variant, shaders and limits."""
     exercise = Exercise(0)
     build(exercise, *arguments)
-    with resources_of(None, avoiding=False) as resources:
-        limits = dataclasses.replace(resources.limits, gpu=True, **forced)
-        trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
-        with plan_of(trace, resources) as plan:
-            outputs = plan.run(exercise.inputs, str)
-    (variant,) = {product.variant for product in trace.products.values()} or [BASELINE]
+    with temporary_player(open_device(avoiding=False), exercise.blobs) as player:
+        limits = dataclasses.replace(player.limits, gpu=True, **forced)
+        compilation = exercise.compile(DeviceProfile(limits))
+        outputs = player.run(player.load(compilation.plan), exercise.inputs)
+    (variant,) = {matmul.variant for _, matmul in compilation.matmuls} or [BASELINE]
     assert not exercise.fault(outputs, variant.rounding_error), arguments
-    return variant, [dispatch.kernel.shader for dispatch in trace.dispatches], limits
+    return variant, shaders_of(compilation), limits
 
 
 @pytest.mark.parametrize("name", FOR_GPUS)

@@ -1,11 +1,16 @@
+import zlib
+
 import pytest
 import torch
 
 from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
 from tests.operators.cases import CASES, PRODUCTS
 from tests.operators.shaders import assert_shaders, recorded_runs
+from tests.operators.sweeps import FEW, plans_by_axis
 
 FOR_HALVES = ["half", "cooperative", "cooperative-128"]
+# These have a size that is compiled into their kernels; test_dynamic_sizes.py sweeps the others.
+PINNED = "fft", "scaled_dot_product_attention", "convolution-27"
 
 
 def run(name, devices, folder):
@@ -18,17 +23,31 @@ def run(name, devices, folder):
     assert len(runs) == len(devices)
     for each in runs:
         assert_shaders(case, each)
+    return runs
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, tmp_path):
-    """Products also take turns at the variants; those of float16 always get theirs."""
+    """Products also take turns at the variants; those of float16 always get theirs.
+
+    One of the case's sizes is then made symbolic, and swept.
+    """
     devices = [*DEVICES]
     if name in PRODUCTS:
         others = [device for device in VARIANT_DEVICES if device not in FOR_HALVES]
         halves = CASES[name].inputs[0].dtype == torch.float16
         devices += FOR_HALVES if halves else [others[PRODUCTS.index(name) % len(others)]]
-    run(name, devices, tmp_path)
+    runs = run(name, devices, tmp_path)
+    if not name.startswith(PINNED):
+        native_or_discrete = runs[zlib.crc32(name.encode()) % 2]
+        assert max(plans_by_axis(native_or_discrete, most_axes=1).values(), default=0) <= FEW
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(PINNED)])
+def test_every_size_may_be_symbolic(name, tmp_path):
+    for each in run(name, ["native", "discrete"], tmp_path):
+        assert max(plans_by_axis(each).values(), default=0) <= FEW
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import Any
 
 import runtime_shim
 from runtime_shim.debugging.captures import Capture, is_capture
-from runtime_shim.debugging.live_run import LiveRun
+from runtime_shim.debugging.probe import LiveRun
 from serialization import InputError
 from serialization.model import Source
 from vkpte.debugging.judge import Judge

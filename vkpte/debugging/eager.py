@@ -13,8 +13,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from runtime_shim.debugging.calls import Call
-from runtime_shim.debugging.live_run import LiveRun
-from runtime_shim.debugging.probe import Stop
+from runtime_shim.debugging.probe import LiveRun, Stop
 from runtime_shim.inputs import as_array
 from serialization import InputError
 from serialization.debug_info import CALIBRATED, Operation

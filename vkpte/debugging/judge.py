@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime_shim.debugging.calls import Call
-from runtime_shim.debugging.live_run import LiveRun
-from runtime_shim.debugging.probe import Stop
+from runtime_shim.debugging.probe import LiveRun, Stop
 from serialization import InputError
 from serialization.operator_table import Trait, has_trait
 from vkpte.debugging import tolerances

@@ -8,8 +8,7 @@ import numpy as np
 
 from runtime_shim.debugging.calls import Call, CallTable
 from runtime_shim.debugging.captures import Capture
-from runtime_shim.debugging.live_run import LiveRun
-from runtime_shim.debugging.probe import Stop
+from runtime_shim.debugging.probe import LiveRun, Stop
 from serialization import InputError
 from serialization.debug_info import Operation
 from vkpte.debugging.overlap import Handles

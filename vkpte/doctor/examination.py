@@ -3,18 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from runtime_shim.compiler.compilation import Trace
 from runtime_shim.compiler.kernels.variants import Problem
+from runtime_shim.compiler.planner import DeviceProfile
+from runtime_shim.limits import Limits
 from runtime_shim.player.device import open_device
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.device.pipelines import Kernel
 from runtime_shim.player.device.saved_choices import Avoidance
-from runtime_shim.player.playback import Plan
-from runtime_shim.player.resources import Resources
+from runtime_shim.player.player import temporary_player
 from serialization import DeviceError, DeviceMemoryError, InputError
+from serialization.plan import Pipeline
 from vkpte.doctor.checks import Task
 
 
@@ -32,29 +30,12 @@ class Finding:
     """What has to be avoided for the answer to be right. Empty if nothing helps."""
 
 
-@contextmanager
-def resources_of(wanted: str | None, avoiding: bool) -> Iterator[Resources]:
-    """The device is looked up each time, so that one which was lost is opened anew."""
-    device = open_device(wanted, avoiding=avoiding)
-    with device.exclusive(), closing(Resources(device, None)) as resources:
-        yield resources
-
-
-@contextmanager
-def plan_of(trace: Trace, resources: Resources) -> Iterator[Plan]:
-    with closing(Plan(trace, resources)) as plan:
-        try:
-            yield plan
-        finally:
-            resources.device.queue.drain()
-
-
 class Examination:
     def __init__(self, wanted: str | None) -> None:
         self._wanted = wanted
         self._limits = open_device(wanted, avoiding=False).limits
         self._seeds = itertools.count()
-        self._findings: dict[tuple[str, tuple[Kernel, ...]], Finding] = {}
+        self._findings: dict[tuple[str, tuple[Pipeline, ...]], Finding] = {}
         self._covered: set[tuple[str, str]] = set()
         self.avoidance = Avoidance()
 
@@ -121,24 +102,22 @@ class Examination:
     def _attempt(self, task: Task, limits: Limits) -> tuple[Finding, list[Problem]]:
         """Kernels that have had this task already are not run again."""
         exercise = task.exercise(next(self._seeds))
-        with resources_of(self._wanted, avoiding=False) as resources:
-            limits = dataclasses.replace(limits, max_work=resources.limits.max_work)
-            trace = exercise.trace(resources.planner()._replace(limits=limits, tuned={}))
-            kernels = tuple(dispatch.kernel for dispatch in trace.dispatches)
-            used = [product.variant for product in trace.products.values()]
+        # The device is looked up each time, so that one which was lost is opened anew.
+        with temporary_player(open_device(self._wanted, avoiding=False), exercise.blobs) as player:
+            limits = dataclasses.replace(limits, max_work=player.limits.max_work)
+            compilation = exercise.compile(DeviceProfile(limits))
+            plan, matmuls = compilation.plan, dict(compilation.matmuls)
+            used = [matmul.variant for matmul in matmuls.values()]
             variants = sorted({variant.name for variant in used})
             rounding = max((variant.rounding_error for variant in used), default=0)
             self._covered.update((task.topic, name) for name in variants)
-            if (key := (task.name, kernels)) not in self._findings:
+            if (key := (task.name, plan.pipelines)) not in self._findings:
                 try:
-                    with plan_of(trace, resources) as plan:
-                        fault = exercise.fault(
-                            plan.run(exercise.inputs, "call {}".format), rounding
-                        )
+                    fault = exercise.fault(player.run(player.load(plan), exercise.inputs), rounding)
                 except DeviceMemoryError:
                     raise  # It says nothing about the kernel.
                 except (DeviceError, InputError) as error:
                     fault = str(error)
-                shaders = sorted({kernel.shader for kernel in kernels})
+                shaders = sorted({pipeline.shader for pipeline in plan.pipelines})
                 self._findings[key] = Finding(task.family, task.name, shaders, variants, fault)
-        return self._findings[key], list(trace.products)
+        return self._findings[key], list(matmuls)

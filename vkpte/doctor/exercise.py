@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime_shim.compiler.compilation import Given, Trace, trace
+from runtime_shim.compiler.compilation import Compilation, compile_graph
 from runtime_shim.compiler.graph import Graph
-from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.planner import DeviceProfile
+from runtime_shim.compiler.tensor import BlobInfo
 from runtime_shim.player.blob import Blob
 from serialization.io.byte_range import ByteRange
 from serialization.vk.graph import (
@@ -56,7 +57,7 @@ class Exercise:
         self.nbytes = 0
         """The size of the inputs, the constants and the outputs."""
         self._source = VkGraph()
-        self._constants: list[np.ndarray] = []
+        self.blobs: dict[str, Blob] = {}
         self._answers: list[_Answer] = []
 
     def floats(self, *shape: int, dtype: DTypeLike = np.float32, scale: float = 1) -> np.ndarray:
@@ -77,9 +78,9 @@ class Exercise:
     def constant(self, array: np.ndarray) -> Term:
         is_bfloat16 = array.dtype == ml_dtypes.bfloat16
         stored = array.view(np.float16) if is_bfloat16 else array
-        self._source.constants.append(VkBytes(len(self._constants), array.nbytes))
-        term = Term(self._add(_declared(array.shape, stored.dtype, len(self._constants))), array)
-        self._constants.append(stored)
+        self._source.constants.append(VkBytes(0, array.nbytes, key := str(len(self.blobs))))
+        term = Term(self._add(_declared(array.shape, stored.dtype, len(self.blobs))), array)
+        self.blobs[key] = Blob(ByteRange.from_bytes(stored.data), key, (), verify=False)
         self.nbytes += array.nbytes
         if is_bfloat16:
             return Term(self.call(BFLOAT16_BITS, term, shape=array.shape).index, array)
@@ -113,13 +114,12 @@ class Exercise:
         self._answers.append(_Answer(answer, 0 if exact else tolerance))
         self.nbytes += int(np.prod(value.dims)) * (2 if value.datatype == VkDataType.FLOAT16 else 4)
 
-    def trace(self, planner: Planner) -> Trace:
-        def blob_of(constant: VkBytes) -> Blob:
-            data = ByteRange.from_bytes(self._constants[constant.offset].data)
-            return Blob(data, str(constant.offset), (), verify=False)
+    def compile(self, profile: DeviceProfile) -> Compilation:
+        def blob_of(constant: VkBytes) -> BlobInfo:
+            return BlobInfo((constant.named_key,), constant.length, "a constant")
 
         graph = Graph(self._source, "a check", blob_of, {})
-        return trace(graph, [Given(array.shape) for array in self.inputs], planner)
+        return compile_graph(graph, profile, graph.sizes_of(self.inputs))
 
     def fault(self, outputs: Sequence[Any], rounding: float = 0) -> str:
         """What is wrong with the outputs, or nothing. Errors count against the largest value."""

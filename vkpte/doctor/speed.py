@@ -1,18 +1,21 @@
 """Times each family of kernels, against the device's own arithmetic and bandwidth."""
 
-import dataclasses
 import math
 import timeit
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
+from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.player.device import Device, open_device
+from runtime_shim.player.device.memory import Pool
+from runtime_shim.player.device.saved_choices import read_choices
+from runtime_shim.player.player import best_seconds, temporary_player
 from vkpte.bench.roofline import arithmetic
 from vkpte.doctor import elements, products, rows
 from vkpte.doctor.checks import HALF, Task
-from vkpte.doctor.examination import plan_of, resources_of
 
 _RUNS = 3
 _RUN_SECONDS = 0.02  # Quicker work is repeated, so that submitting it is a small part of the time.
@@ -99,29 +102,23 @@ def _tasks(device: Device) -> list[Task]:
 
 def _rate(wanted: str | None, task: Task) -> Rate:
     exercise = task.exercise(0)
-    with resources_of(wanted, avoiding=True) as resources:
-        trace = exercise.trace(resources.planner())
-
-        def seconds_each(repeats: int) -> float:
-            repeated = dataclasses.replace(trace, dispatches=trace.dispatches * repeats)
-            with plan_of(repeated, resources) as plan:
-                plan.run(exercise.inputs, str)
-                return min(timeit.repeat(plan.replay, repeat=_RUNS, number=1)) / repeats
-
-        seconds = seconds_each(1)
+    with temporary_player(device := open_device(wanted), exercise.blobs) as player:
+        plan = exercise.compile(DeviceProfile(player.limits, read_choices(device.physical))).plan
+        seconds = best_seconds(player, plan, exercise.inputs)
         if seconds < _RUN_SECONDS / 4:
-            seconds = seconds_each(min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS))
-    shaders = sorted({dispatch.kernel.shader for dispatch in trace.dispatches})
+            rounds = min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS)
+            seconds = best_seconds(player, plan, exercise.inputs, rounds)
+    shaders = sorted({pipeline.shader for pipeline in plan.pipelines})
     rates = exercise.flops / seconds, exercise.nbytes / seconds
     return Rate(task.family, task.name, shaders, seconds, *rates)
 
 
 def _copy_rate(wanted: str | None) -> float:
     """Bytes read and written in a second, with no shader of ours."""
-    with resources_of(wanted, avoiding=True) as resources:
-        device = resources.device
+    device = open_device(wanted)
+    with device.exclusive(), closing(Pool(device.memory)) as pool:
         size = _stream_bytes(device)
-        source, target = (resources.pool.allocate(size) for _ in range(2))
+        source, target = (pool.allocate(size) for _ in range(2))
         # Pages that were never written may all be one page of zeros.
         device.transfer.write(source, 0, np.ones(size, np.uint8))
 

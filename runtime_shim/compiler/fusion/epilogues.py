@@ -14,8 +14,7 @@ from runtime_shim.compiler.kernels.rows import Rows, lines_fit
 from runtime_shim.compiler.launch import Chain, Earlier, Link, ShaderLaunch, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.compiler.tensor import Tensor
-from runtime_shim.player.weight import Weight
+from runtime_shim.compiler.tensor import Tensor, Weight
 
 WITHOUT_CHAIN = ("add", "maximum", "clamp")
 """The functions that a matmul may take as its bias, its residual or its bounds."""

@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from runtime_shim.compiler.launch import Launch
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import Scratch, SplatOrIota, Storage, Tensor
-from runtime_shim.player.weight import Weight
+from runtime_shim.compiler.tensor import Scratch, SplatOrIota, Storage, Tensor, Weight
 
 Kind = TypeVar("Kind", bound=Launch)
 
@@ -31,6 +30,8 @@ class LaunchList:
         self.fused_copies: dict[Storage, FusedCopy] = {}
         demands = (getattr(launch, "demand", None) for launch in planner.worklist.launches)
         self._kept = {*kept, *(demand.indices.storage for demand in demands if demand)}
+        in_loops = (launch for launch in planner.worklist.launches if launch.loop)
+        self._kept.update(t.storage for launch in in_loops for t in launch.operands.values())
         self._slots: list[Launch | None] = list(planner.worklist.launches)
         self._readers: dict[Storage, set[int]] = defaultdict(set)
         self._writers: dict[Storage, set[int]] = defaultdict(set)

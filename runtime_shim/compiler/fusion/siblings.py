@@ -8,7 +8,7 @@ from runtime_shim.compiler.kernels.gemm import Matmul
 from runtime_shim.compiler.kernels.gemm_launches import MAX_SIBLINGS, OWN_OPERANDS
 from runtime_shim.compiler.kernels.variants import Winograd
 from runtime_shim.compiler.launch import Share
-from runtime_shim.player.weight import Weight
+from runtime_shim.compiler.tensor import Weight
 
 
 def join_siblings(launches: LaunchList) -> None:

@@ -16,6 +16,7 @@ from runtime_shim.compiler.kernels.attention_terms import (
 from runtime_shim.compiler.kernels.splitting import Operands, shared_cuts, split, walk
 from runtime_shim.compiler.kernels.teams import BUSY_THREADS, is_in_quads
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import chunks, pinned, sym_max, sym_min
 from runtime_shim.compiler.tensor import F32, Tensor
 from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
@@ -72,21 +73,21 @@ def _tiling(length: int, group: int, depth: int, columns: int) -> _Tiling:
 def _attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
     limits, rows = planner.limits, operands["rows"]
     (keys, depth), columns = operands["key"].shape[-2:], operands["value"].shape[-1]
-    tiling = _tiling(rows.shape[-2], rows.shape[-1], depth, columns)
+    tiling = _tiling(rows.shape[-2], *map(pinned, (rows.shape[-1], depth, columns)))
     span = _bindable_keys(planner, operands)
     # The ends of a workgroup's work take about as many iterations as two steps.
     longest = max(limits.max_loop // tiling.loops - 2, 1) * tiling.step
     parts = -(-span // longest)
     if limits.gpu:
         threads = _blocks(rows, tiling) * tiling.workgroup
-        parts = max(parts, min(BUSY_THREADS // threads, span // tiling.least_keys))
+        parts = sym_max(parts, sym_min(BUSY_THREADS // threads, span // tiling.least_keys))
     all_parts = parts * -(-keys // span)
-    if max(all_parts, depth // 2) > limits.max_loop:
+    if sym_max(all_parts, depth // 2) > limits.max_loop:
         raise UnsupportedError(f"{keys:,} keys of {depth:,} need longer loops than the device runs")
     most = limits.max_work // (2 * span * (round_up(depth, 32) + round_up(columns, 32)))
     if all_parts > 1:
         floats = min(_MAX_PARTIALS, limits.max_binding_bytes // 8)
-        most = min(most, floats // (all_parts * (columns + 2)))
+        most = sym_min(most, floats // (all_parts * (columns + 2)))
     # No part may be longer than the loops allow.
     tiling = tiling._replace(least_keys=min(tiling.least_keys, longest))
     for piece in split(planner, operands, row_cuts(operands), most, fitting=False):
@@ -94,11 +95,12 @@ def _attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
         if all_parts == 1:
             _dispatch(planner, with_keys(piece, start, count), scoring, tiling, start, 0)
             continue
-        starts = range(start, start + count, span)
-        partial = planner.empty((*piece["rows"].shape, len(starts), parts * (columns + 2)), F32)
+        spans = list(chunks(count, span))
+        partial = planner.empty((*piece["rows"].shape, len(spans), parts * (columns + 2)), F32)
         inputs = {name: tensor for name, tensor in piece.items() if name != "sink"}
-        for number, at in enumerate(starts):
-            own = with_keys(inputs, at, min(span, start + count - at))
+        for number, (skipped, length) in enumerate(spans):
+            at = start + skipped
+            own = with_keys(inputs, at, length)
             _dispatch(
                 planner, {**own, "result": partial.select(-2, number)}, scoring, tiling, at, parts
             )
@@ -114,7 +116,7 @@ def _bindable_keys(planner: Planner, operands: Operands) -> int:
         room = (planner.binding_bytes(x.storage) - planner.limits.alignment - 128) * 8
         across = (x.shape[-1] - 1) * abs(x.strides[-1]) if axes == 2 else 0
         fitting = (room // x.storage.bits - across) // max(abs(x.strides[-axes]), 1)
-        count = min(count, max(fitting, 1))
+        count = sym_min(count, sym_max(fitting, 1))
     return count
 
 
@@ -134,7 +136,7 @@ def _dispatch(
             loads[f"{name.upper()}_ALIGNED"] = is_in_quads(piece[name])
         planner.launch(
             tiling.shader,
-            _blocks(rows, tiling) * max(parts, 1) * tiling.workgroup,
+            _blocks(rows, tiling) * sym_max(parts, 1) * tiling.workgroup,
             axes,
             {name: tensor for name, tensor in piece.items() if name != "rows"},
             workgroup=tiling.workgroup,

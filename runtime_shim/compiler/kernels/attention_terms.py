@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 from runtime_shim.compiler.kernels.elementwise import copy_of
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, in_fours, shared_cuts
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_max, sym_min
 from runtime_shim.compiler.tensor import (
     ADDRESSES,
     I32,
     Axis,
-    Encoding,
     Scratch,
     SplatOrIota,
     Tensor,
     dense_strides,
     merged_axes,
 )
+from serialization.plan.packing import Encoding
 
 SHARED = ("key", "value")
 MODIFIERS = ("bias", "first", "last", "sink")
@@ -71,8 +72,8 @@ def seen_keys(operands: Operands, keys: int) -> tuple[int, int]:
     first, last = (operands.get(name) for name in ("first", "last"))
     start = first.span()[0] if first and first.storage.encoding == Encoding.IOTA else 0
     end = last.span()[1] if last and last.storage.encoding == Encoding.IOTA else keys
-    start = min(max(start, 0), keys - 1)
-    return start, max(min(end, keys) - start, 1)
+    start = sym_min(sym_max(start, 0), keys - 1)
+    return start, sym_max(sym_min(end, keys) - start, 1)
 
 
 def within_bindings(planner: Planner, operands: Operands) -> Operands:

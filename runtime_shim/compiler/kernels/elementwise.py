@@ -5,25 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runtime_shim.compiler import symbolic
 from runtime_shim.compiler.kernels.splitting import in_fours, shared_cuts, split, walk
 from runtime_shim.compiler.launch import Chain, Launch, Link, in_registers, tensors_of
-from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.planner import Planner, TensorBackup
 from runtime_shim.compiler.tensor import (
     BOOL,
     F16,
     F32,
     I32,
     I64,
-    INT_MAX,
-    INT_MIN,
-    Encoding,
     SplatOrIota,
+    State,
     Tensor,
     broadcast_shape,
     constant,
     converted,
 )
-from runtime_shim.player.state import Backup, State
+from serialization.plan.packing import INT_MAX, INT_MIN, Encoding
 
 Operand = Tensor | float
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -71,7 +70,7 @@ class Map(Launch):
 def compute(planner: Planner, op: str, dtype: Encoding, *operands: Operand) -> Tensor:
     """A new tensor. It is laid out like an operand, so channels-last stays channels-last."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    shape = broadcast_shape(*{tensor.shape for tensor in tensors} or [()])
+    shape = broadcast_shape(*[tensor.shape for tensor in tensors] or [()])
     whole = next((t for t in tensors if t.shape == shape and not _is_broadcast(t)), None)
     result = planner.empty(shape, dtype, whole.order if whole else None)
     return compute_into(planner, op, result, *operands)
@@ -92,7 +91,7 @@ def compute_into(planner: Planner, op: str, result: Tensor, *operands: Operand) 
         return result
     if isinstance(result.storage, State):
         old = copy_of(planner, result)
-        backup = Backup(result.storage, result.addresses(), constant(0, I32), old)
+        backup = TensorBackup(result.storage, result.addresses(), constant(0, I32), old)
         planner.worklist.backups.append(backup)
     # The store rounds a float to the result's type.
     encoding = F32 if result.dtype.is_float else result.storage.encoding
@@ -107,7 +106,7 @@ def _is_broadcast(tensor: Tensor) -> bool:
 
 
 def is_float(operand: Operand) -> bool:
-    return operand.dtype.is_float if isinstance(operand, Tensor) else isinstance(operand, float)
+    return operand.dtype.is_float if isinstance(operand, Tensor) else symbolic.is_float(operand)
 
 
 def scalar_of(operand: Operand) -> float | None:

@@ -7,10 +7,10 @@ from typing import Any
 from runtime_shim.compiler.kernels.elementwise import Operand, compute
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, shared_cuts, split, walk
 from runtime_shim.compiler.launch import Launch
-from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import I32, I64, INT_MAX, Tensor, constant
-from runtime_shim.player.state import Backup, State
+from runtime_shim.compiler.planner import Planner, TensorBackup
+from runtime_shim.compiler.tensor import I32, I64, State, Tensor, constant
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import INT_MAX
 
 _NO_OFFSET = constant(0, I32)
 
@@ -57,7 +57,7 @@ def scatter_at(
     operands = {"value": values, "window": x, "offset": offsets.expand(places.shape)}
     if x.storage not in planner.worklist.appended:
         old = planner.empty(places.shape, x.dtype)
-        planner.worklist.backups.append(Backup(x.storage, places, offsets, old))
+        planner.worklist.backups.append(TensorBackup(x.storage, places, offsets, old))
         if how == "last" and offsets.count == 1:
             operands["old"] = old
         else:

@@ -22,10 +22,9 @@ from runtime_shim.compiler.kernels.variants import Problem, Variant, Winograd
 from runtime_shim.compiler.kernels.winograd import launch_winograd
 from runtime_shim.compiler.launch import Chain, Launch, ShaderLaunch
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F16, F32, I32, Encoding, Tensor, iota
-from runtime_shim.player.device.features import LANES, STORAGE16
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.packing import PANEL
+from runtime_shim.compiler.tensor import F16, F32, I32, Tensor, iota
+from runtime_shim.limits import LANES, STORAGE16, Limits
+from serialization.plan.packing import PANEL, Encoding
 
 _PLAIN = Form()
 _BY_EXPERT = Cut({"b": 0, "scales": 1, "experts": 0})
@@ -137,14 +136,14 @@ def gemm(
         form.depthwise,
         form.window,
     )
-    variant = problem.choose(limits, planner.tuned.get(str(problem)) if planner.tuned else None)
+    variant = problem.choose(limits, problem.tuned_in(planner.profile.tuned))
     if not in_memory_as_floats(a) or (a.strides[-1] != 1 and a.shape[-1] > 1):
         a = _dense(planner, a, input_dtype(a, limits))
     elif variant.feature == LANES and a.storage.encoding != F32:
         a = _dense(planner, a, F32)
     given = {"result": result, "a": a, "b": b.data, "scales": b.scales}
     given["bias"] = bias and bias.expand(b.data.shape[:-1])
-    matmul = planner.worklist.products[problem] = Matmul(
+    matmul = Matmul(
         operands={name: tensor for name, tensor in given.items() if tensor is not None},
         form=form,
         group=b.group,
@@ -153,6 +152,7 @@ def gemm(
         variant=variant,
         **planner.origin,
     )
+    planner.worklist.matmuls.append((problem, matmul))
     planner.record(matmul)
     return result
 

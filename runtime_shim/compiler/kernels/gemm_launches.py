@@ -10,9 +10,11 @@ from runtime_shim.compiler.kernels.splitting import Operands
 from runtime_shim.compiler.launch import Chain, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.compiler.tensor import F32, INT_MAX, Axis, Tensor, merged_axes
-from runtime_shim.player.packing import PANEL
+from runtime_shim.compiler.symbolic import chunks, sym_max, sym_min
+from runtime_shim.compiler.tensor import F32, Axis, Tensor, merged_axes
+from runtime_shim.limits import LANES
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import INT_MAX, PANEL
 from serialization.rounding import round_up
 
 if TYPE_CHECKING:
@@ -118,12 +120,13 @@ def launch_whole(
     tap_words = [PANEL * run_words * math.prod(taps[i + 1 :]) for i in range(len(taps))]
     tap_axes = merged_axes(taps, [[0] * len(taps), a.strides[outer:k_axis], tap_words])
     step, tail = _step(run, variant.longest_step(per_word), matmul)
-    step_axis = max(run // step, 1), (step, step * pitch, step // per_word * PANEL)
+    step_axis = sym_max(run // step, 1), (step, step * pitch, step // per_word * PANEL)
     rows, tap_count = math.prod(result.shape[batch_rank:outer]), math.prod(taps)
     tiles = -(-rows // variant.tile)
     units = math.prod(result.shape[:batch_rank]) * tiles * -(-siblings["panels"] // variant.panels)
     walked = [strides[1] for _, strides in batch_axes + row_axes + tap_axes if strides]
-    aligned = all(n % 4 == 0 for n in (a.offset, step, *walked))
+    # The kernel for CPU drivers has no vector loads, so its plans need no guard on this.
+    aligned = variant.feature != LANES and all(n % 4 == 0 for n in (a.offset, step, *walked))
     constants: dict[str, Any] = dict(
         variant.constants(planner.limits, aligned, step, per_word, matmul.bits)
     )
@@ -138,7 +141,7 @@ def launch_whole(
     total, budget = tap_count * (run // step), planner.limits.max_loop // 2
     if tail and tap_count * (run % step + 1) > budget:
         raise UnsupportedError(f"a kernel of {tap_count:,} positions is too large for this device")
-    starts = range(0, max(total, 1), budget)
+    starts = [first for first, _ in chunks(sym_max(total, 1), budget)]
     for first in starts:
         final = first == starts[-1]
         if not final:
@@ -165,7 +168,7 @@ def launch_whole(
             rows=rows,
             tiles=tiles,
             first_step=first,
-            last_step=min(first + budget, total),
+            last_step=sym_min(first + budget, total),
             taps=tap_count if final else 0,
             part_steps=-(-total // parts),
             part_batches=math.prod(result.shape[:batch_rank]) // parts,

@@ -3,8 +3,8 @@
 from runtime_shim.compiler.kernels.matrix import Matrix, panel_words
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import INT_MAX, Tensor, iota
-from runtime_shim.player.packing import PANEL
+from runtime_shim.compiler.tensor import Tensor, iota
+from serialization.plan.packing import INT_MAX, PANEL
 
 _BY_ROW = Cut({"row": 0, "b": 0, "scales": 1}, PANEL)
 _RESULT_CUTS = (Cut({"result": 0, "index": 0}),)

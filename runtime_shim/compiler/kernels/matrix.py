@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from runtime_shim.compiler.kernels.elementwise import copy_into
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Encoding, SplatOrIota, Tensor, dense_strides
-from runtime_shim.player.packing import PANEL, Panels, Plain
-from runtime_shim.player.weight import Weight
+from runtime_shim.compiler.tensor import F32, SplatOrIota, Tensor, Weight, dense_strides
+from serialization.plan.packing import PANEL, Encoding, Panels, Plain
 from serialization.rounding import round_up
 from serialization.vk.blocks import BlockFormat
 
@@ -99,7 +98,7 @@ def repacked(planner: Planner, w: Tensor, batch_rank: int) -> Matrix:
             w = w.narrow(axis, 0, 1)  # A broadcast batch is packed once.
     columns, summed = w.shape[batch_rank], w.shape[batch_rank + 1 :]
     full, rest = divmod(columns, PANEL)
-    shape = (*w.shape[:batch_rank], full + bool(rest), *summed, PANEL)
+    shape = (*w.shape[:batch_rank], -(-columns // PANEL), *summed, PANEL)
     scratch = planner.empty(shape, F32)
     panels = scratch.move(-1, batch_rank + 1)
     head = w.narrow(batch_rank, 0, full * PANEL).unflatten(batch_rank, full, PANEL)

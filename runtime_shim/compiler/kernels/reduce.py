@@ -7,7 +7,9 @@ from runtime_shim.compiler.kernels.elementwise import compute_into, copy_into, c
 from runtime_shim.compiler.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.compiler.kernels.teams import LineTeam
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, I64, Encoding, Tensor, constant
+from runtime_shim.compiler.symbolic import sym_min
+from runtime_shim.compiler.tensor import F32, I64, Tensor, constant
+from serialization.plan.packing import Encoding
 
 CHUNK = 256
 _IDENTITIES = {"sum": 0, "prod": 1}
@@ -66,7 +68,7 @@ def _partial_dtype(dtype: Encoding) -> Encoding:
 def _reduce_lines(planner: Planner, x: Tensor, how: str, dtype: Encoding, divisor: int) -> Tensor:
     while (length := x.shape[-1]) > CHUNK:
         chunks, rest = divmod(length, CHUNK)
-        shape = (*x.shape[:-1], chunks + bool(rest))
+        shape = (*x.shape[:-1], -(-length // CHUNK))
         partial = planner.empty(shape, _partial_dtype(dtype), x.order)
         grid = x.narrow(-1, 0, chunks * CHUNK).unflatten(-1, chunks, CHUNK)
         _dispatch(planner, partial.narrow(-1, 0, chunks).unsqueeze(-1), grid, how)
@@ -100,7 +102,7 @@ def _dispatch(
             steps=steps,
             source_stride=piece["source"].strides[-1],
             result_stride=result.strides[-1] if scan else 0,
-            divisor=float(divisor),
+            divisor=divisor,
             RANK=len(axes),
             REDUCE=how,
             SCAN=scan,
@@ -114,7 +116,7 @@ def running_float_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
     _float_scan(
         planner,
         result.unsqueeze(-1),
-        bindable_lines(planner, x, min(x.shape[-1], CHUNK)).unsqueeze(-1),
+        bindable_lines(planner, x, sym_min(x.shape[-1], CHUNK)).unsqueeze(-1),
     )
     return result
 

@@ -1,6 +1,5 @@
 """Softmax and normalisation along the last axis."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,9 @@ from runtime_shim.compiler.kernels.splitting import Operands, in_fours, shared_c
 from runtime_shim.compiler.kernels.teams import BUSY_THREADS, LineTeam, is_in_quads
 from runtime_shim.compiler.launch import Chain, Launch, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import isqrt, sym_max, sym_min
 from runtime_shim.compiler.tensor import F32, Tensor, converted
-from runtime_shim.player.device.limits import Limits
+from runtime_shim.limits import Limits
 from serialization.rounding import round_up
 
 # In loads by one thread: too many to go without a second dispatch, and too few to make a part of.
@@ -93,7 +93,7 @@ def _part_size(limits: Limits, size: int, count: int, team: LineTeam, span: int)
     if loads > (_LONG_SHARE if limits.gpu else _LONG_SHARE_ON_CPU):
         idle = (4 * BUSY_THREADS if limits.gpu else _CPU_THREADS) // (count * team.size)
         # Each team reads the measures of all parts, which should be less work than its own part.
-        parts = max(parts, min(idle, loads // _SHORT_SHARE, math.isqrt(size // span)))
+        parts = sym_max(parts, sym_min(idle, sym_min(loads // _SHORT_SHARE, isqrt(size // span))))
     return round_up(-(-size // parts), span)
 
 

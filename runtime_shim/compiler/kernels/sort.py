@@ -3,6 +3,7 @@
 from runtime_shim.compiler.kernels.reduce import bindable_lines
 from runtime_shim.compiler.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_min
 from runtime_shim.compiler.tensor import F32, I32, Tensor, positions
 
 _SHORT_ROW = 32  # One pass sorts it, by comparing each pair.
@@ -22,10 +23,10 @@ def first_in_order(
     keys, run = bindable_lines(planner, lines, size), 1
     while run < size:
         most = _SHORT_ROW if size <= _SHORT_ROW else _FIRST_WAYS if run == 1 else _WAYS
-        ways = min(most, -(-size // run))
-        merged = min(run * ways, size)
-        kept, (groups, rest) = min(merged, wanted), divmod(size, merged)
-        shape = (*outer, groups * kept + min(rest, kept))
+        ways = sym_min(most, -(-size // run))
+        merged = sym_min(run * ways, size)
+        kept, (groups, rest) = sym_min(merged, wanted), divmod(size, merged)
+        shape = (*outer, groups * kept + sym_min(rest, kept))
         operands = {
             "keys": keys,
             "indices": indices,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_max
 from runtime_shim.compiler.tensor import Axis, Tensor, merged_axes
 from serialization.rounding import round_up
 
@@ -42,7 +43,7 @@ def split(
     if unfit is None and operands[first].count <= most:
         yield operands
         return
-    planner.check_room(operands[first].count // max(most, 1))
+    planner.check_room(operands[first].count // sym_max(most, 1))
     name = unfit or first
     tensor = operands[name]
     options = [

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from runtime_shim.compiler.launch import WORKGROUP
-from runtime_shim.compiler.tensor import F32, Encoding, Tensor
-from runtime_shim.player.device.features import SUBGROUPS
-from runtime_shim.player.device.limits import Limits
+from runtime_shim.compiler.symbolic import sym_max, sym_min
+from runtime_shim.compiler.tensor import F32, Tensor
+from runtime_shim.limits import SUBGROUPS, Limits
+from serialization.plan.packing import Encoding
 
 BUSY_THREADS = 1 << 14
 """A GPU with fewer is mostly idle."""
@@ -23,10 +24,10 @@ class LineTeam(NamedTuple):
     @classmethod
     def for_lines(cls, limits: Limits, x: Tensor) -> "LineTeam":
         """For the lines along the last axis. A CPU driver does best with a thread to a line."""
-        length, pitch = x.shape[-1], _power_of_two(min(abs(x.strides[-1]), _WIDEST_PITCH))
+        length, pitch = x.shape[-1], _power_of_two(sym_min(abs(x.strides[-1]), _WIDEST_PITCH))
         if not limits.gpu or (pitch == _WIDEST_PITCH and x.count >= BUSY_THREADS * length):
             return cls()
-        size = _power_of_two(min(length // _LEAST_SHARE, WORKGROUP // pitch))
+        size = _power_of_two(sym_min(length // _LEAST_SHARE, WORKGROUP // pitch))
         return cls(size, pitch) if size > 1 else cls()
 
     @property
@@ -46,4 +47,4 @@ def is_in_quads(x: Tensor) -> bool:
 
 
 def _power_of_two(most: int) -> int:
-    return 1 << max(most.bit_length() - 1, 0)
+    return 1 << int(sym_max(most.bit_length() - 1, 0))

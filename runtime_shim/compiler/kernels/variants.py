@@ -1,13 +1,16 @@
 """The kernels that can make a matrix product, and the choice between them."""
 
+import functools
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from runtime_shim.compiler.launch import WORKGROUP
-from runtime_shim.player.device.features import COOPERATIVE, DOT, FLOAT16, LANES, SUBGROUPS
-from runtime_shim.player.device.limits import Limits
-from runtime_shim.player.packing import PANEL
+from runtime_shim.compiler.symbolic import sym_max, sym_min
+from runtime_shim.limits import COOPERATIVE, DOT, FLOAT16, LANES, SUBGROUPS, Limits
 from serialization.errors import DeviceError, InputError
+from serialization.plan.packing import PANEL
 from serialization.rounding import round_up
 
 # Vulkan does not say how wide a GPU is. These occupy a middling one.
@@ -62,7 +65,8 @@ class Variant:
         return problem.batch * -(-problem.rows // self.tile) * blocks
 
     def _split_k(self, problem: "Problem", least_depth: int) -> int:
-        return max(min(_WORKGROUPS // self.units(problem), problem.depth // least_depth), 1)
+        most = sym_min(_WORKGROUPS // self.units(problem), problem.depth // least_depth)
+        return int(sym_max(most, 1))
 
 
 class Gemv(Variant):
@@ -73,9 +77,9 @@ class Gemv(Variant):
 
     def fitted(self, problem: "Problem", limits: Limits) -> "Variant":
         """Each quad gets a few steps, unless there are threads enough. No lane is left idle."""
-        wanted = min(problem.depth // 32, 2 * _THREADS // self.units(problem), self.threads)
-        threads = 1 << max(wanted, limits.subgroup_size, 2 * _QUAD).bit_length() - 1
-        threads = min(threads, self.threads)
+        wanted = sym_min(problem.depth // 32, 2 * _THREADS // self.units(problem))
+        wanted = sym_max(wanted, max(limits.subgroup_size, 2 * _QUAD))
+        threads = int(sym_min(1 << wanted.bit_length() - 1, self.threads))
         split_k = 1 if problem.routed else self._split_k(problem, _TEAM_DEPTH)
         return replace(self, threads=threads, split_k=split_k)
 
@@ -173,8 +177,21 @@ class Problem:
     """Whether an index picks the weights for each of the batch."""
 
     def __str__(self) -> str:
-        kind = " depthwise" * self.depthwise + " 3x3" * self.window + " half" * self.halves
-        return f"{self.batch}x{self.rows}x{self.columns}x{self.depth} {self.weights}{kind}"
+        return f"{self.batch}x{self.rows}x{self.columns}x{self.depth} {self._kind}"
+
+    @property
+    def _kind(self) -> str:
+        flags = ("depthwise", self.depthwise), ("3x3", self.window), ("half", self.halves)
+        return " ".join([self.weights, *(name for name, is_set in flags if is_set)])
+
+    def tuned_in(self, tuned: Mapping[str, str]) -> str | None:
+        """Its entry, by `str`. Symbolic sizes are compared with each, so that they leave guards."""
+        sizes = self.depth, self.columns, self.rows, self.batch
+        if all(type(size) is int for size in sizes):
+            return tuned.get(str(self))
+        return next(
+            (name for text, name in tuned.items() if _parsed(text) == (self._kind, *sizes)), None
+        )
 
     @property
     def work(self) -> int:
@@ -205,9 +222,9 @@ class Problem:
 
     def _gains_by_winograd(self) -> bool:
         """Whether the arithmetic that it saves outweighs writing and reading its transforms."""
-        tiles, channels = self.rows / 16, self.depth // 9
-        values = tiles * (channels + self.columns) + channels * self.columns
-        return 0.75 * self.work >= _FLOPS_PER_BYTE * 2 * 4 * Winograd.POINTS * values
+        channels = self.depth // 9
+        sixteen_values = self.rows * (channels + self.columns) + 16 * channels * self.columns
+        return 12 * self.work >= _FLOPS_PER_BYTE * 2 * 4 * Winograd.POINTS * sixteen_values
 
     def choose(self, limits: Limits, tuned: str | None = None) -> Variant:
         """The forced variant, the tuned one, or the first that suits this class of device."""
@@ -234,3 +251,10 @@ class Problem:
             return ["cooperative", "dot", "shared-64"]
         winograd = ["winograd"] if self._gains_by_winograd() else []
         return ["cooperative-128", "dot", *winograd, "shared-128"]
+
+
+@functools.cache
+def _parsed(problem: str) -> tuple[str | int, ...]:
+    """The kind, and then the sizes from the last, which is the least likely to be symbolic."""
+    sizes, _, kind = problem.partition(" ")
+    return kind, *map(int, re.findall(r"[0-9]{1,18}", sizes)[::-1])

@@ -10,8 +10,9 @@ from runtime_shim.compiler.kernels.gemm_launches import Form, launch_finisher, w
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
 from runtime_shim.compiler.kernels.variants import Problem, Winograd
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_min
 from runtime_shim.compiler.tensor import F32, Axis, Tensor
-from runtime_shim.player.packing import PANEL
+from serialization.plan.packing import PANEL
 from serialization.rounding import round_up
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def launch_winograd(planner: Planner, matmul: "Matmul") -> None:
     columns, channels = result.shape[-1], a.shape[-1] // 3
     weights = _transformed_weights(planner, matmul.operands["b"], channels)
     most_tiles = max(Winograd.room(planner.limits) // (channels + columns), 1)
-    tiles = min(math.prod(_tiles(result)), most_tiles)
+    tiles = sym_min(math.prod(_tiles(result)), most_tiles)
     variant = Problem(_POINTS, tiles, columns, channels, "f32", False, False).choose(planner.limits)
     for piece in split(planner, matmul.operands, _CUTS, most_tiles * _SIDE**2 * columns):
         pixels = _transformed_pixels(planner, piece["a"])

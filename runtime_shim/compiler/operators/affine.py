@@ -9,8 +9,9 @@ from runtime_shim.compiler.kernels.elementwise import Operand, cast, compute, re
 from runtime_shim.compiler.kernels.reduce import reduce
 from runtime_shim.compiler.operators.registry import operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import BOOL, F16, F32, INTEGER_RANGES, Encoding, Tensor, constant
+from runtime_shim.compiler.tensor import BOOL, F16, F32, INTEGER_RANGES, Tensor, constant
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import Encoding
 
 _ANCHORS = {"ASYMMETRIC": "least", "SYMMETRIC": "zero"}
 _EPSILON = float(np.finfo(np.float32).eps)

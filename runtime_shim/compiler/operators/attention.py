@@ -15,8 +15,8 @@ from runtime_shim.compiler.kernels.rotary import Rotary
 from runtime_shim.compiler.kernels.splitting import Operands
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import Tensor, broadcast_shape, constant, iota
-from runtime_shim.player.state import State
+from runtime_shim.compiler.symbolic import sym_min
+from runtime_shim.compiler.tensor import State, Tensor, broadcast_shape, constant, iota
 from serialization.errors import UnsupportedError
 
 
@@ -60,7 +60,7 @@ def attention(
     """
     if bias and bias.rank and isinstance(key.storage, State):
         bias = bias.narrow(
-            -1, 0, min(bias.shape[-1], key.shape[-2])
+            -1, 0, sym_min(bias.shape[-1], key.shape[-2])
         )  # A cache may be held in part.
     modifiers = {"bias": bias, "first": first, "last": last, "sink": sink}
     result, operands = _arranged(planner, query, key, value, modifiers)

@@ -18,9 +18,10 @@ from runtime_shim.compiler.kernels.matrix import (
 from runtime_shim.compiler.operators.quantised import packed_scales
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Encoding, Tensor
-from runtime_shim.player.packing import PANEL, Panels
+from runtime_shim.compiler.symbolic import sym_max, sym_min
+from runtime_shim.compiler.tensor import F32, Tensor
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import PANEL, Encoding, Panels
 from serialization.rounding import round_up
 
 Sizes = Sequence[int]
@@ -170,7 +171,7 @@ def _grouped(
         Form(
             batch_rank=1,
             tap_rank=len(kernel) - merge,
-            window=window and min(result.shape[1:-1]) >= 4,
+            window=window and all(size >= 4 for size in result.shape[1:-1]),
         ),
     )
 
@@ -221,16 +222,18 @@ def _transposed(
         return result
     before = [d * (k - 1) // s for _, k, s, _, d in axes]
     after = [
-        max((m - 1 + p) // s + 1 - n, 0) for (n, _, s, p, _), m in zip(axes, sizes, strict=True)
+        sym_max((m - 1 + p) // s + 1 - n, 0) for (n, _, s, p, _), m in zip(axes, sizes, strict=True)
     ]
     pixels = _padded(planner, pixels, before, after, pixels.shape[-1])
     weight = weight.unflatten(0, groups, weight.shape[0] // groups).move(1, -1)
-    for phase in itertools.product(*(range(min(s, m)) for s, m in zip(stride, sizes, strict=True))):
+    for phase in itertools.product(
+        *(range(sym_min(s, m)) for s, m in zip(stride, sizes, strict=True))
+    ):
         target, source, part, steps = result, pixels, weight, []
         for axis, (first, (_, k, s, p, d)) in enumerate(zip(phase, axes, strict=True), 1):
             period = s // math.gcd(s, d)
             tap = next((t for t in range(min(k, period)) if (first + p - t * d) % s == 0), k)
-            target = target.narrow(axis, first, len(range(first, sizes[axis - 1], s)), s)
+            target = target.narrow(axis, first, -(-(sizes[axis - 1] - first) // s), s)
             part = part.narrow(axis + 1, tap, len(range(tap, k, period)), period)
             shift = (before[axis - 1] + (first + p - tap * d) // s) * source.strides[axis]
             source = source.view(source.shape, source.strides, shift)

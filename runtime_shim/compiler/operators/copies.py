@@ -7,6 +7,7 @@ from runtime_shim.compiler.kernels.gather import index_along
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.operators.views import select, slice_
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_max, sym_min
 from runtime_shim.compiler.tensor import I32, Tensor, iota
 
 
@@ -104,9 +105,9 @@ def constant_pad(planner: Planner, x: Tensor, pad: Sequence[int], value: float) 
     shape, starts, order = list(x.shape), [0] * x.rank, x.order
     for axis, before, after in _by_axis(x, pad):
         shape[axis] += before + after
-        starts[axis] = min(max(before, 0), shape[axis])
-        kept = x.shape[axis] + min(before, 0) + min(after, 0)
-        x = x.narrow(axis, max(-before, 0), max(kept, 0))
+        starts[axis] = sym_min(sym_max(before, 0), shape[axis])
+        kept = x.shape[axis] + sym_min(before, 0) + sym_min(after, 0)
+        x = x.narrow(axis, sym_max(-before, 0), sym_max(kept, 0))
     return pad_into(planner, planner.empty(shape, planner.dtype, order), x, starts, value)
 
 

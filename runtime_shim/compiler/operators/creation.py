@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from runtime_shim.compiler.kernels.elementwise import compute
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_max
 from runtime_shim.compiler.tensor import I32, I64, Tensor, constant, iota
 
 
@@ -47,7 +48,7 @@ def ones_like(planner: Planner, x: Tensor, *_options: object) -> Tensor:
 
 @aten("arange.start_step")
 def arange(planner: Planner, start: float, end: float, step: float, *_options: object) -> Tensor:
-    count = max(math.ceil((end - start) / step), 0)
+    count = sym_max(math.ceil((end - start) / step), 0)
     if planner.dtype in (I32, I64):
-        return iota(count, int(start), int(step), planner.dtype)
+        return iota(count, math.trunc(start), math.trunc(step), planner.dtype)
     return compute(planner, "fma", planner.dtype, iota(count), step, start)

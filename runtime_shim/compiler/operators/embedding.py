@@ -8,8 +8,8 @@ from runtime_shim.compiler.kernels.matrix import matrix_of, stored_weight
 from runtime_shim.compiler.kernels.reduce import running_sum
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import BOOL, F32, I32, INT_MIN, Encoding, Tensor, constant
-from runtime_shim.player.packing import PANEL
+from runtime_shim.compiler.tensor import BOOL, F32, I32, Tensor, constant
+from serialization.plan.packing import INT_MIN, PANEL, Encoding
 from serialization.rounding import round_up
 
 _SUM, _MEAN, _MAX = range(3)

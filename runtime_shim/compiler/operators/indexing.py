@@ -14,19 +14,9 @@ from runtime_shim.compiler.kernels.gather import (
 from runtime_shim.compiler.operators.copies import writable
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import (
-    BOOL,
-    F16,
-    F32,
-    I32,
-    INT_MAX,
-    INT_MIN,
-    INTEGER_RANGES,
-    Encoding,
-    Tensor,
-    constant,
-)
+from runtime_shim.compiler.tensor import BOOL, F16, F32, I32, INTEGER_RANGES, Tensor, constant
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import INT_MAX, INT_MIN, Encoding
 
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 _MASKS = (BOOL, Encoding.U8)

@@ -1,7 +1,5 @@
 """Linear layers and matrix products."""
 
-import math
-
 from runtime_shim.compiler.kernels.elementwise import compute, compute_into, copy_into
 from runtime_shim.compiler.kernels.gemm import gemm
 from runtime_shim.compiler.kernels.gemm_launches import Form
@@ -9,7 +7,9 @@ from runtime_shim.compiler.kernels.matrix import matrix_of
 from runtime_shim.compiler.kernels.reduce import reduce
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Encoding, Tensor
+from runtime_shim.compiler.symbolic import chunks
+from runtime_shim.compiler.tensor import F32, Tensor
+from serialization.plan.packing import Encoding
 
 _INTEGER_BLOCK = 1 << 22
 
@@ -39,9 +39,8 @@ def _integer_product(planner: Planner, result: Tensor, x: Tensor, weight: Tensor
     """Multiply and sum in blocks of k, since integers may not pass through the float kernel."""
     copy_into(planner, result, 0)
     rows, columns = x.unsqueeze(-2), weight.unsqueeze(-3) if x.rank > 1 else weight
-    k, block = x.shape[-1], math.ceil(_INTEGER_BLOCK / max(result.count, 1))
-    for start in range(0, k, block):
-        parts = (t.narrow(-1, start, min(block, k - start)) for t in (rows, columns))
+    for start, length in chunks(x.shape[-1], -(-_INTEGER_BLOCK // (result.count or 1))):
+        parts = (t.narrow(-1, start, length) for t in (rows, columns))
         products = compute(planner, "mul", result.dtype, *parts)
         total = reduce(planner, products, [products.rank - 1], "sum", result.dtype)
         compute_into(planner, "add", result, result, total.select(-1, 0))

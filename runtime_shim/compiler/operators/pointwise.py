@@ -13,7 +13,8 @@ from runtime_shim.compiler.kernels.elementwise import (
 )
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import BOOL, F16, F32, I64, INT_MAX, INT_MIN, Tensor, constant
+from runtime_shim.compiler.tensor import BOOL, F16, F32, I64, Tensor, constant
+from serialization.plan.packing import INT_MAX, INT_MIN
 
 # Operators whose arguments are their formula's operands, in order, under the same name.
 _DIRECT = """

@@ -1,6 +1,5 @@
 """Pooling of any dimension, one axis at a time."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,8 +10,10 @@ from runtime_shim.compiler.kernels.splitting import shared_cuts, split, walk
 from runtime_shim.compiler.operators.convolution import Sizes, per_axis
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, I32, Encoding, Tensor, positions
+from runtime_shim.compiler.symbolic import sym_min
+from runtime_shim.compiler.tensor import F32, I32, Tensor, positions
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import Encoding
 
 
 class _Pass(NamedTuple):
@@ -42,7 +43,8 @@ def _passes(
         if min(k, s, d) < 1 or p < 0:
             raise ValueError("a pooling window needs a positive size, stride and dilation")
         outputs = (x.shape[axis] + 2 * p - d * (k - 1) - 1 + (s - 1) * ceil_mode) // s + 1
-        outputs -= ceil_mode and (outputs - 1) * s >= x.shape[axis] + p
+        if ceil_mode and (outputs - 1) * s >= x.shape[axis] + p:
+            outputs -= 1  # The last window would start in the padding.
         passes.append(_Pass(axis, outputs, k, s, p, d))
     return passes[::-1]
 
@@ -57,7 +59,7 @@ def _pool(planner: Planner, x: Tensor, window: _Pass, how: str, dtype: Encoding)
     result = planner.empty(x.with_axis(axis, [outputs], [0]).shape, dtype, x.order)
     if result.count == 0:
         return result
-    steps = min(window.kernel or size // outputs + 2, size)
+    steps = sym_min(window.kernel or size // outputs + 2, size)
     if not 0 < steps <= planner.limits.max_loop or (
         not window.kernel and outputs * (size % outputs) >> 30
     ):
@@ -144,7 +146,7 @@ def _register(spatial: int) -> None:
     def adaptive_avg_pool(planner: Planner, x: Tensor, output_size: Sizes) -> Tensor:
         for window in _adaptive_passes(x, spatial, output_size):
             axis, outputs = window.axis, window.outputs
-            if math.gcd(x.shape[axis], outputs) == outputs > 0:
+            if outputs > 0 and x.shape[axis] % outputs == 0:
                 blocks = x.unflatten(axis, outputs, x.shape[axis] // outputs)
                 x = reduce(planner, blocks, [axis + 1], "sum", F32, mean=True).select(axis + 1, 0)
             else:

@@ -7,9 +7,9 @@ from runtime_shim.compiler.kernels.gemm_lookup import look_up
 from runtime_shim.compiler.kernels.matrix import Matrix, prepacked, repacked, stored_weight
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Encoding, Tensor
-from runtime_shim.player.packing import Panels, ScalePanels
+from runtime_shim.compiler.tensor import F32, Tensor
 from serialization.errors import UnsupportedError
+from serialization.plan.packing import Encoding, Panels, ScalePanels
 from serialization.rounding import round_up
 from serialization.vk.blocks import BlockFormat
 
@@ -27,7 +27,12 @@ def packed_codes(codes: Tensor, high_nibble_first: bool = False, stacked: int = 
     (rows, channels), count = codes.shape, stacked or 1
     encoding = _ENCODINGS[codes.dtype]
     packing = Panels(
-        encoding.numpy, encoding, count, rows // count, channels, swap_nibbles=high_nibble_first
+        weight.packing.source,
+        encoding,
+        count,
+        rows // count,
+        channels,
+        swap_nibbles=high_nibble_first,
     )
     return prepacked(weight, packing) if stacked else prepacked(weight, packing).select(0, 0)
 

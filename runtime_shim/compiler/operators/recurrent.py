@@ -1,12 +1,13 @@
-"""One direction of one recurrent layer, over however many steps the input has."""
+"""One direction of one recurrent layer, as a loop in the plan; see cell.comp."""
 
-from runtime_shim.compiler.kernels.elementwise import compute, compute_into, copy_of
+from runtime_shim.compiler.kernels.elementwise import copy_of
 from runtime_shim.compiler.kernels.gemm import gemm
 from runtime_shim.compiler.kernels.matrix import matrix_of
 from runtime_shim.compiler.kernels.splitting import shared_cuts, split
 from runtime_shim.compiler.operators.registry import operator
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F32, Tensor
+from runtime_shim.compiler.symbolic import chunks, sym_max
+from runtime_shim.compiler.tensor import F32, I32, Tensor, constant
 
 _GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
@@ -37,28 +38,42 @@ def recurrent(
     state, cell = copy_of(planner, state, F32), copy_of(planner, cell, F32)
     states, matrix = planner.empty((steps, batch, size), F32), matrix_of(planner, weight)
     projected = projection and matrix_of(planner, projection)
-    for step in reversed(range(steps)) if reverse else range(steps):
-        own = gemm(planner, planner.empty((batch, total), F32), state, matrix, bias)
-        result = planner.empty((batch, width), F32) if projected else states.select(0, step)
-        operands = {"result": result, "from_input": gates.select(0, step), "from_state": own}
-        if kind == "lstm":
-            operands |= {"previous": cell, "cell": (cell := planner.empty(cell.shape, F32))}
-            _step(planner, operands, count)
-        elif kind == "gru":
-            _step(planner, operands | {"previous": state}, count)
-        else:
-            both = compute(planner, "add", F32, gates.select(0, step), own)
-            name, others = ("maximum", [0]) if kind == "relu" else ("tanh", [])
-            compute_into(planner, name, result, both, *others)
-        state = states.select(0, step)
+    from_state = planner.empty((batch, total), F32)
+    result = planner.empty((batch, width), F32) if projected else state
+    # A loop binds the gates and the states of all its steps, so a long input may need several.
+    room = planner.limits.max_binding_bytes // 2 // (4 * sym_max(batch * max(total, size), 1))
+    spans = list(chunks(steps, sym_max(room, 1)))
+    for start, length in reversed(spans) if reverse else spans:
+        own_gates, own_states = (t.narrow(0, start, length).move(0, 1) for t in (gates, states))
+        first, direction = constant(length - 1 if reverse else 0, I32), -1 if reverse else 1
+        step = {"clock": copy_of(planner, first.expand(result.shape)), "state": result}
+        step |= {"from_input": own_gates, "from_state": from_state}
+        step |= {"cell": cell} if kind == "lstm" else {}
+        keep = {"states": own_states}
         if projected:
-            gemm(planner, state, result, projected)
+            keep = {"clock": copy_of(planner, first.expand(state.shape)), "state": state, **keep}
+        body = planner.repeated(length)
+        gemm(body, from_state, state, matrix, bias)
+        _cell(body, kind, step if projected else step | keep, direction)
+        if projected:
+            gemm(body, state, result, projected)
+            _cell(body, "keep", keep, direction)
     return states, cell
 
 
-def _step(planner: Planner, operands: dict[str, Tensor], gates: int) -> None:
+def _cell(planner: Planner, kind: str, operands: dict[str, Tensor], direction: int) -> None:
     for piece in split(planner, operands, shared_cuts(list(operands), 1)):
-        count, width = piece["result"].count, piece["result"].shape[1]
+        count, width = piece["clock"].count, piece["clock"].shape[1]
         planner.launch(
-            "cell", count, [], piece, work=count * 64, count=count, width=width, GATES=gates
+            "cell",
+            count,
+            [],
+            piece,
+            work=count * 64,
+            count=count,
+            width=width,
+            direction=direction,
+            input_pitch=piece["from_input"].strides[1] if "from_input" in piece else 0,
+            states_pitch=piece["states"].strides[1] if "states" in piece else 0,
+            CELL=kind,
         )

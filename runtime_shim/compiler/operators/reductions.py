@@ -9,7 +9,8 @@ from runtime_shim.compiler.kernels.rows import moments
 from runtime_shim.compiler.kernels.sort import first_in_order
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import BOOL, I32, INT_MAX, Tensor, constant, positions
+from runtime_shim.compiler.tensor import BOOL, I32, Tensor, constant, positions
+from serialization.plan.packing import INT_MAX
 
 Dims = int | Sequence[int] | None
 

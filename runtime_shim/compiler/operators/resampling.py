@@ -1,13 +1,16 @@
 """Upsampling and grid sampling, as gathers at computed positions."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from runtime_shim.compiler.kernels.elementwise import Operand, compute, copy_of
 from runtime_shim.compiler.kernels.gather import gather_at, index_along, offsets_of
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import BOOL, F32, I32, INT_MIN, Tensor, constant, iota
+from runtime_shim.compiler.symbolic import sym_max
+from runtime_shim.compiler.tensor import BOOL, F32, I32, Tensor, constant, iota
+from serialization.plan.packing import INT_MIN
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -27,7 +30,9 @@ def _resized(
             axes.append((axis, output_size[axis - 2], size / output_size[axis - 2]))
         else:
             assert scale_factors is not None
-            axes.append((axis, int(size * scale_factors[axis - 2]), 1 / scale_factors[axis - 2]))
+            axes.append(
+                (axis, math.trunc(size * scale_factors[axis - 2]), 1 / scale_factors[axis - 2])
+            )
     return axes
 
 
@@ -60,7 +65,7 @@ def upsample_linear(
         last = x.shape[axis] - 1
         if outputs == last + 1:
             continue
-        step = last / max(outputs - 1, 1) if align_corners else step
+        step = last / sym_max(outputs - 1, 1) if align_corners else step
         start = 0.0 if align_corners else (step - 1) / 2
         position = compute(planner, "fma", F32, iota(outputs), step, start)
         position = compute(planner, "clamp", F32, position, 0, last)

@@ -13,6 +13,7 @@ from runtime_shim.compiler.kernels.elementwise import (
 from runtime_shim.compiler.kernels.splitting import shared_cuts, split
 from runtime_shim.compiler.operators.registry import operator
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import pinned
 from runtime_shim.compiler.tensor import F32, I32, Tensor, iota
 from serialization.errors import UnsupportedError
 
@@ -29,7 +30,7 @@ def fft(planner: Planner, real: Tensor, imaginary: Tensor, inverse: bool, power:
         raise ValueError(f"parts of shapes {real.shape} and {imaginary.shape} do not match")
     if not real.count:
         return real, imaginary
-    size = real.shape[-1]
+    size = pinned(real.shape[-1])  # Its prime factors decide the passes.
     rows = [reshape(planner, part, (real.count // size, size)) for part in (real, imaginary)]
     transform = _in_passes if max(_radices(size)) <= _LARGEST_RADIX else _by_chirp
     parts = transform(planner, (rows[0], rows[1]), 1 if inverse else -1, size**-power)

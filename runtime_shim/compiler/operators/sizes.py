@@ -1,10 +1,11 @@
-"""Arithmetic on sizes. It happens while planning, so it costs nothing when a plan is replayed."""
+"""Arithmetic on sizes. It becomes the plan's expressions, and dispatches nothing."""
 
 import operator as python
 from collections.abc import Callable
 
 from runtime_shim.compiler.operators.registry import operator
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import Expr, sym_max, sym_min
 from runtime_shim.compiler.tensor import Tensor
 from serialization.errors import UnsupportedError
 from serialization.size_arithmetic import COMPARISONS, INTEGER
@@ -17,7 +18,7 @@ def size(planner: Planner, x: Tensor, dim: int) -> int:
 
 @operator("et_vk.select_as_symint.default")
 def element(planner: Planner, x: Tensor, dim: int, index: int) -> int:
-    """An input's element as a size. Each new value is a new plan."""
+    """An input's element as a size."""
     if x.storage not in planner.worklist.host_values:
         raise UnsupportedError("only an element of an input can be used as a size")
     picked = x.select(dim, index % x.shape[dim])
@@ -39,11 +40,11 @@ def check_range(planner: Planner, size: int, low: int | None, high: int | None) 
 def _register(name: str, function: Callable[..., int]) -> None:
     @operator(name)
     def arithmetic(planner: Planner, *operands: int) -> int:
-        result = function(*map(python.index, operands))
+        result = function(*(x if isinstance(x, Expr) else python.index(x) for x in operands))
         if result.bit_length() > 63:
             raise OverflowError("a size is past 64 bits")
         return result
 
 
 for _name, _function in (INTEGER | COMPARISONS).items():
-    _register(_name, _function.compute)
+    _register(_name, {"sym_min": sym_min, "sym_max": sym_max}.get(_name, _function.compute))

@@ -11,6 +11,7 @@ from runtime_shim.compiler.kernels.elementwise import copy_of
 from runtime_shim.compiler.operators.registry import OPERATORS, Operator
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import ShaderWork, manifest
+from runtime_shim.compiler.symbolic import pinned
 from runtime_shim.compiler.tensor import Tensor
 from serialization.errors import InputError, first_line
 
@@ -62,7 +63,7 @@ def _items(arg: Any) -> list[Any]:
 def _described(arg: Any) -> Any:
     if isinstance(arg, list):
         return [_described(item) for item in arg]
-    return arg.shape if isinstance(arg, Tensor) else arg
+    return tuple(map(pinned, arg.shape)) if isinstance(arg, Tensor) else pinned(arg)
 
 
 def _is_shape(shape: Any) -> bool:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from runtime_shim.compiler.kernels.elementwise import copy_of, reshape
 from runtime_shim.compiler.operators.registry import aten, operator
 from runtime_shim.compiler.planner import Planner
+from runtime_shim.compiler.symbolic import sym_max, sym_min
 from runtime_shim.compiler.tensor import Tensor
 
 
@@ -26,7 +27,7 @@ def copy(planner: Planner, x: Tensor, source: Tensor, non_blocking: bool = False
 @aten("view_copy")
 def view(planner: Planner, x: Tensor, size: Sequence[int]) -> Tensor:
     known = math.prod(n for n in size if n != -1)
-    return reshape(planner, x, [x.count // max(known, 1) if n == -1 else n for n in size])
+    return reshape(planner, x, [x.count // (known or 1) if n == -1 else n for n in size])
 
 
 @aten("permute_copy", "permute")
@@ -54,8 +55,16 @@ def expand(planner: Planner, x: Tensor, size: Sequence[int], implicit: bool = Fa
 def slice_(
     planner: Planner, x: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
-    picked = range(x.shape[x.axis(dim)])[start:end:step]
-    return x.narrow(dim, picked.start, len(picked), step if len(picked) > 1 else 1)
+    size = x.shape[x.axis(dim)]
+    if step < 1:
+        raise ValueError(f"a slice has the step {step}")
+
+    def within(index: int) -> int:
+        return sym_max(index + size, 0) if index < 0 else size if index >= size else index
+
+    first = within(start) if start else 0
+    length = sym_max(-(-((size if end is None else within(end)) - first) // step), 0)
+    return x.narrow(dim, first, length, step if length > 1 else 1)
 
 
 @aten("select_copy.int", "select.int")
@@ -88,7 +97,7 @@ def diagonal(planner: Planner, x: Tensor, offset: int, dim1: int, dim2: int) -> 
     rows, columns = x.axis(dim1), x.axis(dim2)
     x = x.permute([*(a for a in range(x.rank) if a not in (rows, columns)), rows, columns])
     top, left = max(-offset, 0), max(offset, 0)
-    length = max(min(x.shape[-2] - top, x.shape[-1] - left), 0)
+    length = sym_max(sym_min(x.shape[-2] - top, x.shape[-1] - left), 0)
     x = x.narrow(-2, top, length).narrow(-1, left, length)
     return x.view(x.shape[:-1], (*x.strides[:-2], sum(x.strides[-2:])))
 

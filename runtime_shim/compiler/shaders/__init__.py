@@ -2,7 +2,6 @@
 
 import functools
 import json
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,11 +28,6 @@ class Shader:
     """Whether it needs full subgroups of a known size."""
     source_sha256: str
     spirv_sha256: str
-
-    @functools.cached_property
-    def layout(self) -> struct.Struct:
-        """Of the arguments, which are padded to a multiple of four."""
-        return struct.Struct(f"<{''.join(self.arguments.values())}{-len(self.arguments) % 4 * 4}x")
 
 
 @functools.cache

@@ -24,7 +24,7 @@ layout(binding = 0, std140) uniform Parameters {
     Axis axes[16];
 };
 
-// How an operand's elements are held. These match Encoding in tensor.py.
+// How an operand's elements are held. These match Encoding in packing.py.
 const int ABSENT = 0;
 const int F32 = 1, F16 = 2, BF16 = 3, FLOAT_SCALAR = 4;
 const int I32 = 5, I64 = 6, BOOL = 7, I8 = 8, U8 = 9;  // a 32-bit word each
@@ -90,7 +90,7 @@ uint half_bits(float x) {
     return sign | (floatBitsToUint(size) >> 13) - (112u << 10);
 }
 
-// The first failure of a run is kept for the host. The codes match status.py.
+// The first failure of a run is kept for the host. The codes match encoder.py.
 const uint BAD_INDEX = 1u, OVERFLOW = 2u, ZERO_DIVISION = 3u, HALF_OVERFLOW = 4u;
 int current_call = launch.w;  // A fused kernel changes it as it goes from call to call.
 void fail(uint code, int value, int limit);
@@ -150,7 +150,7 @@ uint float_word(int encoding, float x) {
 
 #define INPUT(n, name) OPERAND(n, name, readonly)
 
-// Set where the device has 16-bit storage and a result needs it. Otherwise half_storage.py removes
+// Set where the device has 16-bit storage and a result needs it. Otherwise pruning.py removes
 // it, and since two halves share a word and may belong to different threads, stores are atomic.
 layout(constant_id = 30) const bool HALF_STORAGE = false;
 

@@ -6,30 +6,30 @@ cost ten times as much.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime_shim.player.device.memory import Allocation
 from runtime_shim.player.device.native import check_result, checked, vk
 from runtime_shim.player.device.physical import PhysicalDevice
-from runtime_shim.player.device.pipelines import Pipeline
+from runtime_shim.player.device.pipelines import CompiledPipeline
 from runtime_shim.player.device.queue import Queue
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
+class Command(NamedTuple):
     """One dispatch. The first binding is the parameters."""
 
-    pipeline: Pipeline
+    pipeline: CompiledPipeline
     bindings: Sequence[Allocation]
     groups: tuple[int, int, int]
-    barrier: bool
-    """Whether it must wait for the commands before it."""
 
+
+Order = Sequence[tuple[int, bool]]
+"""The commands to record, by index, each with whether it must wait for those before it. A loop's
+commands come many times, and share their descriptors."""
 
 Stamp = tuple[Allocation, int]
-"""A 32-bit word of memory, and the number that a recording writes there when it starts."""
+"""A 32-bit word of memory, and the number that a command buffer writes there when it starts."""
 
 
 class CommandBuffer:
@@ -41,7 +41,7 @@ class CommandBuffer:
         info = vk.VkCommandBufferAllocateInfo(commandPool=queue.command_pool, commandBufferCount=1)
         with checked("allocating a command buffer"):
             self._buffers = vk.vkAllocateCommandBuffers(queue.device, info)
-        queue.recordings.add(self)
+        queue.command_buffers.add(self)
         self.handle = self._buffers[0]
         self._memory_barrier = vk.ffi.new("VkMemoryBarrier*")
         self._memory_barrier.sType = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
@@ -52,14 +52,14 @@ class CommandBuffer:
     def submit(self) -> int:
         return self._queue.submit([self.handle])
 
-    def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
+    def record(self, commands: Sequence[Command], order: Order, stamp: Stamp | None = None) -> None:
         """Replace what was recorded before, which must not be running."""
         with self._recording(stamp):
             sets = self._descriptor_sets(commands)
-            for i, command in enumerate(commands):
-                if command.barrier and i:
+            for index, must_wait in order:
+                if must_wait:
                     self._barrier()
-                self._dispatch(command, sets + i)
+                self._dispatch(commands[index], sets + index)
 
     def _dispatch(self, command: Command, descriptors: Any) -> None:
         point, pipeline = vk.VK_PIPELINE_BIND_POINT_COMPUTE, command.pipeline
@@ -118,19 +118,18 @@ class CommandBuffer:
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._descriptors, pSetLayouts=layouts)
         sets = vk.vkAllocateDescriptorSets(device, info)
 
-        ranges = vk.ffi.new("VkDescriptorBufferInfo[]", total)
-        writes = vk.ffi.new("VkWriteDescriptorSet[]", total)
-        at = 0
+        bound = (each for command in commands for each in command.bindings)
+        described = [(each.block.buffer, each.offset, each.size) for each in bound]
+        ranges, null = vk.ffi.new("VkDescriptorBufferInfo[]", described), vk.ffi.NULL
+        kind, writes, at = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, [], 0
         for command, target in zip(commands, sets, strict=True):
-            for binding, bound in enumerate(command.bindings):
-                ranges[at] = bound.block.buffer, bound.offset, bound.size
-                write = writes[at]
-                write.sType = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
-                write.dstSet, write.dstBinding, write.descriptorCount = target, binding, 1
-                write.descriptorType = storage if binding else uniform
-                write.pBufferInfo = ranges + at
-                at += 1
-        vk.lib.vkUpdateDescriptorSets(device, total, writes, 0, vk.ffi.NULL)
+            count = len(command.bindings)
+            # A write goes on through the bindings after its first.
+            writes.append((kind, null, target, 0, 0, 1, uniform, null, ranges + at))
+            writes.append((kind, null, target, 1, 0, count - 1, storage, null, ranges + at + 1))
+            at += count
+        array = vk.ffi.new("VkWriteDescriptorSet[]", writes)
+        vk.lib.vkUpdateDescriptorSets(device, len(writes), array, 0, null)
         return sets
 
     def _drop_descriptors(self) -> None:
@@ -139,9 +138,9 @@ class CommandBuffer:
             vk.vkDestroyDescriptorPool(self._queue.device, descriptors, None)
 
     def close(self) -> None:
-        if self not in self._queue.recordings:
+        if self not in self._queue.command_buffers:
             return
-        self._queue.recordings.remove(self)
+        self._queue.command_buffers.remove(self)
         vk.vkFreeCommandBuffers(self._queue.device, self._queue.command_pool, 1, self._buffers)
         self._drop_descriptors()
 
@@ -157,9 +156,9 @@ class TimedCommandBuffer(CommandBuffer):
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.handle)
         self._wrap: int = 1 << families[physical.queue_family].timestampValidBits
 
-    def record(self, commands: Sequence[Command], stamp: Stamp | None = None) -> None:
+    def record(self, commands: Sequence[Command], order: Order, stamp: Stamp | None = None) -> None:
         self._drop_queries()
-        self._count = len(commands) + 1
+        self._count = len(order) + 1
         info = vk.VkQueryPoolCreateInfo(
             queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._count
         )
@@ -169,9 +168,9 @@ class TimedCommandBuffer(CommandBuffer):
             sets = self._descriptor_sets(commands)
             vk.lib.vkCmdResetQueryPool(self.handle, self._queries, 0, self._count)
             vk.lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, 0)
-            for i, command in enumerate(commands):
-                self._dispatch(command, sets + i)
-                vk.lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, i + 1)
+            for query, (index, _) in enumerate(order, 1):
+                self._dispatch(commands[index], sets + index)
+                vk.lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, query)
                 self._barrier()
 
     def seconds(self) -> list[float]:

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from runtime_shim.limits import Limits, forced
 from runtime_shim.player.device.features import FeatureChain
 from runtime_shim.player.device.headroom import require_headroom, software_device_bytes
 from runtime_shim.player.device.instance import instance
-from runtime_shim.player.device.limits import Limits, forced
 from runtime_shim.player.device.memory import Memory, Pool
 from runtime_shim.player.device.native import checked, vk
 from runtime_shim.player.device.physical import PhysicalDevice, choose, free_memory
@@ -44,7 +44,7 @@ class Device:
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=sorted(features.extensions | required),
         )
-        if on_cpu := physical.info.kind == "software":
+        if limits.software:
             require_headroom(f"opening {physical.info.name}", software_device_bytes())
         with checked(f"opening {physical.info.name}"):
             self.handle = vk.vkCreateDevice(physical.handle, info, None)
@@ -53,7 +53,7 @@ class Device:
             teardown.callback(lambda: vk.vkDestroyDevice(self.handle, None))
             teardown.callback(self.memory.close)
             self.pipelines = teardown.enter_context(
-                closing(Pipelines(self.handle, physical.cache_id, limits, on_cpu))
+                closing(Pipelines(self.handle, physical.cache_id))
             )
             self.queue = teardown.enter_context(closing(Queue(self.handle, physical.queue_family)))
             self._teardown = teardown.pop_all()

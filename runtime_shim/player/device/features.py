@@ -2,18 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from runtime_shim.limits import COOPERATIVE, DOT, FLOAT16, LANES, STORAGE16, SUBGROUPS
 from runtime_shim.player.device.instance import instance
 from runtime_shim.player.device.native import vk
-
-LANES = "lanes"
-"""Buffer device addresses, on a CPU driver that compiles them as lanes.glsl expects."""
-SUBGROUPS = "subgroups"
-"""Shuffles and quads within subgroups that are full and of a known size."""
-STORAGE16 = "storage16"
-FLOAT16 = "float16"
-COOPERATIVE = "cooperative"
-DOT = "dot"
-"""Dot products of four 8-bit integers."""
 
 Members = dict[str, tuple[str, ...]]
 _FLOAT16: Members = {"ShaderFloat16Int8Features": ("shaderFloat16",)}

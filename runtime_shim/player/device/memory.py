@@ -2,12 +2,12 @@
 
 import bisect
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from runtime_shim.player.device.features import LANES
+import msgspec
+
+from runtime_shim.limits import LANES, Limits
 from runtime_shim.player.device.headroom import require_headroom
-from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.device.native import checked, vk
 from runtime_shim.player.device.physical import MemoryType, PhysicalDevice
 from serialization.errors import DeviceMemoryError
@@ -177,8 +177,7 @@ class Block:
         self.buffer = self._memory = None
 
 
-@dataclass(frozen=True, slots=True)
-class Allocation:
+class Allocation(msgspec.Struct, frozen=True):
     """A range of a block. Pools hand out multiples of the device's alignment."""
 
     block: Block
@@ -187,13 +186,6 @@ class Allocation:
 
     def part(self, offset: int, size: int) -> "Allocation":
         return Allocation(self.block, self.offset + offset, size)
-
-    def overlaps(self, other: "Allocation") -> bool:
-        return (
-            self.block is other.block
-            and self.offset < other.offset + other.size
-            and other.offset < self.offset + self.size
-        )
 
     @property
     def mapped(self) -> memoryview:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runtime_shim.limits import Limits
 from runtime_shim.player.device.features import offered
 from runtime_shim.player.device.instance import API_VERSION, instance
-from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.device.native import checked, install_hint, vk
 from serialization.errors import DeviceError
 
@@ -165,6 +165,7 @@ def _describe(index: int, handle: Any) -> PhysicalDevice | None:
             max_groups=min(limits.maxComputeWorkGroupCount),
             **offered(handle, extensions)._asdict(),
             gpu=info.kind != "software",
+            software=info.kind == "software",
             max_loop=60_000 if info.kind == "software" else 1 << 24,
             alignment=max(
                 64,

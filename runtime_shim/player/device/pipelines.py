@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from runtime_shim.compiler.shaders import manifest, spirv
-from runtime_shim.compiler.shaders.half_storage import without_half_storage
-from runtime_shim.compiler.shaders.pruning import prune
-from runtime_shim.player.device.features import FLOAT16
 from runtime_shim.player.device.headroom import require_headroom
-from runtime_shim.player.device.limits import Limits
 from runtime_shim.player.device.native import checked, vk
 from serialization.errors import DeviceError, FileError
 from serialization.io.atomic import atomic_write
+from serialization.plan import Pipeline
 
 _DIGEST_BYTES = 32
 _FULL_SUBGROUPS = 2  # VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
@@ -30,19 +26,7 @@ def cache_folder() -> Path:
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
-    """A shader with its specialisation constants, by id.
-
-    Binding 0 is its uniform buffer of parameters. `routes` gives each storage buffer's binding.
-    """
-
-    shader: str
-    routes: tuple[int, ...]
-    constants: tuple[tuple[int, int], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Pipeline:
+class CompiledPipeline:
     handle: Any
     layout: Any
     set_layout: Any
@@ -51,12 +35,10 @@ class Pipeline:
 class Pipelines:
     """A device's compiled kernels."""
 
-    def __init__(self, device: Any, cache_id: str, limits: Limits, on_cpu: bool = False) -> None:
+    def __init__(self, device: Any, cache_id: str) -> None:
         self._device = device
-        self._limits = limits
-        self._halves_by_bits = on_cpu and FLOAT16 not in limits.features
         self._path = cache_folder() / f"pipelines-{cache_id}.bin"
-        self._pipelines: dict[Kernel, Pipeline] = {}
+        self._pipelines: dict[Pipeline, CompiledPipeline] = {}
         self._layouts: dict[int, tuple[Any, Any]] = {}
         self.compile_seconds = 0.0
         saved = self._read_cache()
@@ -76,22 +58,18 @@ class Pipelines:
     def __len__(self) -> int:
         return len(self._pipelines)
 
-    def get(self, kernel: Kernel) -> Pipeline:
-        if kernel not in self._pipelines:
-            require_headroom(f"compiling the shader {kernel.shader}")
+    def get(self, pipeline: Pipeline) -> CompiledPipeline:
+        if pipeline not in self._pipelines:
+            require_headroom(f"compiling the shader {pipeline.shader}")
             start = time.perf_counter()
-            with checked(f"compiling the shader {kernel.shader}"):
-                self._pipelines[kernel] = self._compile(kernel)
+            with checked(f"compiling the shader {pipeline.shader}"):
+                self._pipelines[pipeline] = self._compile(pipeline)
             self.compile_seconds += time.perf_counter() - start
-        return self._pipelines[kernel]
+        return self._pipelines[pipeline]
 
-    def _compile(self, kernel: Kernel) -> Pipeline:
-        set_layout, layout = self._layout(max(kernel.routes))
-        shader, constants = manifest()[kernel.shader], dict(kernel.constants)
-        constants[shader.constants["HALVES_BY_BITS"]] = self._halves_by_bits
-        code = prune(spirv(kernel.shader), constants, (0, *kernel.routes))
-        if not constants.get(shader.constants["HALF_STORAGE"]):
-            code = without_half_storage(code)
+    def _compile(self, pipeline: Pipeline) -> CompiledPipeline:
+        set_layout, layout = self._layout(max(pipeline.bindings))
+        code, constants = pipeline.code, dict(pipeline.constants)
         values = np.array(list(constants.values()), np.int32)
         entries = [
             vk.VkSpecializationMapEntry(constantID=constant, offset=4 * i, size=4)
@@ -103,12 +81,12 @@ class Pipelines:
         source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         module = vk.vkCreateShaderModule(self._device, source, None)
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
-            requiredSubgroupSize=self._limits.subgroup_size
+            requiredSubgroupSize=pipeline.subgroup_size
         )
         try:
             stage = vk.VkPipelineShaderStageCreateInfo(
-                pNext=size if shader.subgroups and self._limits.requires_subgroup_size else None,
-                flags=_FULL_SUBGROUPS if shader.subgroups else 0,
+                pNext=size if pipeline.subgroup_size else None,
+                flags=_FULL_SUBGROUPS if pipeline.full_subgroups else 0,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName="main",
@@ -118,7 +96,7 @@ class Pipelines:
             handle = vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)[0]
         finally:
             vk.vkDestroyShaderModule(self._device, module, None)
-        return Pipeline(handle, layout, set_layout)
+        return CompiledPipeline(handle, layout, set_layout)
 
     def _layout(self, buffers: int) -> tuple[Any, Any]:
         if buffers not in self._layouts:

@@ -1,4 +1,4 @@
-"""The device's one queue: submitting recordings in order, and waiting for them."""
+"""The device's one queue: submitting command buffers in order, and waiting for them."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ class Queue:
         self._submit_info.sType = vk.VK_STRUCTURE_TYPE_SUBMIT_INFO
         self._idle_fences: list[Any] = []
         self._pending: deque[tuple[int, Any]] = deque()
-        self.recordings: set[Any] = set()
-        """The open recordings, which are closed with the queue."""
+        self.command_buffers: set[Any] = set()
+        """The open command buffers, which are closed with the queue."""
         self.submitted = 0
         self.lost = False
 
@@ -75,8 +75,8 @@ class Queue:
 
     def close(self) -> None:
         self.drain()
-        for recording in list(self.recordings):
-            recording.close()
+        for each in list(self.command_buffers):
+            each.close()
         for fences in self._idle_fences:
             vk.vkDestroyFence(self.device, fences[0], None)
         vk.vkDestroyCommandPool(self.device, self.command_pool, None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime_shim.player.device.limits import Limits
+from runtime_shim.limits import Limits
 from runtime_shim.player.device.physical import PhysicalDevice
 from runtime_shim.player.device.pipelines import cache_folder
 from serialization.errors import FileError

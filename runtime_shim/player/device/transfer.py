@@ -17,12 +17,12 @@ class _Slot:
     """A staging buffer, the command buffer that copies it, and the ticket of its last copy."""
 
     allocation: Allocation
-    recording: CommandBuffer
+    commands: CommandBuffer
     ticket: int = 0
 
     def copy(self, source: Allocation, target: Allocation) -> None:
-        self.recording.record_copy(source, target)
-        self.ticket = self.recording.submit()
+        self.commands.record_copy(source, target)
+        self.ticket = self.commands.submit()
 
 
 def _bytes_of(data: np.ndarray | memoryview) -> memoryview:

@@ -1,16 +1,12 @@
 """How fast a device computes when it loads nothing: the ceiling for matrix products."""
 
-import timeit
-from contextlib import closing
-
 import numpy as np
 
-from runtime_shim.compiler.compilation import Trace, dispatches_of
-from runtime_shim.compiler.planner import Planner, Worklist
+from runtime_shim.compiler.compilation import compile_launches
+from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F32
 from runtime_shim.player.device import open_device
-from runtime_shim.player.playback import Plan
-from runtime_shim.player.resources import Resources
+from runtime_shim.player.player import best_seconds, temporary_player
 from serialization import DeviceError
 
 _CHAINS, _UNROLL, _ROUNDS = 12, 32, 64
@@ -21,7 +17,7 @@ def measure(wanted: str | None) -> float:
     """Floating-point operations per second."""
     device = open_device(wanted)
     threads = 1 << (20 if device.limits.gpu else 16)
-    planner = Planner(device.limits, device.limits.max_binding_bytes, {}, Worklist())
+    planner = Planner(DeviceProfile(device.limits), Worklist())
     result = planner.empty([threads], F32)
     planner.launch(
         "multiply_add",
@@ -35,15 +31,12 @@ def measure(wanted: str | None) -> float:
         CHAINS=_CHAINS,
         UNROLL=_UNROLL,
     )
-    with (
-        device.exclusive(),
-        closing(Resources(device, None)) as resources,
-        closing(Plan(Trace([], [result], dispatches_of(planner), {}), resources)) as plan,
-    ):
-        (sums,) = plan.run([], str)
-        times = timeit.repeat(plan.replay, repeat=_RUNS, number=1)
+    plan = compile_launches(planner, [], [result])
+    with temporary_player(device, {}) as player:
+        (sums,) = player.run(player.load(plan), [])
+        seconds = best_seconds(player, plan, [], runs=_RUNS)
     # Each step adds one, so the first thread's sum shows whether any was skipped.
     steps = _CHAINS * _UNROLL * _ROUNDS
     if np.asarray(sums)[0] != steps + sum(range(_CHAINS)):
         raise DeviceError(f"{device.info.name} gave a wrong sum in the arithmetic benchmark")
-    return 2 * steps * threads / min(times)
+    return 2 * steps * threads / seconds

@@ -1,19 +1,80 @@
-"""The layouts that weights take on the device.
+"""How elements are held on the device, and the layouts that weights take there.
 
 A packing maps equal-sized units of device memory to consecutive ranges of the file, so a weight
 can be converted a chunk at a time, and any part of it can be loaded alone. For `ScalePanels`, the
 ranges are those of the transposed matrix.
 """
 
-from dataclasses import dataclass
+from enum import IntEnum
 
+import msgspec
 import numpy as np
 
-from runtime_shim.compiler.tensor import INT_MAX, INT_MIN, Encoding
+from serialization.dtypes import ScalarType
 from serialization.rounding import round_up
+
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 PANEL = 16
 """The number of a product's output columns whose weights are stored side by side."""
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A part of a plan. Its bytes list its fields in order, so a change needs a new version."""
+
+
+class Encoding(IntEnum):
+    """How elements are held on the device. The numbers match common.glsl.
+
+    A tensor's dtype is one of F32, F16, I32, I64, BOOL, I8 and U8, and kernels write only those.
+    Integers take a 32-bit word each, so threads never share one. The rest are only read.
+    """
+
+    ABSENT = 0
+    F32 = 1
+    F16 = 2
+    BF16 = 3
+    FLOAT_SCALAR = 4
+    I32 = 5
+    I64 = 6
+    BOOL = 7
+    I8 = 8
+    U8 = 9
+    PACKED_I8 = 10
+    PACKED_U8 = 11
+    PACKED_I4 = 12
+    INT_SCALAR = 13
+    IOTA = 14
+
+    @property
+    def is_float(self) -> bool:
+        return self <= Encoding.FLOAT_SCALAR
+
+    @property
+    def bits(self) -> int:
+        return _BITS.get(self, 32)
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def numpy(self) -> np.dtype:
+        """The host type with the same bytes."""
+        if self == Encoding.BF16:
+            return ScalarType.bfloat16.numpy()
+        return np.dtype(_NUMPY.get(self, np.int32))
+
+
+_BITS = {Encoding.F16: 16, Encoding.BF16: 16, Encoding.PACKED_I8: 8, Encoding.PACKED_U8: 8}
+_BITS[Encoding.PACKED_I4] = 4
+_NUMPY = {
+    Encoding.F32: np.float32,
+    Encoding.F16: np.float16,
+    Encoding.PACKED_I8: np.int8,
+    Encoding.PACKED_U8: np.uint8,
+    Encoding.PACKED_I4: np.uint8,
+}
 
 
 def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -28,24 +89,25 @@ def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.asarray(values, dtype, order="C")
 
 
-@dataclass(frozen=True)
-class Plain:
+class Plain(Record, frozen=True, tag=True):
     """Keeps the elements in the file's order. A unit is one element."""
 
-    source: np.dtype
+    source: ScalarType
     encoding: Encoding
     units: int
-    granule = 1
+
+    @property
+    def granule(self) -> int:
+        return 1
 
     def source_offset(self, unit: int) -> int:
         return unit * self.source.itemsize
 
     def convert(self, raw: np.ndarray, first: int, last: int) -> np.ndarray:
-        return narrowed(raw.view(self.source), self.encoding.numpy)
+        return narrowed(raw.view(self.source.numpy()), self.encoding.numpy)
 
 
-@dataclass(frozen=True)
-class Panels:
+class Panels(Record, frozen=True, tag=True):
     """The layout for matrix products and convolutions. A unit is one panel of 16 columns.
 
     The file holds [groups, columns, channels, taps * merged]. The device gets, for each group and
@@ -54,7 +116,7 @@ class Panels:
     A tap is a position in a convolution's kernel, and `merged` neighbouring ones share a run.
     """
 
-    source: np.dtype
+    source: ScalarType
     encoding: Encoding
     groups: int
     columns: int
@@ -85,7 +147,7 @@ class Panels:
         return (group * self.columns + panel * PANEL) * row_bytes
 
     def convert(self, raw: np.ndarray, first: int, last: int) -> np.ndarray:
-        values = narrowed(raw.view(self.source), self.encoding.numpy)
+        values = narrowed(raw.view(self.source.numpy()), self.encoding.numpy)
         if self.swap_nibbles:
             values = values << 4 | values >> 4
         runs = values.reshape(-1, self.channels, self.taps * self.merged).swapaxes(1, 2)
@@ -100,8 +162,7 @@ class Panels:
         return np.ascontiguousarray(words.swapaxes(1, 2))
 
 
-@dataclass(frozen=True)
-class ScalePanels(Panels):
+class ScalePanels(Panels, frozen=True):
     """Panels of a matrix that the file holds transposed, as it does scales: [channels, columns]."""
 
     def ranges(self, first: int, last: int) -> list[tuple[int, int]]:
@@ -113,8 +174,8 @@ class ScalePanels(Panels):
         return [(at + start, at + end) for at in range(0, row * self.channels, row)]
 
     def convert(self, raw: np.ndarray, first: int, last: int) -> np.ndarray:
-        by_column = raw.view(self.source).reshape(self.channels, -1).T
+        by_column = raw.view(self.source.numpy()).reshape(self.channels, -1).T
         return super().convert(by_column.flatten().view(np.uint8), first, last)
 
 
-Packing = Plain | Panels
+Packing = Plain | Panels | ScalePanels

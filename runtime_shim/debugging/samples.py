@@ -1,11 +1,15 @@
-"""The arithmetic and the memory traffic that each dispatch needs at the least."""
+"""Each dispatch's time, with the arithmetic and the memory traffic that it needs at the least."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from runtime_shim.compiler.launch import ShaderLaunch
+import numpy as np
+
+from runtime_shim.compiler.launch import ShaderLaunch, Share
 from runtime_shim.compiler.tensor import SplatOrIota, Tensor
+from runtime_shim.delegate import Invocation
 
 _TABLES = ("window", "keys", "values")
 
@@ -27,6 +31,42 @@ class Cost:
 
     def part(self, fraction: float) -> "Cost":
         return Cost(round(self.flops * fraction), round(self.bytes * fraction))
+
+
+class Sample(NamedTuple):
+    calls: tuple[int, ...]
+    """The call that it belongs to, then those fused into it."""
+    shader: str
+    seconds: float
+    cost: Cost
+    continues: bool = False
+    """Whether it is a further share of the dispatch before it."""
+
+
+def play_timed(run: Invocation) -> list[Sample]:
+    times, samples = run.player.play(run.playback, timed=True), []
+    for position, launch in enumerate(run.compilation.launches):
+        cost, seconds = cost_of(launch), times.get(position, 0.0)
+        if cost.slots:
+            cost = cost.filled_to(_positions(run, launch.calls[0]))
+        if launch.loop:
+            cost = cost.part(launch.loop.count)
+        shares = launch.shares or [Share(launch.calls, 1)]
+        for number, (calls, size) in enumerate(shares):
+            part = size / sum(share.size for share in shares)
+            samples.append(
+                Sample(calls, launch.shader, seconds * part, cost.part(part), number > 0)
+            )
+    return samples
+
+
+def _positions(run: Invocation, call: int) -> list[int]:
+    """How far a cached attention reads, where an input says so."""
+    step = next(step for step in run.graph.steps if step.call == call)
+    inputs = dict(zip(run.graph.source.input_ids, run.inputs, strict=True))
+    if step.name != "cached_attention.default" or step.args[3] not in inputs:
+        return []
+    return [int(position) for position in np.ravel(inputs[step.args[3]])]
 
 
 def cost_of(launch: ShaderLaunch) -> Cost:

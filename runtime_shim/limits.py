@@ -4,10 +4,21 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from runtime_shim.player.device.features import LANES, Offer
 from serialization.errors import InputError
 
-_FACTS = *(name for name in Offer._fields if name != "features"), "avoided"
+# The optional features. Baseline kernels need none.
+LANES = "lanes"
+"""Buffer device addresses, on a CPU driver that compiles them as lanes.glsl expects."""
+SUBGROUPS = "subgroups"
+"""Shuffles and quads within subgroups that are full and of a known size."""
+STORAGE16 = "storage16"
+FLOAT16 = "float16"
+COOPERATIVE = "cooperative"
+DOT = "dot"
+"""Dot products of four 8-bit integers."""
+
+_FACTS = {"subgroup_size", "requires_subgroup_size", "avoided", "software"}
+_FACTS |= {"matrix_side", "matrix_columns", "matrix_depth"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class Limits:
     """With `matrix_side`, the shape of a product of cooperative matrices."""
     requires_subgroup_size: bool = False
     """Whether pipelines ask for `subgroup_size`. Otherwise it is the device's default."""
+    software: bool = False
+    """Whether the driver runs on the CPU, whichever kernels it is given."""
     avoided: frozenset[str] = frozenset()
     """The matrix-product kernels that are known to be wrong on this device."""
 

@@ -20,12 +20,12 @@ class DeviceArray:
     ) -> None:
         self.shape = shape
         self.dtype = dtype
-        self._device = device
-        self._held_as = held_as
+        self.device = device
+        self.held_as = held_as
         nbytes = self.size * held_as.itemsize
         allocation = device.array_pool.allocate(nbytes)
         weakref.finalize(self, device.later, device.array_pool.free, allocation)
-        self._memory = allocation.part(0, nbytes)
+        self.memory = allocation.part(0, nbytes)
 
     @property
     def ndim(self) -> int:
@@ -36,9 +36,9 @@ class DeviceArray:
         return int(np.prod(self.shape, dtype=np.int64))
 
     def numpy(self) -> np.ndarray:
-        array = np.empty(self.shape, self._held_as)
-        with self._device.exclusive():
-            self._device.transfer.read(self._memory, 0, array)
+        array = np.empty(self.shape, self.held_as)
+        with self.device.exclusive():
+            self.device.transfer.read(self.memory, 0, array)
         return array.astype(self.dtype, copy=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -47,4 +47,4 @@ class DeviceArray:
         return self.numpy().astype(dtype or self.dtype, copy=False)
 
     def __repr__(self) -> str:
-        return f"<DeviceArray {self.dtype.name}{list(self.shape)} on {self._device.info.name}>"
+        return f"<DeviceArray {self.dtype.name}{list(self.shape)} on {self.device.info.name}>"
