@@ -24,7 +24,7 @@ Sizes = dict[Size, int]
 def affordable_tokens(weights: Iterable[torch.Tensor], share: float = 1) -> int:
     """How many tokens one more call may have, if each token meets every weight once."""
     count = sum({weight.data_ptr(): weight.numel() for weight in weights}.values())
-    return int(min(_FLOPS / max(2 * count, 1), _MOST_TOKENS / min(share, 1)) * share)
+    return int(min(share * _FLOPS / max(2 * count, 1), _MOST_TOKENS))
 
 
 class AllowedSizes:
@@ -56,7 +56,7 @@ class AllowedSizes:
             smallest = self._first_allowed(smallest, group, range(low, self._own[group[0]]))
             largest = self._grown(largest, group, math.inf)
         chosen = [smallest, largest]
-        if self._tokens(largest) > affordable_tokens(weights):
+        if self._tokens(largest) > affordable_tokens(weights, _BATCH_SHARE):
             chosen = [smallest, *(self._grown_alone(group, weights) for group in self._groups)]
         distinct = {tuple(sizes.values()): sizes for sizes in chosen if sizes != self._own}
         return [self._resized(sizes) for sizes in distinct.values()]

@@ -126,7 +126,10 @@ def graph_modules(module: GraphModule) -> list[GraphModule]:
 def copy_module(module: GraphModule) -> GraphModule:
     """The same graph in new nodes. Unlike a deep copy, it shares the fake tensors."""
     graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    copies: dict[Node, Node] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node, copy in copies.items():
+        copy.name = node.name  # Copying renames `input`, and a program's signature goes by names.
     names = [node.target for node in graph.find_nodes(op="get_attr")]
     return GraphModule({name: copy_module(getattr(module, name)) for name in names}, graph)
 
