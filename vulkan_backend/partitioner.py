@@ -153,10 +153,13 @@ def _tag_calls(
             shared_host_size = is_size(node) and not is_gpu(stage[node]) and len(wanted) > 1
             if wanted and not shared_host_size:
                 stage[node] = min(wanted)
+    # ExecuTorch cannot cut out a partition with no result, so the host runs one that only checks.
+    read = {stage[node] for node in graph.nodes if any(stage[u] != stage[node] for u in node.users)}
+    delegated = sorted(filter(is_gpu, read))
     for node in graph.nodes:
-        if is_gpu(stage[node]):
+        if stage[node] in delegated:
             node.meta[_TAG] = f"{prefix}_{stage[node]}"
-    return [f"{prefix}_{number}" for number in sorted(set(filter(is_gpu, stage.values())))]
+    return [f"{prefix}_{number}" for number in delegated]
 
 
 def _is_on_host(weight: Node, signature: FxSignature) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 
 import runtime_shim
 from runtime_shim.host.interpreter import torch_operators
+from serialization import InputError
 from tests.export.checks import Model, assert_runs_like, check_without_torch, open_pte
 from vulkan_backend import VulkanPartitioner, export
 
@@ -116,3 +117,15 @@ def test_through_the_partitioner():
     traced = torch.export.export(Model(lambda m, t: (t - 1700000000.1).float() * 2), (TIMES,))
     edge = to_edge_transform_and_lower(traced, partitioner=[VulkanPartitioner()])
     assert_runs_like(traced.module(), edge.to_executorch().buffer, [(TIMES,)])
+
+
+def test_a_dynamic_size_and_a_check_keep_their_digits(tmp_path):
+    def scaled(m, t):
+        torch._check(t[1].item() > 1700000029.5)
+        return (t / t.shape[0] ** 0.5 - t[0] / t.shape[0] ** 0.5).float()
+
+    dynamic, later = [{0: torch.export.Dim("n", max=9)}], [(TIMES[:2],)]
+    options = {"cpu": None, "dynamic": dynamic, "later": later}
+    report = check_without_torch(tmp_path, Model(scaled), TIMES, **options)
+    with runtime_shim.load(report.path) as program, pytest.raises(InputError, match="check"):
+        program.run(TIMES - 1)

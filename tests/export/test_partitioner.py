@@ -267,6 +267,19 @@ def test_the_models_own_checks_run():
                 program.run(*bad)
 
 
+def test_a_check_that_would_be_alone_in_its_partition_runs():
+    def body(m, x):
+        y = x.lgamma()
+        torch._assert_async((y < 1).all(), "too large")
+        return y
+
+    content = lower(torch.export.export(Model(body), (torch.ones(2),))).to_executorch().buffer
+    with runtime_shim.load(content) as program:
+        assert_within(program.run([1.0, 2]), torch.zeros(2))
+        with pytest.raises(InputError, match="too large"):
+            program.run([1.0, 9])
+
+
 def test_a_buffer_passes_between_the_device_and_the_host():
     """A method that returns the buffer must hold it on the host."""
     total = torch.tensor([1, 2, 3])

@@ -186,13 +186,15 @@ def to_edge(program: ExportedProgram) -> ExportedProgram:
             node.update_kwarg("memory_format", torch.contiguous_format)
     handles = {_ancestor(n): n.meta.get("debug_handle") for n in _all_nodes(program.graph_module)}
     if _generate_edge_program:
-        edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
+        with _delegates_have_effects():
+            edge = _generate_edge_program(EdgeCompileConfig(_check_ir_validity=False), program)
     else:
         # This traces once more, and must not decompose what has been kept whole.
         called = {as_overload(node.target) for node in _all_nodes(program.graph_module)}
         kept = [op for op in called if op and not op.is_view]
         config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=kept)
-        edge = exir.to_edge(program, compile_config=config).exported_program()
+        with _delegates_have_effects():
+            edge = exir.to_edge(program, compile_config=config).exported_program()
     # ExecuTorch has numbered the nodes anew.
     for node in _all_nodes(edge.graph_module):
         node.meta["debug_handle"] = handles.get(_ancestor(node))

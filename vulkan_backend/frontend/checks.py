@@ -40,7 +40,6 @@ _TENSOR_FORMS: dict[Any, Any] = {
 _DTYPES = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
-    **dict.fromkeys((float, torch.SymFloat), torch.float32),
 }
 
 
@@ -83,7 +82,8 @@ def insert_checks(graph: Graph) -> None:
             if not items or not items.isdisjoint(live) or not _has_tensor_form(subject):
                 insert_call(node, CHECK_NUMBER, _for_host(subject, node), message or "", "")
                 continue
-            subject = _as_tensor(subject, node)
+            is_wide = any(nodes.example(item.args[0]).dtype == torch.float64 for item in items)
+            subject = _as_tensor(subject, node, torch.float64 if is_wide else torch.float32)
         if nodes.example(subject).dtype != torch.bool:
             subject = insert_call(node, aten.ne.Scalar, subject, 0)
         insert_call(node, CHECK, subject, message or "")
@@ -151,15 +151,15 @@ def _has_tensor_form(arg: Any) -> bool:
     return arg.target in _TENSOR_FORMS and all(map(_has_tensor_form, arg.args))
 
 
-def _as_tensor(arg: Any, before: Node) -> Node:
-    dtype = _DTYPES[type(nodes.example(arg))]
+def _as_tensor(arg: Any, before: Node, floats: torch.dtype) -> Node:
+    dtype = _DTYPES.get(type(nodes.example(arg)), floats)
     if not isinstance(arg, Node) or not _items(arg):
         return insert_call(before, aten.scalar_tensor.default, arg, dtype=dtype)
     if arg.target not in ITEMS:
-        operands = [_as_tensor(operand, before) for operand in arg.args]
+        operands = [_as_tensor(operand, before, floats) for operand in arg.args]
         return insert_call(before, _TENSOR_FORMS[arg.target], *operands)
     tensor = insert_call(before, aten.view.default, arg.args[0], [])
-    if nodes.example(tensor).dtype in (dtype, torch.float64):
+    if nodes.example(tensor).dtype == dtype:
         return tensor
     return insert_call(before, aten._to_copy.default, tensor, dtype=dtype)
 

@@ -40,12 +40,13 @@ def float_size_to_tensor(node: Node) -> None:
     tensor, number = nodes.example(node.args)
     if not isinstance(number, torch.SymFloat) or not _is_expressible(node.args[1]):
         return
-    if getattr(tensor, "dtype", None) == torch.float64:
-        return  # The host computes it, with all the digits of a Python float.
-    # Like a Python float, a rank-0 float32 leaves the other operand's float dtype alone.
-    if isinstance(tensor, torch.Tensor) and (tensor.dim() or tensor.dtype == torch.float32):
+    if not isinstance(tensor, torch.Tensor):
+        return
+    dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    # Like a Python float, a rank-0 float leaves the other operand's float dtype alone.
+    if tensor.dim() or tensor.dtype == dtype:
         node.target = _USERS[node.target]
-        node.update_arg(1, _as_tensor(node.args[1], node))
+        node.update_arg(1, _as_tensor(node.args[1], node, dtype))
 
 
 def _is_expressible(arg: Any) -> bool:
@@ -55,8 +56,8 @@ def _is_expressible(arg: Any) -> bool:
     return isinstance(value, float) or not sizes.depends_on_data(value)
 
 
-def _as_tensor(arg: Any, user: Node) -> Node:
+def _as_tensor(arg: Any, user: Node, dtype: torch.dtype) -> Node:
     if not isinstance(nodes.example(arg), torch.SymFloat):
-        return insert_call(user, aten.scalar_tensor.default, arg, dtype=torch.float32)
-    operands = [_as_tensor(operand, user) for operand in arg.args]
+        return insert_call(user, aten.scalar_tensor.default, arg, dtype=dtype)
+    operands = [_as_tensor(operand, user, dtype) for operand in arg.args]
     return insert_call(user, _TENSOR_FORMS[arg.target], *operands)
