@@ -76,9 +76,13 @@ class Metadata:
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     sealed: bool = False
     """The header is followed by digests of the file's other bytes."""
+    int8_activations: bool = False
+    """A GPU may round the input of a linear layer with quantised weights to int8."""
 
     def to_bytes(self) -> bytes:
         content = {"version": VERSION, **dataclasses.asdict(self)}
+        if not self.int8_activations:
+            del content["int8_activations"]
         return json.dumps(content, separators=(",", ":")).encode()
 
     @classmethod
