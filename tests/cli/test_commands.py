@@ -28,6 +28,15 @@ def test_export_a_pt2_then_run_it(vkpte, assert_runs):
     assert_runs("m.pte", "base.npy")
 
 
+def test_bits_with_a_group_size(vkpte):
+    def export(group_size):
+        options = "--bits", 5, "--group-size", group_size, "--json"
+        assert vkpte("export", "base.pt2", "-o", "m.pte", *options).json["check"]["checked"]
+        return Path("m.pte").read_bytes()
+
+    assert export(64) != export(32)
+
+
 def test_run_takes_inputs_by_name_or_position(vkpte, assert_runs):
     x, shift = np.load("in.npz")["x"], np.load("in.npz")["shift"]
     np.save("x.npy", x)

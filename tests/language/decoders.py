@@ -32,7 +32,7 @@ TOLERANCE = 1e-3
 
 # Each architecture takes those of these fields that its configuration has.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input emb_size",
+    VOCABULARY: "vocab_size unpadded_vocab_size vocab_size_per_layer_input emb_size",
     WIDTH: "hidden_size d_model n_embd embedding_size word_embed_proj_dim lru_width mamba_d_ssm "
     "embedding_dim attention_hidden_size block_dim",
     HEADS: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "

@@ -102,6 +102,12 @@ def test_a_model_that_counts_from_the_caches_length_gets_no_padding():
     assert (pads(40), pads(8192)) == (False, True)
 
 
+def test_a_model_that_traces_only_for_a_few_tokens_is_fed_one_at_a_time():
+    cached = Cached.of(decoders.model_of("inkling2_text"), 64)
+    assert (cached.recipe.chunk, cached.forward_lengths) == (1, range(64, 65))
+    assert Cached.of(decoders.model_of("lfm2"), 64).recipe.chunk == 64
+
+
 def test_a_window_takes_a_ring_unless_the_model_looks_past_it():
     def slots(model):
         return [layer.key.shape[2] for layer in Cached.of(model, 256).decode.cache]

@@ -109,7 +109,8 @@ class Cached:
     @property
     def forward_lengths(self) -> range:
         """A recurrence is traced step by step, and so for one length."""
-        if any(layer.recurrences for layer in self.recipe.layers):
+        recipe = self.recipe
+        if recipe.branches_on_length or any(layer.recurrences for layer in recipe.layers):
             return range(most := min(self.context, _FIXED_LENGTH), most + 1)
         return range(1, min(self.context, _FORWARD_LENGTH) + 1)
 

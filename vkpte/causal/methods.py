@@ -33,6 +33,8 @@ class Recipe:
     """Whether an added mask may hide with minus infinity. Export can then turn it into a range."""
     consecutive: bool = False
     """Whether a call fills consecutive slots, padding included, so C++ can keep the cache."""
+    branches_on_length: bool = False
+    """Whether no one trace covers both a few tokens and many."""
 
     def slots(self, layer: LayerLayout, context: int) -> int:
         ring = layer.window + self.chunk - 1 if layer.window and self.rings else context

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.export import Dim
 from transformers import cache_utils
 
 from serialization.errors import ExportError, first_line
@@ -39,7 +40,12 @@ _PLAIN_LAYERS = (
 def find_recipe(model: Any, context: int, chunk: int = CHUNK) -> Recipe:
     """Raises ExportError with the cause if there is none. Sets the model's way to attend."""
     with probing(model):
-        return _find(model, context, min(chunk, context))
+        recipe = _find(model, context, min(chunk, context))
+    has_convolutions = any(layer.convolutions for layer in recipe.layers)
+    if recipe.chunk > 1 and has_convolutions and _traces_short(model, recipe, context):
+        with probing(model):
+            return dataclasses.replace(_find(model, context, 1), branches_on_length=True)
+    return recipe
 
 
 @contextlib.contextmanager
@@ -178,6 +184,23 @@ def _compare(decode: Decode, ids: torch.Tensor, calls: list[list[int]], expected
     for positions in calls:
         if not _agree(_feed(decode, ids, positions), expected[positions[-1]]):
             raise ExportError("its logits with a cache differ from those without")
+
+
+def _traces_short(model: Any, recipe: Recipe, context: int) -> bool:
+    """A convolution may treat fewer tokens than its kernel apart, and a trace keeps one branch."""
+    length = Dim.DYNAMIC(max=recipe.chunk)
+    inputs, shapes = (
+        (_some_tokens(model)[:, :2].clone(), torch.arange(2)),
+        ({1: length}, {0: length}),
+    )
+    try:
+        with quiet(), torch.no_grad():
+            program = torch.export.export(
+                Decode(model, context, recipe), inputs, dynamic_shapes=shapes
+            )
+    except Exception:  # The export itself then fails too, and names the layer.
+        return False
+    return not any(span.upper >= recipe.chunk for span in program.range_constraints.values())
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
