@@ -1,5 +1,6 @@
 """The parts of exported programs, modules and fake tensors that torch does not make public."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -65,8 +66,13 @@ def dynamic_axes(model: torch.nn.Module, inputs: Any, shapes: Any) -> list[list[
 def trace_function(
     function: Callable[..., Any], examples: Sequence[torch.Tensor], rules: Mapping[Any, Any]
 ) -> GraphModule:
-    """The graph of `function` on fake tensors, decomposed by `rules`."""
-    return make_fx(function, rules, tracing_mode="fake")(*examples)
+    """The graph of `function` on fake tensors, decomposed by `rules`.
+
+    It is a trial, so what it assumes of the examples' sizes does not bind the model's own trace.
+    """
+    shape_env = fake_mode_of(examples[0]).shape_env if examples else None
+    with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+        return make_fx(function, rules, tracing_mode="fake")(*examples)
 
 
 def fake_mode_of(example: torch.Tensor) -> Any:
