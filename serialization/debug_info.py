@@ -10,8 +10,8 @@ import zlib
 from dataclasses import dataclass, field
 
 from serialization import pte
-from serialization.errors import FormatError, UnsupportedError, VkpteError
-from serialization.io.json_records import from_json
+from serialization.errors import FormatError, VkpteError
+from serialization.io.records import Record
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
 from serialization.vk.graph import VkGraph
@@ -22,7 +22,6 @@ CALIBRATED = "calibrated"
 DEBUG_KEY = "vkpte/debug"
 """Where `export()` puts it. A partitioner adds one for each partition, under its SHA256."""
 
-VERSION = 1
 _MAGIC = b"vkptedbg"
 
 
@@ -61,28 +60,27 @@ class MethodOperations:
 
 
 @dataclass
-class DebugInfo:
+class DebugInfo(Record):
+    NOUN = "debug information"
+
     methods: list[MethodOperations] = field(default_factory=list)
     quantize: str | None = None
     group_size: int | None = None
 
+    def validate(self) -> None:
+        if any(len(v) != 3 for m in self.methods for d in m.delegates for v in d.values):
+            raise ValueError("a value is not three numbers")
+
     def to_bytes(self) -> bytes:
-        content = {"version": VERSION, **dataclasses.asdict(self)}
-        return _MAGIC + zlib.compress(json.dumps(content, separators=(",", ":")).encode())
+        return _MAGIC + zlib.compress(super().to_bytes())
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: str = "<bytes>") -> "DebugInfo":
         try:
             text = zlib.decompressobj().decompress(data[len(_MAGIC) :], MAX_METADATA_BYTES)
-            content = json.loads(text)
-            if content["version"] > VERSION:
-                raise UnsupportedError(f"{origin}: its debug information needs a newer vkpte")
-            info: DebugInfo = from_json(cls, content, "debug information")
-            if any(len(v) != 3 for m in info.methods for d in m.delegates for v in d.values):
-                raise ValueError("a value is not three numbers")
-        except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
-            raise FormatError(f"{origin}: damaged debug information: {error}") from None
-        return info
+        except zlib.error as error:
+            raise FormatError(f"{origin}: damaged {cls.NOUN}: {error}") from None
+        return super().from_bytes(text, origin)
 
 
 def outline(graph: VkGraph) -> str:

@@ -4,9 +4,7 @@ The file is a zip of .npy arrays, each stored once, and a JSON index of them.
 """
 
 import contextlib
-import dataclasses
 import hashlib
-import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,14 +15,13 @@ import numpy as np
 from runtime_shim.debugging.calls import CallTable
 from runtime_shim.debugging.probe import LiveRun, Stop, Visitor
 from runtime_shim.program import Program
-from serialization import FileError, FormatError, UnsupportedError
+from serialization import FileError, FormatError
 from serialization.io import npy
 from serialization.io.atomic import atomic_write
 from serialization.io.byte_range import StrPath
-from serialization.io.json_records import from_json
+from serialization.io.records import Record
 
 _INDEX = "capture.json"
-_VERSION = 1
 
 
 @dataclass
@@ -48,7 +45,9 @@ class _Run:
 
 
 @dataclass
-class _Index:
+class _Index(Record):
+    NOUN = "capture index"
+
     device: str
     table: CallTable
     input_names: list[str]
@@ -58,7 +57,21 @@ class _Index:
     """A scalar is itself, and an array is an `_Array`'s fields."""
     unfused: _Run = field(default_factory=_Run)
     fused: _Run = field(default_factory=_Run)
-    version: int = _VERSION
+
+    def validate(self) -> None:
+        table, runs = self.table, (self.unfused, self.fused)
+        calls, handles = table.by_place(), {operation.handle for operation in table.operations}
+        stops = [stop for run in runs for stop in run.stops]
+        if not (
+            all(len(s.indices) == len(s.arrays) for s in stops)
+            and all((s.delegate, call) in calls for s in stops for call in s.calls)
+            and all(len(value) == 4 and value[2] in handles for value in table.values)
+            and all(len(port) == 3 for port in table.ports)
+            and all(handles.issuperset(call.handles) for call in table.calls)
+            and all(len(run.outputs) == len(self.output_names) for run in runs)
+            and len(self.inputs) == len(self.input_names)
+        ):
+            raise ValueError("it contradicts itself")
 
 
 def capture(
@@ -93,8 +106,7 @@ def capture(
         for run in index.unfused, index.fused:
             outputs = live.replay(save, fused=run is index.fused)
             run.outputs = [store(output) for output in outputs]
-        content = json.dumps(dataclasses.asdict(index))
-        archive.writestr(zipfile.ZipInfo(_INDEX), content, zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo(_INDEX), index.to_bytes(), zipfile.ZIP_DEFLATED)
     return outputs
 
 
@@ -113,11 +125,7 @@ class Capture:
         self.origin = str(path)
         with self._reading(), contextlib.ExitStack() as cleanup:
             self._archive = cleanup.enter_context(zipfile.ZipFile(path))
-            content = json.loads(self._archive.read(_INDEX))
-            if content["version"] > _VERSION:
-                raise UnsupportedError(f"{path}: this capture needs a newer vkpte")
-            index: _Index = from_json(_Index, content, "capture")
-            _check(index)
+            index = _Index.from_bytes(self._archive.read(_INDEX), self.origin)
             self.inputs = [
                 self._read(_Array(**item)) if isinstance(item, dict) else item
                 for item in index.inputs
@@ -189,19 +197,3 @@ class _Lazy(Mapping[int, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._arrays)
-
-
-def _check(index: _Index) -> None:
-    table, runs = index.table, (index.unfused, index.fused)
-    calls, handles = table.by_place(), {operation.handle for operation in table.operations}
-    stops = [stop for run in runs for stop in run.stops]
-    if not (
-        all(len(s.indices) == len(s.arrays) for s in stops)
-        and all((s.delegate, call) in calls for s in stops for call in s.calls)
-        and all(len(value) == 4 and value[2] in handles for value in table.values)
-        and all(len(port) == 3 for port in table.ports)
-        and all(handles.issuperset(call.handles) for call in table.calls)
-        and all(len(run.outputs) == len(index.output_names) for run in runs)
-        and len(index.inputs) == len(index.input_names)
-    ):
-        raise ValueError("its index contradicts itself")

@@ -1,18 +1,11 @@
-"""What vkpte knows beyond the .pte schema, stored as one named JSON object.
+"""What vkpte knows beyond the .pte schema, stored as one named JSON object."""
 
-Adding a field with a default keeps the version; changing a field's meaning raises it.
-"""
-
-import dataclasses
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from serialization.errors import FormatError, UnsupportedError
-from serialization.io.json_records import from_json
+from serialization.io.records import Record
 
 METADATA_KEY = "vkpte/metadata"
-VERSION = 1
 
 
 @dataclass
@@ -66,7 +59,9 @@ class CpuOperator:
 
 
 @dataclass
-class Metadata:
+class Metadata(Record):
+    NOUN = "metadata"
+
     methods: dict[str, MethodInfo] = field(default_factory=dict)
     weights: dict[str, list[str]] = field(default_factory=dict)
     """Named-data key to the names of the parameters that it holds."""
@@ -79,29 +74,16 @@ class Metadata:
     int8_activations: bool = False
     """A GPU may round the input of a linear layer with quantised weights to int8."""
 
-    def to_bytes(self) -> bytes:
-        content = {"version": VERSION, **dataclasses.asdict(self)}
+    def content(self) -> dict[str, Any]:
+        content = super().content()
         if not self.int8_activations:
             del content["int8_activations"]
-        return json.dumps(content, separators=(",", ":")).encode()
+        return content
 
-    @classmethod
-    def from_bytes(cls, data: bytes, origin: str = "<bytes>") -> "Metadata":
-        try:
-            content = json.loads(data)
-            version = from_json(dict[str, Any], content, "metadata").get("version")
-            if from_json(int, version, "version") > VERSION:
-                raise UnsupportedError(
-                    f"{origin}: its metadata has version {version}, and this vkpte reads up to "
-                    f"{VERSION}; upgrade vkpte"
-                )
-            metadata: Metadata = from_json(cls, content, "metadata")
-        except (ValueError, TypeError, RecursionError) as error:
-            raise FormatError(f"{origin}: damaged metadata: {error}") from None
-        for name in metadata.data_files:
+    def validate(self) -> None:
+        for name in self.data_files:
             if name in ("", ".", "..") or any(character in name for character in "/\\:\0"):
-                raise FormatError(
-                    f"{origin}: its metadata names the weights file {name!r}, but only a plain "
-                    "file name in the same folder is allowed"
+                raise ValueError(
+                    f"it names the weights file {name!r}, but only a plain file name in the same "
+                    "folder is allowed"
                 )
-        return metadata

@@ -153,7 +153,7 @@ def test_shaders_that_are_refused(shader, tmp_path, vkpte):
         (tmp_path / "bad.comp").write_text(SPLIT.replace(old, new))
         assert message in vkpte("compile-shader", tmp_path / "bad.comp").err
     assert not (tmp_path / "bad.shader").exists()
-    (tmp_path / "cut.shader").write_text(shader.read_text().replace('"spirv": "A', '"spirv": "B'))
+    (tmp_path / "cut.shader").write_text(shader.read_text().replace('"spirv":"A', '"spirv":"B'))
     with pytest.raises(FormatError, match="does not match its SHA256"):
         register_shader("mine::cut", tmp_path / "cut.shader", ShaderWork)
     with pytest.raises(InputError, match="one of vkpte's own"):

@@ -1,21 +1,33 @@
 """The file that `vkpte compile-shader` makes of a user's GLSL: its SPIR-V and what it takes."""
 
 import base64
-import dataclasses
 import hashlib
-import json
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runtime_shim.compiler import shaders
 from runtime_shim.compiler.shaders import Shader, build
-from serialization.errors import FileError, FormatError, InputError, UnsupportedError
-from serialization.io.json_records import from_json
+from serialization.errors import FileError, FormatError, InputError
+from serialization.io.records import Record
 
-_VERSION = 1
-"""Of the layout of `Parameters` and the constants in common.glsl, which the SPIR-V has built in."""
+
+@dataclass
+class _ShaderFile(Record):
+    """Its version is that of `Parameters` and common.glsl's constants, which SPIR-V builds in."""
+
+    NOUN = "output of `vkpte compile-shader`"
+    OLDEST_VERSION = VERSION = 1
+
+    shader: Shader
+    spirv: str
+    """In base64."""
+
+    def validate(self) -> None:
+        code = base64.b64decode(self.spirv, validate=True)
+        if hashlib.sha256(code).hexdigest() != self.shader.spirv_sha256:
+            raise ValueError("its code does not match its SHA256")
 
 
 def compile_shader(source: Path) -> bytes:
@@ -30,24 +42,14 @@ def compile_shader(source: Path) -> bytes:
         whole.write_text(f"{text}\nSTATUS({len(numbers)})\n", "utf-8")
         spirv = build.compile_glsl(whole, source.parent)
         shader = build.describe(whole, spirv, source.parent)
-    content = {"version": _VERSION, "shader": dataclasses.asdict(shader)}
-    return json.dumps(content | {"spirv": base64.b64encode(spirv).decode()}).encode()
+    return _ShaderFile(shader, base64.b64encode(spirv).decode()).to_bytes()
 
 
 def add_shader(path: Path) -> str:
     """Make a compiled shader known, and return the name by which to launch it."""
-    try:
-        content = from_json(dict[str, Any], json.loads(_read(path)), "shader")
-        if (version := content["version"]) != _VERSION:
-            raise UnsupportedError(f"{path} has version {version!r}; compile it with this vkpte")
-        shader: Shader = from_json(Shader, content["shader"], "shader")
-        spirv = base64.b64decode(content["spirv"], validate=True)
-        if hashlib.sha256(spirv).hexdigest() != shader.spirv_sha256:
-            raise ValueError("its code does not match its SHA256")
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise FormatError(f"{path} is not from `vkpte compile-shader`: {error}") from None
-    name = f"{path.stem}-{shader.spirv_sha256[:8]}"
-    shaders.add(name, shader, spirv)
+    file = _ShaderFile.from_bytes(_read(path).encode(), str(path))
+    name = f"{path.stem}-{file.shader.spirv_sha256[:8]}"
+    shaders.add(name, file.shader, base64.b64decode(file.spirv))
     return name
 
 
