@@ -212,13 +212,13 @@ class Model:
                 if isinstance(value, pte.PteTensor) and value.external
             ]
             for delegate in method.delegates:
-                is_ours = delegate.backend == BACKEND_ID
-                if delegate.blob in (self.graphs if is_ours else self.foreign_keys):
+                is_vulkan = delegate.backend == BACKEND_ID
+                if delegate.blob in (self.graphs if is_vulkan else self.foreign_keys):
                     continue
                 # Overlapping blobs would make the work of parsing quadratic in the file's size.
                 if (unclaimed := unclaimed - delegate.blob.size) < 0:
                     raise FormatError(f"{self.origin}: damaged .pte: its delegates overlap")
-                if not is_ours:
+                if not is_vulkan:
                     found = xnnpack_keys(delegate.blob) if delegate.backend == XNNPACK else None
                     self.foreign_keys[delegate.blob] = None if found is None else list(dict(found))
                     needs += found or []

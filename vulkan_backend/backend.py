@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch.export import ExportedProgram
 
 from serialization.debug_info import DebugInfo
-from serialization.errors import ExportError
 from serialization.extras.conditions import GRAPH_PREFIX
 from serialization.vk.delegate_blob import BACKEND_ID
 from serialization.vk.graph import HOST_BUFFER_PREFIX
@@ -90,16 +89,11 @@ def _compile_all(
     # Whatever a host writes, a delegate that holds it can see only under the buffer's name.
     needed = {*from_hosts.values()}
     needed |= {name for each in findings for name in each.buffers.host_writes} & {*owned.values()}
-    if jobs and not (target := target_for(Options.from_specs(jobs[0][1]))).is_ours:
-        methods: dict[str, FxSignature] = {}
-        for (_, _, method), signature in zip(jobs, signatures, strict=True):
-            methods.setdefault(method or "forward", FxSignature()).weights |= signature.weights
-        target.check_buffers(methods, names)
-        for name in needed:
-            raise ExportError(
-                f"two methods share the mutable buffer '{name}', but the stock runtime would give "
-                "each its own copy; use one method, or pass the state in and out"
-            )
+    methods: dict[str, FxSignature] = {}
+    for (_, _, method), signature in zip(jobs, signatures, strict=True):
+        methods.setdefault(method or "forward", FxSignature()).weights |= signature.weights
+    if jobs:
+        target_for(Options.from_specs(jobs[0][1])).check_buffers(methods, names, needed)
     share_states(zip((each.float32 for each in findings), signatures, strict=True), names)
     remarks = [HOST_BUFFER_PREFIX + name for name in sorted(needed)]
     return [

@@ -28,17 +28,15 @@ from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit.host_program import host_program
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.provenance import describe_method
-from vulkan_backend.frontend import recurrent
 from vulkan_backend.frontend.aliases import refuse_overlaps, refuse_replaced_views
 from vulkan_backend.frontend.capture import as_arguments, capture
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
 from vulkan_backend.frontend.interface import describe
-from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size, mask_rules
+from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
 from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
 from vulkan_backend.frontend.size_conditions import size_conditions
 from vulkan_backend.frontend.tracing_traps import without_traps
-from vulkan_backend.fx import nodes
 from vulkan_backend.fx.replaceable import Replaceable, replaceable_names
 from vulkan_backend.fx.signature import (
     FxWeight,
@@ -152,16 +150,17 @@ def export(
     data = NamedData(path, weights)
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
+    announce = on_stage or (lambda stage: None)
     rules = arguments.decomposition_rules(decompositions)
     models = model.values() if isinstance(model, Mapping) else [model]
 
     with (
         quiet(),
         torch.no_grad(),
-        without_traps(models, example_inputs, runtime.is_ours),
+        without_traps(models, example_inputs),
+        runtime.tracing(),
         AtomicGroup() as record_files,
     ):
-        announce = on_stage or str
         announce("tracing")
         methods = _trace(model, example_inputs, dynamic_shapes, runtime, rules)
         if calibration or bits:
@@ -240,12 +239,12 @@ def _trace(
     models, given = {"forward": model}, {"forward": examples}
     if isinstance(model, Mapping):
         models, given = dict(model), examples or {}
-    refusal = Selection(target, data_sizes=target.is_ours).refusal
+    refusal = Selection(target, data_sizes=target.takes_data_sizes).refusal
     with _step("decompose the model"):
         infos = {name: describe(original) for name, original in originals.items()}
         refuse_overlaps(originals.items())
         programs = {
-            name: decompose(original, refusal, _rules_for(original, target) | dict(rules))
+            name: decompose(original, refusal, target.decompositions(original) | dict(rules))
             for name, original in originals.items()
         }
         refuse_overlaps(programs.items())  # Only now do the writes inside nested graphs show.
@@ -258,14 +257,6 @@ def _trace(
         name: _Traced(models[name], given.get(name), original, programs[name], infos[name])
         for name, original in originals.items()
     }
-
-
-def _rules_for(program: ExportedProgram, target: Target) -> dict[Any, Any]:
-    """The decompositions into calls that only our runtime has."""
-    if not target.is_ours:
-        return {}
-    called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
-    return mask_rules(program) | {op: rule for op, rule in recurrent.RULES.items() if op in called}
 
 
 def _lower(

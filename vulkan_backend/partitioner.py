@@ -76,19 +76,19 @@ class VulkanPartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Secures what ExecuTorch's own passes would lose: checks, and float64's constants."""
-        program, is_ours = exported_program, self._selection.target.is_ours
+        program, target = exported_program, self._selection.target
         calls = nodes.all_calls(program.graph_module)
-        targets = {node.target for node in calls} if is_ours else set()
+        targets = {node.target for node in calls} if target.keeps_checks else set()
         if hidden := targets.intersection(CHECK_RULES):
             program = program.run_decompositions({op: CHECK_RULES[op] for op in hidden})
         elif targets.isdisjoint(ASSERTIONS) and not any(map(is_float64, calls)):
             return program
         module = nodes.copy_module(program.graph_module)
         for part in nodes.graph_modules(module):
-            if is_ours:
+            if target.keeps_checks:
                 insert_checks(part.graph)
                 part.graph.eliminate_dead_code()
-                self._selection.target.prepare(part.graph)
+                target.prepare(part.graph)
             keep_scalars_wide(part.graph)
             part.recompile()
         signature = copy.deepcopy(program.graph_signature)

@@ -28,10 +28,12 @@ from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.interface import describe
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import read_signature
+from vulkan_backend.options import Options
 from vulkan_backend.partition.lowering import prepared
 from vulkan_backend.quantise.convolutions import with_rounded_rows
 from vulkan_backend.quantise.grids import is_rounding_of
 from vulkan_backend.quantise.quantiser import GROUP_SIZE, Quantiser
+from vulkan_backend.targets import target_for
 
 aten = torch.ops.aten
 
@@ -66,7 +68,7 @@ class EagerReference:
         with quiet(), torch.no_grad():
             names = [item.name for item in describe(program).inputs]
             program = decompose(program)
-            self._module = prepared(program)
+            self._module = prepared(program, target_for(Options()))
         signature = read_signature(program, self._module.graph)
         self._weights = signature.weights
         self._given = {node: weight.tensor for node, weight in signature.weights.items()}

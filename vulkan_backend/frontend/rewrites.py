@@ -25,10 +25,10 @@ _CHECKS = (
 )
 
 
-def simplify(module: GraphModule, is_ours: bool) -> None:
-    """`is_ours` says whether it is for `runtime_shim`."""
+def simplify(module: GraphModule, *, all_complex: bool, checks: bool) -> None:
+    """With `checks`, the model's assertions become calls. `all_complex` is `lower_complex`'s."""
     graph = module.graph
-    lower_complex(module, anywhere=is_ours)
+    lower_complex(module, anywhere=all_complex)
     for node in list(graph.nodes):
         bound_new_size(node)
         if node.target is aten.as_strided.default:
@@ -38,7 +38,7 @@ def simplify(module: GraphModule, is_ours: bool) -> None:
         else:
             respell_size_function(node)
             float_size_to_tensor(node)
-    if is_ours:
+    if checks:
         insert_checks(graph)
     # The graph is functional, so any other call that nothing reads has no effect, random or not.
     kept = {node for node in graph.nodes if _makes_checks(module, node)}

@@ -9,15 +9,11 @@ import torch
 
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.programs import masks_taken_as_they_are
-from vulkan_backend.frontend.recurrent import kept_recurrent
 
 
 @contextmanager
-def without_traps(models: Iterable[Any], examples: Any, is_ours: bool) -> Iterator[None]:
-    """Inside, the plain dataclasses that the models take or return count as tuples with names.
-
-    `is_ours` says whether the file is for `runtime_shim`, which runs recurrent layers whole.
-    """
+def without_traps(models: Iterable[Any], examples: Any) -> Iterator[None]:
+    """Inside, the plain dataclasses that the models take or return count as tuples with names."""
     with ExitStack() as stack:
 
         def learn(*values: Any) -> None:
@@ -31,6 +27,4 @@ def without_traps(models: Iterable[Any], examples: Any, is_ours: bool) -> Iterat
             if isinstance(model, torch.nn.Module):
                 stack.enter_context(model.register_forward_hook(lambda _, __, out: learn(out)))
         stack.enter_context(masks_taken_as_they_are())
-        if is_ours:
-            stack.enter_context(kept_recurrent())
         yield

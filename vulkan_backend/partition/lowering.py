@@ -10,24 +10,24 @@ from torch.fx import GraphModule, Node
 
 from serialization.errors import ExportError
 from serialization.extras.metadata import CpuOperator
-from vulkan_backend.compat import pytree, schemas
+from serialization.pte.host_operators import OWN_FUNCTIONS
+from vulkan_backend.compat import executorch_api, own_operators, pytree, schemas
 from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.checks import is_check
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.frontend.simplifying.complex_pairs import real_constant
-from vulkan_backend.frontend.simplifying.loops import is_loop_marker, rewrite_loops
+from vulkan_backend.frontend.simplifying.loops import is_loop_marker
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
+from vulkan_backend.fx.user_operators import places
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.partition.compiler import Compiled, compile_partition
-from vulkan_backend.partition.cpu_calls import check_cpu_call
 from vulkan_backend.partition.float64 import keep_scalars_wide
 from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.splice import Splicer
 from vulkan_backend.partition.target import Target
-from vulkan_backend.partition.wide_integers import wide_calls
 
 
 @dataclass
@@ -54,12 +54,12 @@ def lower(
     return _Lowering(method, state_names, target, float32).lower(program, annotate)
 
 
-def prepared(program: ExportedProgram, is_ours: bool = True) -> GraphModule:
+def prepared(program: ExportedProgram, target: Target) -> GraphModule:
     """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
     module = nodes.copy_module(program.graph_module)
     nodes.assign_debug_handles(module)
     for part in reversed(nodes.graph_modules(module)):
-        rewrites.simplify(part, is_ours)
+        rewrites.simplify(part, all_complex=target.lowers_all_complex, checks=target.keeps_checks)
     return module
 
 
@@ -78,11 +78,10 @@ class _Lowering:
         self.cpu_operators: list[CpuOperator] = []
 
     def lower(self, program: ExportedProgram, annotate: Callable[[FxWeight], FxWeight]) -> Lowered:
-        module = prepared(program, self.target.is_ours)
+        module = prepared(program, self.target)
         for part in nodes.graph_modules(module):
             self.target.prepare(part.graph)
-        if self.target.is_ours:
-            rewrite_loops(module)
+        self.target.rewrite_loops(module)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = {node: annotate(weight) for node, weight in signature.weights.items()}
@@ -91,11 +90,10 @@ class _Lowering:
             if weight.tensor.is_complex() and node not in mutable and not weight.replaceable_as:
                 weights[node] = replace(weight, tensor=real_constant(node, weight.tensor))
         constants = {node: weights[node] for node in weights if node not in mutable}
-        if self.target.is_ours:
-            given = pytree.tree_leaves(program.example_inputs or ())
-            inputs = [n for n in module.graph.find_nodes(op="placeholder") if n not in weights]
-            known = dict(zip(inputs, given, strict=False))
-            self.wide = wide_calls(module.graph, known, {n: w.tensor for n, w in constants.items()})
+        inputs = [n for n in module.graph.find_nodes(op="placeholder") if n not in weights]
+        examples = dict(zip(inputs, pytree.tree_leaves(program.example_inputs or ()), strict=False))
+        tensors = {node: weight.tensor for node, weight in constants.items()}
+        self.wide = self.target.wide_calls(module.graph, examples, tensors)
         narrow = {node for node in weights if weights[node].tensor.dtype != torch.float64}
         on_gpu = [n for n in mutable if n in narrow and not value_refusal(nodes.example(n))]
         on_gpu = self.target.owned_buffers(on_gpu, signature, constants)
@@ -151,7 +149,7 @@ class _Lowering:
             module.graph,
             constants,
             states,
-            Selection(self.target, data_sizes=self.target.is_ours, wide=self.wide),
+            Selection(self.target, data_sizes=self.target.takes_data_sizes, wide=self.wide),
         )
         for node, reason in splicer.stages.refusals.items():
             self._note_cpu_call(node, reason)
@@ -202,7 +200,16 @@ class _Lowering:
         gives_tensors = any(isinstance(v, torch.Tensor) for v in nodes.leaves(nodes.example(node)))
         if not gives_tensors:
             return
-        check_cpu_call(node, reason, self.target)
+        namespace, base, _ = schemas.name_parts(op)
+        if places.get(op) != "cpu" and f"{namespace}::{base}" not in OWN_FUNCTIONS:
+            self.target.check_cpu_call(node, reason)
+        elif not executorch_api.can_emit(op):
+            own_operators.define_out_variant(op)
+        if not executorch_api.can_emit(op):
+            raise ExportError(
+                f"{name} in {origin} cannot run on the GPU ({reason}), and a .pte cannot call it "
+                "on the CPU, since it has no out= variant; give export() its decompositions="
+            )
         self.cpu_operators.append(CpuOperator(name, reason, self.method, origin.module))
 
 

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
 
 from serialization.extras.metadata import MethodInfo
 from serialization.vk.graph import VkGraph
@@ -22,13 +24,17 @@ from vulkan_backend.quantise.blocks import Quantised
 class Target(ABC):
     """Export calls four hooks in this order: `prepare`, `refusal`, `passes` and `build`.
 
-    The other methods have defaults that suit a runtime which restricts nothing.
+    The other methods' defaults add no call of the runtime's own, and restrict nothing.
     """
 
     options: Options
     hashes: Hashes = field(default_factory=Hashes)
-    is_ours: ClassVar[bool] = False
-    """Whether the runtime is `runtime_shim`: it plans by real sizes, and has loops."""
+    takes_data_sizes: ClassVar[bool] = False
+    """Whether a delegate may be given sizes that depend on data."""
+    keeps_checks: ClassVar[bool] = False
+    """Whether the runtime has `vkpte.check`, for the model's own assertions."""
+    lowers_all_complex: ClassVar[bool] = False
+    """Whether complex inputs and FFTs become pairs of reals too, and not only the graph's own."""
 
     @abstractmethod
     def prepare(self, graph: Graph) -> None:
@@ -48,6 +54,31 @@ class Target(ABC):
     ) -> tuple[VkGraph, list[HashedConstant]]:
         """Encode the partition of the FX calls `sources`. `graph` is left as it was encoded."""
 
+    def tracing(self) -> AbstractContextManager[object]:
+        """Keeps whole, while a model is traced, the layers that the runtime runs whole."""
+        return nullcontext()
+
+    def decompositions(self, program: ExportedProgram) -> dict[Any, Any]:
+        """The rules, by operator, that lead to calls which only this runtime has."""
+        return {}
+
+    def rewrite_loops(self, module: GraphModule) -> None:
+        """Write each `while_loop` in a form that the runtime's host can run."""
+        return
+
+    def wide_calls(
+        self, graph: Graph, examples: Mapping[Node, Any], constants: Mapping[Node, Any]
+    ) -> set[Node]:
+        """The calls to leave on the CPU because their integers may pass the device's."""
+        return set()
+
+    def check_cpu_call(self, node: Node, reason: str) -> None:
+        """Raise if the runtime would refuse this call, which has no function of ours or a user's.
+
+        `reason` says why the GPU does not take it.
+        """
+        return
+
     def refusals(
         self, graph: Graph, weights: Collection[Node], refused: Collection[Node]
     ) -> tuple[dict[Node, str], set[Node]]:
@@ -63,9 +94,15 @@ class Target(ABC):
         return
 
     def check_buffers(
-        self, signatures: Mapping[str, FxSignature], names: Mapping[Hashable, str]
+        self,
+        signatures: Mapping[str, FxSignature],
+        names: Mapping[Hashable, str],
+        host_written: Collection[str] = (),
     ) -> None:
-        """Raise if the methods share their mutable buffers in a way that the runtime cannot."""
+        """Raise if the methods share their mutable buffers in a way that the runtime cannot.
+
+        `host_written` names those that one method's host writes and another's delegate holds.
+        """
         return
 
     def can_own(self, buffer: Node) -> bool:
