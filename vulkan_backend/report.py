@@ -68,12 +68,14 @@ class ExportReport:
             f", {self.weight_bytes / 2**20:.1f} MiB of weights"
         ]
         lines += [f"  weights: {path}" for path in self.data_files]
-        lines += [f"  {self.quantised}"] * bool(self.quantised)
+        if self.quantised:
+            lines.append(f"  {self.quantised}")
         lines += [f"  {line}" for line in (self.cost.lines() if self.cost else ())]
         calls = Counter((c.operator, c.method, c.layer, c.reason) for c in self.cpu_operators)
         for (operator, method, layer, reason), count in calls.items():
             place = f"layer '{layer}' of {method}" if layer else method
-            lines.append(f"  CPU: {operator}{f' x{count}' * (count > 1)} in {place}: {reason}")
+            times = f" x{count}" if count > 1 else ""
+            lines.append(f"  CPU: {operator}{times} in {place}: {reason}")
         lines += [f"  note: {note}" for note in self.notes]
         return "\n".join([*lines, *(f"  {line}" for line in self._stock_lines())])
 

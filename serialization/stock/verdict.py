@@ -35,12 +35,12 @@ class StockVerdict:
     """The calls that run, but differ from PyTorch in precision or on unusual values."""
 
     def lines(self, everything: bool = True) -> list[str]:
-        lines = [f"ExecuTorch's C++ runtime ({REVISION}) can{'not' * (not self.runs)} run it"]
+        lines = [f"ExecuTorch's C++ runtime ({REVISION}) {'can' if self.runs else 'cannot'} run it"]
         listed = [("stops", calls) for calls in self.stops]
         listed += [("differs", calls) for calls in self.differences]
         shown = listed if everything else listed[:_SHOWN]
         for kind, calls in shown:
-            count = f" x{calls.count}" * (calls.count > 1)
+            count = f" x{calls.count}" if calls.count > 1 else ""
             lines.append(f"  {kind}: {calls.operator}{count} in {calls.method}: {calls.reason}")
         if len(shown) < len(listed):
             lines.append(f"  and {len(listed) - len(shown)} more, which `vkpte inspect` lists")

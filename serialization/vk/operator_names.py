@@ -39,7 +39,7 @@ def overloads(entries: str, default: str = "default") -> Iterator[tuple[str, str
 
 def full_names(entries: str) -> list[str]:
     """The entries as full names, such as "aten.add.Tensor". The default namespace is ATen's."""
-    return [f"{'aten.' * ('.' not in base)}{base}.{kind}" for base, kind in overloads(entries)]
+    return [f"{'' if '.' in base else 'aten.'}{base}.{kind}" for base, kind in overloads(entries)]
 
 
 def user_operator(name: str) -> str:

@@ -19,10 +19,10 @@ from tests.export.checks import Model
 from tests.language import tiny
 from vkpte.causal.exporter import export_causal
 from vkpte.debugging import compare
-from vkpte.debugging.evaluation import Evaluation
 from vkpte.debugging.metrics import measure
 from vulkan_backend import VulkanPartitioner, export
 from vulkan_backend.frontend.decompose import decompose
+from vulkan_backend.fx.evaluation import Evaluation
 
 rn = torch.randn
 
@@ -194,13 +194,13 @@ def test_memory_does_not_grow_with_depth(path, monkeypatch):
     depth, x, held = 40, rn(512, 512), []
     program = torch.export.export(stack(*(nn.Tanh() for _ in range(depth))), (x,))
     export(program, None, path)
-    evaluate = Evaluation._evaluate
+    settle = Evaluation.settle
 
-    def counted(self, node):
-        evaluate(self, node)
-        held.append(len(self._values))
+    def counted(self, node, value):
+        settle(self, node, value)
+        held.append(len(self.values))
 
-    monkeypatch.setattr(Evaluation, "_evaluate", counted)
+    monkeypatch.setattr(Evaluation, "settle", counted)
     tracemalloc.start()
     try:
         assert len(assert_clean(program, path, x).operators) == depth

@@ -18,7 +18,7 @@ from runtime_shim.inputs import as_array
 from serialization import InputError
 from serialization.debug_info import CALIBRATED, Operation
 from vkpte.debugging.alignment import align, pieces_of, without_prefix, wrapper_prefix
-from vkpte.debugging.evaluation import Evaluation, Rewrite, is_flow
+from vkpte.debugging.evaluation import Rewrite, SteppedEvaluation, is_flow
 from vkpte.debugging.overlap import Handles
 from vkpte.debugging.reference import Pass, Subject
 from vkpte.files.stored_matrices import closest_rows, stored_matrices
@@ -170,7 +170,7 @@ class EagerReference:
         for call in self.table.calls if as_stored else ():
             if node := self._layer(call):
                 rewrites[node] = partial(self._quantise, call, *_WEIGHTS[node.target])
-        evaluation = Evaluation(self._module, self._given, rewrites)
+        evaluation = SteppedEvaluation(self._module, self._given, rewrites)
         return _EagerPass(evaluation, self._calls, self._handles, self._outputs)
 
     def explains(self, call: Call) -> bool:
@@ -249,7 +249,7 @@ def _renamed(item: Any, prefix: str) -> Any:
 class _EagerPass:
     def __init__(
         self,
-        evaluation: Evaluation,
+        evaluation: SteppedEvaluation,
         calls: Sequence[Node],
         handles: Mapping[tuple[int, int], Handles],
         outputs: list[Any],
@@ -257,7 +257,7 @@ class _EagerPass:
         self._evaluation, self._calls, self._handles = evaluation, calls, handles
         self._outputs = outputs
         self._graphs = {place[0]: calls[at].graph for place, each in handles.items() for at in each}
-        self._scope: Evaluation | None = None
+        self._scope: SteppedEvaluation | None = None
         """That of the running delegate's graph, which may be one turn of a loop."""
 
     def values(self, stop: Stop) -> Mapping[Handles, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Evaluate an FX graph in eager PyTorch, on demand, holding only what is still to be read."""
+"""Evaluates a graph in step with a device, into its branches and through each turn of its loops."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -8,10 +8,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from serialization import InputError
-from serialization.errors import first_line
 from vulkan_backend.compat import schemas
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.evaluation import Evaluation
 from vulkan_backend.quantise.threads import one_thread
 
 Rewrite = Callable[[list[Any]], None]
@@ -21,29 +20,27 @@ Rewrite = Callable[[list[Any]], None]
 _THREADED_ELEMENTS = 1 << 22
 
 
-class Evaluation:
+class SteppedEvaluation(Evaluation):
     def __init__(
         self, module: GraphModule, given: Mapping[Node, Any], rewrites: Mapping[Node, Rewrite]
     ) -> None:
-        self._module, self._rewrites = module, rewrites
-        self._values = dict(given)
-        self._done = set(given)
-        self._readers = {node: len(node.users) for node in module.graph.nodes}
+        super().__init__(module, given)
+        self._rewrites = rewrites
         self._flows: dict[Node, _Flow] = {}
         self._entered: set[Hashable] = set()
 
-    def enter(self, graph: Graph, part: Hashable) -> "Evaluation | None":
+    def enter(self, graph: Graph, part: Hashable) -> "SteppedEvaluation | None":
         """The evaluation of `graph` in which `part` of it runs next, or None if there is none.
 
         The graph is this one, or the body of a branch or a loop at any depth. A loop moves on to
         its next turn when a part comes again, or when this turn does not reach the graph.
         """
-        if graph is self._module.graph:
+        if graph is self.module.graph:
             is_new = part not in self._entered
             self._entered.add(part)
             return self if is_new else None
         node = self._owner_of(graph)
-        if node is None or node in self._done:
+        if node is None or node in self.done:
             return None
         flow = self._flow(node)
         while flow.turn:
@@ -54,51 +51,31 @@ class Evaluation:
             flow.advance()
         return None
 
-    def results(self) -> list[Any]:
-        results = self._module.graph.output_node().args[0]
-        return [self.value(r) if isinstance(r, Node) else r for r in nodes.leaves(results)]
-
-    def value(self, wanted: Node) -> Any:
-        """None if every reader of the node has been evaluated already."""
-        if wanted.graph is not self._module.graph:
-            return None
-        pending = [wanted]
-        while pending:
-            node = pending[-1]
-            missing = [source for source in node.all_input_nodes if source not in self._done]
-            if missing:
-                pending += reversed(missing)
-            elif pending.pop() not in self._done:
-                self._evaluate(node)
-        return self._values.get(wanted)
-
     def replace(self, node: Node, values: torch.Tensor) -> None:
         """Later calls read `values` instead. A view follows its base, and is left alone."""
         base = node.args[0] if nodes.is_getitem(node) else node
-        if node in self._values and not getattr(nodes.overload(base), "is_view", False):
+        if node in self.values and not getattr(nodes.overload(base), "is_view", False):
             # With the same strides, which the views that follow rely on.
             with _threads_for([values]):
-                self._values[node] = torch.empty_like(self._values[node]).copy_(values)
+                self.values[node] = torch.empty_like(self.values[node]).copy_(values)
 
-    def _evaluate(self, node: Node) -> None:
-        if node.op == "get_attr":
-            self._values[node] = getattr(self._module, str(node.target))
-        elif is_flow(node):
-            self._values[node] = self._flow(node).finish()
-            del self._flows[node]
-        else:
-            args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
-            self._values[node] = self._call(node, list(args), kwargs)
-        self._done.add(node)
-        for source in node.all_input_nodes:
-            self._readers[source] -= 1
-            if not self._readers[source]:
-                del self._values[source]
+    def compute(self, node: Node) -> Any:
+        if not is_flow(node):
+            return super().compute(node)
+        results = self._flow(node).finish()
+        del self._flows[node]
+        return results
+
+    def call(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if node in self._rewrites:
+            self._rewrites[node](args)
+        with torch.no_grad(), _threads_for(args):
+            return super().call(node, args, kwargs)
 
     def _owner_of(self, graph: Graph) -> Node | None:
         """The branch or loop among this graph's calls that `graph` lies in."""
-        for source in self._module.graph.find_nodes(op="get_attr"):
-            body = getattr(self._module, str(source.target))
+        for source in self.module.graph.find_nodes(op="get_attr"):
+            body = getattr(self.module, str(source.target))
             if isinstance(body, GraphModule) and any(
                 part.graph is graph for part in nodes.graph_modules(body)
             ):
@@ -109,19 +86,6 @@ class Evaluation:
         if node not in self._flows:
             self._flows[node] = _Flow(node, map_arg(node.args, self.value), self._rewrites)
         return self._flows[node]
-
-    def _call(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if node in self._rewrites:
-            self._rewrites[node](args)
-        # Eager kernels may choose other strides than tracing expected.
-        target = torch.reshape if node.target is torch.ops.aten.view.default else node.target
-        try:
-            with torch.no_grad(), _threads_for(args):
-                return target(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise InputError(
-                f"the model fails in {nodes.origin(node)} on these inputs: {first_line(error)}"
-            ) from error
 
 
 class _Flow:
@@ -141,7 +105,7 @@ class _Flow:
             self.advance()
         return self._results
 
-    def _each_turn(self) -> Iterator[Evaluation]:
+    def _each_turn(self) -> Iterator[SteppedEvaluation]:
         kind, args = self._node.target.name(), self._args
         if kind == "cond":
             yield (turn := self._start(args[1] if args[0] else args[2], args[3]))
@@ -157,17 +121,14 @@ class _Flow:
         stacked = [torch.stack(column) for column in zip(*rows, strict=True)]
         self._results = [*carried, *stacked] if rows else self._node.target(*args)
 
-    def _start(self, body: GraphModule, operands: Any) -> Evaluation:
+    def _start(self, body: GraphModule, operands: Any) -> SteppedEvaluation:
         given = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
-        return Evaluation(body, given, self._rewrites)
+        return SteppedEvaluation(body, given, self._rewrites)
 
 
 def is_flow(node: Node) -> bool:
-    return schemas.is_control_flow(node.target) and node.target.name() in (
-        "cond",
-        "map_impl",
-        "scan",
-    )
+    kinds = "cond", "map_impl", "scan"
+    return schemas.is_control_flow(node.target) and node.target.name() in kinds
 
 
 def _threads_for(args: list[Any]) -> contextlib.AbstractContextManager[None]:

@@ -146,7 +146,7 @@ def _calibrate(
     if not any(planned.stored is not None for planned in plan.matrices.values()):
         plan.notes.append("calibration changed nothing: its samples reach no linear layer")
     elif missed:
-        more = f" and {len(missed) - 1} more" * (len(missed) > 1)
+        more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
         plan.notes.append(f"no calibration sample reaches '{missed[0]}'{more}")
     origin = "a sample that calibration left out" if holds_out else "a calibration sample"
     planned = Quantiser(quantiser.kind, quantiser.group_size, quantiser.stock, plan.matrices)

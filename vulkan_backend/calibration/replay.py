@@ -1,22 +1,19 @@
 """Runs a program on samples side by side, so that each layer meets all its inputs at once."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
-from torch.fx.node import map_arg
 
-from serialization.errors import InputError, first_line
 from vulkan_backend.calibration.layers import MatrixCall, matrix_calls
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.evaluation import Evaluation
 from vulkan_backend.fx.signature import read_signature, user_inputs
-from vulkan_backend.ir.constant import Constant, identity
+from vulkan_backend.ir.constant import identity
 from vulkan_backend.quantise.quantiser import matrix_key
 
 
@@ -60,6 +57,7 @@ class Replay:
 
     def __init__(self, program: ExportedProgram, changing: Collection[Hashable]) -> None:
         self._program, self._weights = program, read_signature(program).weights
+        self._weight_values = {n: w.tensor.detach() for n, w in self._weights.items()}
         fixed = [n for n, w in self._weights.items() if identity(w.tensor) not in changing]
         self._calls = {call.node: call for call in matrix_calls(program.graph, fixed)}
         self.matrices: dict[str, WeightMatrix] = {}
@@ -76,61 +74,48 @@ class Replay:
         self, samples: Sequence[Sequence[Any]], visit: Visit, *, to_the_end: bool = True
     ) -> list[list[Any]]:
         """Each sample's outputs. Without `to_the_end`, it stops once it has visited every layer."""
-        values: dict[Node, list[Any]] = {
-            node: [sample[at] for sample in samples]
-            for at, node in enumerate(user_inputs(self._program))
-        }
-        steps = self._steps([*self._calls, *self._results * to_the_end])
-        readers = Counter(source for node in steps for source in self._sources(node))
-        readers.update(self._results * to_the_end)
-        for node in steps:
-            if node in self._calls:
-                values[node] = self._run_layer(self._calls[node], values, visit, readers[node] > 0)
-            elif node.op == "call_function":
-                own = {source: values[source] for source in node.all_input_nodes}
-                values[node] = [
-                    _call(node, {source: each[at] for source, each in own.items()})
-                    for at in range(len(samples))
-                ]
-            elif node not in values:
-                values[node] = [self._constant(node)] * len(samples)
-            for source in self._sources(node):
-                readers[source] -= 1
-                if not readers[source]:
-                    del values[source]
-        return [[values[n][at] for n in self._results * to_the_end] for at in range(len(samples))]
-
-    def _steps(self, wanted: list[Node]) -> list[Node]:
-        needed = set(wanted)
-        for node in reversed(self._program.graph.nodes):
+        results, graph = self._results if to_the_end else [], self._program.graph
+        # A layer makes its own matrix, and a call that nothing needs must keep no value alive.
+        sources = {node: call.operands for node, call in self._calls.items()}
+        sources[graph.output_node()] = results
+        needed = set(sources)
+        for node in reversed(graph.nodes):
             if node in needed:
-                needed.update(self._sources(node))
-        return [node for node in self._program.graph.nodes if node in needed]
+                needed.update(sources.get(node, node.all_input_nodes))
+            else:
+                sources[node] = []
+        inputs = user_inputs(self._program)
+        runs = [self._start(dict(zip(inputs, each, strict=True)), sources) for each in samples]
+        for call in self._calls.values():
+            self._run_layer(call, runs, visit)
+        return [[run.value(node) for node in results] for run in runs]
 
-    def _sources(self, node: Node) -> list[Node]:
-        return self._calls[node].operands if node in self._calls else list(node.all_input_nodes)
+    def _start(self, given: dict[Node, Any], sources: Mapping[Node, list[Node]]) -> Evaluation:
+        module = self._program.graph_module
+        return Evaluation(module, self._weight_values | given, "a calibration sample", sources)
 
-    def _run_layer(
-        self, call: MatrixCall, values: Mapping[Node, list[Any]], visit: Visit, is_read: bool
-    ) -> list[Tensor]:
-        matrix, feeds, results = self._matrix_of[call.node], [], []
+    def _run_layer(self, call: MatrixCall, runs: Sequence[Evaluation], visit: Visit) -> None:
+        matrix, feeds = self._matrix_of[call.node], []
         experts, _, depth = matrix.shape
-        for at, x in enumerate(values[call.input]):
-            routes = values[call.routes][at] % experts if call.routes else None
+        for run in runs:
+            x, routes = run.value(call.input), call.routes and run.value(call.routes) % experts
             flat = x.flatten() if call.is_table else x.reshape(-1, depth).float()
             feeds.append(Feed(flat, routes, call.is_table))
         layer, example = visit(matrix, feeds), nodes.example(call.node)
-        for at, x in enumerate(values[call.input] if is_read else ()):
+        for run, feed in zip(runs, feeds, strict=True):
+            shape, bias = run.value(call.input).shape, call.bias and run.value(call.bias)
+            if not run.readers[call.node]:
+                run.settle(call.node, None)
+                continue
             try:
-                y = layer(feeds[at])
+                y = layer(feed)
             except IndexError as error:
-                raise _failure(call.node, error) from error
+                raise run.failure(call.node, error) from error
             if call.routes:
                 y = y.unsqueeze(2 if example.shape[2] == 1 else 1)
             else:
-                y = y.view(*(x.shape if call.is_table else x.shape[:-1]), y.shape[1])
-            results.append((y + values[call.bias][at] if call.bias else y).to(example.dtype))
-        return results
+                y = y.view(*(shape if call.is_table else shape[:-1]), y.shape[1])
+            run.settle(call.node, (y if bias is None else y + bias).to(example.dtype))
 
     def _matrix(self, call: MatrixCall) -> WeightMatrix:
         def load() -> Tensor:
@@ -146,23 +131,7 @@ class Replay:
         return self.matrices.setdefault(key, WeightMatrix(key, name, tuple(weight.shape), load))
 
     def _constant(self, node: Node) -> Any:
-        if node.op == "get_attr":
-            return getattr(self._program.graph_module, node.target)
-        if weight := self._weights.get(node):
-            return Constant.of(weight.tensor, (weight.name,)).load()
-        return _call(node, {source: self._constant(source) for source in node.all_input_nodes})
-
-
-def _call(node: Node, values: Mapping[Node, Any]) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    # Eager kernels may choose other strides than tracing expected.
-    target = torch.reshape if node.target is torch.ops.aten.view.default else node.target
-    try:
-        return target(*args, **kwargs)
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise _failure(node, error) from error
-
-
-def _failure(node: Node, error: Exception) -> InputError:
-    place = nodes.origin(node)
-    return InputError(f"the model fails in {place} on a calibration sample: {first_line(error)}")
+        if node in self._weight_values:
+            return self._weight_values[node]
+        given = {source: self._constant(source) for source in node.all_input_nodes}
+        return self._start(given, {}).compute(node)

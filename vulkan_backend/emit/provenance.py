@@ -92,7 +92,8 @@ def _members(partition: Partition, groups: list[list[Node]]) -> list[list[Node]]
         found = next((owner[source] for source in node.all_input_nodes if source in owner), None)
         if found is not None and node not in owner:
             owner[node] = found
-            found += [node] * (node in removed)
+            if node in removed:
+                found.append(node)
     return groups
 
 

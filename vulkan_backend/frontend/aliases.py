@@ -26,8 +26,10 @@ def refuse_overlaps(methods: Iterable[tuple[str, ExportedProgram]]) -> None:
         signature = read_signature(program)
         changed = set(_written(program, signature))
         for node, weight in signature.weights.items():
-            written += [(method, weight)] * (node in changed)
-            used += [(method, weight)] * (node in changed or bool(node.users))
+            if node in changed:
+                written.append((method, weight))
+            if node in changed or node.users:
+                used.append((method, weight))
     for (writer, buffer), (reader, other) in itertools.product(written, used):
         if _partly_shared(buffer.tensor, other.tensor):
             raise ExportError(

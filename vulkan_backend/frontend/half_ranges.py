@@ -3,16 +3,19 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
-from serialization.errors import first_line
+from serialization.errors import InputError, first_line
 from serialization.operator_table import family
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.evaluation import Evaluation
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.ir.constant import chunks, identity
 
@@ -64,14 +67,12 @@ def find_float32_values(
         flat = program.call_spec.in_spec.flatten_up_to(examples)
         values |= dict(zip(user_inputs(program), flat, strict=True))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            placeholders = program.graph.find_nodes(op="placeholder")
-            observer = _Observer(program.graph_module, found, signature)
-            outputs = observer.run(*map(values.get, placeholders))
+            outputs = _Observer(program.graph_module, values, found, signature).run()
         made = dict(zip(program.graph.output_node().args[0], outputs, strict=True))
         for node, update in signature.updates.items():
             written[identity(signature.weights[node].tensor)] = made[update]
     except Exception as error:  # Tracing never ran the model, so its examples may not suit it.
-        found.problem = first_line(error)
+        found.problem = first_line(error.__cause__ or error)
 
     results = zip(
         program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
@@ -138,26 +139,35 @@ def _accumulates(buffer: Node, update: Node) -> bool:
     return computed.get(update, False)
 
 
-class _Observer(Interpreter):
+class _Observer(Evaluation):
     """Runs each call twice: as it is, and with its operands rounded to float16."""
 
-    def __init__(self, module: GraphModule, found: Float32Values, signature: FxSignature) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
+    def __init__(
+        self,
+        module: GraphModule,
+        given: Mapping[Node, Any],
+        found: Float32Values,
+        signature: FxSignature,
+    ) -> None:
+        super().__init__(module, given, "its examples")
         self._found = found
         self._constants = signature.weights.keys() - signature.updates.keys()
         self._given = set(module.graph.find_nodes(op="placeholder")) - signature.weights.keys()
 
-    def get_attr(self, target: str, args: Any, kwargs: Any) -> Any:
-        value = super().get_attr(target, args, kwargs)
-        if isinstance(value, GraphModule):  # The body of a branch or a loop.
-            return lambda *operands: _Observer(value, self._found, FxSignature()).run(*operands)
-        return value
+    def run(self) -> Any:
+        *body, output = self.module.graph.nodes
+        for node in body:
+            self.value(node)
+        return map_arg(output.args[0], self.value)
 
-    def run_node(self, node: Node) -> Any:
-        result = super().run_node(node)
-        if node.op != "call_function":
-            return result
+    def _run_body(self, body: GraphModule, *operands: Any) -> Any:
+        given = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+        return _Observer(body, given, self._found, FxSignature()).run()
+
+    def compute(self, node: Node) -> Any:
+        result = super().compute(node)
+        if node.op == "get_attr":  # A module is the body of a branch or a loop.
+            return partial(self._run_body, result) if isinstance(result, GraphModule) else result
         if node.all_input_nodes and self._constants.issuperset(node.all_input_nodes):
             self._constants.add(node)
         elif _is_float32(result):
@@ -172,18 +182,18 @@ class _Observer(Interpreter):
         narrowed = [source for source in node.all_input_nodes if self._would_narrow(source)]
         if not narrowed:
             return
-        originals = {source: self.env[source] for source in narrowed}
-        self.env |= {source: value.half().float() for source, value in originals.items()}
+        originals = {source: self.values[source] for source in narrowed}
+        self.values |= {source: value.half().float() for source, value in originals.items()}
         try:
-            spoiled = any(_differ(*pair) for pair in _used(node, result, super().run_node(node)))
-        except RuntimeError:  # Rounding has made a matrix singular, for example.
+            spoiled = any(_differ(*pair) for pair in _used(node, result, super().compute(node)))
+        except InputError:  # Rounding has made a matrix singular, for example.
             spoiled = True
-        self.env |= originals
+        self.values |= originals
         for source in narrowed if spoiled else ():
             self._found.exact.update(each.name for each in _same_numbers(source))
 
     def _would_narrow(self, node: Node) -> bool:
-        value = self.env[node]
+        value = self.values[node]
         if not _is_float32(value) or node in self._given or node.name in self._found.wide:
             return False
         if node in self._constants:

@@ -56,7 +56,7 @@ def assign_stages(graph: Graph, constants: Collection[Node], selection: Selectio
         inputs = node.all_input_nodes
         earliest = max((stages.stage[source] for source in inputs), default=0)
         if node not in taken:
-            stages.stage[node] = earliest + is_gpu(earliest)
+            stages.stage[node] = earliest + 1 if is_gpu(earliest) else earliest
         elif is_size(node) or (
             nodes.operator_name(node) != CHECK
             and all(source in constants or source in stages.floating for source in inputs)

@@ -33,9 +33,8 @@ def wide_calls(graph: Graph, known: Mapping[Node, Any], constants: Mapping[Node,
             fixed.add(node)
         is_long = getattr(nodes.example(node), "dtype", None) == torch.int64
         if is_long and node.op == "placeholder":
-            peaks[node] = max(
-                _peak(constants.get(node, known.get(node))), _INPUT * (node not in fixed)
-            )
+            peak = _peak(constants.get(node, known.get(node)))
+            peaks[node] = peak if node in fixed else max(peak, _INPUT)
         elif is_long:
             peaks[node] = _estimate(node, peaks, fixed)
         name = nodes.operator_name(node) if nodes.overload(node) else ""
@@ -44,7 +43,8 @@ def wide_calls(graph: Graph, known: Mapping[Node, Any], constants: Mapping[Node,
             or family(name) == "View"
         ):
             past = (peaks.get(each, 0) > _LIMIT for each in (node, *node.all_input_nodes))
-            wide.update([node] * any(past))
+            if any(past):
+                wide.add(node)
     return wide
 
 

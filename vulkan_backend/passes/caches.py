@@ -4,10 +4,17 @@ import torch
 
 from serialization.operator_table import base_name
 from serialization.vk.graph import CHECKS_HALVES
-from vulkan_backend.ir.graph import IrGraph, IrState
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrState
 from vulkan_backend.passes.half import fits_half, store_as_half
 
 _ATTENTION = "attention", "cached_attention", "scaled_dot_product_attention"
+
+
+def cache_write(state: IrState, write: IrCall | None) -> IrCall | None:
+    """`write`, the call that updates the buffer, if it only overwrites slots by index."""
+    if write is None or write.name != "aten.index_put.default":
+        return None
+    return write if write.args["self"] is state.value and not write.args["accumulate"] else None
 
 
 def caches(graph: IrGraph) -> list[IrState]:
@@ -15,8 +22,8 @@ def caches(graph: IrGraph) -> list[IrState]:
     producers, users = graph.producers(), graph.users()
     found = []
     for state in graph.states:
-        write = producers.get(state.update) if state.update else None
-        if not write or write.name != "aten.index_put.default" or users[state.value] != [write]:
+        write = cache_write(state, producers.get(state.update) if state.update else None)
+        if not write or users[state.value] != [write]:
             continue
         readers = [user for user in users[write.output] if user]
         attends = all(
@@ -24,8 +31,7 @@ def caches(graph: IrGraph) -> list[IrState]:
             and write.output in (user.args["key"], user.args["value"])
             for user in readers
         )
-        is_plain = write.args["self"] is state.value and not write.args["accumulate"]
-        if readers and attends and is_plain and state.value.dtype == torch.float32:
+        if readers and attends and state.value.dtype == torch.float32:
             found.append(state)
     return found
 

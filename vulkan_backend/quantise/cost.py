@@ -69,7 +69,7 @@ class QuantisationCost:
                 f"of {self.inputs}"
             )
         worst = ", ".join(f"'{name}' {snr:.1f} dB" for name, snr in self.worst_layers.items())
-        return [f"cost: {cost}", *[f"worst layers: {worst}"] * bool(worst)]
+        return [f"cost: {cost}", f"worst layers: {worst}"] if worst else [f"cost: {cost}"]
 
 
 def divergences(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from vulkan_backend.passes.attention.editor import Editor, sizes_of
 from vulkan_backend.passes.attention.masks import MaskReader
 from vulkan_backend.passes.attention.spelled_out import Attention, spelled_out
 from vulkan_backend.passes.attention.views import unchanged, without_repeated_heads
+from vulkan_backend.passes.caches import cache_write
 from vulkan_backend.passes.dead_code import remove_dead_code
 from vulkan_backend.passes.identities import remove_identities
 
@@ -85,8 +86,8 @@ def _first_position(editor: Editor, graph: IrGraph, positions: IrTensor) -> IrTe
 
 def _written(editor: Editor, state: IrState, positions: IrTensor) -> IrTensor | None:
     """What is written to the buffer at these positions, if it starts empty and gets no more."""
-    write = editor.producer(state.update, "aten.index_put.default")
-    if write is None or write.args["self"] is not state.value or write.args["accumulate"]:
+    write = cache_write(state, editor.producer(state.update))
+    if write is None:
         return None
     *whole, places = write.args["indices"]
     if whole != [None, None] or unchanged(editor, places) is not positions:

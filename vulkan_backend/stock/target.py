@@ -128,8 +128,8 @@ class StockTarget(Target):
             for item in info.inputs:
                 if item.default:
                     yield (
-                        f"C++ callers must pass '{item.name}' to {method}, for only runtime_shim fills "
-                        f"it in; its default is all {item.default.fill:g}"
+                        f"C++ callers must pass '{item.name}' to {method}, for only runtime_shim "
+                        f"fills it in; its default is all {item.default.fill:g}"
                     )
         for method, info in methods.items():
             names = [item.name for item in info.inputs]

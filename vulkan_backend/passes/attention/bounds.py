@@ -115,7 +115,7 @@ def computed(editor: Editor, line: Line) -> IrTensor:
         total = terms.pop(0)[1]
     else:
         total, offset = editor.scalar(offset, torch.int64), 0
-    for factor, other in [*terms, *[(1, offset)] * bool(offset)]:
+    for factor, other in [*terms, (1, offset)] if offset else terms:
         name = "add.Tensor" if factor > 0 else "sub.Tensor"
         dtype = torch.promote_types(total.dtype, getattr(other, "dtype", total.dtype))
         total = editor.pointwise(name, dtype, self=total, other=other, alpha=1)
