@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import struct
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,9 @@ from serialization.errors import (
 )
 from serialization.extras.conditions import GRAPH_PREFIX
 from serialization.extras.metadata import METADATA_KEY, Metadata
-from serialization.extras.xnnpack import XNNPACK, xnnpack_keys
 from serialization.io.byte_range import ByteRange, StrPath
-from serialization.limits import MAX_METADATA_BYTES
+from serialization.io.flatbuffer import Reader
+from serialization.limits import MAX_METADATA_BYTES, MAX_VALUES
 from serialization.named_data import NamedDataMap, promised_digest
 from serialization.pte.ptd import PtdFile, read_ptd
 from serialization.pte.reader import read_pte
@@ -29,6 +30,13 @@ from serialization.vk.delegate_blob import BACKEND_ID, read_delegate
 from serialization.vk.graph import HOST_BUFFER_PREFIX, VkGraph
 
 Source = StrPath | bytes | bytearray | memoryview
+
+XNNPACK = "XnnpackBackend"
+
+# Magic, header size, and the graph's offset and size.
+_HEADER = struct.Struct("<4x4sHII")
+_MAGIC, _IDENTIFIER = b"XH00", b"XN01"
+_CONSTANTS_SLOT, _SIZE_SLOT, _KEY_SLOT = 8, 1, 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,3 +276,20 @@ def find_method(model: Model, name: str) -> pte.PteMethod:
         known = ", ".join(map(repr, methods))
         raise InputError(f"{model.origin} has no method {name!r}; it has {known}")
     return methods[name]
+
+
+def xnnpack_keys(blob: ByteRange) -> list[tuple[str, int]] | None:
+    """The named data that an XNNPACK delegate reads. Nothing else of its blob is understood here.
+
+    Each key with its size, or None for another version of the format.
+    """
+    header = blob.slice(0, _HEADER.size, "an XNNPACK delegate's header").read()
+    magic, _, offset, size = _HEADER.unpack(header)
+    if magic != _MAGIC:
+        return None
+    graph = blob.slice(offset, size, "an XNNPACK graph")
+    if graph.slice(4, len(_IDENTIFIER), "an XNNPACK graph").read() != _IDENTIFIER:
+        return None
+    root = Reader(graph, _IDENTIFIER, "XNNPACK graph").root
+    constants = root.tables(_CONSTANTS_SLOT, MAX_VALUES, "constants")
+    return [(key, c.scalar(_SIZE_SLOT, "Q")) for c in constants if (key := c.string(_KEY_SLOT))]

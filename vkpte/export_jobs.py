@@ -135,7 +135,7 @@ def _plain_job(
     from vkpte.checking.references import for_module, for_program
     from vkpte.sources.calibration import calibration_of
     from vkpte.tasks.record import EMBED_METHOD, FULL_METHOD
-    from vulkan_backend.frontend.optional_inputs import is_optional
+    from vulkan_backend.frontend.interface import is_optional
 
     for line in loaded.notes:
         note(line)

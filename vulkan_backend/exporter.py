@@ -1,5 +1,6 @@
 """`export()`: capture, decompose, lower, emit, write."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,49 +14,58 @@ from torch.export import ExportedProgram
 from serialization.debug_info import CALIBRATED, DEBUG_KEY, DebugInfo
 from serialization.errors import ExportError, InputError, VkpteError, first_line
 from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
-from serialization.io.atomic import AtomicGroup
+from serialization.io.atomic import AtomicGroup, check_target
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.pte import PteFile
 from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.reader import read_pte
 from serialization.segments import Entry
 from serialization.stock.verdict import stock_verdict
-from vulkan_backend import arguments
-from vulkan_backend.calibration.planning import ModelPlan, plan_model
-from vulkan_backend.calibration.samples import Calibration
 from vulkan_backend.compat import executorch_api
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit.host_program import host_program
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.provenance import describe_method
 from vulkan_backend.frontend.aliases import refuse_overlaps, refuse_replaced_views
-from vulkan_backend.frontend.capture import as_arguments, capture
+from vulkan_backend.frontend.capture import as_arguments, capture, without_traps
+from vulkan_backend.frontend.data_sizes import bound_new_size
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
 from vulkan_backend.frontend.interface import describe
-from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
-from vulkan_backend.frontend.size_branches import branches_that_matter, recorded_branches
-from vulkan_backend.frontend.size_conditions import size_conditions
-from vulkan_backend.frontend.tracing_traps import without_traps
-from vulkan_backend.fx.replaceable import Replaceable, replaceable_names
+from vulkan_backend.frontend.size_conditions import (
+    branches_that_matter,
+    recorded_branches,
+    size_conditions,
+)
 from vulkan_backend.fx.signature import (
     FxWeight,
+    Replaceable,
     embedding_tables,
     read_signature,
+    replaceable_names,
     state_names,
     with_tied_names,
 )
+from vulkan_backend.fx.user_operators import overloads
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import Spill
-from vulkan_backend.notes import bits_notes, half_notes, quantisation_notes, training_notes
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.etrecord import write_etrecord
 from vulkan_backend.partition.lowering import Lowered, lower
-from vulkan_backend.partition.selection import Selection
+from vulkan_backend.partition.stages import Selection
 from vulkan_backend.partition.target import Target
+from vulkan_backend.quantise.calibration import ModelPlan, plan_model
 from vulkan_backend.quantise.quantiser import RoundedOnce
-from vulkan_backend.report import ExportReport, QuantisedSize
+from vulkan_backend.quantise.samples import Calibration
+from vulkan_backend.report import (
+    ExportReport,
+    QuantisedSize,
+    bits_notes,
+    half_notes,
+    quantisation_notes,
+    training_notes,
+)
 from vulkan_backend.targets import target_for
 
 
@@ -129,6 +139,7 @@ def export(
         decompositions: by torch operator, a function of the same arguments that computes it from
             other operators.
     """
+    # The arguments are checked before tracing, which may take minutes.
     options = Options(
         precision,
         quantize,
@@ -141,17 +152,17 @@ def export(
     )
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
-    calibration = arguments.checked_calibration(calibration, model, options)
+    calibration = _checked_calibration(calibration, model, options)
     runtime = target_for(options)
-    path = arguments.destination("path", path)
-    weights = None if weights is None else arguments.destination("weights", weights)
-    arguments.check_weights(path, weights, shard_bytes)
-    records = arguments.record_paths(etrecord, model, [path, weights])
+    path = _destination("path", path)
+    weights = None if weights is None else _destination("weights", weights)
+    _check_weights(path, weights, shard_bytes)
+    records = _record_paths(etrecord, model, [path, weights])
     data = NamedData(path, weights)
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     announce = on_stage or (lambda stage: None)
-    rules = arguments.decomposition_rules(decompositions)
+    rules = _decomposition_rules(decompositions)
     models = model.values() if isinstance(model, Mapping) else [model]
 
     with (
@@ -368,3 +379,56 @@ def _step(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ExportError(f"cannot {action}: {first_line(error)}") from error
+
+
+def _decomposition_rules(given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
+        raise InputError("decompositions must be a dict of functions, by torch operator")
+    pairs = (given or {}).items()
+    return {op: rule for key, rule in pairs for op in overloads(key, "decompositions")}
+
+
+def _checked_calibration(given: Any, model: Any, options: Options) -> Calibration | None:
+    if given is None:
+        return None
+    if not options.quantize:
+        raise InputError("calibration improves quantised weights; give quantize or bits too")
+    calibration = given if isinstance(given, Calibration) else Calibration(given)
+    is_several = isinstance(model, Mapping) and calibration.model is None
+    calibration.by_method(list(model) if is_several else ["forward"])
+    return calibration
+
+
+def _destination(what: str, given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{what} is a {type(given).__name__}; give a file path")
+    path = Path(given)
+    check_target(path)
+    return path
+
+
+def _record_paths(given: Any, model: Any, others: list[Path | None]) -> dict[str, Path]:
+    """By method. The Inspector takes a record of only one."""
+    if given is None:
+        return {}
+    names = list(model) if isinstance(model, Mapping) else ["forward"]
+    if not isinstance(given, Mapping):
+        given = {names[0] if len(names) == 1 else "forward": given}
+    if not given.keys() <= set(names):
+        raise InputError(f"etrecord must be a dict of paths keyed by the method names {names}")
+    paths = {name: _destination("etrecord", each) for name, each in given.items()}
+    every = [each.resolve() for each in (*others, *paths.values()) if each]
+    if len(set(every)) < len(every):
+        raise InputError("etrecord names a path that is in use; give each record its own file")
+    return paths
+
+
+def _check_weights(path: Path, weights: Path | None, shard_bytes: Any) -> None:
+    if weights is not None and weights.resolve() == path.resolve():
+        raise InputError(f"weights and path are both {path}; give the weights their own file")
+    if weights is not None and weights.suffix != ".ptd":
+        raise InputError(f"weights is {weights}; its name must end in .ptd")
+    if shard_bytes is not None and weights is None:
+        raise InputError("shard_bytes needs weights=, the .ptd path that names the shards")
+    if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes <= 0):
+        raise InputError(f"shard_bytes is {shard_bytes!r}; give a positive number of bytes")

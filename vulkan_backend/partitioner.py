@@ -1,36 +1,48 @@
 """The partitioner for ExecuTorch's own entry points: it tags nodes, and ExecuTorch cuts."""
 
 import copy
+import functools
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from serialization.errors import InputError
+from serialization.errors import InputError, UnsupportedError
+from serialization.operator_table import OPERATORS
 from vulkan_backend.backend import BackendId
-from vulkan_backend.compat import programs
+from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.executorch_api import (
     DelegationSpec,
     Partitioner,
     PartitionResult,
     alignment_spec,
 )
-from vulkan_backend.compile_options import read_selection
 from vulkan_backend.frontend.checks import ASSERTIONS, CHECK_RULES, insert_checks
 from vulkan_backend.frontend.decompose import kept_operators
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
-from vulkan_backend.options import Options
+from vulkan_backend.options import TEXTURE_LIMITS, Options
 from vulkan_backend.partition.findings import Findings, observe_by_source
 from vulkan_backend.partition.float64 import is_float64, keep_scalars_wide
-from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.shared_buffers import SeenBuffers
-from vulkan_backend.partition.stages import assign_stages, is_gpu, is_size
+from vulkan_backend.partition.stages import Selection, assign_stages, is_gpu, is_size
+from vulkan_backend.targets import target_for
 
 _TAG = "delegation_tag"
+
+_SWITCHES = (
+    *("force_fp16", "require_dynamic_shapes", "skip_bool_tensors", "skip_memory_planning"),
+    *("small_texture_limits", "downcast_64_bit", "alias_buffer_mutations"),
+)
+_LIMITS = ("texture_limits", "buffer_limit")
+_ALWAYS_ON = {
+    "downcast_64_bit": "the GPU always holds 64-bit tensors in 32 bits",
+    "alias_buffer_mutations": "a buffer always stays on the GPU when it can",
+}
 
 
 class VulkanPartitioner(Partitioner):
@@ -190,3 +202,57 @@ def _tag_state(node: Node, signature: FxSignature) -> None:
         node.meta[_TAG] = tag
     else:
         node.meta["et_init_buffer"] = True
+
+
+def read_selection(
+    options: Options, compile_options: Any, blocklist: Any, allowlist: Any
+) -> Selection:
+    """Translate the arguments of ExecuTorch's own `VulkanPartitioner` into our options."""
+    given = {} if compile_options is None else compile_options
+    if not isinstance(given, Mapping):
+        raise InputError(f"compile_options is a {type(given).__name__}; give a dict")
+    for key, value in given.items():
+        if key not in (*_SWITCHES, *_LIMITS):
+            known = ", ".join(sorted((*_SWITCHES, *_LIMITS)))
+            raise UnsupportedError(
+                f"the compile option {key!r} is not implemented; these are: {known}"
+            )
+        if key in _SWITCHES and type(value) is not bool:
+            raise InputError(f"the compile option {key!r} is {value!r}; give True or False")
+        if key in _ALWAYS_ON and not value:
+            raise UnsupportedError(f"{key}=False is not implemented: {_ALWAYS_ON[key]}")
+    # Every delegated call follows dynamic shapes, and the default texture limits are the small
+    # ones, so `require_dynamic_shapes` and `small_texture_limits` hold already.
+    options = replace(
+        options,
+        precision="fp16" if given.get("force_fp16") else options.precision,
+        texture_limits=given.get("texture_limits", TEXTURE_LIMITS),
+        buffer_limit=given.get("buffer_limit"),
+        plan_memory=not given.get("skip_memory_planning"),
+    )
+    return Selection(
+        target_for(options),
+        _names("operator_blocklist", () if blocklist is None else blocklist),
+        None if allowlist is None else _names("operator_allowlist", allowlist),
+        given.get("skip_bool_tensors", False),
+    )
+
+
+def _names(what: str, entries: Any) -> frozenset[str]:
+    if isinstance(entries, str) or not isinstance(entries, Iterable):
+        raise InputError(f"{what} is a {type(entries).__name__}; give a list of operators")
+    return frozenset(_name(what, entry) for entry in entries)
+
+
+def _name(what: str, entry: Any) -> str:
+    op = entry
+    if isinstance(entry, str):
+        if entry in OPERATORS:
+            return entry
+        op = functools.reduce(lambda at, part: getattr(at, part, None), entry.split("."), torch.ops)
+    if (op := schemas.as_overload(op)) is None:
+        raise InputError(
+            f"{what} holds {entry!r}, which is no operator overload; give one such as "
+            "torch.ops.aten.add.Tensor, its edge twin, or the name 'aten.add.Tensor'"
+        )
+    return nodes.overload_name(op)

@@ -22,7 +22,7 @@ from tests.models.checkpoints import bert, save, tokenizer
 from vkpte.causal import cache
 from vkpte.checking import check
 from vkpte.sources import load_source
-from vulkan_backend.quantise import grids
+from vulkan_backend.quantise import schemes
 
 pytestmark = pytest.mark.usefixtures("folder")
 SHARDED = ["--weights", "m.ptd", "--shard-size", "16KiB"]
@@ -78,8 +78,8 @@ def test_rounding_passes_and_a_fault_does_not(options, operator, factor, most, v
 
 
 def test_a_wrong_quantiser_is_not_its_own_judge(vkpte, monkeypatch):
-    right = grids._short
-    monkeypatch.setattr(grids, "_short", lambda scales: right(scales / 2))
+    right = schemes._short
+    monkeypatch.setattr(schemes, "_short", lambda scales: right(scales / 2))
     assert_refused(vkpte, "more than rounding explains", "base.pt2", "--quantize", "int4")
 
 

@@ -11,7 +11,7 @@ from vkpte import paging
 from vkpte.causal import checkpoint
 from vulkan_backend import export
 from vulkan_backend.ir.paging import Spill, page_out
-from vulkan_backend.quantise.grids import BlockGrid
+from vulkan_backend.quantise.schemes import BlockScheme
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -46,8 +46,8 @@ def test_only_pages_that_a_file_holds_are_given_up(tmp_path):
 def test_two_methods_round_a_mapped_weight_once_and_leave_it_out(tmp_path, monkeypatch):
     layer, x = torch.nn.Linear(512, 512).eval(), torch.ones(1, 512)
     layer.weight.data = Spill(tmp_path).copy(layer.weight.data)
-    rounded, stages, store = [], [], BlockGrid.store
-    monkeypatch.setattr(BlockGrid, "store", lambda *a: rounded.append(1) or store(*a))
+    rounded, stages, store = [], [], BlockScheme.store
+    monkeypatch.setattr(BlockScheme, "store", lambda *a: rounded.append(1) or store(*a))
     methods, options = {"a": layer, "b": layer}, {"quantize": "int4", "on_stage": stages.append}
     export(methods, dict.fromkeys(methods, (x,)), tmp_path / "m.pte", **options)
     assert (len(rounded), mapping_of(layer.weight)[1]) == (1, 0)

@@ -14,7 +14,6 @@ from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.debugging import compare
 from vulkan_backend import Calibration, export
-from vulkan_backend.calibration import planning
 from vulkan_backend.quantise.cost import divergences
 
 
@@ -48,9 +47,9 @@ def snr(report, model, *inputs):
 )
 def test_calibration_helps_on_unseen_inputs_and_reports_its_cost(options, tmp_path):
     model, samples, steps = mlp(), correlated(16), []
-    calibration = Calibration(samples, progress=lambda *step: steps.append(step))
+    watched = Calibration(samples, progress=lambda *step: steps.append(step))
     plain = export(model, samples[0], tmp_path / "plain.pte", **options)
-    report = export(model, samples[0], tmp_path / "m.pte", calibration=calibration, **options)
+    report = export(model, samples[0], tmp_path / "m.pte", calibration=watched, **options)
     measured = snr(report, model, samples[-1])
     assert measured > snr(plain, model, samples[-1]) + 3
     assert (report.weight_bytes, report.delegated) == (plain.weight_bytes, plain.delegated)
@@ -69,7 +68,7 @@ def test_compare_reads_calibrated_weights_from_the_file(tmp_path):
 
 
 def test_only_one_layers_statistics_are_held(tmp_path, monkeypatch):
-    made, alive, right = [], [], planning.second_moments
+    made, alive, right = [], [], calibration.second_moments
 
     def watched(*arguments):
         alive.append(sum(each() is not None for each in made))
@@ -77,7 +76,7 @@ def test_only_one_layers_statistics_are_held(tmp_path, monkeypatch):
         made.append(weakref.ref(moments))
         return moments, count
 
-    monkeypatch.setattr(planning, "second_moments", watched)
+    monkeypatch.setattr(calibration, "second_moments", watched)
     model, samples = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), correlated(2)
     export(model, samples[0], tmp_path / "m.pte", quantize="int4", calibration=samples)
     assert alive == [0] * 4

@@ -21,7 +21,7 @@ from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.doctor.exercise import Exercise
 from vulkan_backend import export
-from vulkan_backend.quantise.grids import BlockGrid, ScaledGrid
+from vulkan_backend.quantise.schemes import BlockScheme, ScaledScheme
 
 Q4, Q8 = "et_vk.linear_q4gsw.default", "aten._weight_int8pack_mm.default"
 OWN, TABLE = "vkpte.linear_quantized.default", "vkpte.embedding_quantized.default"
@@ -70,25 +70,25 @@ def test_every_variant_takes_quantised_weights(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "grid",
-    [ScaledGrid(8, 2048), ScaledGrid(4, 32), *(BlockGrid(bits, 32) for bits in PLANES)],
+    "scheme",
+    [ScaledScheme(8, 2048), ScaledScheme(4, 32), *(BlockScheme(bits, 32) for bits in PLANES)],
     ids=str,
 )
-def test_the_search_beats_the_plain_range_at_any_magnitude(grid):
+def test_the_search_beats_the_plain_range_at_any_magnitude(scheme):
     rows = torch.randn(60, 2048, generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-8, 5, 60).unsqueeze(1)
     rows[7] = 0
-    groups = rows.unflatten(1, (-1, grid.group))
-    stored = grid.store(rounded := grid.round(rows))
-    assert stored.shape == (60, grid.row_bytes(2048))
-    assert torch.equal(grid.values(stored, 2048), rounded.values())
+    groups = rows.unflatten(1, (-1, scheme.group))
+    stored = scheme.store(rounded := scheme.round(rows))
+    assert stored.shape == (60, scheme.row_bytes(2048))
+    assert torch.equal(scheme.values(stored, 2048), rounded.values())
     assert not rounded.values()[7].any()
     low, high = groups.aminmax(dim=2)
-    span = high - low if isinstance(grid, BlockGrid) else 2 * torch.maximum(high, -low)
-    plain = (span / grid.top).square().mean(1) / 12
+    span = high - low if isinstance(scheme, BlockScheme) else 2 * torch.maximum(high, -low)
+    plain = (span / scheme.top).square().mean(1) / 12
     ratios = ((rounded.values() - rows).square().mean(1) / plain).nan_to_num(0)
     assert ratios.max() < 1.15
-    assert ratios.mean() < (0.92 if grid.bits < 6 else 1.02)
+    assert ratios.mean() < (0.92 if scheme.bits < 6 else 1.02)
 
 
 def test_the_packed_layout_for_the_stock_runtime(tmp_path):

@@ -13,7 +13,7 @@ from tests.models.architectures import DECODER, ENCODER, WAVE, build
 from tests.models.checkpoints import bert, configure, save, tokenizer
 from vkpte.sources import load_source, media
 from vulkan_backend import export
-from vulkan_backend.frontend.optional_inputs import is_optional
+from vulkan_backend.frontend.interface import is_optional
 
 PAIRS = ["who is it?", "is it far away?"], ["it is me.", "no."]
 

@@ -9,7 +9,7 @@ from serialization import InputError
 from vkpte.bench.llama_shapes import is_llama
 from vkpte.debugging.nesting import leaves
 from vkpte.sources import load_source
-from vulkan_backend.frontend.optional_inputs import is_optional
+from vulkan_backend.frontend.interface import is_optional
 
 # Name to checkpoint and tokens.
 PRETRAINED = {

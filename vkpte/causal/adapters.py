@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from serialization import InputError
 from serialization.extras.adapters import DOWN, UP
-from vulkan_backend.fx.replaceable import Replaceable, matching
+from vulkan_backend.fx.signature import Replaceable, matching
 from vulkan_backend.ir.paging import untouched_zeros
 
 _MAX_RANK = 1024

@@ -22,10 +22,9 @@ from serialization import (
 from serialization.errors import first_line
 from serialization.extras.generation import METHOD
 from serialization.model import Model
-from vkpte.checking.gaps import Gaps
 from vkpte.checking.references import LOGITS, CheckCall, CheckReference, Methods
 from vkpte.checking.stored_weights import Layers, Rounding, is_codes
-from vkpte.checking.verdict import Verdict
+from vkpte.checking.verdict import Gaps, Verdict
 from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import is_float
 from vkpte.files.stored_matrices import stored_matrices

@@ -19,7 +19,7 @@ from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
 from vulkan_backend.compat import pytree, sizes
 from vulkan_backend.compat.programs import attributes_restored
-from vulkan_backend.frontend.optional_inputs import is_optional
+from vulkan_backend.frontend.interface import is_optional
 from vulkan_backend.fx import nodes
 
 _PROMPT, _STEPS = 24, 3

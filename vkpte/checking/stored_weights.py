@@ -16,8 +16,8 @@ from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import page_out
 from vulkan_backend.quantise.convolutions import with_rounded_rows
 from vulkan_backend.quantise.cost import LayerErrors
-from vulkan_backend.quantise.grids import is_rounding_of
 from vulkan_backend.quantise.quantiser import Quantiser
+from vulkan_backend.quantise.schemes import is_rounding_of
 
 _CHUNK_ELEMENTS = 1 << 22
 # Which argument is the matrix. All but `linear` take it transposed.
@@ -177,7 +177,10 @@ class Rounding:
             values, bits = torch.from_numpy(found[1].at(indices.flatten().tolist())), found[1].bits
         elif self._quantiser.stock:
             # C++ has no kernel for some tables, which are then written as other calls.
-            values, bits = self._quantiser.dequantised(flat), self._quantiser.grid(*flat.shape).bits
+            values, bits = (
+                self._quantiser.dequantised(flat),
+                self._quantiser.scheme(*flat.shape).bits,
+            )
             self.seen.update(names)
         else:
             return rows

@@ -31,8 +31,8 @@ from vulkan_backend.fx.signature import read_signature
 from vulkan_backend.options import Options
 from vulkan_backend.partition.lowering import prepared
 from vulkan_backend.quantise.convolutions import with_rounded_rows
-from vulkan_backend.quantise.grids import is_rounding_of
 from vulkan_backend.quantise.quantiser import GROUP_SIZE, Quantiser
+from vulkan_backend.quantise.schemes import is_rounding_of
 from vulkan_backend.targets import target_for
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 from vulkan_backend.compat import schemas
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.evaluation import Evaluation
-from vulkan_backend.quantise.threads import one_thread
+from vulkan_backend.quantise.blocks import one_thread
 
 Rewrite = Callable[[list[Any]], None]
 """Changes a call's positional arguments before it runs."""

@@ -1,19 +1,23 @@
 """From what the user gave `export()` to one ExportedProgram for each method."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from serialization.errors import ExportError, InputError, first_line
-from vulkan_backend.compat import guards, programs, pytree
-from vulkan_backend.frontend.pinned_sizes import describe_pins, refuse_pinned_sizes
+from vulkan_backend.compat import guards, programs, pytree, sizes
+from vulkan_backend.compat.programs import masks_taken_as_they_are
+from vulkan_backend.frontend.interface import input_names
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.signature import user_inputs
 from vulkan_backend.ir.graph import Origin
 
 _NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
@@ -159,3 +163,55 @@ def _refuse_custom_classes(program: ExportedProgram) -> None:
                 f"node '{user.name}' in {nodes.origin(user)} calls the custom-class object "
                 f"'{objects[node.name]}', {_NO_CUSTOM_CLASSES}"
             )
+
+
+def refuse_pinned_sizes(
+    method: str, program: ExportedProgram, declared: list[list[int]], pins: guards.Pins
+) -> None:
+    """Refuses a size that was declared dynamic, and that the model's code fixed while it was
+    traced.
+
+    `declared` has each flat input's dynamic axes.
+    """
+    inputs = zip(input_names(program), user_inputs(program), declared, strict=True)
+    for name, node, axes in inputs:
+        for axis in axes:
+            size, places = nodes.example(node).shape[axis], pins
+            if not sizes.is_static(size):
+                if (place := guards.TraceGuards(size).pinning_guard(size)) is None:
+                    continue
+                places = [place]
+            raise ExportError(
+                f"axis {axis} of '{name}' is declared dynamic, but {method} fixes it to its "
+                f"example's size{describe_pins(places)}"
+            )
+
+
+def describe_pins(pins: guards.Pins) -> str:
+    """The end of a message about a size that got fixed: where that happened, and what to do."""
+    places = f" at {' and '.join(dict.fromkeys(pins))}" if pins else ""
+    return (
+        f"{places}; keep it from becoming a Python number, as int() makes it, or declare it static"
+    )
+
+
+@contextmanager
+def without_traps(models: Iterable[Any], examples: Any) -> Iterator[None]:
+    """Ordinary model code that `torch.export` refuses, and how it is made to trace.
+
+    Inside, the plain dataclasses that the models take or return count as tuples with names.
+    """
+    with ExitStack() as stack:
+
+        def learn(*values: Any) -> None:
+            for leaf in pytree.tree_leaves(values):
+                if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+                    stack.enter_context(pytree.as_node(type(leaf)))
+                    learn(leaf)
+
+        learn(examples)
+        for model in models:
+            if isinstance(model, torch.nn.Module):
+                stack.enter_context(model.register_forward_hook(lambda _, __, out: learn(out)))
+        stack.enter_context(masks_taken_as_they_are())
+        yield

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.compat.own_operators import CHECK, CHECK_NUMBER
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 
 aten = torch.ops.aten
 

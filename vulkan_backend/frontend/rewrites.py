@@ -1,5 +1,8 @@
 """The few changes to an FX graph that come before partitioning. They work on our own copy."""
 
+import functools
+import math
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -8,12 +11,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from vulkan_backend.compat import sizes
 from vulkan_backend.frontend.checks import ITEMS, insert_checks, is_check
-from vulkan_backend.frontend.simplifying.complex_pairs import lower_complex
-from vulkan_backend.frontend.simplifying.data_sizes import bound_new_size
-from vulkan_backend.frontend.simplifying.float_sizes import float_size_to_tensor
-from vulkan_backend.frontend.simplifying.size_functions import respell_size_function
+from vulkan_backend.frontend.complex_numbers import lower_complex
+from vulkan_backend.frontend.data_sizes import bound_new_size
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
 
 aten = torch.ops.aten
@@ -24,9 +25,30 @@ _CHECKS = (
     aten.sym_constrain_range_for_size.default,
 )
 
+_TENSOR_FORMS = {
+    operator.add: aten.add.Tensor,
+    operator.sub: aten.sub.Tensor,
+    operator.mul: aten.mul.Tensor,
+    operator.truediv: aten.div.Tensor,
+    operator.pow: aten.pow.Tensor_Tensor,
+    operator.neg: aten.neg.default,
+    torch.sym_sqrt: aten.sqrt.default,
+    torch.sym_float: aten.alias.default,
+}
+_USERS = {
+    aten.add.Tensor: aten.add.Tensor,
+    aten.sub.Tensor: aten.sub.Tensor,
+    aten.mul.Tensor: aten.mul.Tensor,
+    aten.div.Tensor: aten.div.Tensor,
+    aten.add.Scalar: aten.add.Tensor,
+    aten.sub.Scalar: aten.sub.Tensor,
+    aten.mul.Scalar: aten.mul.Tensor,
+    aten.div.Scalar: aten.div.Tensor,
+}
+
 
 def simplify(module: GraphModule, *, all_complex: bool, checks: bool) -> None:
-    """With `checks`, the model's assertions become calls. `all_complex` is `lower_complex`'s."""
+    """With `checks`, assertions become calls. `all_complex` is passed to `lower_complex`."""
     graph = module.graph
     lower_complex(module, anywhere=all_complex)
     for node in list(graph.nodes):
@@ -114,3 +136,58 @@ def _select_by_tensor(node: Node) -> None:
     index = insert_call(node, aten._to_copy.default, index, dtype=torch.int64)
     before = [None] * (dim % nodes.example(x).dim())
     node.replace_all_uses_with(insert_call(node, aten.index.Tensor, x, [*before, index]))
+
+
+def float_size_to_tensor(node: Node) -> None:
+    """Compute a float made of sizes, as in `x / sqrt(n)`, as a rank-0 tensor for the GPU."""
+    if node.target not in _USERS or len(node.args) != 2:
+        return
+    tensor, number = nodes.example(node.args)
+    if not isinstance(number, torch.SymFloat) or not _is_expressible(node.args[1]):
+        return
+    if not isinstance(tensor, torch.Tensor):
+        return
+    dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    # Like a Python float, a rank-0 float leaves the other operand's float dtype alone.
+    if tensor.dim() or tensor.dtype == dtype:
+        node.target = _USERS[node.target]
+        node.update_arg(1, _as_tensor(node.args[1], node, dtype))
+
+
+def _is_expressible(arg: Any) -> bool:
+    value = nodes.example(arg)
+    if isinstance(value, torch.SymFloat):
+        return arg.target in _TENSOR_FORMS and all(map(_is_expressible, arg.args))
+    return isinstance(value, float) or not sizes.depends_on_data(value)
+
+
+def _as_tensor(arg: Any, user: Node, dtype: torch.dtype) -> Node:
+    if not isinstance(nodes.example(arg), torch.SymFloat):
+        return insert_call(user, aten.scalar_tensor.default, arg, dtype=dtype)
+    operands = [_as_tensor(operand, user, dtype) for operand in arg.args]
+    return insert_call(user, _TENSOR_FORMS[arg.target], *operands)
+
+
+def respell_size_function(node: Node) -> None:
+    """Spells the functions of a size that a file cannot name with those that it can."""
+    is_integer = isinstance(nodes.example(node), torch.SymInt)
+    if is_integer and (spelled := _spelled(node)) is not None:
+        node.replace_all_uses_with(spelled)
+
+
+def _spelled(node: Node) -> Any:
+    call = functools.partial(insert_call, node)
+    match node.target, *node.args:
+        case operator.pow, size, int(power) if power > 0:
+            return functools.reduce(functools.partial(call, operator.mul), [size] * power)
+        case operator.lshift, size, int(bits):
+            return call(operator.mul, size, 1 << bits)
+        case operator.rshift, size, int(bits):
+            return call(operator.floordiv, size, 1 << bits)
+        case operator.and_, size, int(mask) if mask >= 0 and not mask & mask + 1:
+            return call(operator.mod, size, mask + 1)
+        case operator.abs, size:
+            return call(torch.sym_max, size, call(operator.neg, size))
+        case math.floor, number:
+            return call(operator.neg, call(math.ceil, call(operator.neg, number)))
+    return None

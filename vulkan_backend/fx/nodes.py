@@ -1,4 +1,4 @@
-"""What an FX node says, whether its graph is in the ATen or the edge dialect."""
+"""What an FX node says, in the ATen or the edge dialect, and how to add one that says it too."""
 
 import operator
 import os
@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vulkan_backend.compat import programs, schemas
+from vulkan_backend.compat.programs import fake_mode_of
 from vulkan_backend.ir.graph import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -151,3 +152,19 @@ def needed_by(roots: list[Node]) -> set[Node]:
         if node in live:
             live.update(node.all_input_nodes)
     return live
+
+
+def insert_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new call that is attributed to the same layer and source line as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    inherited = ("nn_module_stack", "stack_trace", "from_node", "debug_handle")
+    node.meta = {key: before.meta[key] for key in inherited if key in before.meta}
+    with _fake_mode(before.graph):
+        node.meta["val"] = op(*example(args), **kwargs)
+    return node
+
+
+def _fake_mode(graph: Graph) -> Any:
+    examples = (value for node in graph.nodes for value in leaves(example(node)))
+    return next(fake_mode_of(value) for value in examples if isinstance(value, torch.Tensor))

@@ -17,7 +17,7 @@ from vulkan_backend.compat.pytree import tree_leaves
 from vulkan_backend.emit.handle_map import HandleMap, handle_map
 from vulkan_backend.emit.provenance import debug_handle
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 from vulkan_backend.partition.lowering import Lowered
 
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from serialization.operator_table import Trait, base_name, family, has_trait
 from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 from vulkan_backend.fx.user_operators import places
 from vulkan_backend.ir.constant import SMALL_BYTES
 

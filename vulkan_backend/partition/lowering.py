@@ -14,9 +14,9 @@ from serialization.pte.host_operators import OWN_FUNCTIONS
 from vulkan_backend.compat import executorch_api, own_operators, pytree, schemas
 from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.checks import is_check
+from vulkan_backend.frontend.complex_numbers import real_constant
 from vulkan_backend.frontend.half_ranges import Float32Values
-from vulkan_backend.frontend.simplifying.complex_pairs import real_constant
-from vulkan_backend.frontend.simplifying.loops import is_loop_marker
+from vulkan_backend.frontend.loops import is_loop_marker
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
@@ -25,8 +25,8 @@ from vulkan_backend.fx.user_operators import places
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.partition.compiler import Compiled, compile_partition
 from vulkan_backend.partition.float64 import keep_scalars_wide
-from vulkan_backend.partition.selection import Selection
 from vulkan_backend.partition.splice import Splicer
+from vulkan_backend.partition.stages import Selection
 from vulkan_backend.partition.target import Target
 
 

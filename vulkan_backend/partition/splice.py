@@ -16,8 +16,7 @@ from vulkan_backend.compat.executorch_api import executorch_call_delegate, lower
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxWeight
-from vulkan_backend.partition.selection import Selection
-from vulkan_backend.partition.stages import Stages, assign_stages, is_size, next_gpu
+from vulkan_backend.partition.stages import Selection, Stages, assign_stages, is_size, next_gpu
 
 
 class Splicer:

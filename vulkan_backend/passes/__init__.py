@@ -10,13 +10,15 @@ from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.batch_norm import fold_batch_norm
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
 from vulkan_backend.passes.caches import caches, narrow_caches
-from vulkan_backend.passes.dead_code import remove_dead_code
+from vulkan_backend.passes.cleanup import own_outputs, remove_dead_code, remove_identities
 from vulkan_backend.passes.folding import fold_constants
 from vulkan_backend.passes.half import narrow_to_half
-from vulkan_backend.passes.identities import own_outputs, remove_identities
-from vulkan_backend.passes.linear import matmul_to_linear
+from vulkan_backend.passes.linear import (
+    expose_quantised_weights,
+    matmul_to_linear,
+    read_narrow_weights,
+)
 from vulkan_backend.passes.logarithms import stabilise_logarithms
-from vulkan_backend.passes.narrow_weights import expose_quantised_weights, read_narrow_weights
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products, routers

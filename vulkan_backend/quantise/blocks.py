@@ -1,6 +1,7 @@
 """A weight matrix as integer codes and scales, computed a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +11,7 @@ from serialization.vk.blocks import RUN
 from vulkan_backend.ir.constant import CHUNK_ELEMENTS, Constant
 from vulkan_backend.ir.graph import IrTensor, derived
 from vulkan_backend.ir.paging import paged
-from vulkan_backend.quantise.grids import Grid, ScaledGrid, pack_nibbles
-from vulkan_backend.quantise.threads import one_thread
+from vulkan_backend.quantise.schemes import ScaledScheme, Scheme, pack_nibbles
 
 GROUP_STEP = RUN
 """Eight 4-bit codes fill a word, and the kernels read one scale for each word."""
@@ -45,57 +45,57 @@ class Quantised:
 def quantise(weight: IrTensor, kind: str, group_size: int) -> Quantised:
     """As signed codes and float32 scales. `group_size` is for "int4", and must divide a row."""
     depth = weight.shape[1]
-    grid = ScaledGrid(4, group_size) if kind == "int4" else ScaledGrid(8, depth)
-    return as_quantised(rounded_rows(weight, grid), grid, depth)
+    scheme = ScaledScheme(4, group_size) if kind == "int4" else ScaledScheme(8, depth)
+    return as_quantised(rounded_rows(weight, scheme), scheme, depth)
 
 
-def rounded_rows(weight: IrTensor, grid: Grid) -> IrTensor:
-    """The grid's stored rows, with each weight at its nearest code."""
+def rounded_rows(weight: IrTensor, scheme: Scheme) -> IrTensor:
+    """The scheme's stored rows, with each weight at its nearest code."""
     assert weight.constant is not None
-    stored = rounding(weight.constant, grid)
-    return by_rows(stored, weight, dtype=torch.uint8, columns=grid.row_bytes(weight.shape[1]))
+    stored = rounding(weight.constant, scheme)
+    return by_rows(stored, weight, dtype=torch.uint8, columns=scheme.row_bytes(weight.shape[1]))
 
 
-def rounding(weight: Constant, grid: Grid) -> Callable[[torch.Tensor], torch.Tensor]:
+def rounding(weight: Constant, scheme: Scheme) -> Callable[[torch.Tensor], torch.Tensor]:
     """From some of the weight's rows to their stored form."""
     name = ", ".join(weight.names)
-    return lambda rows: grid.store(grid.round(quantisable(rows, grid, name)))
+    return lambda rows: scheme.store(scheme.round(quantisable(rows, scheme, name)))
 
 
-def quantisable(rows: torch.Tensor, grid: Grid, name: str) -> torch.Tensor:
-    """The rows as dense float32, if the grid can hold them."""
+def quantisable(rows: torch.Tensor, scheme: Scheme, name: str) -> torch.Tensor:
+    """The rows as dense float32, if the scheme can hold them."""
     rows = rows.float().contiguous()
     peak = torch.stack(rows.aminmax()).abs().max()
     if not peak.isfinite():
         raise ExportError(f"weight '{name}' holds an infinity or a NaN, which cannot be quantised")
-    if peak > grid.largest:
+    if peak > scheme.largest:
         raise ExportError(
-            f"weight '{name}' holds {peak:.3g}, and {grid.bits}-bit blocks reach "
-            f"{grid.largest:.3g}; use quantize='int8'"
+            f"weight '{name}' holds {peak:.3g}, and {scheme.bits}-bit blocks reach "
+            f"{scheme.largest:.3g}; use quantize='int8'"
         )
     return rows
 
 
-def as_quantised(stored: IrTensor, grid: Grid, depth: int) -> Quantised:
+def as_quantised(stored: IrTensor, scheme: Scheme, depth: int) -> Quantised:
     """Scaled rows become two constants. Reading the codes leaves the scales ready to be read."""
-    if not isinstance(grid, ScaledGrid):
-        return Quantised(stored, None, grid.group, grid.bits)
+    if not isinstance(scheme, ScaledScheme):
+        return Quantised(stored, None, scheme.group, scheme.bits)
     assert stored.constant is not None
     source, count, ready = stored.constant, stored.shape[0], list[torch.Tensor]()
-    shape = (count,) if grid.bits == 8 else (depth // grid.group, count)
+    shape = (count,) if scheme.bits == 8 else (depth // scheme.group, count)
 
     def codes_of(rows: torch.Tensor) -> torch.Tensor:
-        codes, scales = grid.parts(rows, depth)
+        codes, scales = scheme.parts(rows, depth)
         ready[:] = [scales]
         return codes
 
     def scales_of() -> torch.Tensor:
-        return (ready.pop() if ready else grid.parts(source.load(), depth)[1]).t().reshape(shape)
+        return (ready.pop() if ready else scheme.parts(source.load(), depth)[1]).t().reshape(shape)
 
-    dtype = torch.int8 if grid.bits == 8 else torch.uint8
-    codes = derived(codes_of, stored, dtype=dtype, shape=(count, depth * grid.bits // 8))
+    dtype = torch.int8 if scheme.bits == 8 else torch.uint8
+    codes = derived(codes_of, stored, dtype=dtype, shape=(count, depth * scheme.bits // 8))
     scales = Constant(scales_of, (), source.names, source.tag, source.depth + 1)
-    return Quantised(codes, IrTensor(torch.float32, shape, constant=scales), grid.group)
+    return Quantised(codes, IrTensor(torch.float32, shape, constant=scales), scheme.group)
 
 
 def assemble(
@@ -144,3 +144,14 @@ def fill_by_rows(
 
 def _pack(codes: torch.Tensor) -> torch.Tensor:
     return pack_nibbles((codes + 8).to(torch.uint8))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keeps torch's thread pool out of work that is too short for it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

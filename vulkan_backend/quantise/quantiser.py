@@ -1,4 +1,4 @@
-"""Chooses each matrix's grid, and makes the constants that hold it."""
+"""Chooses each matrix's scheme, and makes the constants that hold it."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Mapping
@@ -19,7 +19,7 @@ from vulkan_backend.quantise.blocks import (
     rounded_rows,
     rounding,
 )
-from vulkan_backend.quantise.grids import BlockGrid, Grid, ScaledGrid
+from vulkan_backend.quantise.schemes import BlockScheme, ScaledScheme, Scheme
 
 GROUP_SIZE = 32
 _VOCABULARY = 12
@@ -31,7 +31,7 @@ _LEAST_PEAK = LEAST_SCALE * 2**7
 class Planned(NamedTuple):
     """What a look at the whole model has decided for one matrix."""
 
-    grid: Grid
+    scheme: Scheme
     stored: torch.Tensor | None = None
     """Its calibrated rows. Without them, each weight goes to its nearest code."""
 
@@ -43,12 +43,14 @@ class RoundedOnce:
         self._spill = spill
         self._known: dict[Hashable, tuple[Constant, torch.Tensor]] = {}
 
-    def rows(self, source: Constant, grid: Grid) -> torch.Tensor:
+    def rows(self, source: Constant, scheme: Scheme) -> torch.Tensor:
         matrix = source.load()
-        key = identity(matrix) if source.holds(matrix) else source, grid
+        key = identity(matrix) if source.holds(matrix) else source, scheme
         if key not in self._known:
-            stored = self._spill.empty((len(matrix), grid.row_bytes(matrix.shape[1])), torch.uint8)
-            self._known[key] = source, fill_by_rows(stored, rounding(source, grid), matrix)
+            stored = self._spill.empty(
+                (len(matrix), scheme.row_bytes(matrix.shape[1])), torch.uint8
+            )
+            self._known[key] = source, fill_by_rows(stored, rounding(source, scheme), matrix)
         return self._known[key][1]
 
 
@@ -63,53 +65,53 @@ class Quantiser:
     rounded: RoundedOnce | None = None
     """Without it, a matrix is rounded whenever it is hashed or written."""
 
-    def grid(self, rows: int, depth: int, bits: int | None = None) -> Grid:
+    def scheme(self, rows: int, depth: int, bits: int | None = None) -> Scheme:
         """Rows that no group size divides get int8 even for "int4"."""
         if self.kind == "int8" or depth % GROUP_STEP:
-            return ScaledGrid(8, depth)
+            return ScaledScheme(8, depth)
         sizes = range(min(self.group_size, depth), 0, -GROUP_STEP)
         group = next(size for size in sizes if depth % size == 0)
         if self.stock:
-            return ScaledGrid(4, group)
-        return BlockGrid(bits or (5 if likely_sensitivity(rows, depth) >= 2 else 4), group)
+            return ScaledScheme(4, group)
+        return BlockScheme(bits or (5 if likely_sensitivity(rows, depth) >= 2 else 4), group)
 
-    def grids(self, matrix: torch.Tensor, widths: Iterable[int | None] = (None,)) -> list[Grid]:
-        """The grid at each width for [experts, rows, depth]. Weights too small for it get int8."""
+    def schemes(self, matrix: torch.Tensor, widths: Iterable[int | None] = (None,)) -> list[Scheme]:
+        """The scheme at each width for [experts, rows, depth]. Tiny weights get int8."""
         _, rows, depth = matrix.shape
-        grids = [self.grid(rows, depth, bits) for bits in widths]
-        if isinstance(grids[0], BlockGrid) and _is_too_small_for_blocks(matrix):
-            return [ScaledGrid(8, depth)]
-        return list(dict.fromkeys(grids))
+        schemes = [self.scheme(rows, depth, bits) for bits in widths]
+        if isinstance(schemes[0], BlockScheme) and _is_too_small_for_blocks(matrix):
+            return [ScaledScheme(8, depth)]
+        return list(dict.fromkeys(schemes))
 
     def quantise(self, weight: IrTensor, experts: int = 1) -> Quantised:
         """`weight` is the matrices of its `experts`, one below the other."""
-        grid, rows = self._stored(weight, experts)
-        return as_quantised(rows, grid, weight.shape[1])
+        scheme, rows = self._stored(weight, experts)
+        return as_quantised(rows, scheme, weight.shape[1])
 
     def dequantised(self, weight: torch.Tensor, bits: int | None = None) -> torch.Tensor:
         """The float32 numbers that a file holds for [rows, depth] or [experts, rows, depth]."""
         matrix = weight.flatten(0, -2)
         source = IrTensor(matrix.dtype, tuple(matrix.shape), constant=Constant.of(matrix))
-        grid, rows = self._stored(source, len(matrix) // weight.shape[-2], bits)
+        scheme, rows = self._stored(source, len(matrix) // weight.shape[-2], bits)
         assert rows.constant is not None
-        return grid.values(rows.constant.load(), matrix.shape[1]).reshape(weight.shape)
+        return scheme.values(rows.constant.load(), matrix.shape[1]).reshape(weight.shape)
 
     def _stored(
         self, weight: IrTensor, experts: int, bits: int | None = None
-    ) -> tuple[Grid, IrTensor]:
+    ) -> tuple[Scheme, IrTensor]:
         source, rows = weight.constant, weight.shape[0]
         assert source is not None
         matrix = source.load()
         planned = self.plan.get(matrix_key(matrix)) if self.plan else None
         by_expert = matrix.unflatten(0, (experts, rows // experts))
-        grid, stored = planned or Planned(self.grids(by_expert, [bits])[0])
+        scheme, stored = planned or Planned(self.schemes(by_expert, [bits])[0])
         del matrix, by_expert
         if stored is None and self.rounded:
-            stored = self.rounded.rows(source, grid)
+            stored = self.rounded.rows(source, scheme)
         if stored is None:
-            return grid, rounded_rows(weight, grid)
+            return scheme, rounded_rows(weight, scheme)
         constant = Constant.of(stored, source.names, source.tag)
-        return grid, IrTensor(torch.uint8, tuple(stored.shape), constant=constant)
+        return scheme, IrTensor(torch.uint8, tuple(stored.shape), constant=constant)
 
 
 def _is_too_small_for_blocks(matrix: torch.Tensor) -> bool:

@@ -17,8 +17,7 @@ from vulkan_backend.passes.attention.masks import MaskReader
 from vulkan_backend.passes.attention.spelled_out import Attention, spelled_out
 from vulkan_backend.passes.attention.views import unchanged, without_repeated_heads
 from vulkan_backend.passes.caches import cache_write
-from vulkan_backend.passes.dead_code import remove_dead_code
-from vulkan_backend.passes.identities import remove_identities
+from vulkan_backend.passes.cleanup import remove_dead_code, remove_identities
 
 WITH_CACHE = "stock.attention.default"
 """Exists only until the graph is legalised. Its base name gives it the traits of attention."""

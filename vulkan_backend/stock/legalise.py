@@ -1,5 +1,6 @@
 """Rewrite a graph, call by call, into the forms that the C++ runtime gets right."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -143,3 +144,21 @@ class _Legaliser:
             self.writer.calls.append(copy_call(source, value))
         value.interface = declared.interface
         return value
+
+
+def fuse_clamps(graph: IrGraph) -> None:
+    """With `fast_math`, a convolution clamps its own result."""
+    producers, users, fused = graph.producers(), graph.users(), set()
+    for call in graph.calls:
+        if call.name not in ("aten.relu.default", "aten.clamp.default"):
+            continue
+        x, *limits = call.args.values()
+        layer = producers.get(x)
+        if layer and layer.name == "aten.convolution.default" and users[x] == [call]:
+            low, high = limits or (0.0, None)
+            layer.args["low"] = -math.inf if low is None else float(low)
+            layer.args["high"] = math.inf if high is None else float(high)
+            layer.name, layer.outputs = "et_vk.conv_with_clamp.default", call.outputs
+            layer.origins += call.origins
+            fused.add(call)
+    graph.calls = [call for call in graph.calls if call not in fused]

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from serialization.operator_table import family
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 
 aten = torch.ops.aten
 

@@ -1,12 +1,14 @@
-"""Give each tensor its storage, with the prepack calls and transitions that this takes."""
+"""Give each tensor its storage, with the prepack calls and transitions, and its allocation."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from serialization.errors import ExportError
 from serialization.stock.kernels import KERNELS
+from serialization.vk.graph import VK_SCALAR_TYPES, VkGraph, VkTensor
 from serialization.vk.operator_names import PREPACK
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, copy_call
 from vulkan_backend.options import Options
@@ -92,3 +94,39 @@ class _Placer:
             return False
         as_texture = IrTensor(call.output.dtype, shape, texture=True)
         return any(x.texture for x in inputs) and not oversize(as_texture, self.options)
+
+
+@dataclass
+class _Allocation:
+    index: int
+    storage: int
+    nbytes: int = 0
+    last_use: int = -1
+
+
+def plan_memory(graph: VkGraph) -> None:
+    """The memory plan: tensors whose lives do not overlap share one of the runtime's allocations.
+
+    Assign the shared allocations. Inputs, outputs, weights and state share none.
+    """
+
+    last_use = {i: at for at, call in enumerate(graph.chain) for i in graph.leaves(call.args)}
+    own = {*graph.input_ids, *graph.output_ids}
+    own.update(call.args[-1] for call in graph.chain if call.name == PREPACK)
+    allocations: list[_Allocation] = []
+    for position, call in enumerate(graph.chain):
+        for index in graph.leaves(call.args[-1:]):
+            tensor = graph.values[index]
+            if index in own or not isinstance(tensor, VkTensor):
+                continue
+            nbytes = math.prod(tensor.dims) * VK_SCALAR_TYPES[tensor.datatype].itemsize
+            free = [
+                a for a in allocations if a.last_use < position and a.storage == tensor.storage_type
+            ]
+            if not free:
+                free = [_Allocation(len(allocations), tensor.storage_type)]
+                allocations += free
+            # The smallest that is large enough, or else the one that grows least.
+            chosen = min(free, key=lambda a: (a.nbytes < nbytes, abs(a.nbytes - nbytes)))
+            chosen.nbytes, chosen.last_use = max(chosen.nbytes, nbytes), last_use[index]
+            graph.values[index] = replace(tensor, mem_obj_id=chosen.index)

@@ -17,12 +17,11 @@ from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.graph import IrGraph, IrTensor
-from vulkan_backend.partition.selection import Selection
-from vulkan_backend.partition.stages import assign_stages
+from vulkan_backend.partition.stages import Selection, assign_stages
 from vulkan_backend.partition.target import Target
 from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.bfloat16 import lower_bfloat16
-from vulkan_backend.passes.dead_code import remove_dead_code
+from vulkan_backend.passes.cleanup import remove_dead_code
 from vulkan_backend.passes.logarithms import stabilise_logarithms
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products
@@ -30,12 +29,10 @@ from vulkan_backend.quantise.blocks import Quantised
 from vulkan_backend.quantise.convolutions import quantise_convolutions
 from vulkan_backend.quantise.torchao_weights import look_up_codes, lower_torchao_convolutions
 from vulkan_backend.stock import support
-from vulkan_backend.stock.fusion import fuse_clamps
 from vulkan_backend.stock.kv_cache import use_own_caches
-from vulkan_backend.stock.legalise import legalise
-from vulkan_backend.stock.memory import plan_memory
+from vulkan_backend.stock.legalise import fuse_clamps, legalise
 from vulkan_backend.stock.narrow_integers import wrap_operands
-from vulkan_backend.stock.placement import place
+from vulkan_backend.stock.placement import place, plan_memory
 
 # These passes write operators that the C++ runtime does not have.
 _SKIPPED = (

@@ -14,7 +14,9 @@ from vulkan_backend.stock.writing.shapes import (
     arange,
     cast,
     cat,
+    column_ranges,
     gather,
+    part_of,
     permute,
     rank,
     reshape,
@@ -24,7 +26,6 @@ from vulkan_backend.stock.writing.shapes import (
     with_an_axis,
     with_rank,
 )
-from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer
 
 _MAX_PAIRS = 1 << 22

@@ -19,14 +19,15 @@ from vulkan_backend.stock.writing.shapes import (
     arange,
     as_tensor,
     cast,
+    column_ranges,
     expand,
     fixed,
+    part_of,
     rank,
     reshape,
     span,
     swap,
 )
-from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Dim, Writer, bound
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir.graph import IrTensor, derived, is_constant
-from vulkan_backend.quantise.grids import expand, nibbles
+from vulkan_backend.quantise.schemes import expand, nibbles
 from vulkan_backend.stock.rules.indexing import look_up
 from vulkan_backend.stock.rules.products import as_matrix, linear
 from vulkan_backend.stock.rules.registry import rule
@@ -18,7 +18,9 @@ from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, working
 from vulkan_backend.stock.writing.shapes import (
     cast,
     cat,
+    column_ranges,
     pad,
+    part_of,
     permute,
     rank,
     reshape,
@@ -26,7 +28,6 @@ from vulkan_backend.stock.writing.shapes import (
     take,
     with_rank,
 )
-from vulkan_backend.stock.writing.tables import column_ranges, part_of
 from vulkan_backend.stock.writing.writer import Writer, bound
 
 # This many columns fit a texture on every device. In a buffer, int8 weights lose their signs.

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 from serialization.errors import ExportError
+from serialization.rounding import round_up
 from vulkan_backend.fx.nodes import dtype_name
 from vulkan_backend.ir.graph import IrTensor, Size
+from vulkan_backend.stock.storage import most_elements, oversize
 from vulkan_backend.stock.writing.writer import Dim, Refused, Writer, bound
+
+_TILE = 8  # The runtime pads a weight's rows and columns to at most this multiple.
 
 
 def rank(x: IrTensor) -> int:
@@ -187,3 +191,30 @@ def as_tensor(w: Writer, value: Any, dtype: torch.dtype) -> IrTensor:
     if dtype != torch.bool and not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
         raise Refused(f"{value} does not fit {dtype_name(dtype)}")
     return w.constant(value, dtype)
+
+
+def column_ranges(w: Writer, table: IrTensor, step: int = _TILE) -> list[range]:
+    """Cuts a constant matrix that is past the buffer limit into parts that are within it.
+
+    The cuts run between columns, so that an embedding and the head that is tied to it share the
+    parts.
+
+    As few as fit, of nearly equal width, each starting at a multiple of `step`.
+    """
+    rows, columns = table.shape
+    limit = most_elements(table.dtype, w.options)
+    widest = limit // round_up(rows, _TILE) // step * step
+    if not widest or not oversize(table, w.options):
+        return [range(columns)]
+    count = -(-columns // widest)
+    width = round_up(-(-columns // count), step)
+    return [range(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+def part_of(w: Writer, table: IrTensor, part: range, axis: int = 1) -> IrTensor:
+    if len(part) == table.shape[axis]:
+        return table
+    shape = [len(part) if at == axis else size for at, size in enumerate(table.shape)]
+    return w.derive(
+        torch.narrow, table, axis, part.start, len(part), dtype=table.dtype, shape=shape
+    )

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from serialization.errors import ExportError
 from vulkan_backend.compat import own_operators, schemas
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.editing import insert_call
+from vulkan_backend.fx.nodes import insert_call
 
 _CLONE = torch.ops.aten.clone.default
 

@@ -1,6 +1,7 @@
-"""Remove the calls that change nothing, and put back the few that the boundary needs."""
+"""Remove dead calls and those that change nothing, and put back the few the boundary needs."""
 
 from serialization.operator_table import Trait, has_trait
+from serialization.vk.operator_names import CHECK
 from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, copy_call
 
 _COPIES = (
@@ -40,3 +41,13 @@ def _passed_through(call: IrCall) -> IrTensor | None:
         if static and (source.dtype, source.shape) == (call.output.dtype, call.output.shape):
             return source
     return None
+
+
+def remove_dead_code(graph: IrGraph) -> None:
+    """Drop the calls that no result or check needs. Unused inputs stay, as callers pass them."""
+    live, kept = set(graph.results()), []
+    for call in reversed(graph.calls):
+        if call.name == CHECK or not live.isdisjoint(call.outputs):
+            live.update(call.inputs())
+            kept.append(call)
+    graph.calls = kept[::-1]

@@ -1,6 +1,6 @@
-"""The values that a group of weights may take, and the search for its scale and zero.
+"""Quantisation schemes: the values that a group of weights may take, and the search for them.
 
-In every grid a weight is `scale * (code - zero)`, with codes from 0 to `top`. Groups are the
+In every scheme a weight is `scale * (code - zero)`, with codes from 0 to `top`. Groups are the
 columns of [group, groups] tensors here, so that their sums and extremes are fast elementwise work.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from serialization.vk.blocks import DROPPED_BITS, LEAST_SCALE, MOST_SCALE, ZERO_STEPS, BlockFormat
 
-# Candidates by the bits in a code: the steps by which a group may overhang its grid, and those by
+# Candidates by the bits in a code: the steps by which a group may overhang its range, and those by
 # which it lies off centre. For wide codes, a header's scales and zeros are several steps apart.
 _QUICK = {
     3: ((0.3, 0.9), (-0.2, 0.2)),
@@ -33,7 +33,7 @@ _THOROUGH = {
 
 
 class Rounded(NamedTuple):
-    """Some rows on a grid: uint8 [rows, depth], and float32 [rows, groups] twice."""
+    """Some quantised rows: uint8 [rows, depth], and float32 [rows, groups] twice."""
 
     codes: Tensor
     scales: Tensor
@@ -45,7 +45,7 @@ class Rounded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid(ABC):
+class Scheme(ABC):
     bits: int
     group: int
 
@@ -94,7 +94,7 @@ class Grid(ABC):
         return Rounded(codes.to(torch.uint8).flatten(1), scales, zeros)
 
 
-class BlockGrid(Grid):
+class BlockScheme(Scheme):
     """A block format, whose header has a short scale and a zero."""
 
     @property
@@ -133,7 +133,7 @@ class BlockGrid(Grid):
         return torch.from_numpy(self.format.unpack(stored.numpy(), depth))
 
 
-class ScaledGrid(Grid):
+class ScaledScheme(Scheme):
     """Signed codes of 4 or 8 bits with float32 scales, which ExecuTorch's C++ runtime knows.
 
     A stored row is its codes and then its scales, which the file holds as two tensors.
@@ -185,7 +185,7 @@ def is_rounding_of(values: Tensor, rows: Tensor, bits: int, calibrated: bool) ->
     """Whether the values are as near to the rows as codes of this width should leave them.
 
     Rounding moves a weight by 0.29 steps in the mean square, and error feedback adds to that. No
-    grid's step is much more than its row's peak over half its codes.
+    scheme's step is much more than its row's peak over half its codes.
     """
     rows = rows.detach().float()
     steps = rows.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1) + LEAST_SCALE

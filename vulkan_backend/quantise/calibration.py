@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from serialization.errors import InputError, first_line
-from vulkan_backend.calibration import budget
-from vulkan_backend.calibration.feedback import feedback_of, round_with_feedback, second_moments
-from vulkan_backend.calibration.replay import Feed, Replay, WeightMatrix
-from vulkan_backend.calibration.samples import Calibration, flat_inputs
 from vulkan_backend.frontend.capture import capture
 from vulkan_backend.frontend.decompose import decompose
+from vulkan_backend.quantise import budget
 from vulkan_backend.quantise.cost import LayerErrors, QuantisationCost
-from vulkan_backend.quantise.grids import Grid
+from vulkan_backend.quantise.gptq import hessian_factor, round_by_gptq, second_moments
 from vulkan_backend.quantise.quantiser import Planned, Quantiser
+from vulkan_backend.quantise.replay import Feed, Replay, WeightMatrix
+from vulkan_backend.quantise.samples import Calibration, flat_inputs
+from vulkan_backend.quantise.schemes import Scheme
 
 _PROBES = 4
 """How many passes measure the sensitivities."""
@@ -51,7 +51,7 @@ def plan_model(
     )
     matrices = {key: each for replay in replays.values() for key, each in replay.matrices.items()}
     runs = _runs(programs, changing, replays, calibration) if calibration else []
-    grids = {key: quantiser.grids(matrix.load())[0] for key, matrix in matrices.items()}
+    schemes = {key: quantiser.schemes(matrix.load())[0] for key, matrix in matrices.items()}
     total, done = sum(len(replay.matrices) for replay, _ in runs), 0
     probe_steps = -(-total // (4 * _PROBES)) if bits else 0
     total += probe_steps * _PROBES * len(runs)
@@ -69,8 +69,8 @@ def plan_model(
             listed = list(matrices.values())
             probed = partial(advance, probe_steps)
             sensitivities = _sensitivities(listed, runs, quantiser, logits, probed, plan.notes)
-            grids = budget.spend(bits, listed, quantiser, sensitivities)
-        plan.matrices = {key: Planned(grid) for key, grid in grids.items()}
+            schemes = budget.spend(bits, listed, quantiser, sensitivities)
+        plan.matrices = {key: Planned(scheme) for key, scheme in schemes.items()}
         if runs:
             tables = {key for replay in replays.values() for key in replay.tables}
             _calibrate(plan, matrices, tables, runs, quantiser, logits, advance)
@@ -167,22 +167,22 @@ class _Rounder:
         # A table's rows wait for the layer that is tied to it, if there is one.
         if feeds[0].is_table or matrix.key not in self._planned:
             return lambda feed: feed.times(weights)
-        grid, stored = self._planned[matrix.key]
+        scheme, stored = self._planned[matrix.key]
         if stored is None:
-            stored = torch.cat(list(self._rounded(matrix, weights, grid, feeds)))
-            self._planned[matrix.key] = Planned(grid, stored)
+            stored = torch.cat(list(self._rounded(matrix, weights, scheme, feeds)))
+            self._planned[matrix.key] = Planned(scheme, stored)
             self._advance()
         values: list[Tensor] = []
 
         def layer(feed: Feed) -> Tensor:
             if not values:  # The last layer's result is never asked for, and it is the largest.
-                values.append(grid.values(stored, matrix.shape[2]).view(matrix.shape))
+                values.append(scheme.values(stored, matrix.shape[2]).view(matrix.shape))
             return feed.times(values[0])
 
         return layer
 
     def _rounded(
-        self, matrix: WeightMatrix, weights: Tensor, grid: Grid, feeds: Sequence[Feed]
+        self, matrix: WeightMatrix, weights: Tensor, scheme: Scheme, feeds: Sequence[Feed]
     ) -> Iterable[Tensor]:
         for expert, weight in enumerate(weights):
             moments, tokens = self._moments(feeds, expert, matrix.shape[2])
@@ -191,8 +191,8 @@ class _Rounder:
                     f"the calibration samples give the layer of '{matrix.name}' inputs that are "
                     "not finite, or too large to square"
                 )
-            feedback = feedback_of(moments, tokens, matrix.key in self._tables)
-            yield round_with_feedback(weight, grid, feedback, matrix.name)
+            factor = hessian_factor(moments, tokens, matrix.key in self._tables)
+            yield round_by_gptq(weight, scheme, factor, matrix.name)
 
     def _moments(self, feeds: Sequence[Feed], expert: int, depth: int) -> tuple[Tensor, int]:
         """Neighbouring layers often share their input, as a query, a key and a value do."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from serialization.vk.blocks import PLANES
-from vulkan_backend.calibration.replay import Feed, Replay, WeightMatrix
-from vulkan_backend.quantise.grids import Grid
 from vulkan_backend.quantise.quantiser import Quantiser, likely_sensitivity
+from vulkan_backend.quantise.replay import Feed, Replay, WeightMatrix
+from vulkan_backend.quantise.schemes import Scheme
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -22,12 +22,12 @@ def spend(
     matrices: Sequence[WeightMatrix],
     quantiser: Quantiser,
     sensitivities: Mapping[str, float],
-) -> dict[str, Grid]:
+) -> dict[str, Scheme]:
     """From the fewest bits, it takes the step that gains most for its bytes, while any fits.
 
-    A matrix costs its sensitivity times the square of its grid's step.
+    A matrix costs its sensitivity times the square of its scheme's step.
     """
-    ladders = [quantiser.grids(matrix.load(), PLANES) for matrix in matrices]
+    ladders = [quantiser.schemes(matrix.load(), PLANES) for matrix in matrices]
 
     def size(at: int, rung: int) -> int:
         experts, rows, depth = matrices[at].shape
@@ -37,7 +37,7 @@ def spend(
 
     def offer(at: int) -> None:
         if (rung := rungs[at]) + 1 < len(ladders[at]):
-            now, then = (grid.top**-2 for grid in ladders[at][rung : rung + 2])
+            now, then = (scheme.top**-2 for scheme in ladders[at][rung : rung + 2])
             extra = size(at, rung + 1) - size(at, rung)
             gain = sensitivities[matrices[at].key] * (now - then)
             heapq.heappush(steps, (-gain / max(extra, 1), extra, at))
@@ -70,7 +70,9 @@ def measured_sensitivities(
     anchor = torch.zeros((), requires_grad=True)  # It puts the first layers in autograd's graph.
 
     def score(matrix: WeightMatrix, feed: Feed, gradient: Tensor) -> None:
-        found[matrix.key] += _score(matrix, feed, gradient, quantiser.grid(*matrix.shape[1:]).group)
+        found[matrix.key] += _score(
+            matrix, feed, gradient, quantiser.scheme(*matrix.shape[1:]).group
+        )
 
     def visit(matrix: WeightMatrix, _: Sequence[Feed]) -> Callable[[Feed], Tensor]:
         return lambda feed: _Layer.apply(feed.x, anchor, matrix, feed, partial(score, matrix))

@@ -1,4 +1,4 @@
-"""Rounding with error feedback, after GPTQ (Frantar et al., 2022).
+"""GPTQ (Frantar et al., 2022): rounding with error feedback.
 
 Columns are rounded in turn, and each makes up for the errors of those before it, as far as the
 layer's inputs are correlated.
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from vulkan_backend.ir.constant import CHUNK_ELEMENTS
-from vulkan_backend.quantise.blocks import quantisable
-from vulkan_backend.quantise.grids import Grid, Rounded
-from vulkan_backend.quantise.threads import one_thread
+from vulkan_backend.quantise.blocks import one_thread, quantisable
+from vulkan_backend.quantise.schemes import Rounded, Scheme
 
 _BLOCK = 64
 _ROW_ELEMENTS = 1 << 22
@@ -22,7 +21,7 @@ _TABLE_DAMPING = 0.3
 """A tied table is also read as it is, so its errors must stay small in every direction."""
 
 
-class Feedback(NamedTuple):
+class HessianFactor(NamedTuple):
     """What a layer's inputs say about rounding its matrix."""
 
     order: Tensor
@@ -42,7 +41,7 @@ def second_moments(inputs: Iterable[Tensor], depth: int) -> tuple[Tensor, int]:
     return total, count
 
 
-def feedback_of(moments: Tensor, tokens: int, is_table: bool) -> Feedback:
+def hessian_factor(moments: Tensor, tokens: int, is_table: bool) -> HessianFactor:
     depth, squares = len(moments), moments.diagonal()
     mean = float(squares.mean()) or 1.0
     # With few tokens for each column, most correlations are chance, and are trusted less.
@@ -54,25 +53,25 @@ def feedback_of(moments: Tensor, tokens: int, is_table: bool) -> Feedback:
     upper = torch.linalg.cholesky(shrunk).float().flip(0, 1)
     order, pivots = backwards.flip(0), upper.diagonal()
     importance = torch.empty(depth).index_copy_(0, order, pivots.square())
-    return Feedback(order, (upper / pivots).t().contiguous(), importance)
+    return HessianFactor(order, (upper / pivots).t().contiguous(), importance)
 
 
-def round_with_feedback(matrix: Tensor, grid: Grid, feedback: Feedback, name: str) -> Tensor:
-    """The grid's stored rows. Rows do not affect each other, so only some are widened at once."""
+def round_by_gptq(matrix: Tensor, scheme: Scheme, factor: HessianFactor, name: str) -> Tensor:
+    """The scheme's stored rows. Rows do not affect each other, so only some are widened at once."""
     parts = matrix.split(max(_ROW_ELEMENTS // matrix.shape[1], 1))
     return torch.cat(
-        [grid.store(_round(quantisable(p, grid, name), grid, feedback)) for p in parts]
+        [scheme.store(_round(quantisable(p, scheme, name), scheme, factor)) for p in parts]
     )
 
 
-def _round(rows: Tensor, grid: Grid, feedback: Feedback) -> Rounded:
-    (order, carries, importance), depth = feedback, rows.shape[1]
+def _round(rows: Tensor, scheme: Scheme, factor: HessianFactor) -> Rounded:
+    (order, carries, importance), depth = factor, rows.shape[1]
     with one_thread():
         parts = rows.split(max(CHUNK_ELEMENTS // depth, 1))
-        fits = [grid.fit_rows(part, importance) for part in parts]
+        fits = [scheme.fit_rows(part, importance) for part in parts]
     scales, zeros = map(torch.cat, zip(*fits, strict=True))
     by_group = list(zip(scales.t().contiguous(), zeros.t().contiguous(), strict=True))
-    groups = (order // grid.group).tolist()
+    groups = (order // scheme.group).tolist()
     # A column's weights become its errors once it is rounded.
     errors, codes = rows.t()[order].contiguous(), torch.empty(depth, len(rows), dtype=torch.uint8)
     for start in range(0, depth, _BLOCK):
@@ -82,6 +81,6 @@ def _round(rows: Tensor, grid: Grid, feedback: Feedback) -> Rounded:
             for k, target in enumerate(targets, start):
                 scale, zero = by_group[groups[k]]
                 target.addmv_(errors[start:k].t(), carries[k, start:k])
-                codes[k] = code = grid.codes(target, scale, zero)
+                codes[k] = code = scheme.codes(target, scale, zero)
                 errors[k].addcmul_(code.sub_(zero), scale, value=-1)
     return Rounded(codes[order.argsort()].t().contiguous(), scales, zeros)
