@@ -20,8 +20,8 @@ import transformers
 import vulkan_backend
 from serialization import VkpteError
 from serialization.io.atomic import atomic_write, check_target
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.debugging.stored_weights import dequantised
 
 ROOT = Path(__file__).parents[1]
 MOST_BYTES = 64 << 20

@@ -9,8 +9,8 @@ from PIL import Image
 
 from tests.language import decoders, pairs, tiny
 from tests.language.test_adapters import CONFIGS, adapted
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.debugging.stored_weights import dequantised
 from vkpte.seq2seq import export_seq2seq
 from vkpte.sources import media
 from vulkan_backend.quantise.quantiser import Quantiser

@@ -7,7 +7,7 @@ from torchao.quantization.pt2e import allow_exported_model_train_eval
 
 from tests.export import test_complex, test_control, test_pt2e, test_sequences
 from tests.export.checks import Model
-from vkpte.bench.dequantised import dequantised
+from vkpte.debugging.stored_weights import dequantised
 
 rn = torch.randn
 

@@ -17,8 +17,8 @@ from tests.comparing import as_numpy
 from tests.compatibility import answering, api, generating, own_calls
 from tests.compatibility.samples import RELEASES, Call, save_calls
 from tests.language import tiny
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.debugging.stored_weights import dequantised
 
 
 class Encoder(nn.Module):

@@ -12,9 +12,9 @@ from runtime_shim.generation import Generator
 from serialization import FileError, InputError, UnsupportedError
 from tests.comparing import assert_within
 from tests.language import pairs, tiny
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
+from vkpte.debugging.stored_weights import dequantised
 from vkpte.seq2seq import export_seq2seq
 
 PROMPT = "Once upon a time"

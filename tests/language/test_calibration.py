@@ -14,6 +14,7 @@ from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.debugging import compare
 from vulkan_backend import Calibration, export
+from vulkan_backend.quantise import calibration
 from vulkan_backend.quantise.cost import divergences
 
 

@@ -7,8 +7,8 @@ import transformers
 from runtime_shim.generation import Generator
 from tests.comparing import assert_within
 from tests.language import tiny
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.debugging.stored_weights import dequantised
 from vkpte.pretrained import Checkpoint
 
 pytestmark = pytest.mark.slow

@@ -16,9 +16,9 @@ from tests import harness
 from tests.comparing import assert_within
 from tests.export.checks import Model, weight_blobs
 from tests.language import tiny
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
+from vkpte.debugging.stored_weights import dequantised
 from vkpte.doctor.exercise import Exercise
 from vulkan_backend import export
 from vulkan_backend.quantise.schemes import BlockScheme, ScaledScheme

@@ -14,9 +14,9 @@ from tests.comparing import assert_within
 from tests.export.checks import Model, weight
 from tests.language import tiny
 from tests.oracle.test_stock_target import check, run  # noqa: F401
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
 from vkpte.cli import run_app
+from vkpte.debugging.stored_weights import dequantised
 from vulkan_backend.stock import storage
 
 # Chunks and single tokens. The last is padded past the end of the cache.

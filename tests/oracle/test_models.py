@@ -9,8 +9,8 @@ import runtime_shim
 from runtime_shim.generation import Generator
 from serialization.vk.operator_names import WITH_KV_CACHE
 from tests.models.apart import TOLERANCE, assert_sound, padded_tokens
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import checkpoint, export_causal
+from vkpte.debugging.stored_weights import dequantised
 from vkpte.sources import Source, load_source
 from vulkan_backend import export
 

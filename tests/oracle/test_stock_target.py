@@ -20,8 +20,8 @@ from tests.harness import Function
 from tests.language import tiny
 from tests.models.apart import padded_tokens
 from tests.operators.cases import CASES, PRODUCTS
-from vkpte.bench.dequantised import dequantised
 from vkpte.causal import export_causal
+from vkpte.debugging.stored_weights import dequantised
 from vulkan_backend import VulkanPartitioner, export
 from vulkan_backend.stock.rules import RULES
 

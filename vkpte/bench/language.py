@@ -17,7 +17,6 @@ from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
 from serialization.extras.generation import METHOD
-from vkpte.bench.dequantised import dequantised
 from vkpte.bench.kernel_sets import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.models import PRETRAINED
 from vkpte.bench.roofline.hot_kernels import hot_kernels
@@ -26,6 +25,7 @@ from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
 from vkpte.causal import checkpoint, export_causal
 from vkpte.causal.widening import in_float32
+from vkpte.debugging.stored_weights import dequantised
 
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")

@@ -23,10 +23,10 @@ from serialization.errors import first_line
 from serialization.extras.generation import METHOD
 from serialization.model import Model
 from vkpte.checking.references import LOGITS, CheckCall, CheckReference, Methods
-from vkpte.checking.stored_weights import Layers, Rounding, is_codes
 from vkpte.checking.verdict import Gaps, Verdict
 from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import is_float
+from vkpte.debugging.stored_weights import Layers, Rounding, is_codes
 from vkpte.files.stored_matrices import stored_matrices
 from vkpte.files.weight_files import StoredWeight, weights_of
 from vkpte.paging import PagingOut

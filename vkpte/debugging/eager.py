@@ -21,7 +21,8 @@ from vkpte.debugging.alignment import align, pieces_of, without_prefix, wrapper_
 from vkpte.debugging.evaluation import Rewrite, SteppedEvaluation, is_flow
 from vkpte.debugging.overlap import Handles
 from vkpte.debugging.reference import Pass, Subject
-from vkpte.files.stored_matrices import closest_rows, stored_matrices
+from vkpte.debugging.stored_weights import rounded_again, stored_rows
+from vkpte.files.stored_matrices import stored_matrices
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit import provenance
 from vulkan_backend.frontend.decompose import decompose
@@ -30,7 +31,6 @@ from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import read_signature
 from vulkan_backend.options import Options
 from vulkan_backend.partition.lowering import prepared
-from vulkan_backend.quantise.convolutions import with_rounded_rows
 from vulkan_backend.quantise.quantiser import GROUP_SIZE, Quantiser
 from vulkan_backend.quantise.schemes import is_rounding_of
 from vulkan_backend.targets import target_for
@@ -216,24 +216,20 @@ class EagerReference:
         return "convolution" in call.operator or (is_plain and self.table.quantize != CALIBRATED)
 
     def _quantise(self, call: Call, at: int, transposed: bool, args: list[Any]) -> None:
-        weight = args[at].detach()
-        if weight.dim() > 2:  # A convolution's, which is always int8.
-            groups = args[8] if args[6] else None
-            stored = with_rounded_rows(weight, groups, Quantiser("int8").dequantised)
+        weight = (args[at].t() if transposed else args[at]).detach()
+        if not self._can_round(call):
+            stored = self._from_file(weight)
+        elif "_blocks" in call.operator:
+            quantiser = Quantiser("int4", self.table.group_size or GROUP_SIZE)
+            stored = rounded_again(weight, quantiser, int(str(call.quantised).removeprefix("int")))
         else:
-            rounding = self._rounded if self._can_round(call) else self._from_file
-            stored = rounding(call, weight.t()).t() if transposed else rounding(call, weight)
-        args[at] = stored.to(weight.dtype)
+            groups = args[8] if weight.dim() > 2 and args[6] else None
+            stored = rounded_again(weight, Quantiser("int8"), transposed_groups=groups)
+        args[at] = (stored.t() if transposed else stored).to(weight.dtype)
 
-    def _rounded(self, call: Call, matrix: torch.Tensor) -> torch.Tensor:
-        if "_blocks" not in call.operator:
-            return Quantiser("int8").dequantised(matrix)
-        bits = int(str(call.quantised).removeprefix("int"))
-        return Quantiser("int4", self.table.group_size or GROUP_SIZE).dequantised(matrix, bits)
-
-    def _from_file(self, _: Call, matrix: torch.Tensor) -> torch.Tensor:
+    def _from_file(self, matrix: torch.Tensor) -> torch.Tensor:
         """A matrix that the file's is no rounding of stays as it is, so that its layer diverges."""
-        stored = closest_rows(self._matrices, matrix.shape, lambda at: matrix[at].float().numpy())
+        stored = stored_rows(self._matrices, matrix)
         if stored is None:
             return matrix
         values = torch.from_numpy(stored.read(0, stored.rows))

@@ -1,8 +1,12 @@
-"""Makes an unchanged model compute with its weights as a file holds them, a few rows at a time."""
+"""Gives a model its weights as a file holds them, for the check, the debugger and the benchmarks.
 
+They are read from the file, a few rows at a time, or rounded again where there is no file to read.
+"""
+
+import copy
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +20,7 @@ from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import page_out
 from vulkan_backend.quantise.convolutions import with_rounded_rows
 from vulkan_backend.quantise.cost import LayerErrors
-from vulkan_backend.quantise.quantiser import Quantiser
+from vulkan_backend.quantise.quantiser import GROUP_SIZE, Quantiser
 from vulkan_backend.quantise.schemes import is_rounding_of
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -48,8 +52,9 @@ class Layers(TorchFunctionMode):
                 kernel = found[1] if self._widen else found[1].to(args[1].dtype)
                 result = self._call(name, func, (args[0], kernel, *args[2:]), kwargs)
                 return rounding.compared(found[0], result, self._call(name, func, args, kwargs))
-        # The function and the operator take an embedding and its indices in opposite orders.
-        at = int(not args[0].is_floating_point()) if name == "embedding" else _MATRICES.get(name)
+        at = _MATRICES.get(name)
+        if name == "embedding":  # The function and the operator take their arguments in two orders.
+            at = 0 if args[0].is_floating_point() else 1
         if at is None or at >= len(args) or args[at].dim() != 2:
             return self._call(name, func, args, kwargs)
         weight = args[at]
@@ -146,9 +151,7 @@ class Rounding:
     def find(self, matrix: torch.Tensor) -> tuple[str, StoredMatrix] | None:
         """The name of the weight that `matrix` is a view of, and its rows in the file."""
         if (key := identity(matrix)) not in self._found and (names := self._names(matrix)):
-            own = [each for each in self._matrices if not set(names).isdisjoint(each.names)]
-            stored = closest_rows(own, matrix.shape, lambda at: matrix[at].detach().float().numpy())
-            if stored:
+            if stored := stored_rows(self._matrices, matrix, names):
                 rows = next(_chunks(matrix))[0]
                 if not self._is_near(
                     torch.from_numpy(stored.read(0, len(rows))), rows, stored.bits
@@ -224,3 +227,42 @@ def is_codes(weight: StoredWeight) -> bool:
 
 def _is_part(view: torch.Tensor, whole: torch.Tensor) -> bool:
     return bool(0 <= view.data_ptr() - whole.data_ptr() < whole.nbytes)
+
+
+def dequantised(model: Any, kind: str, group_size: int = GROUP_SIZE, target: str = "shim") -> Any:
+    """A float32 copy whose layers hold what `quantize=kind` stores."""
+    quantiser = Quantiser(kind, group_size, stock=target == "stock")
+    twin = copy.deepcopy(model).float()
+    layers = (m for m in twin.modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding))
+    weights: dict[Any, int | None] = {layer.weight: None for layer in layers}
+    weights |= {
+        layer.weight: layer.groups if layer.transposed else None
+        for layer in twin.modules()
+        if hasattr(layer, "transposed") and target != "stock"
+    }
+    for weight, groups in weights.items():
+        weight.data = rounded_again(weight.data, quantiser, transposed_groups=groups)
+    return twin
+
+
+def rounded_again(
+    weight: torch.Tensor,
+    quantiser: Quantiser,
+    bits: int | None = None,
+    transposed_groups: int | None = None,
+) -> torch.Tensor:
+    """What export makes of a weight without calibration. A convolution's is always int8."""
+    if weight.dim() > 2:
+        return with_rounded_rows(weight, transposed_groups, Quantiser("int8").dequantised)
+    return quantiser.dequantised(weight, bits)
+
+
+def stored_rows(
+    matrices: Sequence[StoredMatrix], matrix: torch.Tensor, names: Collection[str] | None = None
+) -> StoredMatrix | None:
+    """The file's rows for `matrix`, which is part of the weight that export recorded as `names`.
+
+    The debugger's model may name its weights otherwise, so without names all are searched.
+    """
+    own = [each for each in matrices if names is None or not set(names).isdisjoint(each.names)]
+    return closest_rows(own, matrix.shape, lambda at: matrix[at].detach().float().numpy())
