@@ -51,11 +51,15 @@ def test_an_antialiased_resize_spoils_only_neighbours(mode, tmp_path):
             assert_matches(program.run(x), resize(x))
 
 
-def test_a_bilinear_resize_keeps_an_infinity(tmp_path):
-    x = torch.rand(1, 1, 9, 9)
-    x[0, 0, 4, 4] = -math.inf
-    resize = Function(lambda x: F.interpolate(x, (16, 14), mode="bilinear"))
-    check(resize, (x,), tmp_path / "m.pte", devices=["native"])
+@pytest.mark.parametrize("corners", [False, True])
+def test_a_bilinear_resize_spoils_what_torch_does(corners, tmp_path):
+    """Some sizes give a neighbour the weight zero, and some leave an axis as it is."""
+    sizes = (16, 14), (17, 17), (18, 36), (9, 14), (5, 9), (9, 9), (3, 3), (27, 27), (80, 72)
+
+    def resize(x):
+        return [F.interpolate(x, size, mode="bilinear", align_corners=corners) for size in sizes]
+
+    check(Function(resize), (spoiled_image(9, 9),), tmp_path / "m.pte", devices=["native"])
 
 
 def test_the_logarithm_of_a_tiny_probability_is_finite_where_torchs_is(tmp_path):

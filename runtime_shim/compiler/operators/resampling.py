@@ -61,19 +61,27 @@ def upsample_linear(
     align_corners: bool,
     scale_factors: Sequence[float] | None,
 ) -> Tensor:
+    """As torch does, it multiplies both neighbours by their weights, even by a weight of zero.
+
+    That decides where an infinity stays one, and where it becomes a NaN.
+    """
     for axis, outputs, step in reversed(_resized(x, output_size, scale_factors)):
         last = x.shape[axis] - 1
-        if outputs == last + 1:
+        if outputs == last + 1:  # Both neighbours are the pixel itself.
+            x = compute(planner, "fma", F32, x, 0.0, x)
             continue
-        step = last / sym_max(outputs - 1, 1) if align_corners else step
-        start = 0.0 if align_corners else (step - 1) / 2
-        position = compute(planner, "fma", F32, iota(outputs), step, start)
-        position = compute(planner, "clamp", F32, position, 0, last)
+        if align_corners:
+            position = compute(planner, "mul", F32, iota(outputs), last / sym_max(outputs - 1, 1))
+        else:
+            centre = compute(planner, "add", F32, iota(outputs), 0.5)
+            position = compute(planner, "fma", F32, centre, step, -0.5)
         below = compute(planner, "clamp", I32, position, 0, last)
         above = compute(planner, "minimum", I32, compute(planner, "add", I32, below, 1), last)
-        weight = compute(planner, "sub", F32, position, below).with_trailing(x.rank - 1 - axis)
-        ends = (index_along(planner, x, axis, index) for index in (below, above))
-        x = compute(planner, "lerp", F32, *ends, weight)
+        ahead = compute(planner, "clamp", F32, compute(planner, "sub", F32, position, below), 0, 1)
+        ahead = ahead.with_trailing(x.rank - 1 - axis)
+        behind = compute(planner, "sub", F32, 1.0, ahead)
+        first, second = (index_along(planner, x, axis, index) for index in (below, above))
+        x = compute(planner, "fma", F32, second, ahead, compute(planner, "mul", F32, first, behind))
     return x if planner.dtype.is_float else compute(planner, "round", F32, x)
 
 
