@@ -21,8 +21,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import runtime_shim
-from vkpte.causal import checkpoint
 from vkpte.causal.exporter import Cached
+from vkpte.pretrained import Checkpoint
 from vulkan_backend.quantise.cost import divergences
 
 # Chapters of the Python Language Reference that are mostly prose. Every Python ships them.
@@ -85,7 +85,8 @@ def main() -> None:
     args = parser.parse_args()
 
     texts = {path.name: path.read_text("utf-8-sig") for path in args.text or ()} or default_texts()
-    model, tokenizer = checkpoint.load_model(args.model), checkpoint.load_tokenizer(args.model)
+    checkpoint = Checkpoint(args.model)
+    model, tokenizer = checkpoint.causal_model(), checkpoint.generation_tokenizer()
     windows = {}
     for name, text in texts.items():
         ids = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids

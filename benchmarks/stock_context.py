@@ -16,7 +16,8 @@ from serialization.extras.generation import METHOD
 from vkpte.bench.language import PROMPT_TOKENS
 from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK
-from vkpte.causal import checkpoint, export_causal
+from vkpte.causal import export_causal
+from vkpte.pretrained import Checkpoint
 
 
 def feed(peer: RunnerProcess, positions: range) -> tuple[float, float]:
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--prefill-runs", type=int, default=3)
     args = parser.parse_args()
-    model, peers = checkpoint.load_model(args.model), {}
+    model, peers = Checkpoint(args.model).causal_model(), {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         for runtime, context in ("stock", 160), ("stock", 2048), ("vkpte", 2048):
             path = Path(folder, f"{runtime}-{context}.pte")

@@ -23,14 +23,9 @@ from serialization import InputError
 from serialization.extras.generation import ENCODER, Settings
 from serialization.model import Source
 
-__all__ = ["MAX_TOKENS", "Completion", "EncoderInput", "Generator"]
+__all__ = ["Completion", "EncoderInput", "Generator"]
 
-
-class _DefaultLimit(int):
-    """A limit that the caller did not choose, so that the model's own comes first."""
-
-
-MAX_TOKENS = _DefaultLimit(256)
+_MAX_TOKENS = 256
 _Adapter = Mapping[str, np.ndarray]
 
 
@@ -113,7 +108,7 @@ class Generator:
         prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
-        max_tokens: int | None = MAX_TOKENS,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -131,8 +126,8 @@ class Generator:
 
         Args:
             raw: continue the string as it is. A model with no chat template always does.
-            max_tokens: by default, or with None, the model's own `max_new_tokens` or
-                `max_length`, and 256 if it has neither.
+            max_tokens: by default the model's own `max_new_tokens` or `max_length`, and 256 if
+                it has neither.
             temperature: 0 is greedy. This, `top_p`, `top_k`, `min_p` and `repetition_penalty`
                 default to the model's own settings.
             seed: makes sampling repeatable.
@@ -169,7 +164,7 @@ class Generator:
         prompt: str | Messages | EncoderInput,
         *,
         raw: bool = False,
-        max_tokens: int | None = MAX_TOKENS,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -199,7 +194,7 @@ class Generator:
         if logits_processor is not None and not callable(logits_processor):
             raise InputError("the logits_processor must be a function of the ids and the logits")
         request = self._request(prompt, raw, chat_template_kwargs)
-        if max_tokens is None or max_tokens is MAX_TOKENS:
+        if max_tokens is None:
             max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
         sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
@@ -250,7 +245,7 @@ class Generator:
     def _default_limit(self, prompt_tokens: int) -> int:
         settings = self.settings
         if settings.max_new_tokens or not settings.max_length:
-            return settings.max_new_tokens or int(MAX_TOKENS)
+            return settings.max_new_tokens or _MAX_TOKENS
         if prompt_tokens >= settings.max_length:
             raise InputError(
                 f"the prompt has {prompt_tokens} tokens, and the max_length of the model's "

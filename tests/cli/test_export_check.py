@@ -132,6 +132,15 @@ def test_a_model_that_changes_its_path_for_long_texts_is_refused_past_that_lengt
     assert "also resized to [1, 1], [1, 28]" in result.out
 
 
+def test_trying_a_model_on_short_texts_does_not_switch_its_path():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BigBirdConfig(**sizes, num_hidden_layers=1)
+    save("hf", transformers.BigBirdForSequenceClassification(config), tokenizer())
+    source = load_source("hf", task=True)
+    kinds = {getattr(module, "attention_type", None) for module in source.model.modules()}
+    assert kinds == {None, "block_sparse"}
+
+
 def test_a_lost_input_is_caught(vkpte, monkeypatch):
     save("hf", bert(), tokenizer())
     assert "a sample from its tokenizer" in vkpte("export", "hf", "-o", "m.pte").out

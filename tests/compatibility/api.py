@@ -34,6 +34,14 @@ DOCUMENTED = {
 }
 
 
+# Each of these has its upgrade step in CHANGELOG.md.
+CHANGED = {
+    ("runtime_shim.generation.Generator.generate", "*max_tokens=256"): "*max_tokens=None",
+    ("runtime_shim.generation.Generator.stream", "*max_tokens=256"): "*max_tokens=None",
+    ("vkpte generate", "*--max-tokens=256"): "*--max-tokens=None",
+}
+
+
 def describe():
     found = dict(_commands("vkpte", typer.main.get_command(app)))
     for module in map(importlib.import_module, [*MODULES, *DOCUMENTED]):

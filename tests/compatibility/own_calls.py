@@ -12,6 +12,11 @@ from vkpte.debugging.stored_weights import dequantised
 rn = torch.randn
 
 
+def checked(_, ids):
+    torch._assert_async((ids != 1).all(), "1 is reserved")
+    return nn.functional.one_hot(ids, 4) * 0.5
+
+
 def write(sample):
     """`sample` takes a name, a model, its inputs and export's options."""
     layers = {"lstm": nn.LSTM(3, 4, proj_size=2), "gru": nn.GRU(2, 2, bidirectional=True)}
@@ -33,6 +38,7 @@ def write(sample):
     model = Model(lambda m, x: detect(m, x[:, :4], x[:, 4]))
     sample("detector", model, torch.cat([corners, corners + 1, rn(9, 1)], 1))
     sample("rounded", Model(lambda m, x: (x * 3).bfloat16().float() + 1), rn(5))
+    sample("checked", Model(checked), torch.tensor([2, 0, 3]))
 
     sample("replaceable", nn.Sequential(nn.Linear(4, 3)), rn(2, 4), replaceable=["0.weight"])
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ConvTranspose2d(4, 2, 2))

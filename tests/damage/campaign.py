@@ -29,12 +29,14 @@ from tests.compatibility.samples import RELEASES, Call, load_calls, save_calls
 from tests.damage.mutations import Victim
 from vkpte.cli import app
 
+STORED = RELEASES.parent
+"""The releases' samples, and in `unreleased/`, those of what no release has written yet."""
 PATIENCE_S = 60
 GOOD = ("refused by its digest or a check", "unchanged", "refused unverified", "ran unverified")
 _BLIND = [Victim.flip_a_bit, Victim.truncate, Victim.overwrite_a_block]
 
 
-def samples(folder=RELEASES):
+def samples(folder=STORED):
     found = sorted(folder.rglob("*.pte"))
     return [path for path in found if path.with_suffix(".npz").exists() or _flags(path)]
 
@@ -107,7 +109,7 @@ def _same(arrays, expected):
     return content(arrays) == content(expected)
 
 
-def run(numbers, folder=RELEASES):
+def run(numbers, folder=STORED):
     """The count of each outcome, and a line for each finding."""
     counts, findings, number = Counter(), [], numbers.start
     while number < numbers.stop:
@@ -144,7 +146,7 @@ def main():
     parser.add_argument("count", type=int, nargs="?", default=10_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--table", action="store_true", help="damage the operator table's files")
-    parser.add_argument("--folder", type=Path, default=RELEASES, help="damage the samples in it")
+    parser.add_argument("--folder", type=Path, default=STORED, help="damage the samples in it")
     parser.add_argument("--keep", type=Path, help="keeps the table's files between runs")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -8,7 +8,7 @@ import transformers
 
 from tests.language import decoders
 from vkpte import paging
-from vkpte.causal import checkpoint
+from vkpte.pretrained import Checkpoint
 from vulkan_backend import export
 from vulkan_backend.ir.paging import Spill, page_out
 from vulkan_backend.quantise.schemes import BlockScheme
@@ -58,7 +58,7 @@ def test_experts_that_transformers_stacks_go_to_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(paging, "_CONVERTED_IN_MEMORY", 0)
     decoders.model_of("mixtral", intermediate_size=256).save_pretrained(tmp_path / "source")
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source").state_dict()
-    got = checkpoint.load_model(str(tmp_path / "source"), tmp_path).state_dict()
+    got = Checkpoint(str(tmp_path / "source"), spill_folder=tmp_path).causal_model().state_dict()
     assert all(torch.equal(got[name], values) for name, values in expected.items())
     stacked = [mapping_of(values)[0] for name, values in got.items() if ".experts." in name]
     assert stacked

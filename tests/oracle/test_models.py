@@ -9,8 +9,9 @@ import runtime_shim
 from runtime_shim.generation import Generator
 from serialization.vk.operator_names import WITH_KV_CACHE
 from tests.models.apart import TOLERANCE, assert_sound, padded_tokens
-from vkpte.causal import checkpoint, export_causal
+from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
+from vkpte.pretrained import Checkpoint
 from vkpte.sources import Source, load_source
 from vulkan_backend import export
 
@@ -75,7 +76,8 @@ def test_inexact_modes(name, mode, oracle, tmp_path):
 
 @FILES
 def test_int4_smollm2(data, oracle, tmp_path):
-    model, tokenizer = checkpoint.load_model(SMOLLM2), checkpoint.load_tokenizer(SMOLLM2)
+    checkpoint = Checkpoint(SMOLLM2)
+    model, tokenizer = checkpoint.causal_model(), checkpoint.generation_tokenizer()
     ids = torch.tensor([tokenizer.encode("The history of the Roman Empire begins with a myth")])
     with torch.no_grad():
         logits = dequantised(model, "int4", target="stock")(ids).logits
@@ -91,7 +93,8 @@ def test_int4_smollm2(data, oracle, tmp_path):
     ("name", "quantize"), [(SMOLLM2, "int4"), ("distilbert/distilgpt2", None)], ids=["smol", "gpt2"]
 )
 def test_cpp_and_its_llm_runner_give_the_shims_greedy_tokens(name, quantize, oracle, tmp_path):
-    model, tokenizer = checkpoint.load_model(name), checkpoint.load_tokenizer(name)
+    checkpoint = Checkpoint(name)
+    model, tokenizer = checkpoint.causal_model(), checkpoint.generation_tokenizer()
     options = {"quantize": quantize, "target": "stock", "llm_runner": True}
     report = export_causal(model, tokenizer, tmp_path / "m.pte", **options)
     assert report.stock.runs and not report.cpu_operators, str(report)
@@ -113,7 +116,7 @@ def test_cpp_and_its_llm_runner_give_the_shims_greedy_tokens(name, quantize, ora
 
 
 def test_distilgpt2_has_no_cpu_call_in_either_method(oracle, tmp_path):
-    model = checkpoint.load_model("distilbert/distilgpt2")
+    model = Checkpoint("distilbert/distilgpt2").causal_model()
     report = export_causal(model, None, tmp_path / "m.pte", target="stock")
     ids = torch.arange(500, 509)[None]
     with torch.no_grad():

@@ -23,9 +23,10 @@ from vkpte.bench.roofline.hot_kernels import hot_kernels
 from vkpte.bench.runtimes import llama_cpp
 from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
-from vkpte.causal import checkpoint, export_causal
+from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
+from vkpte.pretrained import Checkpoint
 
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
@@ -107,12 +108,12 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
 
 
 def _load(name: str) -> tuple[Any, Any]:
-    source = MODELS.get(name, name)
-    if checkpoint.causal_config(source) is None:
+    checkpoint = Checkpoint(MODELS.get(name, name))
+    if not checkpoint.causal_class:
         raise InputError(f"{name} is not a causal language model")
-    if (tokenizer := checkpoint.load_tokenizer(source)) is None:
+    if (tokenizer := checkpoint.generation_tokenizer()) is None:
         raise InputError(f"{name} has no usable tokenizer, and the benchmark includes detokenising")
-    model = checkpoint.load_model(source).float()
+    model = checkpoint.causal_model().float()
     # Every run must take the same number of steps.
     model.generation_config.eos_token_id = []
     return model, tokenizer

@@ -90,10 +90,12 @@ def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
     """With four bits, and if `gguf` is given and llama.cpp has the architecture, for that too."""
     from vkpte.bench.models import PRETRAINED
     from vkpte.bench.runtimes import llama_cpp
-    from vkpte.causal import checkpoint, export_causal
+    from vkpte.causal import export_causal
+    from vkpte.pretrained import Checkpoint
 
     source = PRETRAINED[model][0] if model in PRETRAINED else model
-    loaded, tokenizer = checkpoint.load_model(source), checkpoint.load_tokenizer(source)
+    checkpoint = Checkpoint(source)
+    loaded, tokenizer = checkpoint.causal_model(), checkpoint.generation_tokenizer()
     export_causal(loaded, tokenizer, path, quantize="int4")
     if converts := bool(gguf and llama_cpp.can_convert(loaded)):
         llama_cpp.convert(loaded.float(), Path(str(gguf)))

@@ -31,7 +31,6 @@ _TIMES = "prefill_seconds", "decode_seconds"
 
 @warnings_as_notes()
 def generate(
-    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A language model from `vkpte export`.")],
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Without it, each input line is a turn.")
@@ -39,13 +38,9 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no template.")] = False,
     max_tokens: Annotated[
-        int,
-        typer.Option(
-            min=1,
-            help="The most tokens in a reply. Default: the model's own, or 256.",
-            show_default=False,
-        ),
-    ] = 256,
+        int | None,
+        typer.Option(min=1, help="The most tokens in a reply. Default: the model's own, or 256."),
+    ] = None,
     temperature: Annotated[
         list[float] | None,
         typer.Option(
@@ -106,8 +101,6 @@ def generate(
 
     others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
     sampling = check_sampling(max(temperature) if temperature else None, top_p, seed, **others)
-    origin = context.get_parameter_source("max_tokens")
-    limit = max_tokens if origin and origin.name != "DEFAULT" else None
     speech = {
         "language": language,
         "task": task,
@@ -144,14 +137,14 @@ def generate(
                 **speech,
                 **sampling,
                 "temperature": temperature or None,
-                "max_tokens": limit,
+                "max_tokens": max_tokens,
             }
             _transcribe(generator, audio, timestamps, as_json, options)
             return
         complete = partial(
             generator.generate,
             raw=raw,
-            max_tokens=limit,
+            max_tokens=max_tokens,
             stop=stop or (),
             chat_template_kwargs=variables,
             **sampling,

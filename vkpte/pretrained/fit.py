@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from serialization.errors import FileError
+from vulkan_backend.compat.programs import attributes_restored
 from vulkan_backend.compat.pytree import tree_leaves
 from vulkan_backend.compat.quiet import quiet
 
@@ -67,7 +68,8 @@ class LoadedModel:
         read = floats
         # If the model fails on these inputs, nothing shows that it can do without any weight.
         with contextlib.suppress(Exception), quiet(), torch.no_grad(), _Reads() as reads:
-            self.model(**inputs)
+            with attributes_restored(self.model):
+                self.model(**inputs)
             read = [name for name in floats if id(state[name]) in reads.ids]
         self.refuse(read)
 

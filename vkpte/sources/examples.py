@@ -9,6 +9,7 @@ from serialization.errors import InputError
 from vkpte.sources.made_up import Tensors, is_sequence, made_up_inputs
 from vkpte.sources.preprocessors import Preprocessors
 from vulkan_backend.compat import pytree
+from vulkan_backend.compat.programs import attributes_restored
 from vulkan_backend.compat.quiet import quiet
 
 _SAME = 1e-4
@@ -97,7 +98,8 @@ def _sort_extras(
 def _outputs(model: Any, inputs: Tensors) -> list[torch.Tensor] | None:
     """None if the model refuses these inputs."""
     try:
-        result = model(**inputs)
+        with attributes_restored(model):
+            result = model(**inputs)
     except MemoryError:
         raise
     except Exception:

@@ -7,7 +7,6 @@ archive is first held to the few forms that `torch.export.save` writes for one.
 
 import ast
 import json
-import operator
 import os
 import pickle
 import re
@@ -16,13 +15,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 from torch.export.pt2_archive import PT2ArchiveReader
-from torch.utils._sympy import functions as size_functions
 
 from serialization.errors import FileError, FormatError, InputError, first_line
 from vkpte.files.file_kinds import mistaken_kind
+from vulkan_backend.compat.archives import is_size_class, operator_name
 from vulkan_backend.compat.quiet import quiet
 
 _ONLY_TENSORS = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
@@ -176,11 +174,10 @@ def _check_operator(name: str) -> None:
         return
     if re.fullmatch(r"torch\.ops\.\w+\.\w+\.\w+", name):
         try:
-            found = operator.attrgetter(name.removeprefix("torch."))(torch)
+            found = operator_name(name)
         except AttributeError:
             raise ValueError(f"it calls {name}, which is not registered") from None
-        is_operator = isinstance(found, torch._ops.OpOverload)
-        if is_operator and not _ACTING_OPERATORS.fullmatch(found.name().partition(".")[0]):
+        if found and not _ACTING_OPERATORS.fullmatch(found):
             return
     raise _CouldRun(f"a call of {name!r:.80}")
 
@@ -192,8 +189,7 @@ def _check_size_expression(text: str) -> None:
         is_plain = isinstance(node, _ARITHMETIC)
         if isinstance(node, ast.Call):
             name = ast.unparse(node.func)
-            kind = getattr(size_functions, name, None) or getattr(sympy, name, None)
-            is_plain = isinstance(kind, type) and issubclass(kind, sympy.Basic)
+            is_plain = is_size_class(name)
             if name in ("Symbol", "Float"):
                 literals.update(node.args[:1])
         elif isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):

@@ -10,6 +10,7 @@ from vkpte.sources import media
 from vkpte.sources.examples import agree
 from vkpte.sources.made_up import Tensors, accepted_inputs
 from vkpte.tasks.texts import TextEncoder, TextSteps, token_inputs
+from vulkan_backend.compat.programs import attributes_restored
 
 _NO_LIMIT = 2**31
 """A tokenizer with no limit gives a huge number for it."""
@@ -84,7 +85,8 @@ def harmless_padding(model: Any, tokenizer: Any, row: Tensors, output: str) -> i
 def answer(model: Any, inputs: Tensors, output: str) -> torch.Tensor | None:
     """None if the model refuses these inputs."""
     try:
-        return model(**inputs)[output]
+        with attributes_restored(model):
+            return model(**inputs)[output]
     except MemoryError:
         raise
     except Exception:
