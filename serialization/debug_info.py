@@ -54,7 +54,7 @@ class DelegateInfo:
 @dataclass
 class MethodOperations:
     name: str | None = None
-    """None if ExecuTorch did not tell the backend."""
+    """The method's name, or None if ExecuTorch did not tell it to the backend."""
     operations: list[Operation] = field(default_factory=list)
     delegates: list[DelegateInfo] = field(default_factory=list)
 

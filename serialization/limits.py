@@ -1,7 +1,7 @@
 """The largest files that are accepted. Each is far above any real model's needs."""
 
 MAX_TABLE_BYTES = 2**31 - 1
-"""One flatbuffer; this is the format's own ceiling."""
+"""The size of one flatbuffer. This is the format's own ceiling."""
 
 MAX_VALUES = 2_000_000
 """Values in one method or one delegate."""

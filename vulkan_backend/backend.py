@@ -21,8 +21,7 @@ from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, read_signature, state_names
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import compile_partition
-from vulkan_backend.partition.findings import Findings
-from vulkan_backend.partition.shared_buffers import written_by_hosts
+from vulkan_backend.partition.findings import Findings, written_by_hosts
 from vulkan_backend.targets import target_for
 
 

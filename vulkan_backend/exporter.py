@@ -408,7 +408,7 @@ def _destination(what: str, given: Any) -> Path:
 
 
 def _record_paths(given: Any, model: Any, others: list[Path | None]) -> dict[str, Path]:
-    """By method. The Inspector takes a record of only one."""
+    """Each method's ETRecord path. The Inspector takes a record of only one method."""
     if given is None:
         return {}
     names = list(model) if isinstance(model, Mapping) else ["forward"]

@@ -28,7 +28,7 @@ class Options:
     fast_math: bool = False
     texture_limits: Sequence[int] = TEXTURE_LIMITS
     buffer_limit: int | None = None
-    """In elements."""
+    """The most elements that one tensor on the GPU may have."""
     plan_memory: bool = True
     cache_precision: str | None = None
     bits: float | None = None

@@ -26,9 +26,8 @@ from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
 from vulkan_backend.options import TEXTURE_LIMITS, Options
-from vulkan_backend.partition.findings import Findings, observe_by_source
+from vulkan_backend.partition.findings import Findings, SeenBuffers, observe_by_source
 from vulkan_backend.partition.float64 import is_float64, keep_scalars_wide
-from vulkan_backend.partition.shared_buffers import SeenBuffers
 from vulkan_backend.partition.stages import Selection, assign_stages, is_gpu, is_size
 from vulkan_backend.targets import target_for
 

@@ -31,7 +31,7 @@ _TRAINS_DIFFERENTLY = ("Dropout", "BatchNorm", "InstanceNorm")
 @dataclass(frozen=True)
 class QuantisedSize:
     bits_per_weight: float
-    """Of the quantised weights, with their scales."""
+    """The mean over the quantised weights, with their scales counted."""
     weights: dict[str, int]
     """How many weights have codes of each width, such as "int4"."""
 

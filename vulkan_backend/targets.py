@@ -31,7 +31,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.partition.target import Target
 from vulkan_backend.partition.wide_integers import wide_calls
 from vulkan_backend.quantise.blocks import Quantised
-from vulkan_backend.stock.naming import prefix_own_forms
+from vulkan_backend.stock.support import prefix_own_forms
 from vulkan_backend.stock.target import StockTarget
 
 _LEAST_TABLE_BYTES = 4 << 20

@@ -61,7 +61,7 @@ class ForeignDelegates:
         _require_backends(model.foreign_backends(), model.origin)
 
     def calls_of(self, method: pte.PteMethod) -> dict[int, "ForeignCall"]:
-        """By the position of the instruction."""
+        """The method's calls of other backends, by the position of each instruction."""
         found: dict[int, ForeignCall] = {}
         layout, given = FrameLayout(method), set(method.inputs)
         for position, step in enumerate(method.instructions):

@@ -10,7 +10,7 @@ import numpy as np
 
 from runtime_shim.host import cpu_numpy
 from runtime_shim.host.cpu_float64 import float64_kernel
-from runtime_shim.host.cpu_integers import integer_kernel
+from runtime_shim.host.cpu_numpy import integer_kernel
 from runtime_shim.host.cpu_values import Frame, FrameLayout, HostData
 from runtime_shim.host.foreign import ForeignCall
 from runtime_shim.host.functions import check_result, function_for, read_only

@@ -96,7 +96,7 @@ _LISTS = {
 
 
 def read_graph(source: ByteRange, inline_size: int) -> VkGraph:
-    """VK00 flatbuffer to `VkGraph`, with every index and size checked."""
+    """Decode a VK00 flatbuffer, with every index and size checked."""
     reader = Reader(source, IDENTIFIER, "Vulkan graph")
     root = reader.root
     graph = VkGraph(
@@ -223,7 +223,7 @@ def _check_constants(reader: Reader, graph: VkGraph, inline_size: int) -> None:
 
 
 def write_graph(graph: VkGraph) -> bytes:
-    """`VkGraph` to VK00 flatbuffer.
+    """Encode a graph as a VK00 flatbuffer.
 
     Empty vectors and strings are always written: ExecuTorch's C++ runtime reads them unchecked.
     """

@@ -164,7 +164,7 @@ class Check:
     def _cost(
         self, calls: list[CheckCall], results: Answers, origin: str
     ) -> QuantisationCost | None:
-        """Of a language model's logits at every position, or else of the first call."""
+        """The cost in a language model's logits at every position, or else in the first call."""
         at = next((at for at, call in enumerate(calls) if call.label == LOGITS), 0)
         pairs = [
             (torch.from_numpy(got.astype(np.float32)), torch.from_numpy(exact.astype(np.float32)))

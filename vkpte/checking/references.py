@@ -48,7 +48,7 @@ class Extreme:
     """Calls at the smallest or the largest sizes. They start from the file's initial state."""
 
     sizes: str
-    """In words."""
+    """The input's sizes, as the verdict prints them."""
     calls: list[CheckCall]
     answers: Callable[[], list[Any]]
 

@@ -61,7 +61,7 @@ class Gaps:
     def __init__(self, are_logits: bool) -> None:
         self._are_logits = are_logits
         self.tolerances: dict[str, float] = {}
-        """For the outputs that are rounded further than the others."""
+        """By label, the wider tolerances of the outputs that are rounded further than others."""
         self._outputs: dict[str, list[_Sides]] = defaultdict(list)
 
     @property

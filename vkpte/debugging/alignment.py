@@ -65,7 +65,7 @@ def pieces_of(stored: Operation, piece: int, traced: Operation) -> Sequence[int]
         return (piece,)
     name = stored.pieces[piece]
     if name.startswith("[") and stored.operator == traced.operator:
-        # One of several results.
+        # The piece picks one of the operation's several results.
         is_unique = stored.pieces.count(name) == traced.pieces.count(name) == 1
         if is_unique:
             return (traced.pieces.index(name),)

@@ -254,7 +254,7 @@ class _EagerPass:
         self._outputs = outputs
         self._graphs = {place[0]: calls[at].graph for place, each in handles.items() for at in each}
         self._scope: SteppedEvaluation | None = None
-        """That of the running delegate's graph, which may be one turn of a loop."""
+        """The evaluation of the running delegate's graph, which may be one turn of a loop."""
 
     def values(self, stop: Stop) -> Mapping[Handles, np.ndarray]:
         if not stop.calls:

@@ -212,7 +212,7 @@ def _ancestor(node: torch.fx.Node) -> tuple[str, int] | None:
 class Emitted(NamedTuple):
     content: bytes
     handles: Mapping[str, Mapping[int, Any]]
-    """By method, the debug handles of each instruction."""
+    """The debug handles of each instruction, by the method's name."""
 
 
 def emit(programs: Mapping[str, ExportedProgram], bound: Callable[[Any], object]) -> Emitted:

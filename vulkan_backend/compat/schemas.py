@@ -29,7 +29,7 @@ def parameters(op: Any) -> list[Any]:
 
 
 def types(op: Any) -> tuple[list[str], list[str]]:
-    """Those of its parameters and of its results, such as "Optional[Tensor]"."""
+    """The types of an operator's parameters and of its results, such as "Optional[Tensor]"."""
     schema = op._schema
     return [str(p.type) for p in schema.arguments], [str(p.type) for p in schema.returns]
 

@@ -55,7 +55,8 @@ def handle_map(
             owners.setdefault(handle, leader)
     others: dict[int, list[int]] = defaultdict(list)
     for handle, leader in sorted(owners.items()):
-        others[leader] += [handle] * (handle != leader)
+        if handle != leader:
+            others[leader].append(handle)
     return {at: (*others[leader], leader) if leader else () for at, leader in enumerate(leaders)}
 
 

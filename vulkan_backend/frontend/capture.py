@@ -168,8 +168,7 @@ def _refuse_custom_classes(program: ExportedProgram) -> None:
 def refuse_pinned_sizes(
     method: str, program: ExportedProgram, declared: list[list[int]], pins: guards.Pins
 ) -> None:
-    """Refuses a size that was declared dynamic, and that the model's code fixed while it was
-    traced.
+    """Refuse a size that was declared dynamic, but that the model's code fixed in tracing.
 
     `declared` has each flat input's dynamic axes.
     """
@@ -197,7 +196,7 @@ def describe_pins(pins: guards.Pins) -> str:
 
 @contextmanager
 def without_traps(models: Iterable[Any], examples: Any) -> Iterator[None]:
-    """Ordinary model code that `torch.export` refuses, and how it is made to trace.
+    """Lets ordinary model code trace that `torch.export` would refuse.
 
     Inside, the plain dataclasses that the models take or return count as tuples with names.
     """

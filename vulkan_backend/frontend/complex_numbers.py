@@ -110,7 +110,7 @@ def _equal(x: Any, y: Any) -> Tensor:
 
 
 def _linear(op: Any, positions: tuple[int, ...], *args: Any, **kwargs: Any) -> Parts:
-    """For an operator that only moves or adds up its arguments at these positions."""
+    """The rule for an operator that only moves or adds up its arguments at these positions."""
     if kwargs.get("dtype"):
         kwargs = kwargs | {"dtype": kwargs["dtype"].to_real()}
 

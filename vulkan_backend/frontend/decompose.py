@@ -220,7 +220,7 @@ def _empty_permuted(size: list[int], order: list[int], **options: Any) -> Any:
 
 
 RULES_BY_NAME = {"transformers.grouped_mm_fallback.default": _grouped_product}
-"""For operators that exist only once their library is imported."""
+"""Rules for the operators that exist only once their library is imported."""
 
 RULES: dict[Any, Any] = {
     aten.empty_permuted.default: _empty_permuted,

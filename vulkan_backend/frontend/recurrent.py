@@ -71,4 +71,4 @@ def _layers(
 
 
 RULES = {getattr(aten, name).input: partial(_layers, kind) for name, kind in _KINDS.items()}
-"""For a program that was traced before it came to us."""
+"""Decompositions that keep the layers whole in a program that its user has already traced."""

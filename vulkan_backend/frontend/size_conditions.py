@@ -40,7 +40,7 @@ class InputSizes:
     def __init__(self, program: ExportedProgram) -> None:
         self.axes: dict[Size, Any] = {}
         self.guards: guards.TraceGuards | None = None
-        """None if no input has a dynamic size."""
+        """The guards that tracing recorded, or None if no input has a dynamic size."""
         for position, value in enumerate(map(nodes.example, user_inputs(program))):
             for axis, size in enumerate(getattr(value, "shape", ())):
                 if isinstance(size, torch.SymInt) and expression(size).free_symbols:

@@ -41,7 +41,7 @@ class Evaluation:
         return list(nodes.leaves(map_arg(self.module.graph.output_node().args[0], self.value)))
 
     def value(self, wanted: Node) -> Any:
-        """None if every reader of the node has been evaluated already."""
+        """The node's value, or None if it was dropped after its last reader."""
         pending = [wanted] if wanted.graph is self.module.graph else []
         while pending:
             node = pending[-1]

@@ -23,7 +23,7 @@ Replaceable = Sequence[str] | Mapping[str, torch.Tensor]
 """Patterns for the weights' own names, or the weights by the names that they are to have."""
 
 Names = Mapping[Hashable, tuple[str, ...]]
-"""By the identity of a weight's tensor. Tied weights have several."""
+"""A weight's names, by the identity of its tensor. Tied weights have several names."""
 
 
 @dataclass(frozen=True, eq=False)

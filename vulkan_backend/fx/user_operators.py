@@ -11,7 +11,7 @@ _PLACES = "gpu", "cpu"
 _PLAIN_TYPES = {"Tensor", "int", "SymInt", "float", "bool", "str", "number"}
 
 places: dict[Any, str] = {}
-"""By operator."""
+"""Where each operator that a user has registered runs."""
 
 
 def register_operator(op: Any, on: str = "gpu") -> None:

@@ -8,11 +8,9 @@ from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.options import Options
 from vulkan_backend.passes.attention import fuse_attention
 from vulkan_backend.passes.batch_norm import fold_batch_norm
-from vulkan_backend.passes.bfloat16 import lower_bfloat16
-from vulkan_backend.passes.caches import caches, narrow_caches
 from vulkan_backend.passes.cleanup import own_outputs, remove_dead_code, remove_identities
 from vulkan_backend.passes.folding import fold_constants
-from vulkan_backend.passes.half import narrow_to_half
+from vulkan_backend.passes.half import caches, lower_bfloat16, narrow_caches, narrow_to_half
 from vulkan_backend.passes.linear import (
     expose_quantised_weights,
     matmul_to_linear,

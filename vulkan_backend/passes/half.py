@@ -1,4 +1,4 @@
-"""precision="fp16": store float32 values as half, except those that half would spoil.
+"""16-bit storage: for bfloat16, for caches, and for all that precision="fp16" would not spoil.
 
 A value is *wide* if it may leave half's range: a square, a sum, a mask made of the lowest float, a
 position. It stays float32, and so does whatever is computed from it, up to the next call that
@@ -18,7 +18,7 @@ import torch
 
 from serialization.operator_table import Trait, base_name, family, has_trait
 from serialization.vk.graph import CHECKS_HALVES
-from serialization.vk.operator_names import REPLACEABLE
+from serialization.vk.operator_names import BFLOAT16_BITS, REPLACEABLE
 from vulkan_backend.frontend.half_ranges import (
     HALF_MAX,
     HALF_TINY,
@@ -27,7 +27,9 @@ from vulkan_backend.frontend.half_ranges import (
     peak,
 )
 from vulkan_backend.ir.constant import SMALL_BYTES
-from vulkan_backend.ir.graph import IrCall, IrGraph, IrTensor, Size, is_constant
+from vulkan_backend.ir.graph import IrCall, IrGraph, IrState, IrTensor, Size, is_constant
+
+_ATTENTION = "attention", "cached_attention", "scaled_dot_product_attention"
 
 
 def narrow_to_half(graph: IrGraph, seen: Float32Values) -> None:
@@ -135,3 +137,66 @@ def _out_of_range(arg: Any) -> bool:
 def fits_half(tensor: IrTensor) -> bool:
     assert tensor.constant is not None
     return not _out_of_range(peak(tensor.constant.load()))
+
+
+def lower_bfloat16(graph: IrGraph) -> None:
+    """Express bfloat16, which VK00 lacks: weights keep their 16 bits, and casts still round."""
+    for state in graph.states:
+        if state.initial.dtype == torch.bfloat16:
+            state.initial.dtype = torch.float32
+
+    widened = {
+        value: value.like()
+        for value in graph.users()
+        if isinstance(value, IrTensor) and is_constant(value) and value.dtype == torch.bfloat16
+    }
+    graph.substitute(widened)
+    calls = [IrCall(BFLOAT16_BITS, {"self": bits}, [value]) for bits, value in widened.items()]
+    for call in graph.calls:
+        if has_trait(call.name, Trait.CAST) and call.output.dtype == torch.bfloat16:
+            source, rounded = call.args["self"], call.output
+            if source.dtype != torch.float32:
+                source = rounded.like(torch.float32)
+                call.outputs = [source]
+                calls.append(call)
+            call = IrCall("vkpte.round_bfloat16.default", {"self": source}, [rounded], call.origins)
+        calls.append(call)
+    graph.calls = calls
+
+
+def cache_write(state: IrState, write: IrCall | None) -> IrCall | None:
+    """`write`, the call that updates the buffer, if it only overwrites slots by index."""
+    if write is None or write.name != "aten.index_put.default":
+        return None
+    return write if write.args["self"] is state.value and not write.args["accumulate"] else None
+
+
+def caches(graph: IrGraph) -> list[IrState]:
+    """The float32 buffers that are written by index, and then read only by attention."""
+    producers, users = graph.producers(), graph.users()
+    found = []
+    for state in graph.states:
+        write = cache_write(state, producers.get(state.update) if state.update else None)
+        if not write or users[state.value] != [write]:
+            continue
+        readers = [user for user in users[write.output] if user]
+        attends = all(
+            base_name(user.name) in _ATTENTION
+            and write.output in (user.args["key"], user.args["value"])
+            for user in readers
+        )
+        if readers and attends and state.value.dtype == torch.float32:
+            found.append(state)
+    return found
+
+
+def narrow_caches(graph: IrGraph) -> None:
+    """Store a decoder's keys and values as float16, whatever the precision of the rest."""
+    narrowed = [state for state in caches(graph) if fits_half(state.initial)]
+    for state in narrowed:
+        assert state.update
+        state.initial.dtype = torch.float16
+        store_as_half(state.value)
+        store_as_half(state.update)
+    if narrowed:
+        graph.remarks.append(CHECKS_HALVES)

@@ -57,7 +57,7 @@ def rounded_rows(weight: IrTensor, scheme: Scheme) -> IrTensor:
 
 
 def rounding(weight: Constant, scheme: Scheme) -> Callable[[torch.Tensor], torch.Tensor]:
-    """From some of the weight's rows to their stored form."""
+    """The function that gives the stored form of some of the weight's rows."""
     name = ", ".join(weight.names)
     return lambda rows: scheme.store(scheme.round(quantisable(rows, scheme, name)))
 

@@ -61,7 +61,7 @@ class Quantiser:
     stock: bool = False
     """Whether to keep to the forms that ExecuTorch's C++ runtime has."""
     plan: Mapping[str, Planned] = field(default_factory=dict)
-    """By `matrix_key`."""
+    """What is planned for each matrix, by its `matrix_key`."""
     rounded: RoundedOnce | None = None
     """Without it, a matrix is rounded whenever it is hashed or written."""
 

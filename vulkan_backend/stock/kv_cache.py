@@ -16,8 +16,8 @@ from vulkan_backend.passes.attention.editor import Editor, sizes_of
 from vulkan_backend.passes.attention.masks import MaskReader
 from vulkan_backend.passes.attention.spelled_out import Attention, spelled_out
 from vulkan_backend.passes.attention.views import unchanged, without_repeated_heads
-from vulkan_backend.passes.caches import cache_write
 from vulkan_backend.passes.cleanup import remove_dead_code, remove_identities
+from vulkan_backend.passes.half import cache_write
 
 WITH_CACHE = "stock.attention.default"
 """Exists only until the graph is legalised. Its base name gives it the traits of attention."""

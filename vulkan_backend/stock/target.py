@@ -20,8 +20,8 @@ from vulkan_backend.ir.graph import IrGraph, IrTensor
 from vulkan_backend.partition.stages import Selection, assign_stages
 from vulkan_backend.partition.target import Target
 from vulkan_backend.passes.attention import fuse_attention
-from vulkan_backend.passes.bfloat16 import lower_bfloat16
 from vulkan_backend.passes.cleanup import remove_dead_code
+from vulkan_backend.passes.half import lower_bfloat16
 from vulkan_backend.passes.logarithms import stabilise_logarithms
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products

@@ -44,7 +44,7 @@ class Editor:
         return call if call and (not names or call.name in names) else None
 
     def users(self, value: IrTensor) -> list[IrCall | None]:
-        """As they were before any change."""
+        """The calls that read `value` before the editor changed anything."""
         return self._users[value]
 
     def add(self, name: str, result: IrTensor, /, **args: Any) -> IrTensor:

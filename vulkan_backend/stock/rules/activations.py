@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from vulkan_backend.ir.graph import IrTensor, Size
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.rules.pointwise import bounded, operand
-from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import (
     I32,
     add,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from vulkan_backend.ir.graph import IrTensor, Size, is_constant
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.rules.products import linear, matmul
-from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import add, working
 from vulkan_backend.stock.writing.shapes import (
     along,

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from vulkan_backend.ir.graph import IrTensor, is_constant
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.rules.reductions import widened
-from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing import rows
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare, where

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vulkan_backend.ir.graph import IrTensor, is_constant
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, unary
 from vulkan_backend.stock.writing.rows import as_rows, below_peak, fits_rows, mean, softmax, total

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vulkan_backend.ir.graph import IrTensor, Size
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare, unary, where, working
 from vulkan_backend.stock.writing.shapes import as_tensor, cast, rank

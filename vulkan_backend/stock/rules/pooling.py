@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from vulkan_backend.ir.graph import IrTensor, Size
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import F32, I32, compare, where, working
 from vulkan_backend.stock.writing.rows import place_of

@@ -10,7 +10,7 @@ from serialization.vk.operator_names import WITH_KV_CACHE
 from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrTensor, Size, is_constant
 from vulkan_backend.stock.kv_cache import WITH_CACHE
-from vulkan_backend.stock.rules.registry import RULES, rule
+from vulkan_backend.stock.rules import RULES, rule
 from vulkan_backend.stock.storage import oversize
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, add, compare, mul, where, working

@@ -11,9 +11,9 @@ from torch.nn import functional
 from serialization.stock.rules import INT4_EMBEDDING_STEP, INT4_OUTPUT_STEP
 from vulkan_backend.ir.graph import IrTensor, derived, is_constant
 from vulkan_backend.quantise.schemes import expand, nibbles
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.rules.indexing import look_up
 from vulkan_backend.stock.rules.products import as_matrix, linear
-from vulkan_backend.stock.rules.registry import rule
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul, sub, working
 from vulkan_backend.stock.writing.shapes import (
     cast,

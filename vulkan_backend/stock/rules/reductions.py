@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from vulkan_backend.ir.graph import IrTensor, Size
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.rules import rule
 from vulkan_backend.stock.writing import arithmetic as ar
 from vulkan_backend.stock.writing import rows
 from vulkan_backend.stock.writing.arithmetic import BOOL, F32, I32, compare

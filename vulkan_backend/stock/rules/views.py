@@ -1,4 +1,4 @@
-"""Views, copies, padding and creation."""
+"""Views, copies, padding, creation, and arithmetic on sizes."""
 
 import math
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vulkan_backend.ir.graph import IrTensor, Size
-from vulkan_backend.stock.rules.registry import rule
+from vulkan_backend.stock.rules import RULES, rule
 from vulkan_backend.stock.writing import shapes
 from vulkan_backend.stock.writing.arithmetic import F32, add, mul
 from vulkan_backend.stock.writing.shapes import (
@@ -229,3 +229,19 @@ def _arange(w: Writer, start: Any, end: Any, step: Any, *_: Any) -> IrTensor:
         steps = cast(w, steps, F32)
     steps = steps if step == 1 else mul(w, steps, step)
     return steps if start == 0 else add(w, steps, start)
+
+
+def _size(w: Writer, x: IrTensor, axis: int) -> Dim:
+    return w.dims(x)[axis]
+
+
+def _arithmetic(name: str, w: Writer, left: Dim, right: Dim) -> Dim:
+    return w.size(name, left, right)
+
+
+def _remainder(w: Writer, left: Dim, right: Dim) -> Dim:
+    return w.size("sub", left, w.size("mul", w.size("floordiv", left, right), right))
+
+
+RULES.update({name: partial(_arithmetic, name) for name in ("add", "sub", "mul", "floordiv")})
+RULES.update({"sym_size.int": _size, "mod": _remainder, "neg": lambda w, n: w.size("sub", 0, n)})

@@ -101,7 +101,7 @@ class Writer:
         return self._size(name, (left, right), value)
 
     def first_element(self, x: IrTensor) -> Size:
-        """Of one of the graph's inputs, as a size that no shape depends on."""
+        """The first element of a graph input, as a size that no shape depends on."""
         return self._size("et_vk.select_as_symint.default", (x, 0, 0), 0)
 
     def product(self, sizes: Iterable[Dim]) -> Dim:
