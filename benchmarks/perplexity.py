@@ -22,7 +22,7 @@ from torch.nn.functional import cross_entropy
 
 import runtime_shim
 from vkpte.causal.exporter import Cached
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 from vulkan_backend.quantise.cost import divergences
 
 # Chapters of the Python Language Reference that are mostly prose. Every Python ships them.

@@ -17,7 +17,7 @@ from vkpte.bench.language import PROMPT_TOKENS
 from vkpte.bench.runtimes.runner_process import RunnerProcess
 from vkpte.bench.speed import FOR_STOCK
 from vkpte.causal import export_causal
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 
 
 def feed(peer: RunnerProcess, positions: range) -> tuple[float, float]:

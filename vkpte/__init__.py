@@ -1,4 +1,9 @@
-"""The command line, `pipeline()`, and the tools that need both the exporter and the runtime."""
+"""What stands on the exporter and the runtime.
+
+From a checkpoint to a file, with torch: `sources`, `causal`, `seq2seq` and `checking`.
+From a file to an answer, without torch: `tasks`, `speech`, `picture_prompts` and `media`.
+The tools: `debugging`, `doctor` and `bench`, with their `reports`. `cli` is the command line.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""A picture as the prompt of a model that reads or describes it."""
+"""An image as the prompt of a model that reads or describes it."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ OBJECT = "picture.json"
 def picture_prompt(generator: Generator, picture: Any) -> EncoderInput:
     """From a path, a PIL image or an array, prepared as the model's image processor would."""
     if OBJECT not in generator.program.objects:
-        raise InputError(f"{generator.origin} is no model that writes text for a picture")
+        raise InputError(f"{generator.origin} is no model that writes text for an image")
     try:
         steps = ImageSteps.from_json(json.loads(generator.program.objects[OBJECT]))
     except (FormatError, ValueError, RecursionError) as error:

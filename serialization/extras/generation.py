@@ -13,7 +13,7 @@ METHOD = "decode"
 """(input_ids [1, n], positions [n]) -> the last token's logits [1, vocabulary]."""
 
 ENCODER = "encode"
-"""In an encoder-decoder, (a text's ids, a picture or a spectrogram) -> its count of positions. It
+"""In an encoder-decoder, (a text's ids, an image or a spectrogram) -> its count of positions. It
 leaves their keys and values in the state that `decode` reads."""
 
 RUNNER_METHOD = "forward"

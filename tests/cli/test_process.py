@@ -100,17 +100,6 @@ def test_notes_stay_out_of_the_result_when_standard_error_is_closed():
     assert (done.returncode, done.stdout) == (1, "")
 
 
-@pytest.mark.parametrize("mib", [40, 250, 400, 450, 600, 850, 4000])
-def test_a_limit_on_address_space_gives_a_result_or_one_line(mib):
-    setup = f"import resource; resource.setrlimit(resource.RLIMIT_AS, ({mib << 20},) * 2)"
-    done = command("run", "base.pte", "-i", "in.npz", setup=setup)
-    if done.returncode or mib == 40:
-        assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
-        assert "ulimit -v" in done.stderr or "memory" in done.stderr
-    else:
-        assert "logits" in done.stdout
-
-
 def test_a_mapping_that_failed_without_saying_so(monkeypatch):
     failed = vk.ffi.buffer(vk.ffi.cast("char*", -1), 64)
     monkeypatch.setattr(vk, "vkMapMemory", lambda *_: failed)

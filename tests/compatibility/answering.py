@@ -19,8 +19,8 @@ TEXT = "who is it?"
 
 def write(folder):
     folder.mkdir()
-    Image.fromarray(media.picture(1, 20, 50)).save(folder / "hill.png")
-    soundfile.write(folder / "hum.flac", media.sound(0, 8000, 16000), 16000)
+    Image.fromarray(media.image(1, 20, 50)).save(folder / "hill.png")
+    soundfile.write(folder / "hum.flac", media.audio(0, 8000, 16000), 16000)
 
     def record(name, flags, answer):
         with tempfile.TemporaryDirectory() as scratch:

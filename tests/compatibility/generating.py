@@ -63,7 +63,7 @@ def write(folder):
     export_seq2seq(model, tokenizer, folder / "bart.pte")
     record("bart", greedy(model, input_ids=torch.tensor([ids])), "--prompt", PROMPT, *limit)
 
-    (model, processor), picture = pairs.trocr(), Image.fromarray(media.picture(1, 20, 50))
+    (model, processor), picture = pairs.trocr(), Image.fromarray(media.image(1, 20, 50))
     export_seq2seq(model, processor, folder / "trocr.pte")
     picture.save(folder / "line.png")
     tokens = greedy(model, **processor(picture, return_tensors="pt"))
@@ -72,7 +72,7 @@ def write(folder):
     model, extractor = pairs.whisper()
     processor = types.SimpleNamespace(tokenizer=tokenizer, feature_extractor=extractor)
     export_seq2seq(model, processor, folder / "whisper.pte")
-    soundfile.write(folder / "speech.flac", media.sound(0, 8000, 16000), 16000)
+    soundfile.write(folder / "speech.flac", media.audio(0, 8000, 16000), 16000)
     samples, rate = soundfile.read(folder / "speech.flac")
     features = extractor(samples, sampling_rate=rate, return_tensors="pt")
     record("whisper", model.generate(**features)[0].tolist(), "--audio", "speech.flac")

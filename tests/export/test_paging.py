@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from tests.language import decoders
-from vkpte import paging
-from vkpte.pretrained import Checkpoint
+from vkpte.sources import paging
+from vkpte.sources.pretrained import Checkpoint
 from vulkan_backend import export
 from vulkan_backend.ir.paging import Spill, page_out
 from vulkan_backend.quantise.schemes import BlockScheme

@@ -13,7 +13,7 @@ from runtime_shim.generation import Generator
 from serialization import InputError
 from tests.comparing import assert_within
 from tests.language import tiny
-from vkpte.commands.generate import _write
+from vkpte.cli.generate import _write
 
 EAGER, TOKENIZER = tiny.model(), tiny.tokenizer()
 

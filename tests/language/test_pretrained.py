@@ -9,7 +9,7 @@ from tests.comparing import assert_within
 from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ from serialization import ExportError, InputError
 from tests.comparing import assert_within
 from tests.language import pairs, tiny
 from vkpte.causal import export_causal
-from vkpte.pretrained.marian import as_fast
 from vkpte.seq2seq import export_seq2seq
 from vkpte.sources import media
+from vkpte.sources.pretrained.marian import as_fast
 
 LONG, SHORT = "A longer text, whose keys must not outlive it.", "Hi there"
 
@@ -123,7 +123,7 @@ def test_marian_and_its_sentencepiece_tokenizer(tmp_path):
 def test_a_picture_gives_transformers_tokens(vkpte, tmp_path):
     (model, processor), path = pairs.trocr(), tmp_path / "m.pte"
     assert not export_seq2seq(model, processor, path).cpu_operators
-    picture = Image.fromarray(media.picture(1, 50, 170))
+    picture = Image.fromarray(media.image(1, 50, 170))
     picture.save(tmp_path / "line.png")
     reply = vkpte("generate", path, "--image", tmp_path / "line.png", "--max-tokens", 12, "--json")
     assert reply.json["tokens"] == greedy(model, 12, **processor(picture, return_tensors="pt"))

@@ -15,7 +15,7 @@ from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.settings import read_settings
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 
 STEPS = 12
 PROMPT = [5, 9, 5, 9, 7]

@@ -48,7 +48,7 @@ def features_of(sound):
 
 @pytest.mark.parametrize("samples", [1, 5001, 32000, 32001, 100_001])
 def test_the_spectrogram_is_the_feature_extractors(samples):
-    sound = media.sound(1, samples, RATE)
+    sound = media.audio(1, samples, RATE)
     expected = features_of(sound).input_features[0]
     np.testing.assert_allclose(log_mel(sound, SETTINGS), expected, atol=1e-4)
 
@@ -65,7 +65,7 @@ def test_the_spectrogram_is_the_feature_extractors(samples):
     ],
 )
 def test_tokens_and_times_are_transformers(generator, seconds, options):
-    sound = media.sound(len(options), int(seconds * RATE), RATE)
+    sound = media.audio(len(options), int(seconds * RATE), RATE)
     theirs = {name.replace("timestamps", "return_timestamps"): v for name, v in options.items()}
     expected = MODEL.generate(**features_of(sound), **theirs, return_segments=True)
     seen = []
@@ -90,13 +90,13 @@ def test_tokens_and_times_are_transformers(generator, seconds, options):
     ],
 )
 def test_silence_and_earlier_text_count_as_in_transformers(generator, options):
-    sound = media.sound(0, 5 * RATE, RATE)
+    sound = media.audio(0, 5 * RATE, RATE)
     expected = MODEL.generate(**features_of(sound), temperature=0.0, **options)[0].tolist()
     assert transcribe(generator, sound, **options).tokens == expected
 
 
 def test_a_window_falls_back_just_where_transformers_does(generator):
-    sound, vocabulary = media.sound(0, RATE, RATE), MODEL.config.vocab_size
+    sound, vocabulary = media.audio(0, RATE, RATE), MODEL.config.vocab_size
     wanted = {"return_dict_in_generate": True, "output_scores": True}
     made = MODEL.generate(**features_of(sound), **wanted)
     tokens = made.sequences[0, -len(made.scores) :]
@@ -127,7 +127,7 @@ def test_the_checkpoints_thresholds_are_stored_and_the_flags_reach_them(
     assert [stored.logprob_threshold, stored.no_speech_threshold, stored.temperatures] == [
         *own.values()
     ]
-    soundfile.write(tmp_path / "a.wav", media.sound(0, RATE, RATE), RATE)
+    soundfile.write(tmp_path / "a.wav", media.audio(0, RATE, RATE), RATE)
     flags = ["--audio", tmp_path / "a.wav", "--no-speech-threshold", 0, "--json"]
     assert "needs a logprob_threshold" in vkpte("generate", path, *flags).err
     flags += ["--logprob-threshold", 0, "--temperature", 0, "--temperature", 1]
@@ -159,7 +159,7 @@ def test_timestamps_are_restricted_and_cut_as_in_transformers():
 
 
 def test_the_command_takes_a_file_as_people_have_it(path, generator, vkpte, tmp_path):
-    sound = media.sound(0, 3 * 44100, 44100)
+    sound = media.audio(0, 3 * 44100, 44100)
     soundfile.write(tmp_path / "a.flac", np.stack([sound, sound], 1), 44100)
     expected = transcribe(generator, tmp_path / "a.flac", language="de")
     arguments = "generate", path, "--audio", tmp_path / "a.flac", "--language", "de"
@@ -171,7 +171,7 @@ def test_the_command_takes_a_file_as_people_have_it(path, generator, vkpte, tmp_
 
 
 def test_wrong_options_name_the_cause(generator):
-    sound = media.sound(0, 3 * RATE, RATE)
+    sound = media.audio(0, 3 * RATE, RATE)
     for options, cause in [
         ({"language": "xx"}, "no language 'xx'; it has de, en$"),
         ({"task": "sing"}, "it has transcribe, translate"),

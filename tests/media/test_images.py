@@ -17,7 +17,7 @@ from vkpte.notes import InputNote
 from vkpte.sources import media
 from vkpte.sources.image_steps import image_steps
 
-PHOTO = Image.fromarray(media.picture(0, 75, 102))
+PHOTO = Image.fromarray(media.image(0, 75, 102))
 STEPS = ImageSteps([8, 8], [10], [1.0] * 3, [0.0] * 3)
 SQUARE = {"height": 24, "width": 24}
 PROCESSORS = {

@@ -18,7 +18,7 @@ COMMITS = {"main": "a" * 40, "old": "b" * 40}
 LOADS = """
 import json, sys, time
 from serialization import VkpteError
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 from vkpte.sources import load_source
 
 time.sleep = lambda _: None  # The client waits between its attempts.

@@ -74,7 +74,7 @@ def test_a_decoder_starts_with_its_own_token(tmp_path):
 def test_a_picture_is_the_image_processors(tmp_path):
     processor = transformers.ViTImageProcessorPil(size={"height": 48, "width": 48})
     source = load_source(save(tmp_path, build("Dinov2")[0], processor))
-    expected = processor(media.picture(0, 480, 640), return_tensors="pt")["pixel_values"]
+    expected = processor(media.image(0, 480, 640), return_tensors="pt")["pixel_values"]
     assert torch.equal(source.inputs["pixel_values"], expected)
     assert "images of [48, 48]" in source.notes[0]
 

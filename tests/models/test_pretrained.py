@@ -89,7 +89,7 @@ def test_timms_resnet_keeps_its_classifier(tmp_path, vkpte):
     assert vkpte("export", name, "-o", path, "--json").json["check"]["gap"] < 1e-4
     model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    pixels = transform(Image.fromarray(media.picture(1, 300, 400)))[None]
+    pixels = transform(Image.fromarray(media.image(1, 300, 400)))[None]
     with torch.no_grad(), runtime_shim.load(path) as program:
         (logits,), expected = program.run(pixels), model(pixels).numpy()
     print(f"{logits.shape}, largest difference {np.abs(logits - expected).max():.1e}")

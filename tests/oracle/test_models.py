@@ -11,8 +11,8 @@ from serialization.vk.operator_names import WITH_KV_CACHE
 from tests.models.apart import TOLERANCE, assert_sound, padded_tokens
 from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
-from vkpte.pretrained import Checkpoint
 from vkpte.sources import Source, load_source
+from vkpte.sources.pretrained import Checkpoint
 from vulkan_backend import export
 
 pytestmark = pytest.mark.slow

@@ -17,9 +17,9 @@ def test_pictures_of_every_kind(made, vkpte, tmp_path):
     folder, path = made("pictures")
     turned = Image.Exif()
     turned[0x0112] = 6
-    Image.fromarray(media.picture(0, 45, 70)).save(tmp_path / "turned.jpg", exif=turned)
+    Image.fromarray(media.image(0, 45, 70)).save(tmp_path / "turned.jpg", exif=turned)
     for row, mode in enumerate(["L", "LA", "RGBA", "P", "1", "CMYK"], 1):
-        picture = Image.fromarray(media.picture(row, 50, 21 * row)).convert(mode)
+        picture = Image.fromarray(media.image(row, 50, 21 * row)).convert(mode)
         picture.save(tmp_path / f"{mode}.tiff")
     paths = sorted(map(str, tmp_path.iterdir()))
     expected = transformers.pipeline("image-classification", folder)(paths)
@@ -38,7 +38,7 @@ def test_timm_keeps_its_own_preprocessing(vkpte, tmp_path):
     configure(tmp_path / "hf", model_args=None)  # transformers cannot load those that timm writes.
     result = vkpte("export", tmp_path / "hf", "-o", tmp_path / "m.pte")
     assert "images of [160, 160]" in result.err
-    pictures = [Image.fromarray(media.picture(row, 80, 50 + 41 * row)) for row in range(3)]
+    pictures = [Image.fromarray(media.image(row, 80, 50 + 41 * row)) for row in range(3)]
     theirs = transformers.pipeline("image-classification", str(tmp_path / "hf"))
     with pipeline(tmp_path / "m.pte") as ours:
         assert label_gap(ours(pictures, top_k=5), theirs(pictures)) < 1e-5
@@ -47,7 +47,7 @@ def test_timm_keeps_its_own_preprocessing(vkpte, tmp_path):
 @pytest.mark.parametrize(("name", "rate"), [("a.wav", 16000), ("a.flac", 44100), ("a.mp3", 44100)])
 def test_sounds_of_every_kind(name, rate, made, vkpte, tmp_path):
     folder, path = made("speech")
-    channels = np.stack([media.sound(row, rate * 3 // 2, rate) for row in range(2)], axis=1)
+    channels = np.stack([media.audio(row, rate * 3 // 2, rate) for row in range(2)], axis=1)
     soundfile.write(tmp_path / name, channels, rate)
     heard = read_audio(tmp_path / name, 16000)
     expected = transformers.pipeline("automatic-speech-recognition", folder)(heard)
@@ -58,7 +58,7 @@ def test_sounds_of_every_kind(name, rate, made, vkpte, tmp_path):
 
 def test_sounds_of_any_length_within_the_bounds(made):
     folder, path = made("speech")
-    sounds = [media.sound(0, count, 16000) for count in (9001, 800, 9001, 40000)]
+    sounds = [media.audio(0, count, 16000) for count in (9001, 800, 9001, 40000)]
     expected = transformers.pipeline("automatic-speech-recognition", folder)(sounds)
     with pipeline(path) as ours:
         assert ours(sounds) == expected

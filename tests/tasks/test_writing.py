@@ -43,7 +43,7 @@ def test_texts(vkpte, tmp_path):
 def test_a_picture(vkpte, tmp_path):
     (model, processor), path = pairs.trocr(), tmp_path / "m.pte"
     export_seq2seq(model, processor, path)
-    picture = Image.fromarray(media.picture(1, 50, 170))
+    picture = Image.fromarray(media.image(1, 50, 170))
     picture.save(tmp_path / "line.png")
     result = vkpte("run", path, "--image", tmp_path / "line.png", "--max-tokens", 9, "--json")
     assert result.json == greedy(model, 9, **processor(picture, return_tensors="pt"))
@@ -55,7 +55,7 @@ def test_speech(vkpte, tmp_path):
     export_seq2seq(
         model, SimpleNamespace(tokenizer=tiny.tokenizer(), feature_extractor=extractor), path
     )
-    sound = media.sound(0, 16000, 16000)
+    sound = media.audio(0, 16000, 16000)
     soundfile.write(tmp_path / "a.wav", np.stack([sound, sound], 1), 16000, "FLOAT")
     features = extractor(sound, sampling_rate=16000, return_tensors="pt")
     expected = {code: greedy(model, 9, **features, language=code) for code in ("en", "de")}

@@ -26,7 +26,7 @@ from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, tak
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")

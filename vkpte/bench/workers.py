@@ -91,7 +91,7 @@ def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
     from vkpte.bench.models import PRETRAINED
     from vkpte.bench.runtimes import llama_cpp
     from vkpte.causal import export_causal
-    from vkpte.pretrained import Checkpoint
+    from vkpte.sources.pretrained import Checkpoint
 
     source = PRETRAINED[model][0] if model in PRETRAINED else model
     checkpoint = Checkpoint(source)

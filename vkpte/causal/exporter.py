@@ -21,7 +21,7 @@ from vkpte.causal.probing import consecutive, find_recipe
 from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
 from vkpte.files.calibration_data import LENGTH, text_windows
-from vkpte.pretrained.checkpoint import towers_left_out
+from vkpte.sources.pretrained.checkpoint import towers_left_out
 
 CONTEXT = 2048
 # `forward` returns a whole vocabulary for each position: 300 MiB at this length, for Qwen.

@@ -16,7 +16,7 @@ from transformers import cache_utils
 from serialization.errors import ExportError, first_line
 from vkpte.causal.cache import LayerLayout, length_overstated_by
 from vkpte.causal.methods import CHUNK, Decode, Recipe, cache_argument
-from vkpte.paging import PagingOut
+from vkpte.sources.paging import PagingOut
 from vulkan_backend.compat.quiet import quiet
 
 _TOKENS = 6

@@ -29,7 +29,7 @@ from vkpte.debugging.metrics import is_float
 from vkpte.debugging.stored_weights import Layers, Rounding, is_codes
 from vkpte.files.stored_matrices import stored_matrices
 from vkpte.files.weight_files import StoredWeight, weights_of
-from vkpte.paging import PagingOut
+from vkpte.sources.paging import PagingOut
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.options import Options

@@ -19,11 +19,11 @@ from vkpte.causal.methods import Decode, Recipe
 from vkpte.causal.objects import generation_objects
 from vkpte.causal.probing import find_recipe, probing, trying
 from vkpte.causal.widening import in_float32
-from vkpte.pretrained import Checkpoint
-from vkpte.pretrained.marian import as_fast
 from vkpte.seq2seq.methods import TEXT, Conditioned, Encode, EncoderMemory, first_step
 from vkpte.seq2seq.readers import SourceReader, reader_of
 from vkpte.sources.preprocessors import Preprocessors
+from vkpte.sources.pretrained import Checkpoint
+from vkpte.sources.pretrained.marian import as_fast
 
 _SPARE_SLOTS = 2  # The probe leaves these empty, to show that the decoder does not look at them.
 

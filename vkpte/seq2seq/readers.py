@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from serialization import ExportError
-from vkpte.picture_prompts import OBJECT as PICTURE
+from vkpte.picture_prompts import OBJECT as IMAGE
 from vkpte.seq2seq import whisper
 from vkpte.seq2seq.methods import TEXT
 from vkpte.sources import media
@@ -36,8 +36,8 @@ def reader_of(model: Any, tokenizer: Any, preprocessor: Any, context: int) -> So
     if kind == "pixel_values":
         encoder = getattr(model.config, "encoder", model.config)
         steps = image_steps(preprocessor, image_shape(encoder)[0])
-        sample = torch.from_numpy(steps.apply(media.picture(0, 480, 640)))[None]
-        return SourceReader(sample, {PICTURE: json.dumps(steps.to_json()).encode()})
+        sample = torch.from_numpy(steps.apply(media.image(0, 480, 640)))[None]
+        return SourceReader(sample, {IMAGE: json.dumps(steps.to_json()).encode()})
     settings, sample = whisper.read_speech(model, preprocessor)
     return SourceReader(sample, {SPEECH: settings.to_bytes()}, whisper.FIELDS)
 

@@ -54,9 +54,9 @@ def read_speech(model: Any, extractor: Any) -> tuple[SpeechSettings, torch.Tenso
         settings.check_thresholds()
     except InputError as error:
         raise ExportError(f"its generation config cannot be applied: {error}") from None
-    sound = media.sound(0, settings.frames * settings.hop // 6, settings.rate)
-    sample = extractor(sound, sampling_rate=settings.rate, return_tensors="pt")["input_features"]
-    ours = log_mel(sound, settings)[None]
+    audio = media.audio(0, settings.frames * settings.hop // 6, settings.rate)
+    sample = extractor(audio, sampling_rate=settings.rate, return_tensors="pt")["input_features"]
+    ours = log_mel(audio, settings)[None]
     if ours.shape != sample.shape or not np.abs(ours - sample.numpy()).max() <= _TOLERANCE:
         raise ExportError(f"its {kind} does more than Whisper's log-mel spectrogram")
     return settings, sample.float()

@@ -13,12 +13,12 @@ from torch.export import Dim
 
 from serialization.errors import FileError, InputError
 from serialization.io.byte_range import StrPath
-from vkpte.pretrained import Checkpoint
-from vkpte.pretrained.checkpoint import towers_left_out
-from vkpte.pretrained.files import HubError
 from vkpte.sources.examples import Examples, make_examples
 from vkpte.sources.made_up import Tensors, is_sequence
 from vkpte.sources.preprocessors import Preprocessors
+from vkpte.sources.pretrained import Checkpoint
+from vkpte.sources.pretrained.checkpoint import towers_left_out
+from vkpte.sources.pretrained.files import HubError
 from vkpte.sources.pt2 import load_program
 from vkpte.sources.tasks.finding import FoundTask, find_task, no_task
 from vkpte.sources.tasks.sentence_modules import is_embedder, unapplied_modules

@@ -1,4 +1,4 @@
-"""A text, a picture and a sound to give to a preprocessor. Each row of a batch has its own."""
+"""A text, an image and audio to give to a preprocessor. Each row of a batch has its own."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def story() -> str:
     return " ".join(_SENTENCES + _ENDING)
 
 
-def picture(row: int, height: int, width: int) -> np.ndarray:
+def image(row: int, height: int, width: int) -> np.ndarray:
     """A sun over a striped hill, with some grain, as RGB bytes."""
     y, x = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
     image = np.stack([90 + 110 * y, 140 + 80 * y, 235 - 20 * y], axis=-1)
@@ -48,7 +48,7 @@ def picture(row: int, height: int, width: int) -> np.ndarray:
     return image.clip(0, 255).astype(np.uint8)
 
 
-def sound(row: int, samples: int, rate: int) -> np.ndarray:
+def audio(row: int, samples: int, rate: int) -> np.ndarray:
     """A hum that rises and falls like speech, over a little noise."""
     time = np.arange(samples) / rate
     pitch = 120 + 30 * (row % 4) + 25 * np.sin(2 * np.pi * 1.5 * time)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from serialization.errors import ExportError, first_line
-from vkpte.pretrained import Checkpoint
 from vkpte.sources import media
 from vkpte.sources.made_up import AUDIO_SAMPLES, Tensors, accepted_inputs, image_shape
+from vkpte.sources.pretrained import Checkpoint
 
 TEXT, IMAGES, AUDIO = "tokenizer", "image processor", "feature extractor"
 
@@ -94,7 +94,7 @@ class Preprocessors:
         channels, *usual = image_shape(self._config)
 
         def process(count: int, height: int, width: int, **options: Any) -> Any:
-            arrays = [media.picture(row, height, width) for row in range(count)]
+            arrays = [media.image(row, height, width) for row in range(count)]
             images = [Image.fromarray(a).convert("L" if channels == 1 else "RGB") for a in arrays]
             return processor(images=images, return_tensors="pt", **options)
 
@@ -134,5 +134,5 @@ def _tokenise(tokenizer: Any, row: int, length: int, padded: bool) -> dict[str, 
 
 def _audio(extractor: Any, template: Tensors, batch: int) -> Mapping[str, Any]:
     count = template["input_values"].shape[1] if "input_values" in template else AUDIO_SAMPLES
-    clips = [media.sound(row, count, extractor.sampling_rate) for row in range(batch)]
+    clips = [media.audio(row, count, extractor.sampling_rate) for row in range(batch)]
     return dict(extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt"))

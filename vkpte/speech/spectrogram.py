@@ -10,7 +10,7 @@ _DECADES = 8
 
 
 def log_mel(samples: np.ndarray, settings: SpeechSettings) -> np.ndarray:
-    """float32 [filters, frames]. Silence fills a sound up to one window."""
+    """float32 [filters, frames]. Silence fills the audio up to one window."""
     fft, hop = settings.fft, settings.hop
     samples = np.pad(samples, (0, max(settings.frames * hop - len(samples), 0)))
     frames = sliding_window_view(np.pad(samples, fft // 2, "reflect"), fft)[::hop][:-1]

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from runtime_shim.limits import Limits, forced
 from runtime_shim.player.device.features import FeatureChain
-from runtime_shim.player.device.headroom import require_headroom, software_device_bytes
 from runtime_shim.player.device.instance import instance
 from runtime_shim.player.device.memory import Memory, Pool
 from runtime_shim.player.device.native import checked, vk
@@ -44,8 +43,6 @@ class Device:
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=sorted(features.extensions | required),
         )
-        if limits.software:
-            require_headroom(f"opening {physical.info.name}", software_device_bytes())
         with checked(f"opening {physical.info.name}"):
             self.handle = vk.vkCreateDevice(physical.handle, info, None)
         self.memory = Memory(self.handle, physical, limits)

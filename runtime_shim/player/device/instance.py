@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any
 
-from runtime_shim.player.device.headroom import LIBRARY_BYTES, require_headroom
 from runtime_shim.player.device.native import checked, install_hint, vk
 from serialization.errors import DeviceError
 
@@ -33,9 +32,6 @@ class Instance:
             try:
                 self.handle = self._create()
             except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
-                # The loader gives the same error when it had no room to load a driver, so check
-                # that first.
-                require_headroom("loading a Vulkan driver", LIBRARY_BYTES)
                 raise DeviceError(f"no Vulkan driver was found: {install_hint()}") from None
             except vk.VkErrorLayerNotPresent:
                 raise DeviceError(

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from runtime_shim.limits import LANES, Limits
-from runtime_shim.player.device.headroom import require_headroom
 from runtime_shim.player.device.native import checked, vk
 from runtime_shim.player.device.physical import MemoryType, PhysicalDevice
 from serialization.errors import DeviceMemoryError
@@ -110,7 +109,6 @@ class Block:
         try:
             with checked(f"allocating {size:,} bytes"):
                 self._create(size, host)
-            require_headroom("the Vulkan driver")
         except BaseException:
             self.close()
             raise

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from runtime_shim.player.device.headroom import require_headroom
 from runtime_shim.player.device.native import checked, vk
 from serialization.errors import DeviceError, FileError
 from serialization.io.atomic import atomic_write
@@ -60,7 +59,6 @@ class Pipelines:
 
     def get(self, pipeline: Pipeline) -> CompiledPipeline:
         if pipeline not in self._pipelines:
-            require_headroom(f"compiling the shader {pipeline.shader}")
             start = time.perf_counter()
             with checked(f"compiling the shader {pipeline.shader}"):
                 self._pipelines[pipeline] = self._compile(pipeline)

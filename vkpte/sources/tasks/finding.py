@@ -9,11 +9,11 @@ import torch
 
 from serialization.errors import ExportError, first_line
 from serialization.extras.generation import TOKENIZER
-from vkpte.pretrained import Checkpoint
-from vkpte.pretrained.files import HubError
 from vkpte.sources.image_steps import image_steps
 from vkpte.sources.made_up import SAMPLE_TOKENS, Tensors, image_shape
 from vkpte.sources.preprocessors import AUDIO, IMAGES, TEXT, Preprocessors
+from vkpte.sources.pretrained import Checkpoint
+from vkpte.sources.pretrained.files import HubError
 from vkpte.sources.tasks import text_steps
 from vkpte.sources.tasks.pooling import SentenceHead, make_embedder
 from vkpte.sources.tasks.sentence_modules import (

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from serialization.errors import ExportError, first_line
-from vkpte.pretrained import Checkpoint
+from vkpte.sources.pretrained import Checkpoint
 from vkpte.sources.tasks.pooling import POOLINGS, DenseLayer, UnitLength
 
 _OLDER_MODES = {

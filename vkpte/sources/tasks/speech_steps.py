@@ -20,11 +20,11 @@ def speech_steps(extractor: Any, tokenizer: Any, count: int) -> tuple[SpeechStep
         lower_case=bool(getattr(tokenizer, "do_lower_case", False)),
         joins_punctuation=bool(tokenizer.clean_up_tokenization_spaces),
     )
-    sound = media.sound(0, steps.rate, steps.rate) + np.float32(0.01)
-    made = extractor(sound, sampling_rate=steps.rate, return_tensors="np").get("input_values")
-    if np.shape(made) != (1, len(sound)) or not np.allclose(made, steps.samples(sound), 0, 1e-5):
+    audio = media.audio(0, steps.rate, steps.rate) + np.float32(0.01)
+    made = extractor(audio, sampling_rate=steps.rate, return_tensors="np").get("input_values")
+    if np.shape(made) != (1, len(audio)) or not np.allclose(made, steps.samples(audio), 0, 1e-5):
         raise ExportError(
-            f"its {type(extractor).__name__} does more than normalise the sound, which is not "
+            f"its {type(extractor).__name__} does more than normalise the audio, which is not "
             "handled"
         )
     tokens = [str(token) for token in tokenizer.convert_ids_to_tokens(list(range(count)))]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vkpte.commands.options import Device, Json
+from vkpte.cli.options import Device, Json
 from vkpte.output import print_json, print_table, progress, say, size_text
 
 

@@ -1,4 +1,7 @@
-"""Gathers the commands, and turns errors into one line and an exit status."""
+"""Gathers the commands, and turns errors into one line and an exit status.
+
+Each command, or family of commands, has a module here. Heavy imports wait until one runs.
+"""
 
 import importlib.metadata
 import sys
@@ -10,7 +13,7 @@ import typer
 
 import runtime_shim.shadowing  # noqa: F401 - must run before anything imports `serialization`.
 from serialization import VkpteError
-from vkpte.commands import (
+from vkpte.cli import (
     bench,
     compare,
     devices,

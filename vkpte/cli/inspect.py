@@ -12,8 +12,8 @@ from serialization import InputError
 from serialization.model import Model
 from serialization.pte.ptd import is_ptd
 from serialization.stock.verdict import stock_verdict
-from vkpte.commands.options import Data, Html, Json, PteOrPtd, check_writable
-from vkpte.commands.weights import list_weights
+from vkpte.cli.options import Data, Html, Json, PteOrPtd, check_writable
+from vkpte.cli.weights import list_weights
 from vkpte.files.inspection import summarise
 from vkpte.output import print_json, print_table, say, size_text
 from vkpte.reports import Page, Section, write_page

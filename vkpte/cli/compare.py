@@ -13,7 +13,7 @@ from runtime_shim.inputs import arrange, signature_of
 from serialization import InputError
 from serialization.model import Model, find_method
 from vkpte import debugging
-from vkpte.commands.options import (
+from vkpte.cli.options import (
     Data,
     Device,
     Html,

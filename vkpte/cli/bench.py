@@ -9,7 +9,7 @@ import typer
 from serialization import InputError, VkpteError
 from serialization.io.atomic import check_target
 from vkpte.bench import tables
-from vkpte.commands.options import Data, Device, Inputs, Json, Method, size_option
+from vkpte.cli.options import Data, Device, Inputs, Json, Method, size_option
 from vkpte.output import note, print_json, progress, say
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed and memory.")

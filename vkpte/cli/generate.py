@@ -12,7 +12,7 @@ import typer
 
 from serialization import InputError
 from serialization.extras.generation import cached_method
-from vkpte.commands.options import (
+from vkpte.cli.options import (
     Data,
     Device,
     Json,
@@ -171,10 +171,10 @@ def _flags(**options: Any) -> list[str]:
 
 
 def _check_kind(objects: Mapping[str, bytes], given: list[str], file: Path) -> None:
-    from vkpte.picture_prompts import OBJECT as PICTURE
+    from vkpte.picture_prompts import OBJECT as IMAGE
     from vkpte.speech.settings import OBJECT as SPEECH
 
-    wanted = "--audio" if SPEECH in objects else "--image" if PICTURE in objects else "--prompt"
+    wanted = "--audio" if SPEECH in objects else "--image" if IMAGE in objects else "--prompt"
     if (given or ["--prompt"]) != [wanted]:
         raise InputError(f"{file} takes {wanted}" + "".join(f", and not {flag}" for flag in given))
 

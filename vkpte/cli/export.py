@@ -11,8 +11,8 @@ import typer
 
 from serialization import ByteRange, ExportError, InputError
 from vkpte.checking.verdict import Verdict
-from vkpte.commands.options import Inputs, Json, Revision, ShardSize, TrustCode
-from vkpte.export_jobs import Job, load_cached, load_plain, note_no_cache, open_source
+from vkpte.cli.export_jobs import Job, load_cached, load_plain, note_no_cache, open_source
+from vkpte.cli.options import Inputs, Json, Revision, ShardSize, TrustCode
 from vkpte.files.arrays import read_inputs, split_item
 from vkpte.files.calibration_data import read_calibration_data
 from vkpte.files.overwriting import check_kind, check_weights_kept, is_among

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from serialization.errors import FileError, first_line
-from vkpte.paging import converting_on_disk
-from vkpte.pretrained.files import (
+from vkpte.sources.paging import converting_on_disk
+from vkpte.sources.pretrained.files import (
     MEDIA_FILES,
     MODEL_FILES,
     TOKENIZER_FILES,
     CheckpointFiles,
     HubError,
 )
-from vkpte.pretrained.fit import LoadedModel
-from vkpte.pretrained.marian import as_fast
+from vkpte.sources.pretrained.fit import LoadedModel
+from vkpte.sources.pretrained.marian import as_fast
 from vulkan_backend.compat.quiet import quiet
 
 _TOWERS = {"vis": "vision", "image": "vision", "audio": "audio", "speech": "audio"}

@@ -9,7 +9,7 @@ import typer
 from serialization import FileError, VkpteError
 from serialization.errors import first_line
 from serialization.io.atomic import atomic_write
-from vkpte.commands.options import check_writable
+from vkpte.cli.options import check_writable
 from vkpte.output import say
 
 

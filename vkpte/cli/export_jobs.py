@@ -16,8 +16,8 @@ from vkpte.output import note, progress
 
 if TYPE_CHECKING:
     from vkpte.checking.references import CheckReference
-    from vkpte.pretrained import Checkpoint
     from vkpte.sources import Source
+    from vkpte.sources.pretrained import Checkpoint
     from vulkan_backend import Calibration, ExportReport
     from vulkan_backend.options import Options
 
@@ -32,8 +32,8 @@ def open_source(
     source: str, revision: str | None, trust_code: bool, folder: Path
 ) -> "Checkpoint | None":
     """None if the source names a file."""
-    from vkpte.pretrained.checkpoint import names_a_file
     from vkpte.sources.loader import open_checkpoint
+    from vkpte.sources.pretrained.checkpoint import names_a_file
 
     return None if names_a_file(source) else open_checkpoint(source, revision, trust_code, folder)
 
@@ -80,8 +80,8 @@ def _load_causal(
 ) -> tuple[Job, Any]:
     from vkpte.causal import exporter
     from vkpte.checking.references import for_causal
-    from vkpte.pretrained.checkpoint import towers_left_out
     from vkpte.sources.calibration import as_windows
+    from vkpte.sources.pretrained.checkpoint import towers_left_out
 
     if llm_runner:
         exporter.check_runner_options(options.target)

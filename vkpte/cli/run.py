@@ -12,7 +12,7 @@ import typer
 import runtime_shim
 from runtime_shim import debugging
 from serialization import InputError
-from vkpte.commands.options import (
+from vkpte.cli.options import (
     Data,
     Device,
     Inputs,
@@ -200,7 +200,7 @@ def _answer(
     output: Path | None,
     as_json: bool,
 ) -> None:
-    from vkpte.reports.answers import print_answers
+    from vkpte.cli.answers import print_answers
     from vkpte.tasks import TaskPipeline
     from vkpte.tasks.record import EMBEDDING
 

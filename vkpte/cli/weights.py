@@ -12,7 +12,7 @@ from serialization import InputError
 from serialization.model import Model
 from serialization.named_data import is_digest
 from serialization.pte.ptd import is_ptd
-from vkpte.commands.options import Data, Json, Pte, PteOrPtd, ShardSize
+from vkpte.cli.options import Data, Json, Pte, PteOrPtd, ShardSize
 from vkpte.files import weight_files, weight_moves
 from vkpte.files.overwriting import is_among
 from vkpte.files.weight_files import StoredWeight, open_weights

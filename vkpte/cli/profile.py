@@ -10,7 +10,7 @@ import runtime_shim
 from runtime_shim import debugging, tuning
 from runtime_shim.debugging.calls import CPU, call_table
 from serialization.model import Model
-from vkpte.commands.options import (
+from vkpte.cli.options import (
     Data,
     Device,
     Html,

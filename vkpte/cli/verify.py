@@ -9,7 +9,7 @@ from serialization.extras.metadata import METADATA_KEY
 from serialization.model import Model
 from serialization.named_data import promised_digest
 from serialization.pte.ptd import is_ptd, read_ptd
-from vkpte.commands.options import Data, Json, PteOrPtd
+from vkpte.cli.options import Data, Json, PteOrPtd
 from vkpte.output import print_json, print_table, progress, say, size_text
 
 

@@ -1,1 +1,0 @@
-"""One module for each command, or family of commands. Heavy imports wait until one runs."""
