@@ -13,11 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from serialization.extras.generation import METHOD
+from vkpte.bench import runners
 from vkpte.bench.language import PROMPT_TOKENS
-from vkpte.bench.runtimes.runner_process import RunnerProcess
-from vkpte.bench.speed import FOR_STOCK
+from vkpte.bench.runners import RunnerProcess
 from vkpte.causal import export_causal
 from vkpte.sources.pretrained import Checkpoint
+
+FOR_STOCK = runners.peer("stock").FOR_STOCK
 
 
 def feed(peer: RunnerProcess, positions: range) -> tuple[float, float]:

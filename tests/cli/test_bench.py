@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import runtime_shim
-from vkpte.bench import tables
-from vkpte.bench.roofline import bandwidth
+from vkpte.bench import runners, tables
+from vkpte.doctor import speed as roofline
 
 
 @pytest.fixture(autouse=True)
 def _quick_and_alone(monkeypatch):
-    monkeypatch.setattr(bandwidth, "BYTES", 2**20)
+    monkeypatch.setattr(roofline, "_stream_bytes", lambda _: 2**20)
     monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
 
 
@@ -30,9 +30,18 @@ def test_speed_times_both_runtimes(vkpte):
     assert for_gpus["processor_s"] > 0
 
 
-def test_the_tables_are_printed(vkpte):
-    speed = vkpte("bench", "speed", "-m", "mlp-1x8", "--runs", 1, "--no-ncnn")
+def test_the_tables_are_printed_outside_a_checkout(vkpte, monkeypatch, tmp_path):
+    monkeypatch.setattr(runners, "_PEERS", tmp_path / "absent")
+    speed = vkpte("bench", "speed", "-m", "mlp-1x8", "--runs", 1)
+    assert "run this from a checkout" in speed.err
     assert all(word in speed.out for word in ("Median ms", "eager", "hot kernels", "Limits"))
+
+
+@pytest.mark.parametrize("name", ["ncnn", "llama_cpp", "stock"])
+def test_a_checkout_has_each_peer(name):
+    peer = runners.peer(name)
+    assert callable(peer.one_pass) and callable(peer.generation)
+    assert peer.missing() == "" or "is left out" in peer.missing()
 
 
 def test_speed_refuses_to_time_a_wrong_answer(vkpte, monkeypatch):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from vkpte.bench.llama_shapes import build
-from vkpte.bench.roofline import bandwidth
+from vkpte.doctor import speed as roofline
 
 
 @pytest.mark.parametrize(("name", "count"), [("llama-1b", 1235814400), ("llama-3b", 3212749824)])
@@ -15,7 +15,7 @@ def test_the_shapes_have_llamas_parameter_counts(name, count):
 
 @pytest.mark.slow
 def test_speed_covers_each_weight_type(chat, vkpte, monkeypatch):
-    monkeypatch.setattr(bandwidth, "BYTES", 2**22)
+    monkeypatch.setattr(roofline, "_stream_bytes", lambda _: 2**22)
     monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
     options = ["-l", chat.parent, "--runs", 1, "--no-llama-cpp", "--json"]
     (result,) = vkpte("bench", "speed", *options).json["generation"]

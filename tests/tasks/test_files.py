@@ -65,27 +65,14 @@ def test_a_record_that_does_not_fit_is_refused(changes, error, cause, made, monk
         pipeline(path)
 
 
-def _by_rows(hidden):
-    return torch.stack(list(hidden))
-
-
-def _with_a_cpu_operator(hidden):
-    return hidden if isinstance(hidden.shape[0], int) else torch.special.zeta(hidden, hidden)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (_by_rows, "cannot trace"),
-        pytest.param(_with_a_cpu_operator, "would run on the CPU", marks=pytest.mark.slow),
-    ],
-)
-def test_sizes_stay_fixed_if_others_cost_more(change, cause, made, vkpte, tmp_path, monkeypatch):
+def test_sizes_stay_fixed_if_others_do_not_trace(made, vkpte, tmp_path, monkeypatch):
     folder, kind = made("sentiment")[0], transformers.models.bert.modeling_bert.BertPooler
     plain = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda self, hidden: plain(self, change(hidden)))
+    monkeypatch.setattr(
+        kind, "forward", lambda self, hidden: plain(self, torch.stack(list(hidden)))
+    )
     result = vkpte("export", folder, "-o", tmp_path / "m.pte")
-    assert "sizes are fixed unless" in result.err and cause in result.err
+    assert "sizes are fixed unless" in result.err and "cannot trace" in result.err
     theirs = transformers.pipeline("text-classification", folder, top_k=None)
     with pipeline(tmp_path / "m.pte") as ours:
         assert ours.program.signature().inputs[0].shape == (1, LIMIT)

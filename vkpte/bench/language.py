@@ -17,12 +17,9 @@ from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
 from serialization.extras.generation import METHOD
-from vkpte.bench.kernel_sets import GPU_KERNELS, gpu_kernels, has_own_kernels
+from vkpte.bench.machine import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.models import PRETRAINED
-from vkpte.bench.roofline.hot_kernels import hot_kernels
-from vkpte.bench.runtimes import llama_cpp
-from vkpte.bench.runtimes.runner_process import RunnerProcess
-from vkpte.bench.speed import FOR_STOCK, TOLERANCE, Setting, relative_error, take_turns
+from vkpte.bench.speed import TOLERANCE, Setting, Trial, hot_kernels, relative_error, take_turns
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
@@ -31,8 +28,6 @@ from vkpte.sources.pretrained import Checkpoint
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
 PROMPT_TOKENS, STEPS = 128, 32
-_TICK_S = 0.01
-_LLAMA_CPP_TOLERANCE = 0.02  # It rounds activations and its cache to 16 bits, or to 8.
 
 Sample = dict[str, float]
 
@@ -52,7 +47,7 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         for kind in WEIGHT_TYPES:
             path = Path(folder, f"{kind}.pte")
-            expected = _export(model, tokenizer, kind, path, ids)
+            expected = export_as(model, tokenizer, kind, path, ids)
             for runtime, kernel_set in kernel_sets.items():
                 key = kind + runtime.removeprefix("vkpte")
                 with kernel_set():
@@ -65,31 +60,17 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
                 rows[key] = {"runtime": runtime, "weights": kind, "error": error}
                 rows[key]["weight_bytes"] = generator.program.stats.weight_bytes
                 generators[key], turns[key] = generator, partial(_time_generator, generator, prompt)
-        if setting.llama_cpp and llama_cpp.can_convert(model) and generator.program.device:
-            path = Path(folder, "q4_0.gguf")
-            expected = _last_logits(llama_cpp.convert(model, path), ids)
-            server = llama_cpp.Server(path, generator.program.device, len(ids) + 2 * STEPS)
-            stack.enter_context(contextlib.closing(server))
-            error = _gap_of_likeliest(server.top_log_probabilities(ids), expected)
-            rows["llama.cpp"] = {"runtime": "llama.cpp", "weights": "Q4_0", "error": error}
-            rows["llama.cpp"] |= {"weight_bytes": path.stat().st_size}
-            rows["llama.cpp"] |= {"right": error <= _LLAMA_CPP_TOLERANCE}
-            turns["llama.cpp"] = partial(_time_llama_cpp, server, ids)
-        if setting.stock:
-            path = Path(folder, "stock.pte")
-            expected = _export(model, tokenizer, "int4", path, ids, **FOR_STOCK)
-            peer = stack.enter_context(contextlib.closing(RunnerProcess("stock", path=str(path))))
-            error = relative_error([_feed(peer, ids, 0)[1]], [expected])
-            size = path.stat().st_size
-            rows["stock"] = {"runtime": "stock", "weights": "int4", "weight_bytes": size}
-            rows["stock"] |= {"error": error, "right": error <= TOLERANCE}
-            turns["stock"] = partial(_time_stock, peer, ids)
+        trial = Trial(name, model, Path(folder), generator.program.device, setting, stack)
+        for module in setting.peers.values():
+            if prepared := module.generation(trial, tokenizer, ids):
+                row, turn = prepared
+                rows[row["runtime"]], turns[row["runtime"]] = row, turn
         size = sum(weight.nbytes for weight in model.parameters())
         rows["eager"] = {"runtime": "eager", "weights": "fp32", "weight_bytes": size}
         turns["eager"] = partial(_time_eager, model, ids)
         medians = _interleave(turns, setting.runs, progress)
         # Last, since it writes to the cache behind the generator's back.
-        steps = {"prefill": _inputs(ids, 0), "decode": _inputs(ids[-1:], len(ids))}
+        steps = {"prefill": decode_inputs(ids, 0), "decode": decode_inputs(ids[-1:], len(ids))}
         kernels = {
             f"{key} {step}": hot_kernels(generator.program, inputs, setting.ceilings, METHOD)
             for key, generator in generators.items()
@@ -100,7 +81,7 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
         row |= medians[key]
         if key in generators:
             read = row["weight_bytes"] * row["decode_tokens_per_second"]
-            row["bandwidth_share"] = read / setting.ceilings.bandwidth
+            row["bandwidth_share"] = read / setting.ceilings.bytes_per_second
     for kind in WEIGHT_TYPES:
         rows[kind]["gpu_kernels"] = rows.pop(kind + GPU_KERNELS.removeprefix("vkpte"), None)
     sizes = {"prompt_tokens": len(ids), "steps": STEPS}
@@ -119,7 +100,7 @@ def _load(name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _export(
+def export_as(
     model: Any, tokenizer: Any, kind: str, path: Path, ids: list[int], **options: Any
 ) -> Any:
     """Returns eager's logits after `ids`, with the weights that the file holds."""
@@ -132,18 +113,12 @@ def _export(
     options |= {"forward": False, "quantize": quantize, "cache_precision": "fp32"}
     export_causal(stored, tokenizer, path, **options)
     twin, target = in_float32(stored), options.get("target", "shim")
-    return _last_logits(dequantised(twin, kind, target=target) if quantize else twin, ids)
+    return last_logits(dequantised(twin, kind, target=target) if quantize else twin, ids)
 
 
-def _last_logits(model: Any, ids: list[int]) -> Any:
+def last_logits(model: Any, ids: list[int]) -> Any:
     with torch.inference_mode():
         return model(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
-
-
-def _gap_of_likeliest(log_probabilities: dict[int, float], logits: np.ndarray) -> float:
-    """Like `relative_error`, for a runtime that shows only its likeliest tokens."""
-    expected = torch.from_numpy(logits).log_softmax(0)[list(log_probabilities)].numpy()
-    return float(np.abs(expected - list(log_probabilities.values())).max() / np.abs(logits).max())
 
 
 def _time_generator(generator: Generator, prompt: str) -> Sample:
@@ -165,42 +140,8 @@ def _time_generator(generator: Generator, prompt: str) -> Sample:
     }
 
 
-def _time_llama_cpp(server: llama_cpp.Server, ids: list[int]) -> Sample:
-    """In two calls like ours. With the prompt in its cache, it too feeds the last token again."""
-    before = server.processor_seconds()
-    prefill = server.complete(ids, 1, cached=False)["timings"]
-    between = server.processor_seconds()
-    decode = server.complete(ids, STEPS, cached=True)["timings"]
-    if decode["prompt_n"] != 1:
-        raise VkpteError("llama.cpp did not keep the prompt in its cache; use --no-llama-cpp")
-    # A process's time is counted in ticks, so a tiny model can seem to take none.
-    busy = max(between - before, _TICK_S), max(server.processor_seconds() - between, _TICK_S)
-    return {
-        "prefill_tokens_per_second": 1e3 * len(ids) / prefill["prompt_ms"],
-        "decode_tokens_per_second": 1e3 * STEPS / (decode["prompt_ms"] + decode["predicted_ms"]),
-        "prefill_tokens_per_processor_second": len(ids) / busy[0],
-        "decode_tokens_per_processor_second": STEPS / busy[1],
-    }
-
-
-def _inputs(ids: list[int], start: int) -> list[np.ndarray]:
+def decode_inputs(ids: list[int], start: int) -> list[np.ndarray]:
     return [np.array([ids], np.int64), np.arange(start, start + len(ids), dtype=np.int64)]
-
-
-def _feed(peer: RunnerProcess, ids: list[int], start: int) -> tuple[float, np.ndarray]:
-    seconds, (logits,) = peer.run(_inputs(ids, start), METHOD)
-    return seconds, logits[0]
-
-
-def _time_stock(peer: RunnerProcess, ids: list[int]) -> Sample:
-    """Time the C++ runtime's model calls alone, without sampling or decoding text."""
-    prefill, decode = _feed(peer, ids, 0)[0], 0.0
-    for step in range(STEPS):
-        decode += _feed(peer, [ids[step]], len(ids) + step)[0]
-    return {
-        "prefill_tokens_per_second": len(ids) / prefill,
-        "decode_tokens_per_second": STEPS / decode,
-    }
 
 
 class _Clock:

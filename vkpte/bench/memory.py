@@ -1,6 +1,5 @@
 """Plans the memory measurements for a model or a file, and relates them to its weights."""
 
-import contextlib
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -17,7 +16,8 @@ from serialization.inline_layout import write_inline
 from serialization.io.atomic import atomic_write
 from serialization.model import Model
 from vkpte.bench import llama_shapes, rss
-from vkpte.bench.workers import PROMPT_TOKENS, STEPS, in_fresh_process
+from vkpte.bench.runners import has_peers, peer
+from vkpte.bench.workers import in_fresh_process
 from vkpte.files.weight_files import weights_of
 from vkpte.output import size_text
 
@@ -75,25 +75,17 @@ class Bench:
 
     def _measure_chat(self, name: str) -> dict[str, Any]:
         """A language model in four bits, beside llama.cpp if that is installed."""
-        from vkpte.bench.runtimes import llama_cpp
-
+        llama_cpp = peer("llama_cpp") if has_peers() else None
         path, gguf = self._folder / "model.pte", self._folder / "model.gguf"
-        wanted = gguf if llama_cpp.is_installed() else None
+        wanted = gguf if llama_cpp and not llama_cpp.missing() else None
         converted = in_fresh_process("chat export", model=name, path=path, gguf=wanted)["converted"]
         result = self._measure(path, [], [], METHOD, self._budget)
+        if not (llama_cpp and converted):
+            return result | {"peers": {}}
         with Model(path) as model:
             stored = model.data[model.metadata.objects[SETTINGS].key].read()
-        context, peers = Settings.from_bytes(stored, name).context, {}
-        devices = {"llama.cpp, Vulkan": choose(self._device).info, "llama.cpp, CPU": None}
-        for peer, device in devices.items() if converted else ():
-            for _ in range(2):  # The first warms the driver's shader cache.
-                with contextlib.closing(llama_cpp.Server(gguf, device, context)) as server:
-                    server.complete(list(range(PROMPT_TOKENS)), STEPS, cached=False)
-                    peers[peer] = {
-                        "weight_bytes": gguf.stat().st_size,
-                        "peak_rss": server.peak_rss(),
-                    }
-        return result | {"peers": peers}
+        context = Settings.from_bytes(stored, name).context
+        return result | {"peers": llama_cpp.peak_memory(gguf, choose(self._device).info, context)}
 
     def _measure(
         self, path: Path, data: Sequence[Path], inputs: list[str], method: str, budget: int | None

@@ -1,7 +1,6 @@
 """Times one model on each runtime, from host arrays in to host arrays out."""
 
 import contextlib
-import os
 import statistics
 import tempfile
 import time
@@ -16,22 +15,21 @@ import torch
 
 import runtime_shim
 import vulkan_backend
+from runtime_shim.debugging import profile
+from runtime_shim.player.device import DeviceInfo
 from serialization import VkpteError
 from vkpte.bench import models
-from vkpte.bench.kernel_sets import GPU_KERNELS, gpu_kernels, has_own_kernels
-from vkpte.bench.roofline.hot_kernels import Ceilings, hot_kernels
-from vkpte.bench.runtimes import ncnn_conversion
-from vkpte.bench.runtimes.runner_process import RunnerProcess
-from vkpte.bench.runtimes.runners import STOCK_LIBRARY
+from vkpte.bench.machine import GPU_KERNELS, gpu_kernels, has_own_kernels
+from vkpte.bench.runners import RunnerProcess
+from vkpte.doctor.speed import Rate, Speeds
 
 MODELS = ("mlp", "resnet-50", "minilm", "vit", "distilgpt2")
 TOLERANCE = 1e-3
 _WARM_UP_RUNS = 2
 _STARTS = 3
+_HOT = 0.05
 # Thread pools spin for a while after their work, which would slow the next runtime in line.
 PAUSE_S = 0.05
-# The C++ runtime gets the kernels that its own exporter picks, with no call added for exactness.
-FOR_STOCK: dict[str, Any] = {"target": "stock", "fast_math": True}
 
 Result = TypeVar("Result")
 Timed = Callable[[], tuple[float, float, list[np.ndarray]]]
@@ -42,19 +40,24 @@ Timed = Callable[[], tuple[float, float, list[np.ndarray]]]
 class Setting:
     runs: int
     device: str | None
-    ceilings: Ceilings
-    ncnn: bool
+    ceilings: Speeds
+    peers: Mapping[str, Any]
+    """The module of each other runtime that takes part, by its name."""
     stock_files: Path | None = None
     """A folder with MODEL.pte from ExecuTorch's own exporter, for its runtime."""
-    llama_cpp: bool = False
 
-    @property
-    def stock(self) -> bool:
-        return bool(os.environ.get(STOCK_LIBRARY))
 
-    def stock_file(self, name: str) -> Path | None:
-        path = self.stock_files / f"{name}.pte" if self.stock_files else None
-        return path if path and path.is_file() else None
+@dataclass(frozen=True)
+class Trial:
+    """What a peer is given to convert a model."""
+
+    name: str
+    model: Any
+    folder: Path
+    device: DeviceInfo | None
+    setting: Setting
+    stack: contextlib.ExitStack
+    """It closes what the peer starts."""
 
 
 def measure(
@@ -83,20 +86,15 @@ def measure(
             programs[GPU_KERNELS], notes[GPU_KERNELS] = other, "VKPTE_FORCE=gpu"
             runtimes[GPU_KERNELS] = _timed(lambda: other.run(*arrays))
         files: dict[str, dict[str, Any]] = {}
-        if setting.ncnn and program.device and name.startswith(("mlp", "resnet-50")):
-            shape = ncnn_conversion.convert(model, torch.from_numpy(arrays[0]), Path(folder))
-            files["ncnn"] = {"folder": Path(folder), "output_shape": shape}
-            files["ncnn"]["device_name"] = program.device.name
-        if setting.stock:
-            if (path := setting.stock_file(name)) is None:
-                path = Path(folder, "stock.pte")
-                vulkan_backend.export(model, inputs, path, **FOR_STOCK)
-            files["stock"] = {"path": str(path)}
-            notes["stock"] = "its own export" if setting.stock_file(name) else 'target="stock"'
-        for runtime, options in files.items():
-            process = stack.enter_context(contextlib.closing(RunnerProcess(runtime, **options)))
+        for runtime, module in setting.peers.items():
+            trial = Trial(name, model, Path(folder), program.device, setting, stack)
+            if not (prepared := module.one_pass(trial, inputs, arrays)):
+                continue
+            files[runtime], note = prepared
+            process = RunnerProcess(runtime, **files[runtime])
+            stack.callback(process.close)
             runtimes[runtime] = partial(_run_peer, process, arrays)
-            notes.setdefault(runtime, process.note)
+            notes[runtime] = note or process.note
         times, busy, errors = _interleave(runtimes, eager(), setting.runs, progress)
         for ours in programs:
             if not (error := errors[ours]) <= TOLERANCE:
@@ -124,6 +122,31 @@ def measure(
     }
     rows["vkpte"]["gpu_kernels"] = rows.pop(GPU_KERNELS, None)
     return list(rows.values())
+
+
+def hot_kernels(
+    program: runtime_shim.Program,
+    inputs: Sequence[np.ndarray],
+    ceilings: Speeds,
+    method: str = "forward",
+) -> list[dict[str, Any]]:
+    """Each shader that takes 5% of the time, with its share of the limit that it is closest to."""
+    result, rows = profile(program, inputs, method=method, runs=3), []
+    for total in result.shaders:
+        if total.seconds > _HOT * result.gpu_seconds:
+            rate = Rate("", "", [total.shader], total.seconds, total.gflops * 1e9, total.gbps * 1e9)
+            limit, share = ceilings.nearest_limit(rate)
+            rows.append(
+                {
+                    "shader": total.shader,
+                    "time_share": total.seconds / result.gpu_seconds,
+                    "gflops": total.gflops,
+                    "gbps": total.gbps,
+                    "limit": limit,
+                    "limit_share": share,
+                }
+            )
+    return rows
 
 
 def _timed(run: Callable[[], list[np.ndarray]]) -> Timed:

@@ -89,7 +89,7 @@ def _export_llama(model: str, path: str) -> dict[str, Any]:
 def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
     """With four bits, and if `gguf` is given and llama.cpp has the architecture, for that too."""
     from vkpte.bench.models import PRETRAINED
-    from vkpte.bench.runtimes import llama_cpp
+    from vkpte.bench.runners import peer
     from vkpte.causal import export_causal
     from vkpte.sources.pretrained import Checkpoint
 
@@ -97,8 +97,8 @@ def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
     checkpoint = Checkpoint(source)
     loaded, tokenizer = checkpoint.causal_model(), checkpoint.generation_tokenizer()
     export_causal(loaded, tokenizer, path, quantize="int4")
-    if converts := bool(gguf and llama_cpp.can_convert(loaded)):
-        llama_cpp.convert(loaded.float(), Path(str(gguf)))
+    if converts := bool(gguf and peer("llama_cpp").can_convert(loaded)):
+        peer("llama_cpp").convert(loaded.float(), Path(str(gguf)))
     return {"converted": converts}
 
 

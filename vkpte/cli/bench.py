@@ -1,14 +1,14 @@
 """`vkpte bench`."""
 
-import dataclasses
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from serialization import InputError, VkpteError
 from serialization.io.atomic import check_target
-from vkpte.bench import tables
+from vkpte.bench import runners, tables
 from vkpte.cli.options import Data, Device, Inputs, Json, Method, size_option
 from vkpte.output import note, print_json, progress, say
 
@@ -53,22 +53,17 @@ def speed(
     from vkpte.bench import language
     from vkpte.bench import speed as harness
     from vkpte.bench.machine import describe_machine
-    from vkpte.bench.roofline.hot_kernels import Ceilings
-    from vkpte.bench.runtimes import ncnn_conversion
-    from vkpte.bench.runtimes.llama_cpp import is_installed as has_llama_cpp
+    from vkpte.doctor import speed as roofline
 
     machine = describe_machine(device)
     if not (models or language_models):
         models, language_models = list(harness.MODELS), ["smollm2"]
-    if models and ncnn and not ncnn_conversion.is_installed():
-        note("ncnn is left out; to include it, run `pip install --no-deps ncnn pnnx`")
-        ncnn = False
-    if language_models and llama_cpp and not has_llama_cpp():
-        note("llama.cpp is left out; it needs `llama-server` on the PATH, and `pip install gguf`")
-        llama_cpp = False
-    with progress("Measuring the device's limits"):
-        ceilings = Ceilings.measure(device)
-    setting, rows = harness.Setting(runs, device, ceilings, ncnn, stock_files, llama_cpp), []
+    stock = os.environ.get(runners.STOCK_LIBRARY)
+    wanted = {"ncnn": models and ncnn, "llama_cpp": language_models and llama_cpp, "stock": stock}
+    peers = _installed([name for name in wanted if wanted[name]])
+    with progress("Measuring the device's limits") as advance:
+        ceilings = roofline.measure(device, (), advance)
+    setting, rows = harness.Setting(runs, device, ceilings, peers, stock_files), []
     for name in models or ():
         with progress(f"Timing {name}") as advance:
             rows += harness.measure(name, setting, advance)
@@ -77,7 +72,8 @@ def speed(
         with progress(f"Timing generation with {name}") as advance:
             generation.append(language.measure(name, setting, advance))
     if as_json:
-        measured = {"ceilings": dataclasses.asdict(ceilings), "results": rows}
+        limits = {key: getattr(ceilings, key) for key in ("flops_per_second", "bytes_per_second")}
+        measured = {"ceilings": limits, "results": rows}
         print_json({"machine": machine, "runs": runs, **measured, "generation": generation})
         return
     tables.say_machine(machine)
@@ -93,11 +89,20 @@ def speed(
     for result in generation:
         kernels |= {f"{result['model']} {step}": hot for step, hot in result["kernels"].items()}
     tables.print_kernels(kernels)
-    rates = (f"{rate / 1e9:.1f} GB/s by {how}" for how, rate in ceilings.bytes_per_second.items())
-    say(
-        f"Limits: {ceilings.flops_per_second / 1e9:.1f} GFLOP/s; the best of {' and '.join(rates)}."
-    )
+    flops, rate = ceilings.flops_per_second / 1e9, ceilings.bytes_per_second / 1e9
+    say(f"Limits, as `vkpte doctor` measures them: {flops:.1f} GFLOP/s and {rate:.1f} GB/s.")
     say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
+
+
+def _installed(names: list[str]) -> dict[str, Any]:
+    """The modules of those peers that can run here. A note explains each that cannot."""
+    if names and not runners.has_peers():
+        note(runners.NO_PEERS)
+        return {}
+    peers = {name: runners.peer(name) for name in names}
+    for reason in filter(None, (module.missing() for module in peers.values())):
+        note(reason)
+    return {name: module for name, module in peers.items() if not module.missing()}
 
 
 @app.command()
@@ -134,6 +139,10 @@ def memory(
             raise InputError(f"{plot}: the plot's name must end in .png or .svg")
         check_target(plot)
     machine = describe_machine(device)
+    if not (file or runners.has_peers()) and any(
+        name.endswith("-chat") for name in models or harness.MODELS
+    ):
+        note(runners.NO_PEERS)
     results = []
     with harness.Bench(device, memory_budget) as bench:
         if file:

@@ -173,19 +173,13 @@ def _plain_job(
 def _with_fallback(
     write: Callable[..., "ExportReport"], loaded: "Source", **options: Any
 ) -> "ExportReport":
-    """Sizes that nobody asked to be dynamic must not cost the file, or take work from the GPU."""
-    if loaded.fallback is None:
-        return write(loaded, **options)
+    """Sizes that nobody asked to be dynamic must not cost the file."""
     try:
-        report = write(loaded, **options)
+        return write(loaded, **options)
     except ExportError as error:
-        cause, report = str(error), write(loaded.fallback, **options)
-    else:
-        if not (on_cpu := report.cpu_operators):
-            return report
-        report = write(loaded.fallback, **options)
-        if len(report.cpu_operators) >= len(on_cpu):
-            return write(loaded, **options)
-        cause = "more operators would run on the CPU"
+        if loaded.fallback is None:
+            raise
+        cause = str(error)
+    report = write(loaded.fallback, **options)
     note(f"sizes are fixed unless --max-batch or --max-length is given; with dynamic ones, {cause}")
     return report

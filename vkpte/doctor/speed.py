@@ -13,8 +13,7 @@ from runtime_shim.player.device import Device, open_device
 from runtime_shim.player.device.memory import Pool
 from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.player import best_seconds, temporary_player
-from vkpte.bench.roofline import arithmetic
-from vkpte.doctor import elements, products, rows
+from vkpte.doctor import arithmetic, elements, products, rows
 from vkpte.doctor.checks import HALF, Task
 
 _RUNS = 3

@@ -13,24 +13,60 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
 from runtime_shim.player.device import DeviceInfo
 from serialization import VkpteError
 from vkpte.bench import rss
+from vkpte.bench.language import STEPS, Sample, last_logits
+from vkpte.bench.speed import Trial
+from vkpte.bench.workers import PROMPT_TOKENS
 
 _START_SECONDS = 300
 _TOP_TOKENS = 20
+_TICK_S = 0.01
+_TOLERANCE = 0.02  # It rounds activations and its cache to 16 bits, or to 8.
 # On a CPU driver it is fastest without cooperative matrices and without flash attention.
 _FOR_SOFTWARE = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 
 
-def is_installed() -> bool:
-    return bool(shutil.which("llama-server") and importlib.util.find_spec("gguf"))
+def missing() -> str:
+    if shutil.which("llama-server") and importlib.util.find_spec("gguf"):
+        return ""
+    return "llama.cpp is left out; it needs `llama-server` on the PATH, and `pip install gguf`"
+
+
+def one_pass(*_: object) -> None:
+    """It runs only language models."""
+
+
+def generation(trial: Trial, _: Any, ids: list[int]) -> tuple[dict[str, Any], Any] | None:
+    if not (can_convert(trial.model) and trial.device):
+        return None
+    path = trial.folder / "q4_0.gguf"
+    expected = last_logits(convert(trial.model, path), ids)
+    server = Server(path, trial.device, len(ids) + 2 * STEPS)
+    trial.stack.callback(server.close)
+    error = _gap_of_likeliest(server.top_log_probabilities(ids), expected)
+    row = {"runtime": "llama.cpp", "weights": "Q4_0", "weight_bytes": path.stat().st_size}
+    return row | {"error": error, "right": error <= _TOLERANCE}, partial(_time, server, ids)
+
+
+def peak_memory(path: Path, device: DeviceInfo, context: int) -> dict[str, dict[str, int]]:
+    """Of a chat with the file that `convert` wrote, on the device and on the CPU."""
+    found = {}
+    for name, where in ("llama.cpp, Vulkan", device), ("llama.cpp, CPU", None):
+        for _ in range(2):  # The first warms the driver's shader cache.
+            with contextlib.closing(Server(path, where, context)) as server:
+                server.complete(list(range(PROMPT_TOKENS)), STEPS, cached=False)
+                found[name] = {"weight_bytes": path.stat().st_size, "peak_rss": server.peak_rss()}
+    return found
 
 
 def can_convert(model: Any) -> bool:
@@ -135,3 +171,27 @@ class Server:
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+
+def _gap_of_likeliest(log_probabilities: dict[int, float], logits: np.ndarray) -> float:
+    """Like `relative_error`, for a runtime that shows only its likeliest tokens."""
+    expected = torch.from_numpy(logits).log_softmax(0)[list(log_probabilities)].numpy()
+    return float(np.abs(expected - list(log_probabilities.values())).max() / np.abs(logits).max())
+
+
+def _time(server: Server, ids: list[int]) -> Sample:
+    """In two calls like ours. With the prompt in its cache, it too feeds the last token again."""
+    before = server.processor_seconds()
+    prefill = server.complete(ids, 1, cached=False)["timings"]
+    between = server.processor_seconds()
+    decode = server.complete(ids, STEPS, cached=True)["timings"]
+    if decode["prompt_n"] != 1:
+        raise VkpteError("llama.cpp did not keep the prompt in its cache; use --no-llama-cpp")
+    # A process's time is counted in ticks, so a tiny model can seem to take none.
+    busy = max(between - before, _TICK_S), max(server.processor_seconds() - between, _TICK_S)
+    return {
+        "prefill_tokens_per_second": 1e3 * len(ids) / prefill["prompt_ms"],
+        "decode_tokens_per_second": 1e3 * STEPS / (decode["prompt_ms"] + decode["predicted_ms"]),
+        "prefill_tokens_per_processor_second": len(ids) / busy[0],
+        "decode_tokens_per_processor_second": STEPS / busy[1],
+    }

@@ -1,6 +1,11 @@
-"""A runtime in a process of its own, since a peer may abort, and start-up needs a fresh one."""
+"""Finds the other runtimes that a benchmark compares, and runs each in a process of its own.
+
+A peer may abort, and start-up needs a fresh process. The peers' code is no part of the wheel: a
+checkout has it in `benchmarks/peers/`, whose README says what each module offers.
+"""
 
 import contextlib
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -8,12 +13,41 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from serialization import VkpteError
-from vkpte.bench.runtimes.runners import RUNNERS
+from serialization import UnsupportedError, VkpteError
+
+_PEERS = Path(__file__).parents[2] / "benchmarks" / "peers"
+STOCK_LIBRARY = "VKPTE_STOCK_RUNTIME"
+"""The variable that names a library which adds the Vulkan backend to ExecuTorch's runtime."""
+NO_PEERS = "other runtimes are left out; to compare with them, run this from a checkout of vkpte"
+
+
+def has_peers() -> bool:
+    return _PEERS.is_dir()
+
+
+def peer(name: str) -> Any:
+    """The peer's module."""
+    spec = importlib.util.spec_from_file_location(f"vkpte_peer_{name}", _PEERS / f"{name}.py")
+    if not (has_peers() and spec and spec.loader):
+        raise UnsupportedError(NO_PEERS)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+class _Vkpte:
+    def load(self, path: str, device: str | None) -> str:
+        import runtime_shim
+
+        self._program = runtime_shim.load(path, device=device)
+        return ""
+
+    def run(self, method: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._program.run(*inputs, method=method)
 
 
 class RunnerProcess:
@@ -65,7 +99,7 @@ class RunnerProcess:
 def _serve(runtime: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Peers print their logs.
-    runner = RUNNERS[runtime]()
+    runner = _Vkpte() if runtime == "vkpte" else peer(runtime).Runner()
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         action, arguments = pickle.load(sys.stdin.buffer)
         started, busy = time.perf_counter(), time.process_time()

@@ -1,1 +1,0 @@
-"""The runtimes that a benchmark compares, each in a process of its own."""
