@@ -5,6 +5,7 @@ from typing import Any
 
 from runtime_shim.generation import EncoderInput, Generator
 from serialization import FormatError, InputError
+from serialization.io.records import from_json
 from vkpte.media.images import ImageSteps
 
 OBJECT = "picture.json"
@@ -15,7 +16,7 @@ def picture_prompt(generator: Generator, picture: Any) -> EncoderInput:
     if OBJECT not in generator.program.objects:
         raise InputError(f"{generator.origin} is no model that writes text for an image")
     try:
-        steps = ImageSteps.from_json(json.loads(generator.program.objects[OBJECT]))
-    except (FormatError, ValueError, RecursionError) as error:
+        steps = from_json(ImageSteps, json.loads(generator.program.objects[OBJECT]), "it")
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{generator.origin}: the object {OBJECT!r}: {error}") from None
     return EncoderInput(steps.apply(picture)[None])

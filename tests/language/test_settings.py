@@ -13,8 +13,7 @@ from serialization import FileError, InputError
 from serialization.extras.generation import CHAT_TEMPLATE, SETTINGS, Settings
 from tests.language import tiny
 from vkpte.causal import export_causal
-from vkpte.causal.objects import generation_objects
-from vkpte.causal.settings import read_settings
+from vkpte.causal.objects import generation_objects, read_settings
 from vkpte.sources.pretrained import Checkpoint
 
 STEPS = 12

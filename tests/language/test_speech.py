@@ -123,7 +123,7 @@ def test_the_checkpoints_thresholds_are_stored_and_the_flags_reach_them(
     own = {"logprob_threshold": -1, "no_speech_threshold": 0.6, "temperature": [0, 0.4]}
     for name, value in own.items():
         monkeypatch.setattr(MODEL.generation_config, name, value, raising=False)
-    stored = SpeechSettings.from_bytes(read_speech(MODEL, EXTRACTOR)[0].to_bytes(), 10**6, "m.pte")
+    stored = SpeechSettings.for_model(read_speech(MODEL, EXTRACTOR)[0].to_bytes(), 10**6, "m.pte")
     assert [stored.logprob_threshold, stored.no_speech_threshold, stored.temperatures] == [
         *own.values()
     ]
@@ -200,4 +200,4 @@ def test_wrong_options_name_the_cause(generator):
 def test_damaged_settings(change, error):
     content = json.dumps(json.loads(SETTINGS.to_bytes()) | change).encode()
     with pytest.raises(error, match=OBJECT):
-        SpeechSettings.from_bytes(content, MODEL.config.vocab_size, "m.pte")
+        SpeechSettings.for_model(content, MODEL.config.vocab_size, "m.pte")

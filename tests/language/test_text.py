@@ -195,9 +195,11 @@ def test_a_logit_that_is_not_a_number():
 @pytest.mark.parametrize(
     ("content", "error", "message"),
     [
-        (b"{", FormatError, "not JSON"),
+        (b"{", FormatError, "damaged object 'generation.json'"),
         (b'{"version": 3, "context": 8}', UnsupportedError, "version 3"),
-        (b'{"version": 1, "context": "8"}', FormatError, "invalid context"),
+        (b'{"version": 1, "context": "8"}', FormatError, "context"),
+        (b'{"version": 2, "context": 8, "top_p": NaN}', FormatError, "top_p"),
+        (b'{"version": 2, "context": 8, "cache": {"new": 1}}', FormatError, "new"),
     ],
 )
 def test_damaged_settings(content, error, message):

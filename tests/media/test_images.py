@@ -11,6 +11,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from serialization import ExportError, FileError, FormatError, InputError, UnsupportedError
+from serialization.io.records import from_json
 from vkpte import read_image
 from vkpte.media.images import ImageSteps
 from vkpte.notes import InputNote
@@ -46,7 +47,7 @@ def assert_same(steps, real, path):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_steps_equal_the_processor(name, tmp_path):
     PHOTO.save(tmp_path / "p.png")
-    steps = ImageSteps.from_json(image_steps(processor(name)).to_json())
+    steps = from_json(ImageSteps, dataclasses.asdict(image_steps(processor(name))), "it")
     assert_same(steps, processor(name), tmp_path / "p.png")
 
 
@@ -119,8 +120,8 @@ def test_bad_pictures_are_named(tmp_path):
     "change", [{"size": [8]}, {"size": "8"}, {"resize": [0]}, {"scale": [1.0]}, {"resample": "x"}]
 )
 def test_damaged_steps_are_refused(change):
-    with pytest.raises(FormatError, match=next(iter(change))):
-        ImageSteps.from_json(STEPS.to_json() | change)
+    with pytest.raises(ValueError, match=next(iter(change))):
+        from_json(ImageSteps, dataclasses.asdict(STEPS) | change, "it")
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

@@ -45,11 +45,11 @@ def test_a_task_that_cannot_be_done_is_noted(parts, inputs, cause, tmp_path):
     [
         ({"version": 2}, UnsupportedError, "has version 2"),
         ({"name": "depth"}, UnsupportedError, "names the task 'depth'"),
-        ({"labels": "abc"}, FormatError, "labels is str"),
+        ({"labels": "abc"}, FormatError, "got `str` - at `..labels`"),
         ({"labels": ["a"]}, FormatError, "1 labels for 3 scores"),
         ({"activation": "relu"}, FormatError, "activation is 'relu'"),
         ({"text": None}, FormatError, "how to prepare the text"),
-        ({"text": {"max_tokens": 0}}, FormatError, "max_tokens is invalid"),
+        ({"text": {"max_tokens": 0}}, FormatError, "text.max_tokens"),
         ({"output": "embedding"}, FormatError, "'embed'"),
         ({"output": "scores"}, FormatError, "needs a batch of 'scores'"),
         ({"name": "token-classification"}, FormatError, "the output 'logits' is"),

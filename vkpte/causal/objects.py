@@ -1,21 +1,66 @@
-"""The tokenizer, chat template and generation settings, as the objects of a .pte."""
+"""The tokenizer, chat template and generation settings, as the objects of a .pte.
+
+A field of the generation config that cannot be applied is refused.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import transformers
+
 from runtime_shim.generation.chat_template import ChatTemplate
-from serialization import VkpteError
+from serialization import InputError, VkpteError
 from serialization.extras.generation import (
     CHAT_TEMPLATE,
     SETTINGS,
     TOKENIZER,
     CacheRules,
     Settings,
+    is_valid,
     template_object,
 )
-from vkpte.causal.settings import read_settings
+
+# These have the same name and meaning in `Settings`.
+_APPLIED = {
+    *("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff"),
+    *("eta_cutoff", "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size"),
+    *("encoder_no_repeat_ngram_size", "sequence_bias", "bad_words_ids", "suppress_tokens"),
+    *("begin_suppress_tokens", "min_length", "min_new_tokens", "forced_bos_token_id"),
+    *("forced_eos_token_id", "exponential_decay_length_penalty", "remove_invalid_values"),
+    *("stop_strings", "max_time", "max_length", "max_new_tokens"),
+}
+
+# These change how transformers works or what else it returns, and none of one prompt's tokens.
+_WITHOUT_EFFECT = {
+    *("transformers_version", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
+    *("compile_config", "disable_compile", "continuous_batching_config", "low_memory"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("return_dict_in_generate", "renormalize_logits"),
+    # Speculative decoding gives the model's own tokens.
+    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
+    *("target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("speculation_type", "use_mtp"),
+}
+
+# The values at which a feature that is not applied is off.
+_OFF = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1,
+    "guidance_scale": 1,
+}
+
+_BEAM_SEARCH = {
+    *("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"),
+    *("early_stopping", "diversity_penalty"),
+}
+_TOP_K = 50
+"""What transformers samples from when the config says nothing."""
 
 
 def generation_objects(
@@ -56,3 +101,78 @@ def _try_template(source: bytes, variables: Mapping[str, str]) -> list[str]:
     except VkpteError as error:
         return [str(error)]
     return []
+
+
+def read_settings(
+    model: Any, tokenizer: Any, context: int, elsewhere: Collection[str] = (), strict: bool = True
+) -> tuple[Settings, list[str]]:
+    """The settings, and what the user should know of them.
+
+    Args:
+        elsewhere: the fields that another of the file's objects applies.
+        strict: refuse a field with which transformers writes other tokens than the file would.
+    """
+    # transformers keeps any other key that a checkpoint has, and never reads it.
+    known = vars(transformers.GenerationConfig())
+    config = {
+        name: value
+        for name, value in vars(model.generation_config).items()
+        if value is not None
+        and name in known
+        and not name.startswith("_")
+        and name not in (*_WITHOUT_EFFECT, *elsewhere)
+    }
+    samples = config.pop("do_sample", False)
+    fields: dict[str, Any] = {"temperature": 1.0, "top_k": _TOP_K}
+    notes = []
+    if "eos_token_id" not in config and getattr(tokenizer, "eos_token_id", None) is not None:
+        fields["stop_tokens"] = [tokenizer.eos_token_id]
+        notes.append(
+            f"generation_config has no eos_token_id, so replies end at {tokenizer.eos_token!r}"
+        )
+    for name, value in config.items():
+        if name in _APPLIED or name == "eos_token_id":
+            field = "stop_tokens" if name == "eos_token_id" else name
+            if is_valid(field, stored := _stored(field, value)):
+                fields[field] = stored
+            elif strict:
+                raise _refusal(name, value, "is not a valid value")
+        elif value == _OFF.get(name, 0):
+            continue
+        elif name in _BEAM_SEARCH:
+            notes.append(f"{_shown(name, value)} is not applied: there is no beam search")
+        elif strict:
+            raise _refusal(name, value, "changes the model's replies, and vkpte cannot apply it")
+    if not samples:
+        fields["temperature"] = 0.0
+    special = {} if tokenizer is None else tokenizer.special_tokens_map
+    variables = {name: text for name, text in special.items() if isinstance(text, str)}
+    return Settings(context, special_tokens=variables, **fields), notes
+
+
+def _stored(field: str, value: Any) -> Any:
+    """The value in the one form that the file stores, of the several that transformers takes."""
+    value = _plain(value)
+    if field in ("stop_tokens", "forced_bos_token_id", "forced_eos_token_id", "stop_strings"):
+        return value if isinstance(value, list) else [value]
+    return min(value, 1) if field == "top_p" and isinstance(value, int | float) else value
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+
+def _shown(name: str, value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return f"generation_config's {name}={text if len(text) <= 40 else text[:37] + '...'}"
+
+
+def _refusal(name: str, value: Any, problem: str) -> InputError:
+    return InputError(
+        f"{_shown(name, value)} {problem}; take it out of the generation config, or export with "
+        "--no-cache"
+    )

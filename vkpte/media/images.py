@@ -1,6 +1,5 @@
 """Reads an image, and prepares it as a model's image processor would."""
 
-import dataclasses
 import math
 import os
 import warnings
@@ -11,7 +10,6 @@ import numpy as np
 
 from serialization.errors import FormatError, InputError, first_line
 from serialization.io.byte_range import StrPath
-from serialization.io.json_records import from_json
 from vkpte.media.reading import library, opened
 from vkpte.notes import InputNote
 
@@ -51,19 +49,7 @@ class ImageSteps:
             "offset": len(self.offset) == channels and all(map(math.isfinite, self.offset)),
         }
         for name in (name for name in valid if not valid[name]):
-            raise FormatError(f"the image's {name} is invalid: {getattr(self, name)!r:.80}")
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, content: Any) -> "ImageSteps":
-        """Raises FormatError, to which the caller adds the file's name."""
-        try:
-            steps: ImageSteps = from_json(cls, content, "the image's description")
-        except (ValueError, TypeError) as error:
-            raise FormatError(f"the image's steps are damaged: {error}") from None
-        return steps
+            raise ValueError(f"the image's {name} is invalid: {getattr(self, name)!r:.80}")
 
     def apply(self, item: Any) -> np.ndarray:
         """float32 [channels, height, width], from whatever `read_image` takes."""

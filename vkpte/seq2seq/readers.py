@@ -1,5 +1,6 @@
 """What an encoder reads: a text, an image or speech, and what the file needs to prepare it."""
 
+import dataclasses
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ def reader_of(model: Any, tokenizer: Any, preprocessor: Any, context: int) -> So
         encoder = getattr(model.config, "encoder", model.config)
         steps = image_steps(preprocessor, image_shape(encoder)[0])
         sample = torch.from_numpy(steps.apply(media.image(0, 480, 640)))[None]
-        return SourceReader(sample, {IMAGE: json.dumps(steps.to_json()).encode()})
+        return SourceReader(sample, {IMAGE: json.dumps(dataclasses.asdict(steps)).encode()})
     settings, sample = whisper.read_speech(model, preprocessor)
     return SourceReader(sample, {SPEECH: settings.to_bytes()}, whisper.FIELDS)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from serialization.errors import ExportError, FormatError, first_line
+from serialization.errors import ExportError, first_line
 from vkpte.media.images import RESAMPLINGS, ImageSteps
 from vulkan_backend.compat.quiet import quiet
 
@@ -45,7 +45,7 @@ def image_steps(image_processor: Any, channels: int = 3) -> ImageSteps:
     try:
         base = _colour_steps(image_processor, shape, channels)
         errors = [(error(steps), steps) for steps in _candidates(image_processor, base)]
-    except FormatError as cause:
+    except ValueError as cause:
         raise ExportError(f"its {kind} cannot be described: {cause}") from None
     least, best = min(errors, key=lambda pair: pair[0])
     if not least <= _LEVELS:
@@ -79,7 +79,7 @@ def _colour_steps(processor: Any, shape: tuple[int, ...], channels: int) -> Imag
 
     black, white, red = middle(0, 0, 0), middle(255, 255, 255), middle(255, 0, 0)
     if (white == black).any():
-        raise FormatError("it gives black and white the same value")
+        raise ValueError("it gives black and white the same value")
     colours = "L" if shape[0] == 1 else "BGR" if red[0] == black[0] else "RGB"
     scale = (white - black) / 255
     return ImageSteps(list(shape[1:]), [], scale.tolist(), black.tolist(), colours=colours)

@@ -1,16 +1,13 @@
 """What a speech model's file says of its spectrogram, languages, tasks and timestamps."""
 
-import dataclasses
-import json
 import math
 from dataclasses import dataclass, field
 
-from serialization.errors import FormatError, InputError, UnsupportedError
-from serialization.io.json_records import from_json
+from serialization.errors import FormatError, InputError
+from serialization.io.records import Record
 
 OBJECT = "speech.json"
 
-_VERSION = 1
 _MOST_SAMPLES = 2**24
 _MOST_FILTERS = 1024
 
@@ -22,8 +19,10 @@ class MelFilter:
     weights: list[float]
 
 
-@dataclass(frozen=True)
-class SpeechSettings:
+@dataclass
+class SpeechSettings(Record):
+    NOUN = f"object {OBJECT!r}"
+
     rate: int
     fft: int
     """Samples in a frame."""
@@ -56,21 +55,11 @@ class SpeechSettings:
     previous_start: int | None = None
     """The token that opens the earlier text, when a window gets that as its prompt."""
 
-    def to_bytes(self) -> bytes:
-        return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}).encode()
-
     @classmethod
-    def from_bytes(cls, content: bytes, vocabulary: int, origin: str) -> "SpeechSettings":
-        where = f"{origin}: the object {OBJECT!r}"
-        try:
-            found = from_json(dict, json.loads(content), "its content")
-            if (version := found.get("version")) != _VERSION:
-                raise UnsupportedError(f"{where} has version {version!r}; this vkpte reads 1")
-            settings: SpeechSettings = from_json(cls, found, "its content")
-        except (ValueError, TypeError, RecursionError) as error:
-            raise FormatError(f"{where} is damaged: {error}") from None
+    def for_model(cls, content: bytes, vocabulary: int, origin: str) -> "SpeechSettings":
+        settings = cls.from_bytes(content, origin)
         if invalid := settings.invalid_part(vocabulary):
-            raise FormatError(f"{where} has invalid {invalid}")
+            raise FormatError(f"{origin}: its {cls.NOUN} has invalid {invalid}")
         return settings
 
     def check_thresholds(self) -> None:

@@ -81,7 +81,7 @@ def transcribe(
     if OBJECT not in generator.program.objects:
         raise InputError(f"{generator.origin} is no speech model of Whisper's kind")
     content = generator.program.objects[OBJECT]
-    settings = SpeechSettings.from_bytes(content, generator.vocabulary, generator.origin)
+    settings = SpeechSettings.for_model(content, generator.vocabulary, generator.origin)
     settings = _with_options(
         settings,
         temperature,

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
-from serialization.errors import FormatError
 from vkpte.media.audio import HIGHEST_RATE, read_audio
 
 _LEAST_VARIANCE = 1e-7
@@ -16,7 +16,7 @@ _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 @dataclass(frozen=True)
 class SpeechSteps:
-    rate: int
+    rate: Annotated[int, Meta(gt=0, le=HIGHEST_RATE)]
     normalises: bool
     """Each recording gets a mean of 0 and a variance of 1."""
     blank: str
@@ -27,10 +27,6 @@ class SpeechSteps:
     """What that token is written as."""
     lower_case: bool = False
     joins_punctuation: bool = False
-
-    def __post_init__(self) -> None:
-        if not 0 < self.rate <= HIGHEST_RATE:
-            raise FormatError(f"the audio's rate is invalid: {self.rate}")
 
     def samples(self, item: Any) -> np.ndarray:
         """The model's input, from whatever `read_audio` takes."""

@@ -1,22 +1,15 @@
-"""The object in which a file says what it is for, and how to prepare its inputs.
+"""The object in which a file says what it is for, and how to prepare its inputs."""
 
-Adding a field that a reader may pass over keeps the version. Any other change raises it.
-"""
-
-import dataclasses
-import json
 from dataclasses import dataclass, field
-from typing import Any
 
-from serialization.errors import FormatError, UnsupportedError
-from serialization.io.json_records import from_json
+from serialization.errors import UnsupportedError
+from serialization.io.records import Record
 from vkpte.media.images import ImageSteps
 from vkpte.tasks.ctc import SpeechSteps
 from vkpte.tasks.scores import ACTIVATIONS
 from vkpte.tasks.texts import TextSteps
 
 TASK = "task.json"
-VERSION = 1
 
 EMBEDDING = "embedding"
 TEXT_LABELS = "text-classification"
@@ -39,8 +32,10 @@ EMBED_METHOD = "embed"
 """It gives the embedding. One more output of `forward` would break those who unpack them."""
 
 
-@dataclass(frozen=True)
-class TaskRecord:
+@dataclass
+class TaskRecord(Record):
+    NOUN = f"object {TASK!r}"
+
     name: str = ""
     """One of `TAKES`, or empty for a file with no task."""
     reason: str = ""
@@ -56,33 +51,13 @@ class TaskRecord:
     image: ImageSteps | None = None
     audio: SpeechSteps | None = None
 
-    def to_bytes(self) -> bytes:
-        return json.dumps({"version": VERSION, **dataclasses.asdict(self)}).encode()
-
-    @classmethod
-    def from_bytes(cls, content: bytes, origin: str) -> "TaskRecord":
-        where = f"{origin}: the object {TASK!r}"
-        try:
-            found = from_json(dict[str, Any], json.loads(content), "it")
-            if (version := from_json(int, found.get("version"), "version")) > VERSION:
-                raise UnsupportedError(
-                    f"{where} has version {version}, and this vkpte reads up to {VERSION}; "
-                    "upgrade vkpte"
-                )
-            task: TaskRecord = from_json(cls, found, "it")
-            if task.name and task.name not in TAKES:
-                raise UnsupportedError(
-                    f"{where} names the task {task.name!r:.80}, which this vkpte does not know; "
-                    "upgrade vkpte"
-                )
-            _require_parts(task)
-        except (ValueError, TypeError, RecursionError, FormatError) as error:
-            raise FormatError(f"{where} is damaged: {error}; export the model again") from None
-        return task
-
-
-def _require_parts(task: TaskRecord) -> None:
-    if task.activation not in ACTIVATIONS:
-        raise FormatError(f"its activation is {task.activation!r:.80}")
-    if task.name and getattr(task, TAKES[task.name]) is None:
-        raise FormatError(f"it does not say how to prepare the {TAKES[task.name]}")
+    def validate(self) -> None:
+        if self.name and self.name not in TAKES:
+            raise UnsupportedError(
+                f"the file's {self.NOUN} names the task {self.name!r:.80}, which this vkpte does "
+                "not know; upgrade vkpte"
+            )
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"its activation is {self.activation!r:.80}")
+        if self.name and getattr(self, TAKES[self.name]) is None:
+            raise ValueError(f"it does not say how to prepare the {TAKES[self.name]}")

@@ -4,24 +4,23 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec import Meta
 from tokenizers import Encoding, Tokenizer
 
 from runtime_shim.generation.text import load_tokenizer
-from serialization.errors import FormatError, InputError
+from serialization.errors import InputError
 from vkpte.notes import InputNote
-
-_IDS = range(2**31)
 
 
 @dataclass(frozen=True)
 class TextSteps:
-    max_tokens: int | None = None
+    max_tokens: Annotated[int, Meta(gt=0)] | None = None
     """The checkpoint's limit. The file's own bound may be lower."""
-    cut_side: str = "right"
-    pad_id: int | None = None
+    cut_side: Literal["left", "right"] = "right"
+    pad_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     """None if padding changes the model's answer, so that only equal lengths share a batch."""
     unknown_id: int | None = None
     splits_special_tokens: bool = False
@@ -33,15 +32,6 @@ class TextSteps:
     """Whether the model's library cuts a text at `max_tokens`. None leaves that to the task."""
     keeps_empty_pair: bool = False
     """An empty second text still gets its separator, as in a CrossEncoder."""
-
-    def __post_init__(self) -> None:
-        valid = {
-            "max_tokens": self.max_tokens is None or self.max_tokens > 0,
-            "cut_side": self.cut_side in ("left", "right"),
-            "pad_id": self.pad_id is None or self.pad_id in _IDS,
-        }
-        for name in (name for name in valid if not valid[name]):
-            raise FormatError(f"the text's {name} is invalid: {getattr(self, name)!r:.80}")
 
 
 class TextEncoder:
