@@ -8,7 +8,7 @@ import contextlib
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +52,8 @@ class Invocation(NamedTuple):
 class Tool(NamedTuple):
     play: Callable[[Invocation], None]
     fused: bool = True
+    exact: bool = False
+    """Whether to keep products from rounding their input, whatever the file allows."""
 
 
 class Caches:
@@ -100,13 +102,13 @@ class Delegate:
         self,
         graph: Graph,
         player: Player,
-        tuned: Mapping[str, str],
+        profile: DeviceProfile,
         peers: Sequence["Delegate"],
         layer_of: LayerOf | None,
         tool: Tool | None = None,
     ) -> None:
         """`peers` are all the delegates of its program."""
-        self.graph, self._player, self._tuned = graph, player, tuned
+        self.graph, self._player, self._resident_profile = graph, player, profile
         self._peers, self._layer_of, self._tool = peers, layer_of, tool
         self.caches: Caches | None = None
         self.plans: list[tuple[int | None, Plan]] = []
@@ -165,7 +167,10 @@ class Delegate:
 
     def instrumented(self, tool: Tool) -> "Delegate":
         """A copy that shares the weights, arena and state, and lets the tool play its plans."""
-        copy = Delegate(self.graph, self._player, self._tuned, self._peers, self._layer_of, tool)
+        profile = self._resident_profile
+        if tool.exact:
+            profile = profile._replace(int8_activations=False)
+        copy = Delegate(self.graph, self._player, profile, self._peers, self._layer_of, tool)
         copy.caches = self.caches
         return copy
 
@@ -266,8 +271,8 @@ class Delegate:
         return [at for at, size in plain if at in self._varying and type(size) is int and size > 1]
 
     def _profile(self, budget: int | None) -> DeviceProfile:
-        limits = self._player.limits
-        return DeviceProfile(limits, self._tuned, budget and piece_bytes(limits, budget))
+        piece = budget and piece_bytes(self._player.limits, budget)
+        return self._resident_profile._replace(piece_bytes=piece)
 
     def _advice(self, sizes: Sizes, error: BudgetError, playback: Playback | None) -> str:
         """Names the least memory with which every delegate of the program can be compiled.

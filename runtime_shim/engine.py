@@ -10,13 +10,14 @@ from functools import partial
 import numpy as np
 
 from runtime_shim.compiler.graph import Graph, find_caches
+from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.compiler.tensor import BlobInfo, State
 from runtime_shim.delegate import Caches, Delegate, LayerOf, device_state
 from runtime_shim.player.blob import Blob
-from runtime_shim.player.device import open_device
 from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.player.player import Player
+from runtime_shim.subgroup_trial import open_trusted_device
 from serialization.errors import DeviceError, InputError
 from serialization.io.byte_range import ByteRange
 from serialization.named_data import NamedDataMap
@@ -58,13 +59,14 @@ class Engine:
         weight_names: Mapping[str, Sequence[str]],
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = None,
+        int8_activations: bool = False,
     ) -> None:
         self._data = data
         self._data_bytes = sum(blob.size for blob in data.values())
         self._verify = verify
         self._weight_names = weight_names
         self.max_submit_ms = max_submit_ms
-        self.device = open_device(device)
+        self.device = open_trusted_device(device)
         self.device_info = self.device.info
         self._blobs: dict[str, Blob] = {}
         self._named_states: dict[str, State] = {}
@@ -73,7 +75,8 @@ class Engine:
             self.player = Player(
                 self.device, self._blobs, memory_budget, max_submit_ms, memory_limit
             )
-        self._tuned = read_choices(self.device.physical)
+        tuned = read_choices(self.device.physical)
+        self._profile = DeviceProfile(self.player.limits, tuned, None, int8_activations)
         self.replacements, self.journal = self.player.replacements, self.player.journal
         # The garbage collector may run in the middle of other device work, so the finalizer only
         # asks the device to release the memory later.
@@ -98,7 +101,7 @@ class Engine:
         ready = Graph(graph, label, blob_of, self._named_states, len(self.delegates))
         for names, weight in ready.replaceable:
             self.replacements.declare(names, weight, self.player.blob(weight.keys))
-        self.delegates.append(Delegate(ready, self.player, self._tuned, self.delegates, layer_of))
+        self.delegates.append(Delegate(ready, self.player, self._profile, self.delegates, layer_of))
         return self.delegates[-1]
 
     def shrink_caches(self, on_host: Collection[Hashable]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
+from runtime_shim.profiles import CPU, DESKTOP, PROFILES, KernelProfile
 from serialization.errors import InputError
 
 # The optional features. Baseline kernels need none.
@@ -35,8 +36,7 @@ class Limits:
     """The subgroup size that shaders run with. Every subgroup is full."""
     matrix_side: int
     """The rows of a cooperative matrix, or 0 if the device has none."""
-    gpu: bool
-    """Prefer kernels that spread one sum over many threads. A CPU driver does better without."""
+    profile: KernelProfile
     max_loop: int
     """The most iterations of a shader's loops. Mesa 22 silently leaves them after 65,535 in all."""
     max_bindings: int = 16
@@ -64,6 +64,20 @@ class Limits:
     """The matrix-product kernels that are known to be wrong on this device."""
 
     @property
+    def gpu(self) -> bool:
+        """Whether to spread one sum over many threads. A CPU driver does better without."""
+        return self.profile != CPU
+
+    @property
+    def shuffles(self) -> bool:
+        return SUBGROUPS in self.features and self.profile.shuffles
+
+    def with_profile(self, profile: KernelProfile) -> "Limits":
+        """`baseline` is Vulkan 1.1 alone, so it also gives up the optional features."""
+        features = frozenset() if profile.name == "baseline" else self.features
+        return dataclasses.replace(self, profile=profile, features=features)
+
+    @property
     def lanes(self) -> bool:
         """Whether to use the kernels for CPU drivers, which lanes.glsl describes."""
         return LANES in self.features and not self.gpu
@@ -74,6 +88,13 @@ def forced(limits: Limits) -> Limits:
     names = [field.name for field in dataclasses.fields(Limits) if field.name not in _FACTS]
     for item in filter(None, os.environ.get("VKPTE_FORCE", "").replace(" ", "").split(",")):
         name, _, text = item.partition("=")
+        if item == "gpu" or name == "profile":
+            if not (profile := DESKTOP if item == "gpu" else PROFILES.get(text)):
+                raise InputError(
+                    f"VKPTE_FORCE has {item!r}; the profiles are {', '.join(PROFILES)}"
+                )
+            limits = limits.with_profile(profile)
+            continue
         current = getattr(limits, name) if name in names else None
         value: object
         if isinstance(current, frozenset):
@@ -87,7 +108,7 @@ def forced(limits: Limits) -> Limits:
         else:
             raise InputError(
                 f"VKPTE_FORCE has {item!r}; it takes flags and name=number items from: "
-                + ", ".join(names)
+                + ", ".join(["gpu", *names])
             )
         limits = dataclasses.replace(limits, **{name: value})  # type: ignore[arg-type]
     return limits

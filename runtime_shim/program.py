@@ -43,6 +43,7 @@ def load(
     memory_budget: int | None = None,
     max_submit_ms: int | None = None,
     memory_limit: MemoryLimit = "auto",
+    exact: bool = False,
 ) -> "Program":
     """Open a .pte, from a path or from bytes. No weight is read until an operator needs it.
 
@@ -56,6 +57,7 @@ def load(
         memory_limit: the most bytes of weights, state and activations together. "auto" follows
             the device's free memory, and None is no limit. Weights that do not fit are streamed,
             with a `StreamingNote`.
+        exact: never round a quantised layer's input to int8, even if the file allows it.
     """
     is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
     files: list[Any] = list(data) if is_many else [data]  # type: ignore[arg-type]
@@ -67,7 +69,7 @@ def load(
     if memory_limit is not None and not (isinstance(memory_limit, str) and memory_limit == "auto"):
         memory_limit = _size("memory_limit", memory_limit, " or 'auto'")
     limits = memory_budget, submit_bound_ms(max_submit_ms), memory_limit
-    return Program(Model(source, files, verify), device, verify, *limits)
+    return Program(Model(source, files, verify), device, verify, *limits, exact)
 
 
 def _size(name: str, given: Any, others: str = "") -> int:
@@ -87,6 +89,7 @@ class Program:
         memory_budget: int | None,
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = "auto",
+        exact: bool = False,
     ) -> None:
         self._model = model
         self._lock = threading.RLock()
@@ -117,6 +120,7 @@ class Program:
                     weight_names=model.metadata.weights,
                     max_submit_ms=max_submit_ms,
                     memory_limit=memory_limit,
+                    int8_activations=model.metadata.int8_activations and not exact,
                 )
             for method in model.program.methods.values():
                 self._add_method(method)

@@ -10,6 +10,7 @@ import runtime_shim
 import vulkan_backend
 from runtime_shim.compiler import encoder
 from runtime_shim.compiler.kernels.variants import VARIANTS
+from runtime_shim.profiles import CPU, DESKTOP, PROFILES
 from serialization.model import Model
 from tests.comparing import assert_matches
 
@@ -19,6 +20,10 @@ DEVICES = {
     "discrete": "gpu,staging,noncoherent,alignment=256",
     "least Vulkan": "gpu,staging,noncoherent,alignment=256,features=,max_bindings=4",
     "minimal": "features=,max_binding_bytes=32768,max_groups=24,max_loop=600",
+}
+# "discrete" has a desktop card's profile, and "native" on lavapipe has a CPU's.
+PROFILE_DEVICES = {
+    name: f"profile={name}" for name, profile in PROFILES.items() if profile not in (CPU, DESKTOP)
 }
 # For cases with a matrix product, every variant as well.
 VARIANT_DEVICES = {name: f"variant={name}" for name in VARIANTS}
@@ -52,7 +57,7 @@ def check(model, inputs, path, *, tolerance=2e-5, devices=DEVICES, **options):
     with torch.no_grad():
         expected = model(*inputs)
     for name in devices:
-        with load(path, (DEVICES | VARIANT_DEVICES)[name]) as program:
+        with load(path, (DEVICES | PROFILE_DEVICES | VARIANT_DEVICES)[name]) as program:
             assert_matches(program.run(*inputs), expected, tolerance, f"on the {name} device")
     return report
 

@@ -92,12 +92,14 @@ class Encoder:
             ranges[slot], words[4 + 4 * slot] = _bind(tensor, written, self._planner)
             constants[_FIRST_ENCODING + slot] = int(tensor.storage.encoding)
             stores_halves |= written and tensor.storage.encoding == F16
+        typed: list[Any] = [*(t.storage for t in launch.operands.values()), *launch.chain]
+        has_halves = any(each.encoding == F16 for each in typed)
         checks_halves = stores_halves and launch.checks_halves
         can_fail = launch.can_fail or checks_halves
         for name, value in (
             ("CHECKS_HALVES", checks_halves),
             ("HALF_STORAGE", stores_halves and STORAGE16 in limits.features),
-            ("HALVES_BY_BITS", limits.software and FLOAT16 not in limits.features),
+            ("HALVES_BY_BITS", has_halves and limits.software and FLOAT16 not in limits.features),
         ):
             constants[shader.constants[name]] = int(value)
         pipeline = _final_pipeline(

@@ -55,6 +55,8 @@ class DeviceProfile(NamedTuple):
     piece_bytes: int | None = None
     """While weights stream, the most bytes of one that may be bound at once. It then also pays to
     load only the experts and rows that a run uses."""
+    int8_activations: bool = False
+    """Whether the file lets products with quantised weights round their input."""
 
 
 class TensorBackup(NamedTuple):

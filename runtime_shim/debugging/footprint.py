@@ -13,6 +13,7 @@ from runtime_shim.compiler.tensor import BlobInfo, State
 from runtime_shim.debugging.calls import delegate_graphs
 from runtime_shim.limits import Limits
 from runtime_shim.player.arena import lay_out
+from runtime_shim.profiles import DESKTOP
 from serialization import VkpteError, pte
 from serialization.model import Model, find_method
 from serialization.plan import Activation, StateBuffer
@@ -27,7 +28,7 @@ TYPICAL = Limits(
     features=frozenset(),
     subgroup_size=32,
     matrix_side=0,
-    gpu=True,
+    profile=DESKTOP,
     max_loop=1 << 24,
 )
 """A desktop GPU whose memory the host can map."""

@@ -53,7 +53,7 @@ def probe(
     def play(run: Invocation) -> None:
         play_by_call(run, lambda calls, values: visit(Stop(runner.position, calls, values)))
 
-    with harness(program, method, Tool(play, fused)) as runner:
+    with harness(program, method, Tool(play, fused, exact=True)) as runner:
         program.reset()
         return runner.outputs(inputs)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 import time
 import timeit
 import warnings
@@ -42,7 +43,7 @@ from runtime_shim.player.residency import (
 )
 from runtime_shim.player.state import DeviceState
 from runtime_shim.player.status import Status
-from runtime_shim.player.watchdog import speed_of, submit_bound_ms
+from runtime_shim.player.watchdog import Pace, speed_of, submit_bound_ms
 from runtime_shim.player.weight import LazyWeight
 from serialization.plan import (
     Activation,
@@ -61,7 +62,7 @@ from serialization.rounding import round_up
 Value = np.ndarray | DeviceArray | int
 Progress = Callable[[int, int], None]
 
-_MAX_DISPATCHES = 512  # In one command buffer.
+_MAX_DISPATCHES = 2048  # In one command buffer.
 
 
 @dataclass(eq=False)
@@ -79,6 +80,8 @@ class Playback:
     recordings: list[Recording] = field(default_factory=list)
     recorded_for: tuple[int, int | None, bool] | None = None
     """The arguments of `play` that the recordings serve."""
+    stretch: int = 0
+    """The pace for which they were cut, or 0 if they were also cut to load weights in between."""
 
 
 class Player:
@@ -95,7 +98,7 @@ class Player:
         """`blobs` has the bytes of the weights that plans name, by key."""
         self.device, self._blobs = device, blobs
         self._speed = speed_of(device.info.kind)
-        self._max_submit_seconds = submit_bound_ms(max_submit_ms) / 1000
+        self._max_submit_seconds, self._pace = submit_bound_ms(max_submit_ms) / 1000, Pace()
         work = int(self._max_submit_seconds * self._speed.operations_per_second)
         self.limits = dataclasses.replace(device.limits, max_work=min(work, device.limits.max_work))
         """The limits to compile for: the device's, with dispatches small enough for one submit."""
@@ -247,13 +250,15 @@ class Player:
         times: dict[int, float] = defaultdict(float)
         indices: dict[View, list[int]] = {}
         batch: list[CommandBuffer] = []
-        seconds, last_ticket = 0.0, 0
-        for recording in self._recordings(playback, start, stop, timed):
+        seconds, last_ticket, estimated = 0.0, 0, 0.0
+        recordings, before = self._recordings(playback, start, stop, timed), self.recordings
+        bound, started = self._max_submit_seconds * self._pace.stretch, time.perf_counter()
+        for recording in recordings:
             if batch and (recording.demand or not self._is_resident(recording)):
                 # The device computes what it has been given while this recording's weights load.
                 self._submit(batch)
                 batch, seconds = [], 0.0
-            elif batch and seconds + recording.seconds > self._max_submit_seconds:
+            elif batch and seconds + recording.seconds > bound:
                 # Ctrl-C has to wait for all submitted work, so at most two full submits are queued.
                 ticket = self._submit(batch)
                 queue.wait(last_ticket)
@@ -266,10 +271,12 @@ class Player:
                     times[position] += taken
             else:
                 batch.append(commands)
-                seconds += recording.seconds
+                seconds, estimated = seconds + recording.seconds, estimated + recording.seconds
         if batch:
             self._submit(batch)
         queue.wait()
+        if self.recordings == before and self.weights.stays_put:
+            self._pace.learn(estimated, time.perf_counter() - started)
         return times
 
     def finish(self, playback: Playback, keep_as: Sequence[np.dtype] | None = None) -> list[Value]:
@@ -360,19 +367,30 @@ class Player:
     def _recordings(
         self, playback: Playback, start: int, stop: int | None, timed: bool
     ) -> list[Recording]:
-        if playback.recorded_for != (start, stop, timed):
-            self.release(playback)
-            self._recorded.add(playback)
-            playback.recordings = self._cut(playback, _order(playback.plan, start, stop), timed)
-            playback.recorded_for = start, stop, timed
+        """They are cut anew once their weights are resident, and when the device's pace changes."""
+        stretch = self._pace.stretch
+        if playback.recorded_for == (start, stop, timed):
+            recordings = playback.recordings
+            if len(recordings) == 1 and recordings[0].seconds <= self._max_submit_seconds * stretch:
+                return recordings
+            if stretch == playback.stretch or not all(map(self._is_resident, recordings)):
+                return recordings
+        self.release(playback)
+        self._recorded.add(playback)
+        pieces = [piece for each in playback.pieces for piece in each.values()]
+        playback.stretch = stretch if self.weights.keeps(pieces) else 0
+        playback.recordings = self._cut(playback, _order(playback.plan, start, stop), timed)
+        playback.recorded_for = start, stop, timed
         return playback.recordings
 
     def _cut(self, playback: Playback, order: Sequence[int], timed: bool) -> list[Recording]:
-        """Each recording is short enough for one submit, and has few enough weights that the next
-        one's can be loaded while it runs."""
+        """Each recording is short enough for one submit. While there are weights to load, it has
+        few enough that the next one's can be loaded while it runs."""
         has_timestamps = timed and bool(self.device.physical.timestamp_ns)
         # Without timestamps, each dispatch is submitted alone and timed by the host.
         most = 1 if timed and not has_timestamps else _MAX_DISPATCHES
+        bound = self._max_submit_seconds * (playback.stretch or 1)
+        room = sys.maxsize if playback.stretch else self.weights.recording_bytes
         recordings: list[Recording] = []
         held = 0
         for position in order:
@@ -385,8 +403,8 @@ class Player:
             if (
                 last is None
                 or last.demand != dispatch.demand
-                or last.seconds + seconds > self._max_submit_seconds
-                or (new and held and held + self._bytes_of(new) > self.weights.recording_bytes)
+                or last.seconds + seconds > bound
+                or (new and held and held + self._bytes_of(new) > room)
                 or len(last.order) == most
             ):
                 last = Recording(self.device, self._pool, dispatch.demand, has_timestamps)

@@ -14,6 +14,8 @@ DEFAULT_SUBMIT_MS = 400
 _VARIABLE = "VKPTE_MAX_SUBMIT_MS"
 _MAX_SUBMIT_MS = 3_600_000
 _MAX_BYTES_PER_OPERATION = 4
+_MARGIN = 4  # For work of another kind than was timed, and for a device that slows down.
+_LEAST_TIMED_SECONDS = 0.02  # As estimated. Shorter work says more about the host than the device.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,24 @@ _PHONE = Speed(10e9, 4e9, 50e-6)
 def speed_of(kind: str) -> Speed:
     """The speed to assume for a `DeviceInfo.kind`. Any but a discrete device may be a phone."""
     return _ENTRY_LEVEL_CARD if kind == "discrete" else _PHONE
+
+
+class Pace:
+    """How a device's real times compare with the cautious estimates."""
+
+    def __init__(self) -> None:
+        self._slowest = 0.0
+
+    def learn(self, estimated: float, measured: float) -> None:
+        """From submits that had nothing to wait for. The slowest counts, and fades slowly."""
+        if estimated >= _LEAST_TIMED_SECONDS:
+            self._slowest = max(measured / estimated, 0.98 * self._slowest)
+
+    @property
+    def stretch(self) -> int:
+        """How many times the estimated bound a submit may be: 1 at first, and a power of two."""
+        times = int(1 / (_MARGIN * self._slowest)) if self._slowest else 1
+        return 1 << max(times.bit_length() - 1, 0)
 
 
 def submit_bound_ms(given: int | None) -> int:

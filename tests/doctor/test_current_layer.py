@@ -38,4 +38,4 @@ def test_a_current_layer_is_silent_on_every_variant_and_shader():
         path.stem
         for path in Path(runtime_shim.compiler.shaders.__file__).parent.glob("spirv/*.spv")
     }
-    assert shaders == shipped - lacking - {"multiply_add"}  # That one only measures.
+    assert shaders == shipped - lacking - {"multiply_add", "subgroup_trial"}  # No model uses these.

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding
 import vulkan_backend
 from runtime_shim.debugging import profile
 from runtime_shim.generation import Generator
-from runtime_shim.player import residency
+from runtime_shim.player import residency, watchdog
 from runtime_shim.player.device.queue import Queue
 from serialization import InputError
 from tests.comparing import assert_matches
@@ -37,7 +37,7 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _one_layer_in_a_segment(monkeypatch):
+def _one_layer_in_a_recording(monkeypatch):
     monkeypatch.delenv("VKPTE_MAX_SUBMIT_MS", raising=False)
     monkeypatch.setattr(residency, "_RECORDING_BYTES", 4 * WIDTH * WIDTH)
 
@@ -66,10 +66,13 @@ def submits_of_a_run(program):
 
 
 @pytest.mark.parametrize("force", ["", "gpu,staging,noncoherent"])
-def test_loading_submits_each_segment_and_resident_weights_take_one_submit(path, force):
+def test_loading_submits_each_recording_and_resident_weights_take_one_buffer(
+    path, force, driver_submits
+):
     with load(path, force) as program:
         assert [submits_of_a_run(program) for _ in range(3)] == [LAYERS, 1, 1]
-        assert program.stats.recordings == LAYERS
+        assert program.stats.recordings == LAYERS + 1
+        assert force or driver_submits[-2:] == [1, 1]
         with load(path, force) as sharing_the_weights:
             assert submits_of_a_run(sharing_the_weights) == 1
     with load(path, force) as program:
@@ -77,7 +80,7 @@ def test_loading_submits_each_segment_and_resident_weights_take_one_submit(path,
         assert submits_of_a_run(program) == 1
 
 
-def test_a_budget_submits_each_segment(path):
+def test_a_budget_submits_each_recording(path):
     with load(path, memory_budget=3 << 20) as program:
         assert [submits_of_a_run(program) for _ in range(2)] == [LAYERS, LAYERS]
 
@@ -86,7 +89,6 @@ def test_the_count_is_of_the_drivers_submits(path, driver_submits):
     with load(path, max_submit_ms=1) as program:
         program.prepack()
         assert 1 < submits_of_a_run(program) == len(driver_submits) < LAYERS
-        assert sum(driver_submits) == LAYERS
         profile(program, [X], runs=1)
         assert program.stats.submits == len(driver_submits)
 
@@ -100,6 +102,19 @@ def test_a_discrete_device_gets_more_work_in_a_submit(path, monkeypatch):
             with load(path, max_submit_ms=1) as bounded:
                 counts[kind] = submits_of_a_run(bounded)
     assert counts["discrete"] < counts["integrated"]
+
+
+def test_submits_grow_once_the_device_has_shown_its_pace(path, monkeypatch):
+    """The clock makes each run take a hundredth of its estimate, and then all of it."""
+    learn, share = watchdog.Pace.learn, [0.01]
+    monkeypatch.setattr(watchdog, "_LEAST_TIMED_SECONDS", 0)
+    monkeypatch.setattr(watchdog.Pace, "learn", lambda pace, e, _: learn(pace, e, e * share[0]))
+    with load(path, max_submit_ms=1) as program:
+        program.prepack()
+        cautious, timed, learned = (submits_of_a_run(program) for _ in range(3))
+        assert cautious == timed > learned == 1
+        share[0] = 1
+        assert [submits_of_a_run(program) for _ in range(2)] == [1, cautious]
 
 
 def test_the_argument_overrides_the_environment(path, monkeypatch):
@@ -161,7 +176,7 @@ def test_a_gather_is_not_charged_for_its_whole_table(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_between_submits_of_several_segments(tmp_path):
+def test_ctrl_c_anywhere_between_submits_of_several_recordings(tmp_path):
     def body(m, x, at):
         m.log.index_put_((at,), x, accumulate=True)
         y = m.layers(x)
@@ -173,6 +188,7 @@ def test_ctrl_c_anywhere_between_submits_of_several_segments(tmp_path):
     inputs, once = (X.numpy(), np.array([1])), torch.cat([MODEL(X), X])
     with load(tmp_path / "m.pte", max_submit_ms=1) as program:
         program.run(*inputs)
+        program.run(*inputs)  # Its weights are now resident, so it is recorded for the last time.
         before = program.stats.submits
         points, undone = interrupt(lambda: program.run(*inputs), 0), 0
         assert 1 < program.stats.submits - before < LAYERS

@@ -13,6 +13,7 @@ from runtime_shim.compiler.operators.attention import cached_attention
 from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
 from runtime_shim.compiler.tensor import F32, I32
 from runtime_shim.debugging.footprint import TYPICAL, predict_memory
+from runtime_shim.profiles import CPU
 from serialization.model import Model
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, compilation_of, load, shaders_of
@@ -154,7 +155,7 @@ def test_causal_attention_at_8192_tokens_takes_80_mib(spelling, tmp_path):
     vulkan_backend.export(Function(attend), inputs, tmp_path / "m.pte")
     software = dataclasses.replace(TYPICAL, max_loop=60_000, max_binding_bytes=1 << 27)
     with Model(tmp_path / "m.pte") as model:
-        for limits in (TYPICAL, software, dataclasses.replace(software, gpu=False)):
+        for limits in (TYPICAL, software, dataclasses.replace(software, profile=CPU)):
             footprint = predict_memory(model, limits=limits)
             assert not footprint.unplanned
             assert 64 << 20 <= footprint.activations <= 80 << 20

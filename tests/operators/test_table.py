@@ -3,7 +3,7 @@ import zlib
 import pytest
 import torch
 
-from tests.harness import DEVICES, VARIANT_DEVICES, Function, check
+from tests.harness import DEVICES, PROFILE_DEVICES, VARIANT_DEVICES, Function, check
 from tests.operators.cases import CASES, PRODUCTS
 from tests.operators.shaders import assert_shaders, recorded_runs
 from tests.operators.sweeps import FEW, plans_by_axis
@@ -28,18 +28,19 @@ def run(name, devices, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, tmp_path):
-    """Products also take turns at the variants; those of float16 always get theirs.
+    """Cases take turns at the profiles, and products at the variants. Float16 always gets its own.
 
     One of the case's sizes is then made symbolic, and swept.
     """
-    devices = [*DEVICES]
+    turn = zlib.crc32(name.encode())
+    devices = [*DEVICES, [*PROFILE_DEVICES][turn // 2 % len(PROFILE_DEVICES)]]
     if name in PRODUCTS:
         others = [device for device in VARIANT_DEVICES if device not in FOR_HALVES]
         halves = CASES[name].inputs[0].dtype == torch.float16
         devices += FOR_HALVES if halves else [others[PRODUCTS.index(name) % len(others)]]
     runs = run(name, devices, tmp_path)
     if not name.startswith(PINNED):
-        native_or_discrete = runs[zlib.crc32(name.encode()) % 2]
+        native_or_discrete = runs[turn % 2]
         assert max(plans_by_axis(native_or_discrete, most_axes=1).values(), default=0) <= FEW
 
 
@@ -54,3 +55,9 @@ def test_every_size_may_be_symbolic(name, tmp_path):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_every_variant(name, tmp_path):
     run(name, VARIANT_DEVICES, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_profile(name, tmp_path):
+    run(name, PROFILE_DEVICES, tmp_path)

@@ -11,6 +11,7 @@ from runtime_shim.limits import Limits
 from runtime_shim.player.device import open_device
 from runtime_shim.player.device.saved_choices import Avoidance
 from runtime_shim.player.player import temporary_player
+from runtime_shim.profiles import DESKTOP, PROFILES
 from serialization import DeviceError, DeviceMemoryError, InputError
 from serialization.plan import Pipeline
 from vkpte.doctor.checks import Task
@@ -56,16 +57,20 @@ class Examination:
                 progress(done, len(tasks))
 
     def _kernel_sets(self) -> Iterator[Limits]:
-        """Those that this device would use, and on a CPU also those that a GPU would.
+        """Those that this device would use, and on a CPU also a desktop card's and a phone's.
 
         Each comes with and without the optional features.
         """
-        for gpu in dict.fromkeys([self._limits.gpu, True]):
-            yield dataclasses.replace(self._limits, gpu=gpu, features=frozenset())
-            yield dataclasses.replace(self._limits, gpu=gpu)
+        others = [] if self._limits.gpu else [DESKTOP, PROFILES["adreno"]]
+        for profile in self._limits.profile, *others:
+            yield dataclasses.replace(self._limits, profile=profile, features=frozenset())
+            yield dataclasses.replace(self._limits, profile=profile)
 
     def _check_variants(self, task: Task, problems: Sequence[Problem]) -> None:
         limits = dataclasses.replace(self.avoidance.applied_to(self._limits), rounding=True)
+        problems = [
+            dataclasses.replace(p, roundable=p.weights.startswith("packed")) for p in problems
+        ]
         for variant in (v for problem in problems for v in problem.candidates(limits)):
             if (task.topic, variant.name) not in self._covered:
                 self._check(task, dataclasses.replace(limits, variant=variant.name))

@@ -44,13 +44,13 @@ def _layer(e: Exercise, x: Term, columns: int, weights: str, group: int = _GROUP
         y = e.call("aten.linear.default", x, w, bias, shape=(rows, columns), dtype=dtype)
         e.expect(y, lambda: x.exact @ w.exact.T + bias.exact)
         return
-    arguments, exact = _quantised(e, columns, depth, weights, group)
+    arguments, exact = quantised_matrix(e, columns, depth, weights, group)
     name = "linear_blocks" if weights in BLOCK_TYPES else "linear_quantized"
     y = e.call(f"{name}.default", x, *arguments, bias, shape=(rows, columns), dtype=dtype)
     e.expect(y, lambda: x.exact @ exact().T + bias.exact)
 
 
-def _quantised(
+def quantised_matrix(
     e: Exercise, columns: int, depth: int, weights: str, group: int
 ) -> tuple[tuple[object, ...], Callable[[], np.ndarray]]:
     """A random matrix as an operator's three arguments, and a way to get its values."""
@@ -90,7 +90,7 @@ def _blocks(
 
 def table(e: Exercise, rows: int, width: int, weights: str, group: int = _GROUP) -> None:
     """Some rows of a quantised embedding."""
-    arguments, exact = _quantised(e, rows, width, weights, group)
+    arguments, exact = quantised_matrix(e, rows, width, weights, group)
     indices = e.input(e.integers(0, rows, 3, 7))
     name = "embedding_blocks" if weights in BLOCK_TYPES else "embedding_quantized"
     y = e.call(f"{name}.default", *arguments, indices, shape=(3, 7, width))

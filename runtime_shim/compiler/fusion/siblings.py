@@ -48,7 +48,7 @@ def _joined(launches: LaunchList, first: object, matmul: Matmul) -> Matmul | Non
     # Under a memory budget, all of a dispatch's weights are resident at once.
     weights = sum(t.storage.nbytes for t in operands.values() if isinstance(t.storage, Weight))
     work = sum(2 * m.operands["result"].count * m.operands["b"].shape[-1] for m in members)
-    if weights > 2 * planner.piece_bytes or work > planner.limits.max_work:
+    if weights > 2 * planner.piece_bytes or work > planner.limits.max_work * first.variant.speedup:
         return None
     joined = first.replace(
         operands=operands,

@@ -14,10 +14,11 @@ from runtime_shim.compiler.kernels.attention_terms import (
     within_bindings,
 )
 from runtime_shim.compiler.kernels.splitting import Operands, shared_cuts, split, walk
-from runtime_shim.compiler.kernels.teams import BUSY_THREADS, is_in_quads
+from runtime_shim.compiler.kernels.teams import is_in_quads
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.symbolic import chunks, pinned, sym_max, sym_min
 from runtime_shim.compiler.tensor import F32, Tensor
+from runtime_shim.profiles import CPU, KernelProfile
 from serialization.errors import UnsupportedError
 from serialization.rounding import round_up
 
@@ -53,8 +54,20 @@ def attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
         _attend(planner, with_rows({**operands, **band}), scoring)
 
 
-def _tiling(length: int, group: int, depth: int, columns: int) -> _Tiling:
-    if length * group < _FEW_ROWS and depth <= _MAX_COLUMNS:
+def _tiling(length: int, group: int, depth: int, columns: int, profile: KernelProfile) -> _Tiling:
+    is_few = length * group < _FEW_ROWS
+    if (
+        depth <= _MAX_COLUMNS
+        and profile != CPU
+        and profile.sums < 64
+        and (is_few or not profile.shared_memory)
+    ):
+        width = 1 << (-(-columns // 4) - 1).bit_length()
+        most = 8 if max(depth, columns) <= 128 else 4
+        rows = 1 << int((sym_min(length * group, most) - 1).bit_length())
+        loops = depth // 4 * (5 * rows + 1) + 64 * 6 + 64
+        return _Tiling("attend_lean", 64, rows, 64, loops, 256, {"ROWS": rows, "WIDTH": width})
+    if is_few and depth <= _MAX_COLUMNS:
         rows = -(-group // -(-group // 8))
         held = 2 if rows <= 4 and max(depth, columns) > 32 else 1
         width = max(8, 1 << (-(-max(depth, columns) // (4 * held)) - 1).bit_length())
@@ -73,14 +86,17 @@ def _tiling(length: int, group: int, depth: int, columns: int) -> _Tiling:
 def _attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
     limits, rows = planner.limits, operands["rows"]
     (keys, depth), columns = operands["key"].shape[-2:], operands["value"].shape[-1]
-    tiling = _tiling(rows.shape[-2], *map(pinned, (rows.shape[-1], depth, columns)))
+    group, depth, columns = map(pinned, (rows.shape[-1], depth, columns))
+    tiling = _tiling(rows.shape[-2], group, depth, columns, limits.profile)
     span = _bindable_keys(planner, operands)
     # The ends of a workgroup's work take about as many iterations as two steps.
     longest = max(limits.max_loop // tiling.loops - 2, 1) * tiling.step
     parts = -(-span // longest)
     if limits.gpu:
         threads = _blocks(rows, tiling) * tiling.workgroup
-        parts = sym_max(parts, sym_min(BUSY_THREADS // threads, span // tiling.least_keys))
+        parts = sym_max(
+            parts, sym_min(limits.profile.threads // threads, span // tiling.least_keys)
+        )
     all_parts = parts * -(-keys // span)
     if sym_max(all_parts, depth // 2) > limits.max_loop:
         raise UnsupportedError(f"{keys:,} keys of {depth:,} need longer loops than the device runs")

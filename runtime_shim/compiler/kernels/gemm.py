@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from runtime_shim.compiler.kernels.elementwise import compute, copy_into, copy_of
 from runtime_shim.compiler.kernels.gemm_launches import (
@@ -18,11 +18,11 @@ from runtime_shim.compiler.kernels.gemm_launches import (
 )
 from runtime_shim.compiler.kernels.matrix import Matrix, in_memory_as_floats
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
-from runtime_shim.compiler.kernels.variants import Problem, Variant, Winograd
+from runtime_shim.compiler.kernels.variants import ROUNDED_GROUP, Problem, Variant, Winograd
 from runtime_shim.compiler.kernels.winograd import launch_winograd
 from runtime_shim.compiler.launch import Chain, Launch, ShaderLaunch
 from runtime_shim.compiler.planner import Planner
-from runtime_shim.compiler.tensor import F16, F32, I32, Tensor, iota
+from runtime_shim.compiler.tensor import F16, F32, I32, Shape, Tensor, iota
 from runtime_shim.limits import LANES, STORAGE16, Limits
 from serialization.plan.packing import PANEL, Encoding
 
@@ -68,26 +68,29 @@ class Matmul(Launch):
             launch_winograd(planner, self)
             return
         operands = self.operands
-        cuts = _cuts(self.form, operands["result"].rank - 1, operands["a"].rank)
-        most = planner.limits.max_work // (2 * operands["b"].shape[-1])
-        for piece in split(planner, operands, cuts, most):
+        cuts = _cuts(self.form, operands["result"].shape, operands["a"].rank, self.variant.tile)
+        most = planner.limits.max_work * self.variant.speedup // (2 * operands["b"].shape[-1])
+        for piece in split(planner, operands, list(cuts), most):
             if self.variant.split_k > 1 and self.is_one_pass(planner.limits):
                 launch_split_k(planner, piece, self)
             else:
                 launch_whole(planner, [piece], self)
 
 
-@cache
-def _cuts(form: Form, outer: int, a_rank: int) -> Sequence[Cut]:
-    """Along the batch, the rows and the columns. `outer` counts the result's axes but the last."""
-    batch_rank, by_row = form.batch_rank, ("result", "a", "residual")
+def _cuts(form: Form, shape: Shape, a_rank: int, tile: int) -> Iterator[Cut]:
+    """Along the batch, the rows and the columns of a result of this shape.
+
+    A piece with fewer rows than a tile costs as much as a whole tile, so that cut comes last.
+    """
+    batch_rank, outer, by_row = form.batch_rank, len(shape) - 1, ("result", "a", "residual")
+    for axis in range(batch_rank):
+        yield Cut(dict.fromkeys((*by_row, "b", "bias"), axis))
+    for axis in range(batch_rank, outer):
+        yield Cut(dict.fromkeys(by_row, axis), -(-tile // math.prod(shape[axis + 1 : outer])))
+        yield Cut(dict.fromkeys(by_row, axis), is_last_resort=True)
     by_column = {"result": outer, "residual": outer, "b": batch_rank, "bias": batch_rank}
     by_column |= {"scales": 1, "column": 0} | ({"a": a_rank - 1} if form.depthwise else {})
-    return (
-        *(Cut(dict.fromkeys((*by_row, "b", "bias"), axis)) for axis in range(batch_rank)),
-        *(Cut(dict.fromkeys(by_row, axis)) for axis in range(batch_rank, outer)),
-        Cut(by_column, PANEL),
-    )
+    yield Cut(by_column, PANEL)
 
 
 def with_stand_ins(operands: Operands) -> Operands:
@@ -135,6 +138,7 @@ def gemm(
         a.dtype == result.dtype == F16 and weights != F32,
         form.depthwise,
         form.window,
+        roundable=_is_roundable(planner, a, b, form),
     )
     variant = problem.choose(limits, problem.tuned_in(planner.profile.tuned))
     if not in_memory_as_floats(a) or (a.strides[-1] != 1 and a.shape[-1] > 1):
@@ -155,6 +159,18 @@ def gemm(
     planner.worklist.matmuls.append((problem, matmul))
     planner.record(matmul)
     return result
+
+
+def _is_roundable(planner: Planner, a: Tensor, b: Matrix, form: Form) -> bool:
+    """Only a linear layer's input is rounded, and no group of it may span two of the weight's."""
+    is_allowed = planner.profile.int8_activations or planner.limits.rounding
+    return (
+        is_allowed
+        and b.kind.startswith("packed")
+        and form == _PLAIN
+        and a.shape[-1] % ROUNDED_GROUP == 0
+        and (b.group % ROUNDED_GROUP == 0 or b.group >= a.shape[-1])
+    )
 
 
 def routed_gemm(planner: Planner, result: Tensor, a: Tensor, b: Matrix, routes: Tensor) -> None:

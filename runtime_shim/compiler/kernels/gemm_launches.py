@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runtime_shim.compiler.kernels.matrix import panel_words
 from runtime_shim.compiler.kernels.splitting import Operands
+from runtime_shim.compiler.kernels.teams import is_in_quads
+from runtime_shim.compiler.kernels.variants import ROUNDED_GROUP
 from runtime_shim.compiler.launch import Chain, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.shaders import manifest
 from runtime_shim.compiler.symbolic import chunks, sym_max, sym_min
-from runtime_shim.compiler.tensor import F32, Axis, Tensor, merged_axes
-from runtime_shim.limits import LANES
+from runtime_shim.compiler.tensor import F32, I32, Axis, Tensor, merged_axes
+from runtime_shim.limits import DOT, LANES
 from serialization.errors import UnsupportedError
-from serialization.plan.packing import INT_MAX, PANEL
+from serialization.plan.packing import INT_MAX, PANEL, Encoding
 from serialization.rounding import round_up
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ OWN_OPERANDS = ("result", "b", "bias", "scales")
 """Those that each sibling has for itself."""
 
 UNBOUNDED = -math.inf, math.inf
+_ROUNDED_WORDS = 10  # For one group of one row: its codes, its scale and its sum.
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def _whole_panels(x: Tensor) -> Tensor:
     return x.view((*x.shape[:-1], round_up(x.shape[-1], PANEL)), x.strides)
 
 
-def _as_read(piece: Operands, form: Form) -> dict[str, Tensor]:
+def as_read(piece: Operands, form: Form) -> dict[str, Tensor]:
     """The operands, widened to the whole panels that a kernel reads."""
     operands, b, at = dict(piece), piece["b"], form.batch_rank
     if b.shape[at] % PANEL == 0:
@@ -105,10 +109,15 @@ def launch_whole(
     run, pitch = a.shape[k_axis], a.strides[k_axis] if form.depthwise else 1
     per_word = b.storage.encoding.per_word
     run_words = round_up(run, per_word) // per_word
-    operands, siblings = _as_read(piece, form), _sibling_arguments(pieces, matmul)
+    operands, siblings = as_read(piece, form), _sibling_arguments(pieces, matmul)
     for number, other in enumerate(pieces[1:], 1):
-        own = _as_read(other, form)
+        own = as_read(other, form)
         operands |= {f"{name}{number}": own[name] for name in OWN_OPERANDS if name in own}
+    if variant.rounds_to == "i8":
+        rows_of_a = a.select(0, 0) if parts > 1 else a
+        by_parity = variant.feature == DOT and b.storage.encoding == Encoding.PACKED_I4
+        make = partial(_rounded, planner, rows_of_a, by_parity)
+        operands["a"] = planner.once(make, rows_of_a, "rounded", by_parity)
     # Siblings differ in the length of their rows, so their axes count rows.
     row_stride, by_row = 1, result
     if matmul.siblings:
@@ -163,7 +172,7 @@ def launch_whole(
             * sum(each["result"].count for each in pieces)
             * tap_count
             * run
-            // (len(starts) * parts),
+            // (len(starts) * parts * variant.speedup),
             units=units,
             rows=rows,
             tiles=tiles,
@@ -193,16 +202,38 @@ def launch_whole(
         operands["residual"], operands["result"] = operands["result"], result
 
 
+def _rounded(planner: Planner, a: Tensor, by_parity: bool) -> Tensor:
+    """`a` in int8, as rounded.glsl lays it out."""
+    rows, depth = math.prod(a.shape[:-1]), a.shape[-1]
+    count = round_up(rows, 4) * (depth // ROUNDED_GROUP)
+    result = planner.empty([count * _ROUNDED_WORDS], I32)
+    axes = merged_axes(a.shape[:-1], [a.strides[:-1]]) or [(1, ())]
+    planner.launch(
+        "round_rows",
+        count,
+        axes,
+        {"result": result, "source": a},
+        work=8 * a.count,
+        count=count,
+        rows=rows,
+        depth=depth,
+        RANK=len(axes),
+        ALIGNED=is_in_quads(a),
+        BY_PARITY=by_parity,
+    )
+    return result
+
+
 def launch_split_k(planner: Planner, piece: Operands, matmul: "Matmul") -> None:
     """Workgroups share each sum, and leave their parts for a second dispatch to add up."""
     result, form, parts = piece["result"], matmul.form, matmul.variant.split_k
-    partial = planner.empty((parts, *result.shape), F32)
+    partials = planner.empty((parts, *result.shape), F32)
     first = {n: piece[n].unsqueeze(0).expand((parts, *piece[n].shape)) for n in ("a", "b")}
-    first |= {"result": partial} | ({"scales": piece["scales"]} if "scales" in piece else {})
+    first |= {"result": partials} | ({"scales": piece["scales"]} if "scales" in piece else {})
     bare = without_epilogue(matmul, form=replace(form, batch_rank=form.batch_rank + 1))
     launch_whole(planner, [first], bare, parts)
 
-    part, bias, at = partial.select(0, 0), piece.get("bias"), form.batch_rank
+    part, bias, at = partials.select(0, 0), piece.get("bias"), form.batch_rank
     batch_axes = _axes(result, 0, at, result, part, None, bias)
     row_axes = _axes(result, at, result.rank - 1, result, part) or [(1, ())]
     launch_finisher(
@@ -210,11 +241,11 @@ def launch_split_k(planner: Planner, piece: Operands, matmul: "Matmul") -> None:
         "gemm_join",
         result.count,
         [*batch_axes, *row_axes],
-        {**piece, "a": partial},
+        {name: t for name, t in piece.items() if name not in ("b", "scales")} | {"a": partials},
         matmul,
         rows=math.prod(result.shape[at:-1]),
         run=parts,
-        pitch=partial.strides[0],
+        pitch=partials.strides[0],
         BATCH_RANK=len(batch_axes),
         ROW_RANK=len(row_axes),
     )
@@ -234,11 +265,10 @@ def launch_finisher(
     **own: Any,
 ) -> None:
     """Launch a shader that gets its sums from `a`, and gives them the matmul's epilogue."""
-    operands = {name: tensor for name, tensor in piece.items() if name not in ("b", "scales")}
     arguments: dict[str, Any] = dict.fromkeys(manifest()[shader].arguments, 0)
     arguments |= _finishing(piece, matmul.bounds) | _sibling_arguments([piece], matmul)
     arguments |= {"units": threads, "row_stride": 1, "adds_residual": int(matmul.adds_residual)}
-    operands = {"residual": piece["result"], **operands}
+    operands = {"residual": piece["result"], **piece}
     planner.launch(shader, threads, axes, operands, chain=_chain(matmul), **arguments | own)
 
 

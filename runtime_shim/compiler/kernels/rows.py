@@ -6,7 +6,7 @@ from typing import Any
 from runtime_shim.compiler.kernels.elementwise import compute, copy_into
 from runtime_shim.compiler.kernels.reduce import reduce
 from runtime_shim.compiler.kernels.splitting import Operands, in_fours, shared_cuts, split, walk
-from runtime_shim.compiler.kernels.teams import BUSY_THREADS, LineTeam, is_in_quads
+from runtime_shim.compiler.kernels.teams import LineTeam, is_in_quads
 from runtime_shim.compiler.launch import Chain, Launch, in_registers, tensors_of
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.symbolic import isqrt, sym_max, sym_min
@@ -91,7 +91,7 @@ def _part_size(limits: Limits, size: int, count: int, team: LineTeam, span: int)
     parts = -(-size // (team.size * _most_elements(limits)))
     loads = size // (team.size * span)
     if loads > (_LONG_SHARE if limits.gpu else _LONG_SHARE_ON_CPU):
-        idle = (4 * BUSY_THREADS if limits.gpu else _CPU_THREADS) // (count * team.size)
+        idle = (4 * limits.profile.threads if limits.gpu else _CPU_THREADS) // (count * team.size)
         # Each team reads the measures of all parts, which should be less work than its own part.
         parts = sym_max(parts, sym_min(idle, sym_min(loads // _SHORT_SHARE, isqrt(size // span))))
     return round_up(-(-size // parts), span)

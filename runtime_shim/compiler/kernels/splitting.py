@@ -18,6 +18,7 @@ class Cut(NamedTuple):
 
     axes: Mapping[str, int]
     granule: int = 1
+    is_last_resort: bool = False
 
     def narrow(self, operands: Operands, start: int, length: int) -> Operands:
         axes = self.axes
@@ -47,7 +48,7 @@ def split(
     name = unfit or first
     tensor = operands[name]
     options = [
-        (abs(tensor.strides[axis]), tensor.shape[axis], cut)
+        (not cut.is_last_resort, abs(tensor.strides[axis]), tensor.shape[axis], cut)
         for cut in cuts
         if (axis := cut.axes.get(name)) is not None
         and tensor.shape[axis] > cut.granule
@@ -58,7 +59,7 @@ def split(
             raise planner.too_large(tensor)
         yield operands
         return
-    _, size, cut = max(options, key=lambda option: option[:2])
+    *_, size, cut = max(options, key=lambda option: option[:3])
     half = round_up(size // 2, cut.granule)
     for start, length in ((0, half), (half, size - half)):
         yield from split(planner, cut.narrow(operands, start, length), cuts, most, fitting)

@@ -5,15 +5,10 @@ from typing import Any, NamedTuple
 from runtime_shim.compiler.launch import WORKGROUP
 from runtime_shim.compiler.symbolic import sym_max, sym_min
 from runtime_shim.compiler.tensor import F32, Tensor
-from runtime_shim.limits import SUBGROUPS, Limits
+from runtime_shim.limits import Limits
 from serialization.plan.packing import Encoding
 
-BUSY_THREADS = 1 << 14
-"""A GPU with fewer is mostly idle."""
-
-_LEAST_SHARE = (
-    16  # With fewer elements to a member, joining their results would be most of the work.
-)
+_LEAST_SHARE = 16  # With fewer elements to a member, joining their results is most of the work.
 _WIDEST_PITCH = 16  # So many neighbouring words are a whole line of a GPU's cache, or half of one.
 
 
@@ -25,7 +20,9 @@ class LineTeam(NamedTuple):
     def for_lines(cls, limits: Limits, x: Tensor) -> "LineTeam":
         """For the lines along the last axis. A CPU driver does best with a thread to a line."""
         length, pitch = x.shape[-1], _power_of_two(sym_min(abs(x.strides[-1]), _WIDEST_PITCH))
-        if not limits.gpu or (pitch == _WIDEST_PITCH and x.count >= BUSY_THREADS * length):
+        if not limits.gpu or (
+            pitch == _WIDEST_PITCH and x.count >= limits.profile.threads * length
+        ):
             return cls()
         size = _power_of_two(sym_min(length // _LEAST_SHARE, WORKGROUP // pitch))
         return cls(size, pitch) if size > 1 else cls()
@@ -36,7 +33,7 @@ class LineTeam(NamedTuple):
 
     def shader(self, name: str, limits: Limits) -> str:
         """The name of this device's form of a shader that includes team.glsl."""
-        return f"{name}_subgroups" if self.size > 1 and SUBGROUPS in limits.features else name
+        return f"{name}_subgroups" if self.size > 1 and limits.shuffles else name
 
 
 def is_in_quads(x: Tensor) -> bool:

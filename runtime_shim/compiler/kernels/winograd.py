@@ -6,7 +6,12 @@ The weights are transformed in each run, so that they take no more memory than f
 import math
 from typing import TYPE_CHECKING
 
-from runtime_shim.compiler.kernels.gemm_launches import Form, launch_finisher, without_epilogue
+from runtime_shim.compiler.kernels.gemm_launches import (
+    Form,
+    as_read,
+    launch_finisher,
+    without_epilogue,
+)
 from runtime_shim.compiler.kernels.splitting import Cut, Operands, split
 from runtime_shim.compiler.kernels.variants import Problem, Winograd
 from runtime_shim.compiler.planner import Planner
@@ -100,5 +105,15 @@ def _finish(planner: Planner, piece: Operands, sums: Tensor, matmul: "Matmul") -
     axes = _tile_axes(result, columns)
     axes += [(height, (result.strides[2],)), (width, (result.strides[3],))]
     count = sums.count // _POINTS
-    piece = {**piece, "a": sums}
-    launch_finisher(planner, "winograd_sums", count, axes, piece, matmul, work=sums.count * 8)
+    pixels = piece["a"]
+    launch_finisher(
+        planner,
+        "winograd_sums",
+        count,
+        axes + _tile_axes(pixels, columns),
+        {**as_read(piece, matmul.form), "a": sums, "b1": pixels},
+        matmul,
+        work=sums.count * 8,
+        run=pixels.shape[-1],
+        pitch=pixels.strides[2],
+    )

@@ -1,4 +1,4 @@
-// What attend.comp and attend_tile.comp share: operands, their loads, and a workgroup's task.
+// What the kernels for GPUs share: operands, their loads, and a workgroup's task.
 //
 // Each `shared_rows` rows in turn have the same keys and values. A workgroup takes a
 // block of such rows. With `parts`, it takes only one part of the keys that they see, of at least

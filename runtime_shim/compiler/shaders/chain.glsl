@@ -1,4 +1,4 @@
-// A chain of elementwise functions, spelled in specialisation constants; see planning/chain.py.
+// A chain of elementwise functions, spelled in specialisation constants; see launch.py.
 //
 // Registers 0 to 6 hold the inputs, and register 7 + n the result of link n. FORMn has four bits
 // each for the registers of the link's three operands and for its result's encoding, and then one

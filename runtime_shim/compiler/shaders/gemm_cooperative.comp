@@ -9,7 +9,8 @@
 #define SUBGROUPS
 #include "gemm_operands.glsl"
 #define Staged4 f16vec4
-const int DEPTH = 32;
+#define TAKES_ROUNDED
+const int DEPTH = 32, PADDING = 2;
 #include "gemm_staging.glsl"
 
 // Validation layer 1.3.290 misreads these if their ids are below the number of constants given.
@@ -26,21 +27,48 @@ const int DOWN = TILE / M / (SUBGROUP_COUNT / 2), ACROSS = BLOCK_COLUMNS / N / 2
 Sums sums[DOWN * ACROSS];
 shared float summed[SUBGROUP_COUNT * M * N];
 
-void multiply_staged() {
+void multiply_halves() {
     // Unrolled, this takes eight times as long to compile where matrices are small.
     [[dont_unroll]] for (int k = 0; k < DEPTH; k += K) {
         coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> right[ACROSS];
         [[unroll]] for (int c = 0; c < ACROSS; c++) {
-            coopMatLoad(right[c], staged_b, k * QUADS + (OWN_COLUMN + c * N) / 4, QUADS, ROW_MAJOR);
+            coopMatLoad(right[c], staged_b, k * B_PITCH + (OWN_COLUMN + c * N) / 4, B_PITCH, ROW_MAJOR);
         }
         [[unroll]] for (int r = 0; r < DOWN; r++) {
             coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> left;
-            coopMatLoad(left, staged_a, (OWN_ROW + r * M) * FOURS + k / 4, FOURS, ROW_MAJOR);
+            coopMatLoad(left, staged_a, (OWN_ROW + r * M) * A_PITCH + k / 4, A_PITCH, ROW_MAJOR);
             [[unroll]] for (int c = 0; c < ACROSS; c++) {
                 sums[r * ACROSS + c] = coopMatMulAdd(left, right[c], sums[r * ACROSS + c]);
             }
         }
     }
+}
+
+// A stride of zero repeats the scales along the other axis of a matrix.
+void multiply_codes() {
+    coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> right[DEPTH / K];
+    [[unroll]] for (int c = 0; c < ACROSS; c++) {
+        [[unroll]] for (int i = 0; i < DEPTH / K; i++) {
+            coopMatLoad(right[i], staged_b, i * K * B_PITCH + (OWN_COLUMN + c * N) / 4, B_PITCH, ROW_MAJOR);
+        }
+        Sums by_column, by_row;
+        coopMatLoad(by_column, column_scales, OWN_COLUMN + c * N, 0, ROW_MAJOR);
+        [[unroll]] for (int r = 0; r < DOWN; r++) {
+            Sums total = Sums(0.0);
+            [[unroll]] for (int i = 0; i < DEPTH / K; i++) {
+                coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> left;
+                coopMatLoad(left, staged_a, (OWN_ROW + r * M) * A_PITCH + i * K / 4, A_PITCH, ROW_MAJOR);
+                total = coopMatMulAdd(left, right[i], total);
+            }
+            coopMatLoad(by_row, row_scales, OWN_ROW + r * M, 0, gl_CooperativeMatrixLayoutColumnMajor);
+            sums[r * ACROSS + c] += total * by_row * by_column;
+        }
+    }
+}
+
+void multiply_staged() {
+    if (ROUNDED) multiply_codes();
+    else multiply_halves();
 }
 
 // Which lane holds which sum is the device's secret, so they pass through shared memory.

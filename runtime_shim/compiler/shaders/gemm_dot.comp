@@ -1,93 +1,85 @@
 #version 450
-// gemm_block.glsl on integer dot products, for quantised weights. Each step of each row of a is
-// rounded to int8 with a scale of its own, so the answer is close and not exact.
+// Quantised weights by activations that are rounded to int8, on integer dot products. A thread holds
+// TILE rows by four columns in registers, and a step is one group of rounded.glsl.
 #extension GL_EXT_integer_dot_product : require
 #include "gemm_operands.glsl"
-const int DEPTH = 32, FOURS = DEPTH / 4;
-#include "gemm_block.glsl"
-#include "gemm_thread_tile.glsl"
+#include "gemm_loads.glsl"
+#include "rounded.glsl"
 
-// A thread stages one row, and one word for each of four columns. A word holds four values of k.
-shared ivec4 staged_a[TILE * FOURS / 4];  // [row][k / 16]
-shared ivec4 staged_b[FOURS * ACROSS];    // [k / 4][column / 4]
-shared float a_scales[TILE], a_sums[TILE];
-shared vec4 b_scales[ACROSS], b_zeros[ACROSS];
-uvec4 loaded_a[FOURS], loaded_header;
-Packed loaded_b;
-Place place;
-int row_in_a, loaded_k;
-#define B_K (LOCAL_INDEX / ACROSS * 4)
+layout(local_size_x = 64) in;
+// Whether the device multiplies unsigned by signed bytes. Otherwise both are signed.
+layout(constant_id = 19) const bool MIXED = false;
 
-void load_step(ivec3 at, int length) {
-    [[unroll]] for (int i = 0; i < FOURS; i++) loaded_a[i] = load_four(row_in_a + at.y, 4 * i, length);
-    int k = min(B_K, length - 1), word = place.b + at.z + (k >> word_shift(b_encoding)) * PANEL;
-    loaded_b = load_packed(place, at.x + (k & -8), word, 0);
-    loaded_header = load_header(place, at.x);
-    loaded_k = at.x;
-}
+vec4 sums[TILE];
+ivec4 totals[TILE];
+int records[TILE / 4];
+#include "gemm_store.glsl"
 
-// The products take signed bytes, so this is taken from each unsigned code.
-#define MIDDLE (BITS > 0 ? 1 << own_bits - 1 : 8)
+// Codes that the device's form would misread are moved by 128, and their zero with them.
+bool is_moved() { return MIXED ? b_encoding == PACKED_I8 : own_bits == 8; }
 
-// The thread's four codes of each column.
-uvec4 signed_bytes() {
-    if (b_encoding != PACKED_I4) return loaded_b.low;
-    Packed packed = from_phase(loaded_b, phase_of(loaded_k, STEP) + (B_K & -8));
-    int at = (B_K & 4) * 4;
-    uvec4 even = code_bytes(packed, 0) >> at, odd = code_bytes(packed, 1) >> at;
-    uvec4 bytes = even & 255u | (odd & 255u | even & 0xff00u) << 8 | (odd & 0xff00u) << 16;
-    return bytes + uint(128 - MIDDLE) * 0x01010101u ^ 0x80808080u;
-}
-
-void stage_step(int length) {
-    vec4 x[FOURS];
-    uvec4 sizes = uvec4(0u);  // As bits, so that NaN is the largest and reaches the sum.
-    [[unroll]] for (int i = 0; i < FOURS; i++) {
-        x[i] = unpack_four(loaded_a[i], 4 * i, length);
-        sizes = max(sizes, floatBitsToUint(x[i]) & 0x7fffffffu);
+// Codes `k + ahead` and the next seven of each column, in the order of the rounded activations.
+void load_codes(Place place, int k, int ahead, out uvec4 first, out uvec4 second) {
+    int word = place.b + (k >> word_shift(b_encoding)) * PANEL;
+    Packed packed = load_packed(place, k, word, ahead);
+    if (b_encoding == PACKED_I8) {
+        first = packed.low, second = load_packed(place, k, word, ahead + 4).low;
+    } else {
+        first = code_bytes(packed, ahead), second = code_bytes(packed, ahead + 1);
     }
-    uint largest = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(1e-30));
-    float factor = 127.0 / uintBitsToFloat(largest);
-    vec4 sum = vec4(0.0);
-    [[unroll]] for (int i = 0; i < FOURS; i++) {
-        vec4 codes = roundEven(x[i] * factor);
-        sum += codes;
-        ivec4 bytes = ivec4(codes) & 255;
-        int word = bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
-        staged_a[LOCAL_INDEX * FOURS / 4 + i / 4][i % 4] = word;
-    }
-    a_scales[LOCAL_INDEX] = uintBitsToFloat(largest) * (1.0 / 127.0);
-    if (BITS > 0) a_sums[LOCAL_INDEX] = sum.x + sum.y + sum.z + sum.w;
-    staged_b[LOCAL_INDEX] = ivec4(signed_bytes());
-    if (B_K != 0) return;
-    Scaling scaling = scaling_in(loaded_header, loaded_k);
-    b_scales[OWN_QUAD] = scaling.scale;
-    if (BITS > 0) b_zeros[OWN_QUAD] = scaling.zero * ZERO_STEP - float(MIDDLE);
+    if (is_moved()) first ^= 0x80808080u, second ^= 0x80808080u;
 }
 
-void multiply_staged() {
-    int row = own_first_row();
-    if (first_row + row >= rows) return;
-    ivec4 w[FOURS];
-    [[unroll]] for (int i = 0; i < FOURS; i++) w[i] = staged_b[i * ACROSS + OWN_QUAD];
-    vec4 scale = b_scales[OWN_QUAD];
-    [[unroll]] for (int r = 0; r < OWN_ROWS; r++) {
-        ivec4 total = ivec4(0);
-        [[unroll]] for (int i = 0; i < FOURS; i++) {
-            int x = staged_a[(row + r) * FOURS / 4 + i / 4][i % 4];
-            [[unroll]] for (int c = 0; c < 4; c++) total[c] += dotPacked4x8EXT(x, w[i][c]);
+void multiply(inout ivec4 total, uvec4 codes, uint x) {
+    [[unroll]] for (int c = 0; c < 4; c++) {
+        if (MIXED) total[c] = dotPacked4x8AccSatEXT(codes[c], int(x), total[c]);
+        else total[c] += dotPacked4x8EXT(int(codes[c]), int(x));
+    }
+}
+
+void add_group(Place place, int k) {
+    [[unroll]] for (int r = 0; r < TILE; r++) totals[r] = ivec4(0);
+    [[unroll]] for (int ahead = 0; ahead < ROUNDED_GROUP; ahead += 8) {
+        uvec4 first, second;
+        load_codes(place, k, ahead, first, second);
+        [[unroll]] for (int r = 0; r < TILE; r += 2) {
+            uvec4 x = a_vectors[records[r / 4] + ahead / 4 + r % 4 / 2];
+            multiply(totals[r], first, x.x), multiply(totals[r], second, x.y);
+            multiply(totals[r + 1], first, x.z), multiply(totals[r + 1], second, x.w);
         }
-        vec4 products = vec4(total);
-        if (BITS > 0) products -= b_zeros[OWN_QUAD] * a_sums[row + r];
-        sums[r] = fma(products, scale * a_scales[row + r], sums[r]);
     }
+    Scaling scaling = scaling_in(load_header(place, k), k);
+    vec4 zero = BITS > 0 ? scaling.zero * ZERO_STEP : vec4(b_encoding == PACKED_I4 ? 8.0 : 0.0);
+    if (is_moved()) zero += MIXED ? 128.0 : -128.0;
+    [[unroll]] for (int four = 0; four < TILE / 4; four++) {
+        vec4 scales = uintBitsToFloat(a_vectors[records[four] + SCALES_AT]);
+        vec4 row_sums = uintBitsToFloat(a_vectors[records[four] + SUMS_AT]);
+        [[unroll]] for (int r = 0; r < 4; r++) {
+            vec4 products = vec4(totals[4 * four + r]) * scales[r];
+            if (MIXED || b_encoding != PACKED_I8) products = fma(zero, vec4(-row_sums[r]), products);
+            sums[4 * four + r] = fma(products, scaling.scale, sums[4 * four + r]);
+        }
+        records[four] += ROUNDED_VECTORS;
+    }
+}
+
+void add_groups(ivec4 batch, Steps steps, int column) {
+    Place place = Place(panel_start(batch, column / PANEL) + column % PANEL, first_scale_of(column));
+    [[dont_unroll]] for (int i = steps.first; i < steps.last; i++) add_group(place, i * ROUNDED_GROUP);
 }
 
 void main() {
-    Steps steps;
-    if (!find_block(steps)) return;
-    row_in_a = block_row_in_a(LOCAL_INDEX);
-    place = place_of(OWN_QUAD * 4);
-    clear_sums();
-    sum_block(steps);
+    int unit = THREAD_INDEX >> 2;
+    if (unit >= units) return;
+    int first_column = choose_sibling(unit % panels) * PANEL + (THREAD_INDEX & 3) * 4;
+    int first_row = unit / panels % tiles * TILE, batch_index = unit / panels / tiles;
+    ivec4 batch = locate(batch_index, 0, BATCH_RANK);
+    Steps steps = steps_of(batch_index);
+    [[unroll]] for (int r = 0; r < TILE; r++) sums[r] = vec4(0.0);
+    [[unroll]] for (int four = 0; four < TILE / 4; four++) {
+        int row = min(first_row + 4 * four, rows - 1);
+        records[four] = (a_base() >> 2) + rounded_record(row, steps.first, run);
+    }
+    FOR_SIBLING(add_groups(batch, steps, first_column));
+    store_rows(batch, first_row, first_column);
 }

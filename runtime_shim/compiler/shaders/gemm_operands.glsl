@@ -97,7 +97,7 @@ int choose_sibling(int panel) {
     else if (BITS1 == BITS2 || own_bits == BITS1) own_bits = BITS1, call;                        \
     else own_bits = BITS2, call
 
-// The steps of one part of the sum. The last part also has the tail of each tap.
+// The steps of one part of the sum. The last that has any also has the tail of each tap.
 struct Steps {
     int first, last, tails;
 };
@@ -105,7 +105,8 @@ struct Steps {
 Steps steps_of(int batch_index) {
     int first = first_step + batch_index / part_batches * part_steps;
     int last = min(first + part_steps, last_step);
-    return Steps(first, last, last == last_step ? taps : 0);
+    bool is_last = last == last_step && (first < last || first == first_step);
+    return Steps(first, last, is_last ? taps : 0);
 }
 
 float own_bias(ivec4 batch, int n) {

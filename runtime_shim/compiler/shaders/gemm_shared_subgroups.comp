@@ -2,5 +2,4 @@
 #extension GL_KHR_shader_subgroup_basic : require
 #define SUBGROUPS
 #include "gemm_operands.glsl"
-#define Staged4 vec4
 #include "gemm_staged_tile.glsl"

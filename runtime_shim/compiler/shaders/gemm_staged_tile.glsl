@@ -1,5 +1,6 @@
-// The matrix product on a GPU's ordinary arithmetic units. Sums are always float32.
-const int DEPTH = 16;
+// The matrix product on a GPU's ordinary arithmetic units.
+#define Staged4 vec4
+const int DEPTH = 16, PADDING = 0;
 #include "gemm_staging.glsl"
 #include "gemm_thread_tile.glsl"
 
@@ -11,11 +12,7 @@ void multiply_staged() {
         [[unroll]] for (int k = 0; k < 4; k++) w[k] = staged_b[(four * 4 + k) * QUADS + OWN_QUAD];
         [[unroll]] for (int r = 0; r < OWN_ROWS; r++) {
             Staged4 x = staged_a[(row + r) * FOURS + four];
-#ifdef HALF_PRODUCTS
-            sums[r] += vec4(x.x * w[0] + x.y * w[1]) + vec4(x.z * w[2] + x.w * w[3]);
-#else
             [[unroll]] for (int k = 0; k < 4; k++) sums[r] = fma(vec4(x[k]), w[k], sums[r]);
-#endif
         }
     }
 }

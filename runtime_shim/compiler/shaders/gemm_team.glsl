@@ -90,14 +90,17 @@ float sum_of_a(int r, int at) {
 // One row by unsigned codes, with the zero applied to the sum of `a`. Four-bit codes at odd k stay in
 // the top of their bytes. They are then 16 times too large, and `a` makes up for it.
 vec4 code_products(ivec3 at, Scaling scaling) {
-    vec4 total = BITS > 0 ? scaling.zero * (sum_of_a(0, at.y) * -ZERO_STEP) : vec4(sum_of_a(0, at.y) * -8.0);
+    vec4 zero = BITS > 0 ? scaling.zero * -ZERO_STEP : vec4(-8.0), total = vec4(0.0);
+    float sum = 0.0;  // Added up along the way, so that no value of `a` stays in a register.
+    if (SHARES_A) total = zero * sum_of_a(0, at.y);
     [[unroll]] for (int v = 0; v < OWN_STEP; v++) {
         Packed packed = own_packed(at, v);
         bool raised = HIGH == 0 && (v & 1) != 0;
         uvec4 bytes = raised ? plane_bytes(packed.low, 4, v, 4) : code_bytes(packed, k_of(v));
         total = fma(vec4(a_value(0, at.y, v, raised ? 0.0625 : 1.0)), byte_of(bytes, v), total);
+        if (!SHARES_A) sum += a_value(0, at.y, v, 1.0);
     }
-    return total;
+    return SHARES_A ? total : fma(zero, vec4(sum), total);
 }
 
 Scaling scaling_at(int k) { return scaling_in(load_header(place, k), k); }

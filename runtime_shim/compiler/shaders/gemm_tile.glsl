@@ -6,8 +6,8 @@
 Columns sums[TILE];
 ivec2 row_at[TILE];  // in the result, and in a
 
-Columns input_at(Cursor cursor, int k) {
-    return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k));
+Columns input_at(Cursor cursor, int k, bool is_whole) {
+    return DEPTHWISE ? a_columns(cursor, k * pitch) : Columns(a_value(cursor, k, is_whole));
 }
 
 // A step of a block format. Each word is loaded and taken apart once, so that the driver's compiler
@@ -23,14 +23,14 @@ void accumulate_codes(ivec3 at, Place place, Cursor inputs[TILE], Scaling scalin
         [[unroll]] for (int k = 0; k < 8; k++) {
             if (TILE == 1) {
                 int byte = k >> 1;
-                float x = a_value(inputs[0], first + k);
+                float x = a_value(inputs[0], first + k, true);
                 by_byte[byte] = fma(Columns(x), Columns(bytes[k & 1] & 255u << byte * 8), by_byte[byte]);
                 sums_of_a[byte] += x;
                 continue;
             }
             Columns weights = (byte_of(bytes[k & 1], k) - zero) * scaling.scale;
             [[unroll]] for (int r = 0; r < TILE; r++) {
-                sums[r] = fma(Columns(a_value(inputs[r], first + k)), weights, sums[r]);
+                sums[r] = fma(Columns(a_value(inputs[r], first + k, true)), weights, sums[r]);
             }
         }
     }
@@ -50,37 +50,45 @@ void accumulate(ivec3 at, Place place, int length, int k_in_word) {
         accumulate_codes(at, place, inputs, scaling);
         return;
     }
+#ifdef HALF_PRODUCTS
+    if (ALIGNED && !TAIL && TAP_RANK == 0 && a_encoding == F16 && length == 8) {
+        uvec4 weights[4];
+        [[unroll]] for (int i = 0; i < 4; i++) weights[i] = load_b(at.z, i * PANEL);
+        [[unroll]] for (int r = 0; r < TILE; r++) sums[r] += half_products(inputs[r], weights);
+        return;
+    }
+#endif
     Columns partial = Columns(0.0);
     [[unroll]] for (int k = 0; k < length; k++) {
         Packed packed = load_packed(place, at.x, at.z, k);
         if (TILE == 1) {  // One row scales its sum; more share the scaling of each weight.
-            partial = fma(input_at(inputs[0], k), value_in(packed, k + k_in_word), partial);
+            partial = fma(input_at(inputs[0], k, length == STEP), value_in(packed, k + k_in_word), partial);
             continue;
         }
         Columns weights = weight_in(packed, k + k_in_word, scaling);
         [[unroll]] for (int r = 0; r < TILE; r++) {
-            sums[r] = fma(input_at(inputs[r], k), weights, sums[r]);
+            sums[r] = fma(input_at(inputs[r], k, length == STEP), weights, sums[r]);
         }
     }
     if (TILE == 1) sums[0] = fma(partial, scaling.scale, sums[0]);
 }
 
 // The thread's loads begin at column `in_panel` of the panel.
-void sum_tile(ivec4 batch, int tile, int panel, int in_panel) {
+void sum_tile(ivec4 batch, Steps steps, int tile, int panel, int in_panel) {
     [[unroll]] for (int r = 0; r < TILE; r++) {
         row_at[r] = row_start(batch, tile * TILE + r);
         sums[r] = Columns(0.0);
     }
     Place place = Place(panel_start(batch, panel) + in_panel, first_scale_of(panel * PANEL + in_panel));
     ivec3 start = ivec3(0, DEPTHWISE ? panel * PANEL : 0, place.b);
-    int i = first_step, end = last_step;
-    // Every loop tests at the bottom; lanes.glsl says why. Without a tail there is always a step.
-    if (!TAIL || i < end) {
+    int i = steps.first, end = steps.last;
+    // Every loop tests at the bottom; lanes.glsl says why.
+    if (i < end) {
         do {
             accumulate(start + locate(i, TAP_AXES, TAP_RANK + 1).xyz, place, STEP, 0);
         } while (++i < end);
     }
-    if (!TAIL || taps == 0 || tail_start == run) return;
+    if (!TAIL || steps.tails == 0 || tail_start == run) return;
     int tap = 0;
     do {
         ivec3 at = start + locate(tap, TAP_AXES, TAP_RANK).xyz;
@@ -89,20 +97,5 @@ void sum_tile(ivec4 batch, int tile, int panel, int in_panel) {
             ivec3 on = ivec3(k, k * pitch, (k >> word_shift(b_encoding)) * PANEL);
             accumulate(at + on, place, 1, k);
         } while (++k < run);
-    } while (++tap < taps);
-}
-
-// The thread's columns are `column`, `column + spacing`, and so on.
-void store_tile(ivec4 batch, int column, int spacing) {
-    [[unroll]] for (int c = 0; c < WIDTH; c++, column += spacing) {
-        if (column >= own_columns) continue;
-        // Past the last row, row_at repeats it, so those sums read and store what it does.
-        if (adds_residual != 0) {
-            [[unroll]] for (int r = 0; r < TILE; r++) sums[r][c] += residual_float(row_at[r].x + column);
-        }
-        float shift = own_bias(batch, column);
-        [[unroll]] for (int r = 0; r < TILE; r++) {
-            store_result(row_at[r].x + column, column, sums[r][c] + shift);
-        }
-    }
+    } while (++tap < steps.tails);
 }

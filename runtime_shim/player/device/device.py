@@ -14,7 +14,7 @@ from runtime_shim.player.device.native import checked, vk
 from runtime_shim.player.device.physical import PhysicalDevice, choose, free_memory
 from runtime_shim.player.device.pipelines import Pipelines
 from runtime_shim.player.device.queue import Queue
-from runtime_shim.player.device.saved_choices import read_avoidance
+from runtime_shim.player.device.saved_choices import Avoidance, read_avoidance
 from runtime_shim.player.device.transfer import Transfer
 from serialization.errors import DeviceError
 
@@ -91,7 +91,12 @@ class Device:
             self._teardown.close()
 
 
-def open_device(wanted: int | str | None = None, *, avoiding: bool = True) -> Device:
+def open_device(
+    wanted: int | str | None = None,
+    *,
+    avoiding: bool = True,
+    also_avoiding: Avoidance | None = None,
+) -> Device:
     """Open a device by index or name. It stays open, with its pipelines, until the process ends.
 
     With `avoiding`, its limits rule out the kernels that `vkpte doctor` found wrong.
@@ -101,6 +106,8 @@ def open_device(wanted: int | str | None = None, *, avoiding: bool = True) -> De
         limits = forced(physical.limits)
         if avoiding:
             limits = read_avoidance(physical).applied_to(limits)
+        if also_avoiding:
+            limits = also_avoiding.applied_to(limits)
         key = physical.info.index, limits
         if key in _open and _open[key].queue.lost:
             _open.pop(key).close()

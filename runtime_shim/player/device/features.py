@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from runtime_shim.limits import COOPERATIVE, DOT, FLOAT16, LANES, STORAGE16, SUBGROUPS
 from runtime_shim.player.device.instance import instance
 from runtime_shim.player.device.native import vk
+from runtime_shim.profiles import KernelProfile
 
 Members = dict[str, tuple[str, ...]]
 _FLOAT16: Members = {"ShaderFloat16Int8Features": ("shaderFloat16",)}
@@ -45,13 +46,14 @@ _NEEDS: dict[str, tuple[set[str], Members]] = {
 }
 _FIRST_COOPERATIVE_LAYER = 1 << 22 | 3 << 12 | 255
 _SHUFFLE_AND_QUAD, _HALF, _FLOAT, _SUBGROUP_SCOPE = 0x90, 0, 1, 3  # From the Vulkan registry.
-_COOPERATIVE_BYTES = 24 << 10  # Of shared memory, in gemm_cooperative.
+_COOPERATIVE_BYTES = 32 << 10  # Of shared memory, in gemm_cooperative.
 _SMALLEST_WORKGROUP, _LARGEST_WORKGROUP = 64, 128  # Of the shaders that use subgroups.
 
 
 class Offer(NamedTuple):
     """The usable features of a device, and the facts that go with them; see `Limits`."""
 
+    profile: KernelProfile
     features: frozenset[str]
     subgroup_size: int
     requires_subgroup_size: bool
@@ -80,7 +82,8 @@ class FeatureChain:
         return all(getattr(self._structs[kind], m) for kind, members in needs for m in members)
 
 
-def offered(physical: Any, extensions: frozenset[str]) -> Offer:
+def offered(physical: Any, extensions: frozenset[str], profile: KernelProfile) -> Offer:
+    """`profile` is that of the device's class. The offer's keeps only what this device has."""
     names = {name for name, (needs, _) in _NEEDS.items() if extensions >= needs}
     if 0 < instance().validation_version < _FIRST_COOPERATIVE_LAYER:
         names.discard(COOPERATIVE)  # An older validation layer rejects what it does not know.
@@ -90,11 +93,17 @@ def offered(physical: Any, extensions: frozenset[str]) -> Offer:
     sizes = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
     has_sizes = _SIZE_CONTROL in extensions
     subgroup = vk.VkPhysicalDeviceSubgroupProperties(pNext=sizes if has_sizes else None)
-    head = vk.VkPhysicalDeviceProperties2(pNext=subgroup)
+    dots = vk.VkPhysicalDeviceShaderIntegerDotProductProperties(pNext=subgroup)
+    head = vk.VkPhysicalDeviceProperties2(pNext=dots if DOT in names else subgroup)
     vk.lib.vkGetPhysicalDeviceProperties2(physical, vk.ffi.addressof(head))
     device, required = head.properties, size_to_require(sizes)
     size = required or subgroup.subgroupSize
-    shape = _matrix_shape(physical) if COOPERATIVE in names else ()
+    profile = profile.narrowed(
+        bool(dots.integerDotProduct4x8BitPackedSignedAccelerated),
+        bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+    )
+    shapes = _matrix_shapes(physical) if COOPERATIVE in names else []
+    shape: tuple[int, ...] = next((each for each in profile.matrix_shapes if each in shapes), ())
     is_cpu = device.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
     suits = {
         LANES: is_cpu and size == 8 and device.driverVersion >> 22 >= 26,
@@ -105,7 +114,7 @@ def offered(physical: Any, extensions: frozenset[str]) -> Offer:
         and device.limits.maxComputeSharedMemorySize >= _COOPERATIVE_BYTES,
     }
     features = frozenset(name for name in names if chain.has(name) and suits.get(name, True))
-    return Offer(features, size, bool(required), *shape)
+    return Offer(profile, features, size, bool(required), *shape)
 
 
 def size_to_require(sizes: Any) -> int:
@@ -119,24 +128,22 @@ def size_to_require(sizes: Any) -> int:
     return int(size) if size * sizes.maxComputeWorkgroupSubgroups >= _LARGEST_WORKGROUP else 0
 
 
-def _matrix_shape(physical: Any) -> tuple[int, ...]:
-    """The largest float16 product that the device makes natively and that divides our tiles."""
+def _matrix_shapes(physical: Any) -> list[tuple[int, int, int]]:
+    """The products of float16 matrices, with float32 sums, that the device offers."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query = vk.ffi.cast(
         f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance().handle, name.encode())
     )
     count = vk.ffi.new("uint32_t*")
     if not query or query(physical, count, vk.ffi.NULL):
-        return ()
+        return []
     blank = {"sType": vk.lib.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
     forms = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
     if query(physical, count, forms):
-        return ()
+        return []
     wanted = _HALF, _HALF, _FLOAT, _FLOAT, _SUBGROUP_SCOPE
-    shapes = [
-        shape
+    return [
+        (form.MSize, form.NSize, form.KSize)
         for form in forms
-        if set(shape := (form.MSize, form.NSize, form.KSize)) <= {8, 16}
-        and (form.AType, form.BType, form.CType, form.ResultType, form.scope) == wanted
+        if (form.AType, form.BType, form.CType, form.ResultType, form.scope) == wanted
     ]
-    return max(shapes, default=())

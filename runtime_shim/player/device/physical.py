@@ -9,6 +9,7 @@ from runtime_shim.limits import Limits
 from runtime_shim.player.device.features import offered
 from runtime_shim.player.device.instance import API_VERSION, instance
 from runtime_shim.player.device.native import checked, install_hint, vk
+from runtime_shim.profiles import profile_for
 from serialization.errors import DeviceError
 
 # By VkPhysicalDeviceType, in order of preference.
@@ -27,6 +28,8 @@ class DeviceInfo:
     api_version: str
     memory_bytes: int
     max_binding_bytes: int
+    profile: str = "baseline"
+    """The class of GPU whose kernels it gets."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,8 @@ def _describe(index: int, handle: Any) -> PhysicalDevice | None:
     if not types:
         return None
     version, kind = basic.apiVersion, _KINDS.get(basic.deviceType, "other")
+    profile = profile_for(basic.vendorID, driver.driverID, kind == "software")
+    offer = offered(handle, extensions, profile)
     info = DeviceInfo(
         index=index,
         name=basic.deviceName,
@@ -153,6 +158,7 @@ def _describe(index: int, handle: Any) -> PhysicalDevice | None:
         api_version=f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}",
         memory_bytes=sum(_model_heaps(kind, types).values()),
         max_binding_bytes=limits.maxStorageBufferRange,
+        profile=profile.name,
     )
     return PhysicalDevice(
         handle=handle,
@@ -163,8 +169,7 @@ def _describe(index: int, handle: Any) -> PhysicalDevice | None:
             max_allocation_bytes=sizes.maxMemoryAllocationSize,
             max_bindings=limits.maxPerStageDescriptorStorageBuffers,
             max_groups=min(limits.maxComputeWorkGroupCount),
-            **offered(handle, extensions)._asdict(),
-            gpu=info.kind != "software",
+            **offer._asdict(),
             software=info.kind == "software",
             max_loop=60_000 if info.kind == "software" else 1 << 24,
             alignment=max(
@@ -173,7 +178,7 @@ def _describe(index: int, handle: Any) -> PhysicalDevice | None:
                 limits.minUniformBufferOffsetAlignment,
                 limits.nonCoherentAtomSize,
             ),
-        ),
+        ).with_profile(offer.profile),
         queue_family=compute[0],
         extensions=extensions,
         memory_types=types,

@@ -34,8 +34,9 @@ class CompiledPipeline:
 class Pipelines:
     """A device's compiled kernels."""
 
-    def __init__(self, device: Any, cache_id: str) -> None:
-        self._device = device
+    def __init__(self, device: Any, cache_id: str, flags: int = 0) -> None:
+        """`flags` are the VkPipelineCreateFlags of every pipeline."""
+        self._device, self._flags = device, flags
         self._path = cache_folder() / f"pipelines-{cache_id}.bin"
         self._pipelines: dict[Pipeline, CompiledPipeline] = {}
         self._layouts: dict[int, tuple[Any, Any]] = {}
@@ -90,7 +91,7 @@ class Pipelines:
                 pName="main",
                 pSpecializationInfo=special,
             )
-            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+            info = vk.VkComputePipelineCreateInfo(flags=self._flags, stage=stage, layout=layout)
             handle = vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)[0]
         finally:
             vk.vkDestroyShaderModule(self._device, module, None)

@@ -93,3 +93,8 @@ def add_choices(physical: PhysicalDevice, choices: Mapping[str, str]) -> None:
         ) from None
     with atomic_write(path) as file:
         file.write(json.dumps(read_choices(physical) | dict(choices), indent=1).encode())
+
+
+def trial_path(physical: PhysicalDevice) -> Path:
+    """It exists once the driver's subgroups have been tried."""
+    return cache_folder() / f"subgroups-tried-{physical.cache_id}"
