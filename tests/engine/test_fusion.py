@@ -40,7 +40,7 @@ def fused(folder, model, *inputs, devices=("", "unfused"), tolerance=2e-5, **opt
 
 
 def ten_of_one(m, x):
-    return (F.softplus(x.sin().exp() * 3 - 1).log().erf().abs().sqrt()).atan()
+    return (F.softplus(x.sin().exp() * 3 - 1).erf().log().abs().sqrt()).atan()
 
 
 def ten_of_many(m, x, *others):
