@@ -1,38 +1,54 @@
-"""The public API as data: each name with its parameters, and each command with its options."""
+"""The documented API as data: each name with its parameters, each command with its options."""
 
 import enum
 import importlib
 import inspect
 import json
+import operator
+import re
 
 import typer.main
 
 from vkpte.cli import app
 
-MODULES = [
-    "serialization",
-    "runtime_shim",
-    "runtime_shim.debugging",
-    "runtime_shim.generation",
-    "vulkan_backend",
-    "vkpte",
-    "vkpte.causal",
-    "vkpte.debugging",
-    "vkpte.seq2seq",
-    "vkpte.speech",
-    "vkpte.tasks",
-]
-
-
-# The manual also names these, in modules that are otherwise internal.
+# What the manual shows, by the module to import it from. A class has the members that it shows, and
+# is pinned itself, with its constructor, only if it is also listed alone.
 DOCUMENTED = {
-    "serialization.errors": ["DeviceLostError", "DeviceMemoryError"],
-    "serialization.inline_layout": ["write_inline"],
-    "serialization.model": ["Model"],
-    "vkpte.picture_prompts": ["picture_prompt"],
-    "vkpte.sources": ["Source", "load_source"],
+    "serialization": """
+        VkpteError DeviceError DeviceLostError DeviceMemoryError ExportError FileError FormatError
+        InputError IntegrityError MissingDataError UnsupportedError""",
+    "serialization.errors": "DeviceLostError DeviceMemoryError",
+    "serialization.model": "Model Model.close",
+    "runtime_shim": """
+        load register_function register_shader ShaderWork StreamingNote
+        Program.{methods,objects,replaceable,device,stats,signature,run,run_on_device,prepare}
+        Program.{prepack,bind,reset,internals,close} DeviceArray.{size,numpy}
+        Runtime Runtime.{get,load_program} Signature.{inputs,outputs}
+        ValueSpec.{default,dtype,min_shape,name,shape}""",
+    "runtime_shim.debugging": """
+        capture predict_memory profile ETDumpRecorder ETDumpRecorder.{run,write}
+        CallTime.{module,source} Capture.{outputs,replay,close}
+        Footprint.{weights,activations,state,peak}
+        Profile.{compile_seconds,prepack_seconds,gpu_seconds,setup,dispatches,shaders}""",
+    "runtime_shim.generation": """
+        Generator Generator.{context,settings,generate,stream,logits,set_adapter,text_of,close}
+        Reply.completion""",
+    "vulkan_backend": """
+        export optional register_operator VulkanPartitioner VulkanPartitioner.partition
+        Calibration Calibration.{model,logits,progress}
+        ExportReport.{notes,target,quantised,cost}""",
+    "vkpte": "InputNote pipeline read_audio read_image",
+    "vkpte.causal": "export_causal",
+    "vkpte.debugging": """
+        compare group_overlapping map_outputs Comparison.{first_divergence,quantisation_losses}
+        Pair.{aot_handles,aot_output,runtime_handles,runtime_output}
+        Row.{source,delegate,call,precision,shape,accumulated,own,reason}""",
+    "vkpte.picture_prompts": "picture_prompt",
+    "vkpte.seq2seq": "export_seq2seq",
+    "vkpte.sources": "load_source Source.{inputs,dynamic_shapes,notes,samples,embedder,module}",
+    "vkpte.speech": "transcribe",
+    "vkpte.tasks": "TaskPipeline.{task,program,close}",
 }
-
 
 # Each of these has its upgrade step in CHANGELOG.md.
 CHANGED = {
@@ -44,13 +60,11 @@ CHANGED = {
 
 def describe():
     found = dict(_commands("vkpte", typer.main.get_command(app)))
-    for module in map(importlib.import_module, [*MODULES, *DOCUMENTED]):
-        for name in DOCUMENTED.get(module.__name__) or module.__all__:
-            label, value = f"{module.__name__}.{name}", getattr(module, name)
-            found[label] = _parameters(value)
-            members = vars(value) if inspect.isclass(value) else {}
-            for member in (member for member in members if not member.startswith("_")):
-                found[f"{label}.{member}"] = _parameters(getattr(value, member))
+    for module, names in DOCUMENTED.items():
+        for owner, members in re.findall(r"(\w+)(?:\.\{?([\w,]+))?", names):
+            for name in [f"{owner}.{each}" for each in members.split(",")] if members else [owner]:
+                value = operator.attrgetter(name)(importlib.import_module(module))
+                found[f"{module}.{name}"] = _parameters(value)
     return found
 
 

@@ -7,7 +7,7 @@ import pytest
 import runtime_shim
 from runtime_shim.generation import Generator
 from tests.comparing import assert_matches
-from tests.compatibility import api
+from tests.compatibility import api, manuals
 from tests.compatibility.samples import RELEASES, load_calls
 from tests.tasks.judging import label_gap
 
@@ -19,7 +19,7 @@ def label(path):
 
 
 def test_the_samples_are_there():
-    assert len(SAMPLES) >= 10
+    assert len(SAMPLES) >= 10 and len(manuals.stored()) >= 10
 
 
 @pytest.mark.parametrize("path", SAMPLES, ids=label)
@@ -67,11 +67,27 @@ def test_a_released_file_still_knows_its_task(path, vkpte, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(RELEASES.glob("*/api.json")), ids=label)
 def test_a_released_api_still_stands(path):
+    """The earlier releases recorded every name by reflection, but promised only the documented."""
     now = api.describe()
     for name, promised in json.loads(path.read_text()).items():
-        assert name in now
+        if "." in name and name not in now:  # A command has no dot, and each is documented.
+            continue
         promised = [api.CHANGED.get((name, item), item) for item in promised]
         assert not api.broken(promised, now[name]), name
+
+
+def _examples_that_todays_manual_lacks():
+    today = {manuals.python_of(page.read_text()) for page in manuals.PAGES}
+    for path in manuals.stored():
+        if (code := path.read_text()) not in today:
+            marks = [pytest.mark.slow] * manuals.downloads(code)
+            yield pytest.param(path, id=label(path), marks=marks)
+
+
+@pytest.mark.parametrize("path", list(_examples_that_todays_manual_lacks()))
+def test_a_released_manuals_examples_still_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(path.read_text(), path, "exec"), {"__name__": "example"})
 
 
 @pytest.mark.parametrize(

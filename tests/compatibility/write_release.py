@@ -14,7 +14,7 @@ import vulkan_backend
 from serialization.inline_layout import write_inline
 from serialization.model import Model
 from tests.comparing import as_numpy
-from tests.compatibility import answering, api, generating, own_calls
+from tests.compatibility import answering, api, generating, manuals, own_calls
 from tests.compatibility.samples import RELEASES, Call, save_calls
 from tests.language import tiny
 from vkpte.causal import export_causal
@@ -152,3 +152,4 @@ if __name__ == "__main__":
         generating.write(RELEASES / name / "generating")
     answering.write(RELEASES / name / "answering")
     (RELEASES / name / "api.json").write_text(api.as_json())
+    manuals.store(name, {page.stem: page.read_text() for page in manuals.PAGES})

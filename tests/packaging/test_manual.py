@@ -2,43 +2,34 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 import pytest
 import typer.main
 
 from tests.compatibility import api
+from tests.compatibility.manuals import PAGES, blocks, downloads, python_of, stored
 from vkpte.cli import app
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-_HUB_NAME = re.compile(r'"[\w-]+/[\w.-]+"')
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def with_python():
     for page in PAGES:
-        if code := blocks(page, "python"):
-            downloads = any(_HUB_NAME.search(block) for block in code)
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads)
+        if code := python_of(page.read_text()):
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads(code))
 
 
 @pytest.mark.parametrize("page", list(with_python()))
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
-    for code in blocks(page, "python"):
-        exec(compile(code, page.name, "exec"), names)
+    exec(compile(python_of(page.read_text()), page.name, "exec"), names)
     if page.name == "README.md":
         np.testing.assert_allclose(names["y"], names["model"](names["x"]).detach(), atol=1e-5)
 
 
-def test_whatever_the_manual_imports_is_pinned():
-    code = "\n".join(block for page in PAGES for block in blocks(page, "python"))
+def test_whatever_a_manual_imports_is_pinned():
+    today = [python_of(page.read_text()) for page in PAGES]
+    code = "\n".join([*today, *(path.read_text() for path in stored())])
     ours = r"^from ((?:serialization|runtime_shim|vulkan_backend|vkpte)\S*) import ([\w, ]+)"
     imports = re.findall(ours, code, re.MULTILINE)
     used = {f"{module}.{name.strip()}" for module, names in imports for name in names.split(",")}
@@ -47,7 +38,9 @@ def test_whatever_the_manual_imports_is_pinned():
 
 
 def test_every_command_line_parses():
-    scripts = (block.replace("\\\n", " ") for page in PAGES for block in blocks(page, "sh"))
+    scripts = (
+        block.replace("\\\n", " ") for page in PAGES for block in blocks(page.read_text(), "sh")
+    )
     lines = [line for script in scripts for line in re.findall(r"\bvkpte (.*)", script)]
     assert len(lines) > 10
     for line in lines:
