@@ -56,12 +56,8 @@ def attend(planner: Planner, operands: Operands, scoring: Scoring) -> None:
 
 def _tiling(length: int, group: int, depth: int, columns: int, profile: KernelProfile) -> _Tiling:
     is_few = length * group < _FEW_ROWS
-    if (
-        depth <= _MAX_COLUMNS
-        and profile != CPU
-        and profile.sums < 64
-        and (is_few or not profile.shared_memory)
-    ):
+    fits_tile = profile.shared_memory and not is_few and columns <= 2 * profile.sums
+    if profile != CPU and profile.sums < 64 and not fits_tile and depth <= _MAX_COLUMNS:
         width = 1 << (-(-columns // 4) - 1).bit_length()
         most = 8 if max(depth, columns) <= 128 else 4
         rows = 1 << int((sym_min(length * group, most) - 1).bit_length())

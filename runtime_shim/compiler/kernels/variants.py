@@ -91,7 +91,8 @@ class Gemv(Variant):
 
     @property
     def sums(self) -> int:
-        return self.tile * _QUAD
+        """A step has partial sums of its own, which its scales then multiply."""
+        return 2 * self.tile * _QUAD
 
     def longest_step(self, per_word: int) -> int:
         return min(self.step, 16 * per_word)
@@ -277,7 +278,7 @@ class Problem:
         if self.rows == 1:
             names = ["row-subgroups", "row-team", "row"]
         elif self.rows < 16:
-            gemv = ["subgroups-4" if self.rows <= 4 else "subgroups-8", "team-4"]
+            gemv = ["subgroups-4" if self.rows <= 4 else "subgroups-8", "subgroups-4", "team-4"]
             names = (
                 [*gemv, "registers-4"] if profile.shared_memory else ["dot", "half", "registers-4"]
             )
