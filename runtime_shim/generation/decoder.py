@@ -3,16 +3,20 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from runtime_shim.program import Program
+from runtime_shim.player.memory_limit import automatic_limit
+from runtime_shim.program import Program, Progress
 from serialization import FormatError, InputError
 from serialization.extras.generation import ENCODER, SETTINGS, Settings, cached_method
 
-# Each input length needs its own plan, and a delegate caches eight plans. So inputs are padded to
-# the next of these lengths, or to the model's largest. Those that cannot be go in powers of two.
-_LENGTHS = (1, 8, 16, 32, 48, 64, 96)
+# A delegate keeps recordings for its last eight sizes. So inputs are padded to the next of these
+# lengths, or to the model's largest. Those that cannot be go in powers of two.
+_LENGTHS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384)
+_SHORT_CHUNK = 128
+"""The most tokens in one call, unless a GPU has room for the file's longest chunk."""
 
 
 class Decoder:
@@ -52,6 +56,16 @@ class Decoder:
                 yield is_current
             finally:
                 self._changes = self._program.changes
+
+    def prepack(self, progress: Progress | None = None) -> None:
+        """Load the weights, without taking memory for longer chunks than will be fed."""
+        if self._longest_chunk() == self._chunk:
+            self._program.prepack(self._method, progress=progress)
+            return
+        with self.turn():
+            self._held.clear()
+            self.feed([0])
+            self._held.clear()
 
     def encode(self, source: np.ndarray) -> None:
         """Run the encoder, unless the state already holds what it makes of this."""
@@ -103,9 +117,37 @@ class Decoder:
 
     def _order(self, waiting: int) -> np.ndarray:
         """Which of the waiting tokens the next call gets."""
-        count = min(waiting, self._chunk)
+        chunk = self._longest_chunk() if waiting > _SHORT_CHUNK else self._chunk
+        count = min(waiting, chunk)
         if not self._rules.pads:
             return np.arange(1 << count.bit_length() - 1)
-        length = next((n for n in _LENGTHS if count <= n < self._chunk), self._chunk)
+        length = next((n for n in _LENGTHS if count <= n < chunk), chunk)
         # Padding repeats the last token in its own position, which changes no result.
         return np.minimum(np.arange(length), count - 1)
+
+    def _longest_chunk(self) -> int:
+        """Long chunks fill a large card. They gain nothing on a CPU, and may displace no weight."""
+        if self._chunk <= _SHORT_CHUNK:
+            return self._chunk
+        with self._program.internals(keeps_state=True) as internals:
+            engine = internals.engine
+            if engine is None or not engine.player.limits.gpu or engine.player.budget:
+                return _SHORT_CHUNK
+            limit = engine.player.memory_limit
+            if limit == "auto":
+                stats = engine.stats()
+                held = stats.weight_bytes + stats.activation_bytes + stats.state_bytes
+                limit = automatic_limit(engine.device.free_bytes(), held)
+            return self._chunk if limit is None or self._most_bytes <= limit else _SHORT_CHUNK
+
+    @cached_property
+    def _most_bytes(self) -> int:
+        """The device memory for the longest chunk, with the whole cache."""
+        # Imported here so that a CPU driver, or an older file, does not wait for the debuggers.
+        from runtime_shim.debugging import predict_memory
+
+        with self._program.internals(keeps_state=True) as internals:
+            assert internals.engine
+            needs = predict_memory(internals.model, self._method, internals.engine.player.limits)
+        # The prediction knows no tuned kernel and no rounded input, which may take more room.
+        return needs.peak + needs.activations

@@ -18,7 +18,7 @@ from runtime_shim.generation.reply import Completion, Reply, Request
 from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
 from runtime_shim.generation.text import Codec
 from runtime_shim.player.memory_limit import MemoryLimit
-from runtime_shim.program import load
+from runtime_shim.program import Progress, load
 from serialization import InputError
 from serialization.extras.generation import ENCODER, Settings
 from serialization.model import Source
@@ -55,6 +55,7 @@ class Generator:
         memory_budget: int | None = None,
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = "auto",
+        exact: bool = False,
     ) -> None:
         self.program = load(
             source,
@@ -64,6 +65,7 @@ class Generator:
             memory_budget=memory_budget,
             max_submit_ms=max_submit_ms,
             memory_limit=memory_limit,
+            exact=exact,
         )
         self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
@@ -102,6 +104,11 @@ class Generator:
     def max_prompt_characters(self) -> int:
         """A longer prompt is refused before it is tokenised."""
         return self._codec.max_characters
+
+    def prepack(self, progress: Progress | None = None) -> None:
+        """Load the weights now, instead of during the first reply."""
+        with self._lock:
+            self._decoder.prepack(progress)
 
     def generate(
         self,

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 def test_devices(vkpte):
     first = vkpte("devices", "--json").json[0]
-    assert first["name"] in vkpte("devices").out
+    row = next(line for line in vkpte("devices").out.splitlines() if first["name"] in line)
+    assert first["profile"] in row.split()
 
 
 def test_export_a_pt2_then_run_it(vkpte, assert_runs):

@@ -125,10 +125,11 @@ def _run(
         specs = program.signature(method).inputs
         arguments = arrange(specs, *given, path) if inputs else [made_up(spec) for spec in specs]
         work = partial(program.run, *arguments, method=method)
+        prepack: Callable[[], None] = partial(program.prepack, method)
         if method == METHOD and SETTINGS in program.objects and not inputs:
-            work = partial(_generate, program, path)
+            work, prepack = partial(_generate, program, path), Decoder(program, path).prepack
         mark("at prepack start", program.stats.device_bytes)
-        program.prepack(method)
+        prepack()
         mark("after prepack", program.stats.device_bytes)
         digest = _digest(work())
         first_done = mark("after first run", program.stats.device_bytes)

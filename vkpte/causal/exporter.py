@@ -62,7 +62,7 @@ def export_causal(
     """
     if llm_runner:
         check_runner_options(options.get("target"), forward)
-    cached = Cached.of(model, max_context)
+    cached = Cached.of(model, max_context, options.get("target", "shim"))
     if calibration is not None and calibration is not False:
         if not (options.get("quantize") or options.get("bits")):
             raise InputError("calibration improves quantised weights; give quantize or bits too")
@@ -90,13 +90,15 @@ class Cached:
     recipe: Recipe
 
     @classmethod
-    def of(cls, model: Any, max_context: int | None) -> "Cached":
+    def of(cls, model: Any, max_context: int | None, target: str = "shim") -> "Cached":
         if not isinstance(model, transformers.GenerationMixin):
             raise InputError(f"a {type(model).__name__} is not a transformers language model")
         if model.config.is_encoder_decoder:
             raise ExportError(f"a {type(model).__name__} has an encoder; use export_seq2seq")
         context, twin = choose_context(model, max_context), in_float32(model)
         recipe = find_recipe(twin, context)
+        if target != "stock":  # C++ takes the memory for the largest sizes at once.
+            recipe = recipe.with_long_chunks(context)
         if any(hasattr(module, "is_transposed") for module in twin.modules()):
             # In this form, each token's experts are found without sorting the tokens.
             twin.set_experts_implementation("batched_mm")

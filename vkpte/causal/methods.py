@@ -1,7 +1,8 @@
 """The modules that become a language model's methods. They share the model's weights."""
 
 import inspect
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from serialization.extras.generation import USES_CACHE, Settings
 from vkpte.causal.cache import LayerBuffers, LayerLayout, cache_at
 from vkpte.causal.rope import scaled_for
 
-CHUNK = 128
+CHUNK, LONG_CHUNK = 128, 512
 _CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
 
 
@@ -35,6 +36,15 @@ class Recipe:
     """Whether a call fills consecutive slots, padding included, so C++ can keep the cache."""
     branches_on_length: bool = False
     """Whether no one trace covers both a few tokens and many."""
+
+    def with_long_chunks(self, context: int) -> "Recipe":
+        """Where that costs no memory until a long chunk is fed, and takes no other path."""
+        is_plain = not any(
+            layer.convolutions or (layer.window or math.inf) <= LONG_CHUNK for layer in self.layers
+        )
+        if self.chunk < CHUNK or self.rings or not is_plain:
+            return self
+        return replace(self, chunk=min(LONG_CHUNK, context))
 
     def slots(self, layer: LayerLayout, context: int) -> int:
         ring = layer.window + self.chunk - 1 if layer.window and self.rings else context

@@ -18,12 +18,13 @@ def devices(as_json: Json = False) -> None:
         print_json([dataclasses.asdict(device) for device in found])
         return
     print_table(
-        [">Index", "Name", "Kind", "Driver", "Vulkan", ">Memory", ">Largest binding"],
+        [">Index", "Name", "Kind", "Profile", "Driver", "Vulkan", ">Memory", ">Largest binding"],
         [
             (
                 device.index,
                 device.name,
                 device.kind,
+                device.profile,
                 device.driver,
                 device.api_version,
                 size_text(device.memory_bytes),

@@ -87,7 +87,7 @@ def _load_causal(
         exporter.check_runner_options(options.target)
     model = checkpoint.causal_model()
     checkpoint.notes += [f"{checkpoint}: {line}" for line in towers_left_out(checkpoint.config)]
-    cached = exporter.Cached.of(model, context)
+    cached = exporter.Cached.of(model, context, options.target)
     tokenizer = checkpoint.generation_tokenizer()
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
     reference = partial(for_causal, model, tokenizer, *sizes, bool(options.quantize), llm_runner)

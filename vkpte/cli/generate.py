@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import InputError
-from serialization.extras.generation import cached_method
 from vkpte.cli.options import (
     Data,
     Device,
+    Exact,
     Json,
     MemoryBudget,
     MemoryLimit,
@@ -94,6 +94,7 @@ def generate(
     no_speech_threshold: Annotated[
         float | None, typer.Option(help="Leave such speech out if silence is likelier than this.")
     ] = None,
+    exact: Exact = False,
 ) -> None:
     """Generate text from a prompt, an image or speech, or chat."""
     from runtime_shim.generation import Generator
@@ -119,8 +120,9 @@ def generate(
             raise InputError("a second --temperature needs --audio")
     elif unused := _flags(raw=raw, stop=stop or None, chat_template_kwargs=chat_template_kwargs):
         raise InputError(f"{unused[0]} does not apply to --audio")
-    limits = {"memory_budget": memory_budget, "memory_limit": parse_limit(memory_limit)}
-    with Generator(file, data=data or (), device=device, verify=verify, **limits) as generator:
+    loading = {"memory_budget": memory_budget, "memory_limit": parse_limit(memory_limit)}
+    loading |= {"device": device, "verify": verify, "exact": exact}
+    with Generator(file, data=data or (), **loading) as generator:
         generator.set_adapter(adapter)
         _check_kind(generator.program.objects, given, file)
         is_chat = not raw and generator.has_chat_template
@@ -131,7 +133,7 @@ def generate(
                 flag = f"--{name.replace('_', '-')}"
                 note(f"{flag} has no effect on greedy decoding; give a --temperature above 0")
         with progress(f"Loading {file.name}", in_bytes=True) as advance:
-            generator.program.prepack(cached_method(generator.program.methods), progress=advance)
+            generator.prepack(advance)
         if audio is not None:
             options = {
                 **speech,

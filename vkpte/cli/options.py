@@ -72,6 +72,9 @@ Revision = Annotated[
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Load a .pt2 even if that can run code of its own.")
 ]
+Exact = Annotated[
+    bool, typer.Option("--exact", help="Never round the inputs of quantised layers to int8.")
+]
 Method = Annotated[str, typer.Option(help="The method to run.")]
 MemoryBudget = Annotated[int | None, size_option("Stream weights through this much.")]
 MemoryLimit = Annotated[

@@ -15,6 +15,7 @@ from serialization import InputError
 from vkpte.cli.options import (
     Data,
     Device,
+    Exact,
     Inputs,
     Json,
     MemoryBudget,
@@ -80,6 +81,7 @@ def run(
         bool | None,
         typer.Option(help="Cut a long text, or refuse it. Default: as the model's library does."),
     ] = None,
+    exact: Exact = False,
 ) -> None:
     """Run a .pte file on a text, an image or audio, or on arrays from .npy or .npz files."""
     loading: dict[str, Any] = {
@@ -88,6 +90,7 @@ def run(
         "verify": verify,
         "memory_budget": memory_budget,
         "memory_limit": parse_limit(memory_limit),
+        "exact": exact,
     }
     choices = {
         "top_k": top_k,
