@@ -37,6 +37,7 @@ from vulkan_backend.frontend.size_conditions import (
     recorded_branches,
     size_conditions,
 )
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import (
     FxWeight,
     Replaceable,
@@ -56,6 +57,7 @@ from vulkan_backend.partition.lowering import Lowered, lower
 from vulkan_backend.partition.stages import Selection
 from vulkan_backend.partition.target import Target
 from vulkan_backend.quantise.calibration import ModelPlan, plan_model
+from vulkan_backend.quantise.pt2e import dequantises
 from vulkan_backend.quantise.quantiser import RoundedOnce
 from vulkan_backend.quantise.samples import Calibration
 from vulkan_backend.report import (
@@ -101,6 +103,7 @@ def export(
     replaceable: Replaceable = (),
     bits: float | None = None,
     calibration: Any = None,
+    exact: bool = False,
     on_stage: Callable[[str], object] | None = None,
     etrecord: StrPath | Mapping[str, StrPath] | None = None,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
@@ -133,6 +136,8 @@ def export(
             the matrices where they help most.
         calibration: a list of inputs like `example_inputs`, on which each layer's rounding errors
             are made to cancel; by method name with several methods. Or a `Calibration`.
+        exact: keep a GPU from rounding the inputs of quantised linear layers to int8, which is
+            faster and costs a little accuracy.
         on_stage: called with a few words as each long step starts, such as "tracing".
         etrecord: write the ETRecord of `forward` here, for ExecuTorch's Inspector. It holds a copy
             of the weights. For other methods, give a path by each one's name.
@@ -149,6 +154,7 @@ def export(
         cache_precision=cache_precision,
         bits=bits,
         debug_info=bool(debug_info),
+        exact=bool(exact),
     )
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
@@ -174,6 +180,9 @@ def export(
     ):
         announce("tracing")
         methods = _trace(model, example_inputs, dynamic_shapes, runtime, rules)
+        if any(map(_is_quantised, methods.values())):
+            # The model rounds where its own quantiser chose to, and must round nowhere else.
+            options = replace(options, exact=True)
         if calibration or bits:
             announce("calibrating" if calibration else "sharing out the bits")
         plan = _plan(methods, options, calibration, replaceable)
@@ -183,6 +192,9 @@ def export(
             replace(options, plan=plan.matrices, rounded=RoundedOnce(spill)), spill
         )
         lowered, float32 = _lower(methods, planned, replaceable)
+        partitions = _partitions(lowered)
+        quantised = QuantisedSize.of(pair for part in partitions for pair in part.quantised)
+        metadata.int8_activations = options.int8_activations and quantised is not None
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
         with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
@@ -200,8 +212,6 @@ def export(
         announce("writing")
         data_files = _write(path, weights, shard_bytes, skeleton, data, metadata, debug)
 
-    partitions = _partitions(lowered)
-    quantised = QuantisedSize.of(pair for part in partitions for pair in part.quantised)
     return ExportReport(
         path=path,
         data_files=data_files,
@@ -223,6 +233,12 @@ def export(
         quantised=quantised,
         cost=plan.cost,
     )
+
+
+def _is_quantised(method: _Traced) -> bool:
+    """Whether PT2E or torchao has been at the model."""
+    calls = nodes.all_calls(method.program.graph_module)
+    return any(dequantises(nodes.operator_name(node)) for node in calls)
 
 
 def _plan(

@@ -33,6 +33,8 @@ class Options:
     cache_precision: str | None = None
     bits: float | None = None
     """A budget for the quantised matrices, in bits a weight. It implies "int4"."""
+    exact: bool = field(default=False, compare=False)
+    """Forbids rounding activations. Only the metadata says so, so it is in no compile spec."""
     plan: Mapping[str, Planned] = field(default_factory=dict, compare=False, repr=False)
     """What `export()` has decided from the whole model. It is in no compile spec."""
     rounded: RoundedOnce | None = field(default=None, compare=False, repr=False)
@@ -86,9 +88,14 @@ class Options:
             raise InputError(f"bits is {bits!r}; give a number from {least:g} to {most:g}")
 
     @property
-    def exact(self) -> bool:
+    def is_guarded(self) -> bool:
         """Whether to spend calls on making up for the C++ runtime's small differences."""
         return not self.fast_math and self.precision == "fp32"
+
+    @property
+    def int8_activations(self) -> bool:
+        """Whether a GPU may round the inputs of the layers that export quantises."""
+        return bool(self.quantize) and self.target != "stock" and not self.exact
 
     @property
     def quantiser(self) -> Quantiser:
@@ -99,6 +106,7 @@ class Options:
             self.target == "stock",
             self.plan,
             self.rounded,
+            int8_activations=self.int8_activations,
         )
 
     @property

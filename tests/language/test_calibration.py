@@ -47,6 +47,7 @@ def snr(report, model, *inputs):
     "options", [{"quantize": "int4"}, {"quantize": "int8"}, {"quantize": "int4", "target": "stock"}]
 )
 def test_calibration_helps_on_unseen_inputs_and_reports_its_cost(options, tmp_path):
+    options = options | {"exact": True}  # The device that measures it may not round activations.
     model, samples, steps = mlp(), correlated(16), []
     watched = Calibration(samples, progress=lambda *step: steps.append(step))
     plain = export(model, samples[0], tmp_path / "plain.pte", **options)

@@ -36,7 +36,7 @@ def layers(width=64, outputs=12):
 
 def assert_agrees(path, expected, tolerance=1e-5):
     for force in harness.DEVICES.values():
-        with harness.load(path, force) as program:
+        with harness.load(path, force, exact=True) as program:
             assert_within(program.run(IDS), expected, tolerance)
 
 
@@ -157,7 +157,7 @@ def test_a_language_model_stores_its_tied_pair_once(family, kind, share, tmp_pat
     )
     eager = dequantised(in_float32(model), kind)
     for force in harness.DEVICES.values():
-        with harness.load(report.path, force) as program:
+        with harness.load(report.path, force, exact=True) as program:
             tiny.assert_decodes_like(eager, program)
             assert program.stats.weight_bytes < share * size
     assert report.weight_bytes < share * size

@@ -52,6 +52,8 @@ class _Run(NamedTuple):
     expected: Answers
     untouched: Answers | None
     """The original model's answers, which are kept only for the sample."""
+    drift: Answers | None = None
+    """What rounding activations adds to each float output of the sample, and else None."""
 
 
 class _Unchecked(Exception):
@@ -92,6 +94,9 @@ class Check:
             is_quantised &= bool(self._options.quantize)
             rounding = self._rounding(reference, model, weights) if is_quantised else None
             runs = self._runs(reference, model.metadata.methods, rounding)
+            if rounding and rounding.seen and model.metadata.int8_activations:
+                with contextlib.suppress(_Unchecked):
+                    runs[0] = runs[0]._replace(drift=self._drift(reference, runs[0], rounding))
         is_rounded_alike = runs[0].expected is not runs[0].untouched
         # Where the model could not be given all of the file's weights, rounding explains more.
         unexplained = "fp32"
@@ -102,7 +107,8 @@ class Check:
         del reference, rounding
         gc.collect()
         try:
-            with runtime_shim.load(path, data=data, memory_budget=budget) as program:
+            # A last bit can decide an activation's code, so no tight limit holds once they round.
+            with runtime_shim.load(path, data=data, memory_budget=budget, exact=True) as program:
                 device = program.device.name if program.device else "the CPU"
                 results = _add_run(gaps, program, runs[0])
                 for run in runs[1:]:
@@ -161,6 +167,16 @@ class Check:
             )
         return runs
 
+    def _drift(self, reference: CheckReference, sample: _Run, rounding: Rounding) -> Answers:
+        """It is found in torch, so that the report says the same on every device."""
+        rounding.rounds_inputs, rounding.errors = True, LayerErrors()
+        answers = _answers(reference, reference.answers, rounding)
+        self._layer_errors = rounding.errors
+        return [
+            [_difference(*pair) for pair in zip(*call, strict=True)]
+            for call in zip(answers, sample.expected, strict=True)
+        ]
+
     def _cost(
         self, calls: list[CheckCall], results: Answers, origin: str
     ) -> QuantisationCost | None:
@@ -209,6 +225,13 @@ def _answers(
     ]
 
 
+def _difference(rounded: np.ndarray | None, exact: np.ndarray | None) -> np.ndarray | None:
+    if rounded is None or exact is None or not is_float(exact) or rounded.shape != exact.shape:
+        return None
+    with np.errstate(invalid="ignore"):  # An infinity on both sides has not moved.
+        return np.nan_to_num(rounded - exact, posinf=0, neginf=0)
+
+
 def _require_same(first: Answers, second: Answers) -> None:
     pairs = zip(*map(pytree.tree_leaves, (first, second)), strict=True)
     if any(a is not None and a.tobytes() != b.tobytes() for a, b in pairs):
@@ -222,7 +245,8 @@ def _budget(weights: list[StoredWeight]) -> int | None:
 
 
 def _add_run(gaps: Gaps, program: runtime_shim.Program, run: _Run) -> Answers:
-    steps = zip(run.calls, run.expected, run.untouched or run.expected, strict=True)
+    drift = run.drift or [[None] * len(outputs) for outputs in run.expected]
+    steps = zip(run.calls, run.expected, run.untouched or run.expected, drift, strict=True)
     return [_add_call(gaps, program, run.sizes, *step) for step in steps]
 
 
@@ -233,8 +257,9 @@ def _add_call(
     call: CheckCall,
     expected: list[Any],
     untouched: list[Any],
+    drift: list[Any],
 ) -> list[Any]:
-    """Returns the file's outputs, of which there are none if it may refuse the call and does."""
+    """Returns the file's outputs with their drift, or none if it may refuse the call and does."""
     inputs, signature = call.inputs, program.signature(call.method)
     if not isinstance(inputs, list):
         # An input that the file lacks is not an error here. It shows in the answer, if it matters.
@@ -250,7 +275,11 @@ def _add_call(
         raise ExportError(f"it does not run{place}: {error}") from error
     if len(results) != len(expected):
         raise ExportError(f"it has {len(results)} outputs, and the model has {len(expected)}")
-    for spec, *sides in zip(signature.outputs, results, expected, untouched, strict=True):
+    drifted = [
+        got + shift if shift is not None and shift.shape == got.shape else got
+        for got, shift in zip(results, drift, strict=True)
+    ]
+    for spec, *sides in zip(signature.outputs, results, expected, drifted, untouched, strict=True):
         if sides[1] is not None:
             gaps.add(call.label or f"{call.method}'s output '{spec.name}'", sizes, *sides)
-    return list(results)
+    return drifted

@@ -26,7 +26,7 @@ class Verdict:
     device: str | None = None
     inputs: str | None = None
     gap: float | None = None
-    """The gap to the original model."""
+    """The gap to the original model, with activations rounded if the file allows that."""
     tolerance: float | None = None
     gap_after_rounding: float | None = None
     """The gap to the model with the file's quantised weights. If it is set, it decides."""
@@ -48,6 +48,8 @@ class _Sides(NamedTuple):
     sizes: str
     got: np.ndarray
     expected: np.ndarray
+    drifted: np.ndarray
+    """What a GPU that rounds activations would give in place of `got`."""
     untouched: np.ndarray
 
 
@@ -71,7 +73,13 @@ class Gaps:
         return tuple(dict.fromkeys(filter(None, found)))
 
     def add(
-        self, label: str, sizes: str, got: np.ndarray, expected: np.ndarray, untouched: np.ndarray
+        self,
+        label: str,
+        sizes: str,
+        got: np.ndarray,
+        expected: np.ndarray,
+        drifted: np.ndarray,
+        untouched: np.ndarray,
     ) -> None:
         """`sizes` names the call's sizes, unless they are the sample's own."""
         if not comparable(got, expected):
@@ -79,7 +87,7 @@ class Gaps:
                 f"{label} is {got.dtype.name}{list(got.shape)}, and the model's is "
                 f"{expected.dtype.name}{list(expected.shape)}"
             )
-        sides = [got, expected, untouched]
+        sides = [got, expected, drifted, untouched]
         if self._are_logits:
             sides = [side - side.mean(-1, keepdims=True) for side in sides]
         self._outputs[label].append(_Sides(sizes, *map(np.ravel, sides)))
@@ -106,7 +114,8 @@ class Gaps:
 def _judge(
     label: str, calls: list[_Sides], tolerance: float, is_exact: bool
 ) -> tuple[float, float] | None:
-    got, expected, untouched = map(np.concatenate, zip(*(c[1:] for c in calls), strict=True))
+    columns = zip(*(sides[1:] for sides in calls), strict=True)
+    got, expected, drifted, untouched = map(np.concatenate, columns)
     if not np.isfinite(expected).any() and not np.isfinite(got).any():
         return None
     if not is_float(expected):
@@ -124,4 +133,4 @@ def _judge(
         )
     if error.relative > tolerance:
         return None  # It is only noise around zero, with no size to be measured against.
-    return error.relative, min(measure(got, untouched).relative, sys.float_info.max)
+    return error.relative, min(measure(drifted, untouched).relative, sys.float_info.max)

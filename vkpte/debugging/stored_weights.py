@@ -67,11 +67,14 @@ class Layers(TorchFunctionMode):
         if not held and dtype == weight.dtype:
             return func(*args, **kwargs)
         x, parts = args[at - 1].to(dtype), []
+        taken = rounding.layer_input(x) if rounding and held else x
         for rows, start in _chunks(matrix):
             result = torch.nn.functional.linear(x, rows.to(dtype))
             if rounding and held:
                 stored = rounding.rows(held, rows, start).to(dtype)
-                result = rounding.compared(held[0], torch.nn.functional.linear(x, stored), result)
+                result = rounding.compared(
+                    held[0], torch.nn.functional.linear(taken, stored), result
+                )
             parts.append(result)
         result = torch.cat(parts, -1)
         if name == "addmm":
@@ -126,6 +129,8 @@ class Rounding:
         self._moved: str | None = None
         self.seen: set[str] = set()
         self.errors = LayerErrors()
+        self.rounds_inputs = False
+        """Whether linear layers round their inputs too, as a GPU does if the file allows it."""
 
     @property
     def kind(self) -> str:
@@ -162,6 +167,9 @@ class Rounding:
             self.seen.update(names if stored else ())
             self._found[key] = (names[0], stored) if stored else None
         return self._found.get(key)
+
+    def layer_input(self, x: torch.Tensor) -> torch.Tensor:
+        return self._quantiser.layer_input(x) if self.rounds_inputs else x
 
     def rows(self, found: tuple[str, StoredMatrix], rows: torch.Tensor, start: int) -> torch.Tensor:
         name, stored = found

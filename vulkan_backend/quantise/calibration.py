@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -149,7 +149,7 @@ def _calibrate(
         more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
         plan.notes.append(f"no calibration sample reaches '{missed[0]}'{more}")
     origin = "a sample that calibration left out" if holds_out else "a calibration sample"
-    planned = Quantiser(quantiser.kind, quantiser.group_size, quantiser.stock, plan.matrices)
+    planned = replace(quantiser, plan=plan.matrices)
     plan.cost = _cost(first, samples[-1], planned, logits, origin)
 
 
@@ -218,7 +218,10 @@ def _cost(
         return lambda feed: feed.times(matrix.load())
 
     def rounded(matrix: WeightMatrix, feeds: Sequence[Feed]) -> Callable[[Feed], Tensor]:
-        result = feeds[0].times(quantiser.dequantised(matrix.load()))
+        feed = feeds[0]
+        if not feed.is_table and feed.routes is None:
+            feed = feed._replace(x=quantiser.layer_input(feed.x))
+        result = feed.times(quantiser.dequantised(matrix.load()))
         errors.add(matrix.name, result, feeds[0].times(matrix.load()))
         return lambda _: result
 

@@ -22,6 +22,8 @@ from vulkan_backend.quantise.blocks import (
 from vulkan_backend.quantise.schemes import BlockScheme, ScaledScheme, Scheme
 
 GROUP_SIZE = 32
+_ACTIVATION_GROUP = 32
+"""How many activations share a scale, in the kernels that round them."""
 _VOCABULARY = 12
 """A matrix with this many rows for each column is a vocabulary's table, or its output layer."""
 _LEAST_PEAK = LEAST_SCALE * 2**7
@@ -64,6 +66,7 @@ class Quantiser:
     """What is planned for each matrix, by its `matrix_key`."""
     rounded: RoundedOnce | None = None
     """Without it, a matrix is rounded whenever it is hashed or written."""
+    int8_activations: bool = False
 
     def scheme(self, rows: int, depth: int, bits: int | None = None) -> Scheme:
         """Rows that no group size divides get int8 even for "int4"."""
@@ -95,6 +98,18 @@ class Quantiser:
         scheme, rows = self._stored(source, len(matrix) // weight.shape[-2], bits)
         assert rows.constant is not None
         return scheme.values(rows.constant.load(), matrix.shape[1]).reshape(weight.shape)
+
+    def layer_input(self, x: torch.Tensor) -> torch.Tensor:
+        """What a GPU that rounds activations multiplies by a quantised matrix, in place of `x`."""
+        depth = x.shape[-1]
+        if not self.int8_activations or x.numel() <= depth:  # One row is not worth rounding.
+            return x
+        if depth % _ACTIVATION_GROUP or self.scheme(1, depth).group % _ACTIVATION_GROUP:
+            return x
+        groups = x.float().unflatten(-1, (-1, _ACTIVATION_GROUP))
+        scales = groups.abs().amax(-1, keepdim=True) / 127
+        codes = (groups / torch.where(scales == 0, 1, scales)).round()
+        return (codes * scales).flatten(-2).to(x.dtype)
 
     def _stored(
         self, weight: IrTensor, experts: int, bits: int | None = None

@@ -58,13 +58,13 @@ class StockTarget(Target):
         options = self.options
         legalise(graph, options)
         remove_dead_code(graph)
-        if not options.exact:
+        if not options.is_guarded:
             fuse_clamps(graph)
         place(graph, options)
         built, blobs = builder.build(graph, self.hashes)
         if options.plan_memory:
             plan_memory(built)
-        if options.exact:
+        if options.is_guarded:
             built.values.append(GUARDED)
         return built, blobs
 

@@ -46,7 +46,7 @@ class Writer:
 
     @property
     def exact(self) -> bool:
-        return self.options.exact
+        return self.options.is_guarded
 
     def write(self, name: str, *args: Any, dims: Sequence[Dim], dtype: torch.dtype) -> IrTensor:
         """A call whose differences from PyTorch, if any, the rule has made harmless."""
