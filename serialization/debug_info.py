@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from serialization import pte
 from serialization.errors import FormatError, VkpteError
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 from serialization.limits import MAX_METADATA_BYTES
 from serialization.model import Model
 from serialization.vk.graph import VkGraph
@@ -60,7 +60,7 @@ class MethodOperations:
 
 
 @dataclass
-class DebugInfo(Record):
+class DebugInfo(JsonRecord):
     NOUN = "debug information"
 
     methods: list[MethodOperations] = field(default_factory=list)

@@ -19,7 +19,7 @@ from serialization import FileError, FormatError
 from serialization.io import npy
 from serialization.io.atomic import atomic_write
 from serialization.io.byte_range import StrPath
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 
 _INDEX = "capture.json"
 
@@ -45,7 +45,7 @@ class _Run:
 
 
 @dataclass
-class _Index(Record):
+class _Index(JsonRecord):
     NOUN = "capture index"
 
     device: str

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from serialization.io.records import Record, from_json
+from serialization.io.records import JsonRecord, from_json
 
 METHOD = "decode"
 """(input_ids [1, n], positions [n]) -> the last token's logits [1, vocabulary]."""
@@ -66,7 +66,7 @@ class CacheRules(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @dataclass
-class Settings(Record):
+class Settings(JsonRecord):
     """A field without a description means what it does in transformers' `GenerationConfig`."""
 
     VERSION = 2  # It added `cache` and `start_tokens`, which no reader may pass over.

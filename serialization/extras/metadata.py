@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 
 METADATA_KEY = "vkpte/metadata"
 
@@ -59,7 +59,7 @@ class CpuOperator:
 
 
 @dataclass
-class Metadata(Record):
+class Metadata(JsonRecord):
     NOUN = "metadata"
 
     methods: dict[str, MethodInfo] = field(default_factory=dict)

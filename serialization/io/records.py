@@ -8,11 +8,11 @@ import msgspec
 
 from serialization.errors import FormatError, UnsupportedError
 
-_Kind = TypeVar("_Kind", bound="Record")
+_Kind = TypeVar("_Kind", bound="JsonRecord")
 
 
 @dataclasses.dataclass
-class Record:
+class JsonRecord:
     """Adding a field with a default keeps the version, and changing a field's meaning raises it."""
 
     VERSION: ClassVar[int] = 1

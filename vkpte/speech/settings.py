@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from serialization.errors import FormatError, InputError
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 
 OBJECT = "speech.json"
 
@@ -20,7 +20,7 @@ class MelFilter:
 
 
 @dataclass
-class SpeechSettings(Record):
+class SpeechSettings(JsonRecord):
     NOUN = f"object {OBJECT!r}"
 
     rate: int

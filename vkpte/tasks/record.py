@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from serialization.errors import UnsupportedError
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 from vkpte.media.images import ImageSteps
 from vkpte.tasks.ctc import SpeechSteps
 from vkpte.tasks.scores import ACTIVATIONS
@@ -33,7 +33,7 @@ EMBED_METHOD = "embed"
 
 
 @dataclass
-class TaskRecord(Record):
+class TaskRecord(JsonRecord):
     NOUN = f"object {TASK!r}"
 
     name: str = ""

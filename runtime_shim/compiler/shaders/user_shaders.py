@@ -10,11 +10,11 @@ from pathlib import Path
 from runtime_shim.compiler import shaders
 from runtime_shim.compiler.shaders import Shader, build
 from serialization.errors import FileError, FormatError, InputError
-from serialization.io.records import Record
+from serialization.io.records import JsonRecord
 
 
 @dataclass
-class _ShaderFile(Record):
+class _ShaderFile(JsonRecord):
     """Its version is that of `Parameters` and common.glsl's constants, which SPIR-V builds in."""
 
     NOUN = "output of `vkpte compile-shader`"
