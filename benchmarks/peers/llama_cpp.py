@@ -24,14 +24,13 @@ import torch
 from runtime_shim.player.device import DeviceInfo
 from serialization import VkpteError
 from vkpte.bench import rss
-from vkpte.bench.language import STEPS, Sample, last_logits
+from vkpte.bench.language import ROUNDED_TOLERANCE, STEPS, Sample, last_logits
 from vkpte.bench.speed import Trial
 from vkpte.bench.workers import PROMPT_TOKENS
 
 _START_SECONDS = 300
 _TOP_TOKENS = 20
 _TICK_S = 0.01
-_TOLERANCE = 0.02  # It rounds activations and its cache to 16 bits, or to 8.
 # On a CPU driver it is fastest without cooperative matrices and without flash attention.
 _FOR_SOFTWARE = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 
@@ -55,7 +54,7 @@ def generation(trial: Trial, _: Any, ids: list[int]) -> tuple[dict[str, Any], An
     trial.stack.callback(server.close)
     error = _gap_of_likeliest(server.top_log_probabilities(ids), expected)
     row = {"runtime": "llama.cpp", "weights": "Q4_0", "weight_bytes": path.stat().st_size}
-    return row | {"error": error, "right": error <= _TOLERANCE}, partial(_time, server, ids)
+    return row | {"error": error, "right": error <= ROUNDED_TOLERANCE}, partial(_time, server, ids)
 
 
 def peak_memory(path: Path, device: DeviceInfo, context: int) -> dict[str, dict[str, int]]:

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+import runtime_shim
 import vulkan_backend
+from runtime_shim.player.device import open_device
 from tests.harness import Function, flip_a_bit
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -144,3 +146,22 @@ def test_a_shadowing_module_is_named(folder):
     result = in_a_process("-m", "vkpte", "devices")
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert f"{folder / 'serialization.py'} hides" in result.stderr
+
+
+def test_exact_keeps_a_gpu_from_rounding(vkpte, monkeypatch):
+    monkeypatch.setenv("VKPTE_FORCE", "gpu")
+    model, x = torch.nn.Linear(64, 64), torch.randn(32, 64)
+    torch.export.save(torch.export.export(model, (x,)), "wide.pt2")
+    np.save("x.npy", x)
+
+    def answer(exporting, running):
+        assert vkpte("export", "wide.pt2", "-o", "m.pte", "--quantize=int8", *exporting).status == 0
+        assert vkpte("run", "m.pte", "-i", "x.npy", "-o", "y.npy", *running).status == 0
+        with runtime_shim.load("m.pte") as program, program.internals() as internals:
+            assert internals.model.metadata.int8_activations == (not exporting)
+        return np.load("y.npy")
+
+    exact = answer(["--exact"], [])
+    np.testing.assert_array_equal(answer([], ["--exact"]), exact)
+    if "dot" in open_device(None).limits.features:
+        assert not np.array_equal(answer([], []), exact)

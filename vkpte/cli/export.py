@@ -12,7 +12,7 @@ import typer
 from serialization import ByteRange, ExportError, InputError
 from vkpte.checking.verdict import Verdict
 from vkpte.cli.export_jobs import Job, load_cached, load_plain, note_no_cache, open_source
-from vkpte.cli.options import Inputs, Json, Revision, ShardSize, TrustCode
+from vkpte.cli.options import Exact, Inputs, Json, Revision, ShardSize, TrustCode
 from vkpte.files.arrays import read_inputs, split_item
 from vkpte.files.calibration_data import read_calibration_data
 from vkpte.files.overwriting import check_kind, check_weights_kept, is_among
@@ -88,6 +88,7 @@ def export(
     ] = False,
     revision: Revision = None,
     trust_code: TrustCode = False,
+    exact: Exact = False,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -137,6 +138,7 @@ def export(
         "debug_info": debug_info,
         "cache_precision": cache_precision,
         "bits": bits,
+        "exact": exact,
     }
     with progress(f"Loading {source}"):
         from vkpte.checking.check import Check
