@@ -127,7 +127,7 @@ class Panels(Record, frozen=True, tag=True):
 
     @property
     def run_words(self) -> int:
-        return round_up(self.merged * self.channels * self.encoding.numpy.itemsize, 4) // 4
+        return round_up(self.merged * self.channels * max(self.encoding.bits // 8, 1), 4) // 4
 
     @property
     def granule(self) -> int:
