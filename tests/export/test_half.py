@@ -7,10 +7,13 @@ from torch import nn
 
 import runtime_shim
 from serialization import InputError
+from serialization.extras.generation import METHOD
 from serialization.vk.graph import VkDataType, VkTensor
 from tests.comparing import assert_within
 from tests.export.checks import Model, check, graphs
 from tests.harness import load
+from tests.language import tiny
+from vkpte.causal import export_causal
 from vulkan_backend import VulkanPartitioner, export
 
 rn = torch.randn
@@ -194,3 +197,14 @@ def test_a_half_scatter_with_repeated_indices_gives_one_of_the_values(tmp_path):
     with runtime_shim.load(export(model, inputs, tmp_path / "m.pte").path) as program:
         (result,) = program.run(*inputs)
     assert set(result[:2].tolist()) <= set(values.tolist()) and not result[2:].any()
+
+
+def test_cached_attention_gives_halves(tmp_path):
+    """Attention takes integer positions, which must not keep its output projection in float32."""
+    model = tiny.model(num_hidden_layers=1)
+    report = export_causal(
+        model, tiny.tokenizer(), tmp_path / "m.pte", precision="fp16", forward=False
+    )
+    (graph,) = graphs(report.path, METHOD)
+    (attention,) = [call for call in graph.chain if "cached_attention" in call.name]
+    assert graph.values[attention.args[-1]].datatype == VkDataType.FLOAT16

@@ -116,6 +116,8 @@ def _is_wide(call: IrCall, wide: set[IrTensor]) -> bool:
     base, inputs = base_name(call.name), list(call.inputs())
     if has_trait(call.name, Trait.BOUNDED):
         return False
+    if base in _ATTENTION:  # Its result averages the values, whatever the mask and the positions.
+        return call.args["value"] in wide
     if has_trait(call.name, Trait.OVERFLOWS) or not wide.isdisjoint(inputs):
         return True
     if _follows_input(call) or family(call.name) == "Indexing":
