@@ -30,7 +30,6 @@ float of_floats(int op, float a, float b, float c) {
     case OP_ISINF: return float(is_inf(a));
     case OP_ISNAN: return float(is_nan(a));
     case OP_LE: return float(a <= b);
-    case OP_LERP: return is_inf(a) ? a + c * b : c == 0.0 ? a : a + c * (b - a);
     case OP_LOG: return log_of(a);
     case OP_LOG10: return log10_of(a);
     case OP_LOG1P: return log1p_of(a);
