@@ -10,7 +10,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,15 @@ class Tool(NamedTuple):
     fused: bool = True
     exact: bool = False
     """Whether to keep products from rounding their input, whatever the file allows."""
+
+
+class Shortlist(NamedTuple):
+    """Asks for only the largest values of a graph's one output, as sampling needs of logits."""
+
+    size: int
+    narrow: Callable[[np.ndarray, np.ndarray], tuple[Any, ...] | None]
+    """Takes the values and their indices. It gives what is to stand for the output, or None if
+    they are not enough, and the whole output is then read."""
 
 
 class Caches:
@@ -125,14 +134,18 @@ class Delegate:
         return len(self.graph.inputs)
 
     def run(
-        self, inputs: Sequence[Value], keep_as: Sequence[np.dtype] | None = None
-    ) -> list[Value]:
+        self,
+        inputs: Sequence[Value],
+        keep_as: Sequence[np.dtype] | None = None,
+        shortlist: Shortlist | None = None,
+    ) -> list[Any]:
         """Run the graph. With `keep_as`, the outputs are DeviceArrays of those dtypes."""
         given = [self._converted(position, value) for position, value in enumerate(inputs)]
         player, caches = self._player, self.caches
         with player.device.exclusive():
             slots, appends = caches.needs(given) if caches else (0, False)
-            sizes, started = self.graph.sizes_of(given, slots, appends), time.perf_counter()
+            sizes = self.graph.sizes_of(given, slots, appends, shortlist.size if shortlist else 0)
+            started = time.perf_counter()
             is_known = (sizes, player.budget) in self._playbacks
             playback = self._playback(sizes)
             seconds = 0.0 if is_known else time.perf_counter() - started
@@ -147,7 +160,11 @@ class Delegate:
                 player.begin(playback, given)
                 player.play(playback)
             try:
-                results = player.finish(playback, keep_as)
+                results = (
+                    self._shortlisted(playback, shortlist)
+                    if shortlist
+                    else player.finish(playback, keep_as)
+                )
             except KernelFailure as failure:
                 layer = self._layer_of and self._layer_of(failure.call)
                 place = self.graph.describe(failure.call) + (f" in {layer}" if layer else "")
@@ -181,6 +198,12 @@ class Delegate:
     def close(self) -> None:
         while self._playbacks:
             self._player.release(self._playbacks.popitem()[1])
+
+    def _shortlisted(self, playback: Playback, shortlist: Shortlist) -> list[Any]:
+        values, indices = map(np.ravel, self._player.finish(playback, wanted=slice(1, None)))
+        if (narrowed_output := shortlist.narrow(values, indices)) is not None:
+            return [narrowed_output]
+        return self._player.finish(playback, wanted=slice(1))
 
     def _largest_sizes(self) -> Sizes | None:
         inputs = self.graph.largest_inputs()

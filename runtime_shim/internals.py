@@ -11,6 +11,7 @@ from runtime_shim.inputs import Binder, as_array
 from serialization.model import Model, find_method
 
 if TYPE_CHECKING:
+    from runtime_shim.delegate import Shortlist
     from runtime_shim.engine import Engine
 
 
@@ -43,6 +44,7 @@ class Internals:
         *,
         by_capacity: bool = False,
         on_device: bool = False,
+        shortlist: "Shortlist | None" = None,
         interpreter: Interpreter | None = None,
     ) -> list[Any]:
         """Check the inputs, run the method, and write back the inputs that it changes.
@@ -51,6 +53,7 @@ class Internals:
             by_capacity: accept a dynamic input of any shape that has no more elements than its
                 largest one, as ExecuTorch does.
             on_device: return the outputs as `DeviceArray`s where that is possible.
+            shortlist: read only the output's largest values where that is possible.
             interpreter: an instrumented one, in place of the method's own.
         """
         binder, usual = self._find(method)
@@ -60,7 +63,7 @@ class Internals:
         changed_inputs = interpreter.layout.changed_inputs
         if changed_inputs:
             binder.refuse_aliases(changed_inputs, arguments)
-        outputs, changed = interpreter.run(converted, on_device)
+        outputs, changed = interpreter.run(converted, on_device, shortlist)
         for position, value in zip(changed_inputs, changed, strict=True):
             target = as_array(arguments[position])
             if target.flags.writeable and target.shape == value.shape:

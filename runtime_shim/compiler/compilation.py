@@ -13,6 +13,7 @@ from runtime_shim.compiler.fusion.launch_list import FusedCopy
 from runtime_shim.compiler.graph import Graph, Sizes, Step, device_dtype, in_place_calls, too_large
 from runtime_shim.compiler.kernels.elementwise import cast, copy_into, copy_of
 from runtime_shim.compiler.kernels.gemm import Matmul, share_pipelines
+from runtime_shim.compiler.kernels.sort import first_in_order
 from runtime_shim.compiler.kernels.variants import Problem
 from runtime_shim.compiler.launch import Launch, ShaderLaunch
 from runtime_shim.compiler.operators import OPERATORS
@@ -66,6 +67,7 @@ def compile_graph(
             results[step.call] = walker.call(step)
         where = f"{graph.label}, outputs"
         outputs = [walker.output(index) for index in graph.source.output_ids]
+        outputs += walker.best_of(outputs)
         walker.write_states()
         encoder = Encoder(planner, symbols, inputs, outputs)
         launches = LaunchList(planner, encoder.outliving)
@@ -119,14 +121,14 @@ class _Walker:
         self._values = graph.source.values
         self._planner = planner
         self._in_place = in_place_calls(graph) if graph.states else set()
-        self._states = dict(graph.states)
+        self._states, self._best = dict(graph.states), 0
         self.results: dict[int, Any] = dict(graph.known)
         self._updates: dict[State, tuple[Planner, Tensor]] = {}
 
     def inputs(self, sizes: Sequence[Any]) -> list[Tensor | None]:
         """Takes apart what `Graph.sizes_of` gave. An input that is a number has None."""
         graph, worklist, left = self._graph, self._planner.worklist, iter(sizes)
-        slots, appends = next(left), next(left)
+        slots, appends, self._best = islice(left, 3)
         caches = {s: s.first_slots(sym_min(slots, s.whole_shape[-2])) for s in graph.caches}
         worklist.appended = list(caches.values()) if appends else ()
         for index, state in graph.states.items():
@@ -203,6 +205,15 @@ class _Walker:
         if not (direct and result.is_contiguous and result.span()[1] <= storage.size):
             result = self.results[index] = copy_of(self._planner, result)
         return result
+
+    def best_of(self, outputs: Sequence[Any]) -> list[Tensor]:
+        if not self._best:
+            return []
+        found = first_in_order(self._planner, outputs[0], int(self._best), descending=True)
+        return [
+            each if isinstance(each.storage, Scratch) else copy_of(self._planner, each)
+            for each in found
+        ]
 
     def write_states(self) -> None:
         """All write-backs act at once, so a new value that views a buffer is copied out first."""

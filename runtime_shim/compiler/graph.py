@@ -55,8 +55,8 @@ _MAX_ELEMENTS = 1 << 16  # Of an input whose elements are used as sizes.
 
 
 Sizes = tuple[int | float, ...]
-"""The caches' slots, whether the run appends, each input's shape or number, and then the elements
-of the inputs that are used as sizes."""
+"""The arguments `slots`, `appends` and `best` of `sizes_of`, each input's shape or number, and then
+the elements of the inputs that are used as sizes."""
 
 
 def too_large(value: VkTensor, shape: Shape) -> str:
@@ -127,13 +127,16 @@ class Graph:
     def call_name(self, call: int) -> str:
         return f"call {call} ({self.source.chain[call].name})"
 
-    def sizes_of(self, inputs: Sequence[Any], slots: int = 0, appends: bool = False) -> Sizes:
+    def sizes_of(
+        self, inputs: Sequence[Any], slots: int = 0, appends: bool = False, best: int = 0
+    ) -> Sizes:
         """All that a plan depends on, for inputs that are arrays and numbers.
 
         `slots` is how much of its caches is held. With `appends`, the run writes only slots that
-        still have their initial values, so the caches need no backup.
+        still have their initial values, so the caches need no backup. With `best`, the plan has two
+        more outputs: that many of the first one's largest values, and their indices.
         """
-        sizes: list[int | float] = [slots, int(appends)]
+        sizes: list[int | float] = [slots, int(appends), best]
         for value, given in zip(self.inputs, inputs, strict=True):
             if not isinstance(value, VkTensor):
                 sizes.append(given)

@@ -4,9 +4,11 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from runtime_shim.delegate import Shortlist
 from runtime_shim.player.memory_limit import automatic_limit
 from runtime_shim.program import Program, Progress
 from serialization import FormatError, InputError
@@ -87,12 +89,16 @@ class Decoder:
         if rules.rewind is not None and self._furthest - kept > rules.rewind:
             kept = 0
         if rules.plain_length and lengths[1] > rules.plain_length:
-            kept *= rules.switches and lengths[0] > rules.plain_length
+            are_both_past = rules.switches and lengths[0] > rules.plain_length
+            kept = kept if are_both_past else 0
         del self._held[kept:]
         return kept
 
-    def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        """Append one or more tokens, and return the logits for the one after them."""
+    def feed(self, tokens: Sequence[int], shortlist: Shortlist | None = None) -> Any:
+        """Append one or more tokens, and return the logits for the one after them.
+
+        A GPU gives what `shortlist` makes of the largest logits instead, when those are enough.
+        """
         rules, held = self._rules, self._held
         total = len(held) + len(tokens)
         if rules.switches and len(held) <= (rules.plain_length or 0) < total:
@@ -106,14 +112,22 @@ class Decoder:
             part, tokens = tokens[: order[-1] + 1], tokens[order[-1] + 1 :]
             ids, positions = np.array([part], np.int64)[:, order], order + len(held)
             try:
-                (logits,) = self._program.run(ids, positions, *lengths, method=self._method)
+                logits = self._run([ids, positions, *lengths], shortlist)
             except BaseException:
                 if rules.rewind is not None:
                     held.clear()  # An interrupt may have come after the state moved on.
                 raise
             held += part
             self._furthest = max(self._furthest, len(held))
-        return logits[0]
+        return logits
+
+    def _run(self, inputs: list[np.ndarray], shortlist: Shortlist | None) -> Any:
+        with self._program.internals() as internals:
+            # A CPU driver's logits are in the host's memory already, where numpy sorts faster.
+            if not (internals.engine and internals.engine.player.limits.gpu):
+                shortlist = None
+            (found,) = internals.run(self._method, inputs, {}, shortlist=shortlist)
+        return found if isinstance(found, tuple) else found[0]
 
     def _order(self, waiting: int) -> np.ndarray:
         """Which of the waiting tokens the next call gets."""

@@ -205,7 +205,8 @@ class Generator:
             max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
         sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
-        predict, tokenizer = partial(self._predict, request, self._adapter), self._codec.tokenizer
+        predict = partial(self._predict, request, self._adapter, sampler=sampler)
+        tokenizer = self._codec.tokenizer
         return Reply(request, predict, sampler, max_tokens, stops, self.settings, tokenizer)
 
     def logits(self, prompt: str | Messages | EncoderInput, *, raw: bool = False) -> np.ndarray:
@@ -311,8 +312,14 @@ class Generator:
             )
 
     def _predict(
-        self, request: Request, adapter: _Adapter, ids: Sequence[int]
-    ) -> tuple[np.ndarray, int]:
+        self,
+        request: Request,
+        adapter: _Adapter,
+        ids: Sequence[int],
+        sampler: Sampler | None = None,
+    ) -> tuple[Any, int]:
+        """The logits after `ids`, or the sampler's distribution; and how many ids were cached."""
+        shortlist = sampler.shortlist(ids, self._decoder.vocabulary) if sampler else None
         with self._lock:
             if adapter is not self._bound:
                 self._bind(adapter)
@@ -322,6 +329,6 @@ class Generator:
                 if request.source is not None and not follows:
                     self._decoder.encode(request.source)
                 cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
-                logits = self._decoder.feed(ids[cached:])
+                logits = self._decoder.feed(ids[cached:], shortlist)
                 self._last_request = request
                 return logits, cached

@@ -26,6 +26,18 @@ class Penalties:
         stops = [[token] for token in settings.stop_tokens]
         self._bad_words = _Biases((w, -np.inf) for w in settings.bad_words_ids if w not in stops)
 
+    @property
+    def only_lower(self) -> bool:
+        """Whether every logit ends at or below the model's own."""
+        settings = self._settings
+        return settings.encoder_repetition_penalty <= 1 <= settings.repetition_penalty and not (
+            settings.sequence_bias
+            or settings.forced_bos_token_id
+            or settings.forced_eos_token_id
+            or settings.remove_invalid_values
+            or settings.exponential_decay_length_penalty
+        )
+
     def apply(self, logits: np.ndarray, history: Sequence[int]) -> None:
         """Change `logits` in place. `history` is the prompt, followed by the reply so far."""
         settings, prompt = self._settings, self._prompt

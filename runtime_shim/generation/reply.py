@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from runtime_shim.generation.sampling import Sampler
+from runtime_shim.generation.sampling import Distribution, Sampler
 from runtime_shim.generation.stream import StopFilter, TextStream, ends_a_stop_string
 from runtime_shim.generation.text import hidden_tokens
 from serialization.extras.generation import Settings
 
-Predict = Callable[[Sequence[int]], tuple[np.ndarray, int]]
-"""Gives the logits that follow some ids, and how many of those ids were cached."""
+Predict = Callable[[Sequence[int]], tuple[np.ndarray | Distribution, int]]
+"""Gives what the sampler needs to follow some ids, and how many of those ids were cached."""
 
 
 @dataclass(frozen=True)

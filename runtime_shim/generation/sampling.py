@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, cast
 
 import numpy as np
 
+from runtime_shim.delegate import Shortlist
 from runtime_shim.generation.penalties import Penalties
 from runtime_shim.generation.truncation import candidates
 from serialization import InputError, VkpteError
@@ -15,6 +17,12 @@ from serialization.extras.generation import Settings
 
 LogitsProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray | None]
 """Gets the ids so far and the next one's logits. It changes those in place, or returns others."""
+
+Distribution = tuple[np.ndarray, np.ndarray]
+"""The ids that may come next, and their probabilities."""
+
+_LONGEST_SHORTLIST = 128
+_SPARE = 15  # Shortlisted tokens past top-k's, to replace the ones that a penalty lowers.
 
 # Each option's name in a message, its type, its range, and that range in words.
 _OPTIONS: dict[str, tuple[str, type, Callable[[Any], bool], str]] = {
@@ -67,18 +75,47 @@ class Sampler:
         self._penalties = Penalties(self._settings, prompt, max_tokens, source)
         self._processor = logits_processor
 
-    def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        """The next token. This may overwrite `logits`."""
-        ids, chances = self.distribution(logits, history)
+    def shortlist(self, history: Sequence[int], vocabulary: int) -> Shortlist | None:
+        """What a device may hand over in place of all the logits, if these settings allow it."""
+        settings = self._settings
+        count = settings.top_k if settings.temperature else 1
+        if self._processor or settings.top_h is not None or not self._penalties.only_lower:
+            return None
+        if not 0 < count <= min(_LONGEST_SHORTLIST, vocabulary) - _SPARE:
+            return None
+        return Shortlist(count + _SPARE, partial(self._among, history, vocabulary, count))
+
+    def _among(
+        self,
+        history: Sequence[int],
+        vocabulary: int,
+        count: int,
+        values: np.ndarray,
+        ids: np.ndarray,
+    ) -> Distribution | None:
+        """The distribution from the largest logits alone, unless another token may belong to it."""
+        logits = np.zeros(vocabulary, np.float32)
+        logits[ids] = values
+        with np.errstate(over="ignore"):
+            self._penalties.apply(logits, history)
+            logits = logits[ids := np.sort(ids).astype(np.intp)]
+            if not (np.isfinite(values.max()) and np.sort(logits)[-count] > values.min()):
+                return None
+            if not self._settings.temperature:
+                return ids[[logits.argmax()]], np.ones(1)
+            places, chances = candidates(logits, self._settings)
+        return ids[places], chances
+
+    def choose(self, found: np.ndarray | Distribution, history: Sequence[int]) -> int:
+        """The next token, from logits, which this may overwrite, or from a shortlist's result."""
+        ids, chances = found if isinstance(found, tuple) else self.distribution(found, history)
         if len(ids) == 1:
             return int(ids[0])
         running = chances.cumsum(dtype=np.float64)
         return int(ids[np.searchsorted(running, self._random.random() * running[-1], "right")])
 
-    def distribution(
-        self, logits: np.ndarray, history: Sequence[int]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The ids that may come next, and their probabilities. May overwrite `logits`."""
+    def distribution(self, logits: np.ndarray, history: Sequence[int]) -> Distribution:
+        """This may overwrite `logits`."""
         if not (self._settings.remove_invalid_values or math.isfinite(largest := logits.max())):
             raise VkpteError(
                 f"the model gave {largest} as a logit; if it is in fp16, export it in fp32"

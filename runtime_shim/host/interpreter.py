@@ -22,7 +22,7 @@ from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 from serialization.pte.host_operators import LOOP_END, LOOP_START, TORCH_NAMESPACES
 
 if TYPE_CHECKING:
-    from runtime_shim.delegate import Delegate, Tool
+    from runtime_shim.delegate import Delegate, Shortlist, Tool
     from runtime_shim.engine import Engine
 
 _INTERPRETED = cpu_numpy.APPEND_ROW, LOOP_START, LOOP_END
@@ -120,24 +120,33 @@ class Interpreter:
         found = [frame.read(index) for index in indices]
         return [item for value in found for item in (value if isinstance(value, list) else [value])]
 
-    def run(self, inputs: Sequence[Any], keep: bool = False) -> tuple[list[Any], list[np.ndarray]]:
+    def run(
+        self, inputs: Sequence[Any], keep: bool = False, shortlist: "Shortlist | None" = None
+    ) -> tuple[list[Any], list[np.ndarray]]:
         """The outputs, and the new values of the inputs that the method changes.
 
-        With `keep`, the outputs of a method that is one delegate call stay on the device.
-        A run that raises leaves the buffers as they were.
+        `keep` and `shortlist` act on a method that is one delegate call. With `keep`, its outputs
+        stay on the device. A run that raises leaves the buffers as they were.
         """
         self._journal.roll_back()
-        results = self._run(inputs, keep)
+        results: tuple[list[Any], list[np.ndarray]]
+        if self._direct:
+            delegate, sources, dtypes = self._direct
+            found = delegate.run(
+                [inputs[at] for at in sources], dtypes if keep else None, shortlist
+            )
+            pairs = zip(found, dtypes, strict=True)
+            results = (
+                [r if isinstance(r, DeviceArray | tuple) else np.asarray(r, t) for r, t in pairs],
+                [],
+            )
+        else:
+            results = self._run(inputs)
         self._journal.clear()
         return results
 
-    def _run(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Any], list[np.ndarray]]:
+    def _run(self, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray]]:
         method = self.method
-        if self._direct:
-            delegate, sources, dtypes = self._direct
-            results = delegate.run([inputs[at] for at in sources], dtypes if keep else None)
-            pairs = zip(results, dtypes, strict=True)
-            return [r if isinstance(r, DeviceArray) else np.asarray(r, t) for r, t in pairs], []
         frame = Frame(self.layout, self._host)
         on_device = self._fetch_state()
         for index, value in zip(method.inputs, inputs, strict=True):

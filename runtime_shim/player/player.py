@@ -279,15 +279,20 @@ class Player:
             self._pace.learn(estimated, time.perf_counter() - started)
         return times
 
-    def finish(self, playback: Playback, keep_as: Sequence[np.dtype] | None = None) -> list[Value]:
-        """Raise a kernel's failure, or give the outputs in the device's own dtypes.
+    def finish(
+        self,
+        playback: Playback,
+        keep_as: Sequence[np.dtype] | None = None,
+        wanted: slice = slice(None),
+    ) -> list[Value]:
+        """Raise a kernel's failure, or give the `wanted` outputs in the device's own dtypes.
 
         With `keep_as`, the outputs stay on the device, and get those dtypes when they are read.
         """
         plan, transfer, outputs = playback.plan, self.device.transfer, list[Any]()
         if plan.calls:
             self.status.check(plan)
-        for position, view in enumerate(plan.outputs):
+        for position, view in enumerate(plan.outputs[wanted]):
             if not isinstance(view, View):
                 outputs.append(view)
                 continue

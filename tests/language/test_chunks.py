@@ -7,6 +7,7 @@ import torch
 import runtime_shim
 from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
+from runtime_shim.internals import Internals
 from tests.comparing import assert_within
 from tests.language import decoders, tiny
 from vkpte.causal import export_causal
@@ -27,9 +28,10 @@ def feed(path, monkeypatch, force, **options):
     """The length of each call, and the memory that the program then holds."""
     monkeypatch.setenv("VKPTE_FORCE", force)
     with runtime_shim.load(path, **options) as program:
-        decoder, lengths, run = Decoder(program, "test"), [], program.run
+        decoder, lengths, run = Decoder(program, "test"), [], Internals.run
         decoder.prepack()
-        program.run = lambda ids, *rest, **how: lengths.append(ids.size) or run(ids, *rest, **how)
+        with program.internals(keeps_state=True) as inside:
+            inside.run = lambda *a, **how: lengths.append(a[1][0].size) or run(inside, *a, **how)
         assert_within([decoder.feed(IDS)], MODEL(torch.tensor([IDS])).logits[0, -1], 1e-4)
         stats = program.stats
     return lengths, stats.weight_bytes + stats.activation_bytes + stats.state_bytes
