@@ -42,6 +42,14 @@ class AtomicGroup:
             file.flush()
             os.fsync(file.fileno())
 
+    def adopt(self, written: Path, target: Path) -> None:
+        """Take a file that is already written, on the target's file system."""
+        check_replaceable(target)
+        if target.exists():
+            with write_errors(target):
+                copy_permissions(target, written)
+        self._pending.append((written, target))
+
     def __enter__(self) -> "AtomicGroup":
         return self
 

@@ -5,7 +5,7 @@ import glob
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from serialization.errors import FileError
@@ -36,26 +36,30 @@ def write_files(
     close_sources: Callable[[], object] | None = None,
 ) -> None:
     """`embedded` takes the place of the program's own named data."""
-    with AtomicGroup(close_sources) as group:
+    with replacing(path, data_files, close_sources) as group:
         for data_path, entries in data_files.items():
             with group.write(data_path) as file:
                 write_ptd(file, entries)
         with group.write(path) as file:
             rewrite_pte(file, program, embedded)
+
+
+@contextlib.contextmanager
+def replacing(
+    path: Path, data_paths: Collection[Path], close_sources: Callable[[], object] | None = None
+) -> Iterator[AtomicGroup]:
+    """A group to give these .ptd files to, and then the .pte."""
+    with AtomicGroup(close_sources) as group:
+        yield group
         # Several files cannot be replaced in one step. Until the new .pte is in place, the old
         # one finds its weights by key in these spares, as in any .ptd beside it.
-        for data_path in filter(Path.exists, data_files if path.exists() else ()):
+        for data_path in filter(Path.exists, data_paths if path.exists() else ()):
             _keep_spare(data_path)
-    for data_path in data_files:
-        remove_spares(data_path)
+    for data_path in data_paths:
+        _remove_spares(data_path)
 
 
-def spare_path(data_path: Path) -> Path:
-    """A new name under which an old .ptd can wait until its .pte has been replaced too."""
-    return data_path.with_name(f"{data_path.stem}.replaced-{secrets.token_hex(4)}.ptd")
-
-
-def remove_spares(data_path: Path) -> None:
+def _remove_spares(data_path: Path) -> None:
     """Remove a .ptd's spares, including those that a killed process left behind."""
     pattern = f"{glob.escape(data_path.stem)}.replaced-{'[0-9a-f]' * 8}.ptd"
     for spare in data_path.parent.glob(pattern):
@@ -64,7 +68,7 @@ def remove_spares(data_path: Path) -> None:
 
 
 def _keep_spare(path: Path) -> None:
-    spare = spare_path(path)
+    spare = path.with_name(f"{path.stem}.replaced-{secrets.token_hex(4)}.ptd")
     try:
         os.link(path, spare)
     except (OSError, AttributeError):  # Python on Android has no `link`.

@@ -246,12 +246,12 @@ def test_what_is_not_checked_says_so(vkpte, monkeypatch):
     assert Path("new.pte").is_file()
 
 
-@pytest.mark.parametrize("step", range(4))
-def test_a_failure_while_files_are_moved_keeps_the_old_ones(step, vkpte, monkeypatch):
+@pytest.mark.parametrize("step", range(3))
+def test_a_failure_while_files_are_moved_leaves_the_old_program_whole(step, vkpte, monkeypatch):
     model = torch.export.load("base.pt2")
     vulkan_backend.export(model, None, "m.pte", weights="m.ptd", precision="fp16")
     os.chmod("m.ptd", 0o600)
-    before, replace, moves = files(), os.replace, iter(range(99))
+    before, replace, moves = Path("m.pte").read_bytes(), os.replace, iter(range(99))
 
     def failing(source, target):
         if Path(target).parent == Path() and next(moves) == step:
@@ -260,9 +260,10 @@ def test_a_failure_while_files_are_moved_keeps_the_old_ones(step, vkpte, monkeyp
 
     monkeypatch.setattr(os, "replace", failing)
     result = vkpte("export", "base.pt2", "-o", "m.pte", "--weights", "m.ptd", "--no-check")
-    assert result.status == (step < 3)  # There are three moves.
-    assert files().keys() == before.keys()
-    assert (files() == before) == (step < 3)
+    assert result.status == (step < 2)  # There are two moves.
+    assert (Path("m.pte").read_bytes() == before) == (step < 2)
+    assert vkpte("verify", "m.pte").status == 0
+    assert step < 2 or not list(Path().glob("*.replaced-*"))
     assert Path("m.ptd").stat().st_mode & 0o777 == 0o600
 
 

@@ -3,20 +3,23 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from serialization import ByteRange, ExportError, InputError
+from serialization import ByteRange, ExportError, InputError, VkpteError
+from serialization.io.atomic import write_errors
+from serialization.pte.file_set import replacing
 from vkpte.checking.verdict import Verdict
 from vkpte.cli.export_jobs import Job, load_cached, load_plain, note_no_cache, open_source
 from vkpte.cli.options import Exact, Inputs, Json, Revision, ShardSize, TrustCode
 from vkpte.files.arrays import read_inputs, split_item
 from vkpte.files.calibration_data import read_calibration_data
 from vkpte.files.overwriting import check_kind, check_weights_kept, is_among
-from vkpte.files.staging import Staging
 from vkpte.files.weight_files import open_weights
 from vkpte.output import print_json, progress, say
 
@@ -157,8 +160,9 @@ def export(
         is_cached = job is not None
         job = job or load_plain(checkpoint or source, shapes, target)
 
-    with Staging() as staging:
-        places = {"path": staging.place(output), "weights": weights and staging.place(weights)}
+    with _hidden_folders(output, weights or output) as hidden:
+        places = {"path": output.parent / hidden / output.name}
+        places |= {"weights": weights.parent / hidden / weights.name} if weights else {}
         options |= {**places, "shard_bytes": shard_size, "objects": stored}
         options |= {"lora_rank": lora_rank} if lora_rank else {}
 
@@ -177,27 +181,46 @@ def export(
             note_no_cache(source, error)
             pending, report = attempt(load_plain(checkpoint or source, shapes, target))
         del job  # The check frees the model before it loads the file.
-        for staged in report.data_files:
+        data_files = {file.parents[1] / file.name: file for file in report.data_files}
+        for final, staged in data_files.items():
             # The shards' names are known only now.
-            _check_output(staging.target(staged), ".ptd", sources)
+            _check_output(final, ".ptd", sources)
             with open_weights(staged) as content:
-                check_weights_kept(staging.target(staged), content, (), output)
+                check_weights_kept(final, content, (), output)
         verdict = Verdict(reason="--no-check was given")
         if pending:
             with progress(f"Checking {output}"):
                 verdict = _run_check(pending, report, output)
-        staging.install(report.path, report.data_files)
+        with replacing(output, data_files) as group:
+            for final, staged in (*data_files.items(), (output, report.path)):
+                group.adopt(staged, final)
 
     cost = (pending and pending.cost) or report.cost
-    data_files = tuple(map(staging.target, report.data_files))
-    report = dataclasses.replace(report, path=output, data_files=data_files, cost=cost)
+    report = dataclasses.replace(report, path=output, data_files=tuple(data_files), cost=cost)
     if verdict.reason:
-        verdict = Verdict(reason=staging.in_users_terms(verdict.reason))
+        verdict = Verdict(reason=verdict.reason.replace(hidden + os.sep, ""))
     if as_json:
         print_json(dataclasses.asdict(report) | {"check": dataclasses.asdict(verdict)})
         return
     for line in (*str(report).splitlines(), f"  {verdict}"):
         say(line)
+
+
+@contextlib.contextmanager
+def _hidden_folders(*targets: Path) -> Iterator[str]:
+    """The name of a folder beside each target, where new files wait until they are checked."""
+    name = f".vkpte-{secrets.token_hex(4)}.tmp"
+    try:
+        for target in targets:
+            with write_errors(target):
+                target.with_name(name).mkdir(0o700, exist_ok=True)
+        yield name
+    except VkpteError as error:
+        error.args = (str(error).replace(name + os.sep, ""),)
+        raise
+    finally:
+        for target in targets:
+            shutil.rmtree(target.with_name(name), ignore_errors=True)
 
 
 def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdict:
