@@ -17,8 +17,8 @@ from serialization import DeviceLostError, FileError
 from tests.comparing import assert_matches
 from tests.harness import Function, changed_pipelines, compilation_of, load
 from vkpte.doctor import report, speed
+from vkpte.doctor.case import Case
 from vkpte.doctor.checks import CHECKS
-from vkpte.doctor.exercise import Exercise
 
 _ADD, _SUBTRACT = (5 << 16 | opcode for opcode in (129, 131))  # OpFAdd and OpFSub.
 
@@ -148,10 +148,10 @@ def test_speeds_are_held_against_the_devices_ceilings(vkpte, monkeypatch):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1.001])
 def test_one_stray_value_is_a_fault(value):
-    exercise = Exercise(0)
-    exercise.expect(exercise.input(np.ones(9, np.float32)), lambda: np.ones(9))
-    assert not exercise.fault([np.ones(9)])
-    assert exercise.fault([np.array([1] * 8 + [value])]).startswith("1 of 9 values are wrong; [8]")
+    case = Case(0)
+    case.expect(case.input(np.ones(9, np.float32)), lambda: np.ones(9))
+    assert not case.fault([np.ones(9)])
+    assert case.fault([np.array([1] * 8 + [value])]).startswith("1 of 9 values are wrong; [8]")
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"variants": "row", "features": []}'])

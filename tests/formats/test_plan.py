@@ -18,7 +18,7 @@ from vkpte.doctor.checks import CHECKS
 @pytest.fixture(scope="module")
 def content():
     (task,) = (task for task in CHECKS if task.name == "cache write")
-    return task.exercise(0).compile(DeviceProfile(TYPICAL)).plan.to_bytes()
+    return task.case(0).compile(DeviceProfile(TYPICAL)).plan.to_bytes()
 
 
 def test_bytes_keep_state_backups_and_errors(content):

@@ -19,7 +19,7 @@ from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
-from vkpte.doctor.exercise import Exercise
+from vkpte.doctor.case import Case
 from vulkan_backend import export
 from vulkan_backend.quantise.schemes import BlockScheme, ScaledScheme
 
@@ -133,7 +133,7 @@ def test_int4_gives_a_fifth_bit_to_vocabularies_and_to_layers_that_narrow(tmp_pa
     ],
 )
 def test_the_runtime_checks_a_block_format(arguments, message):
-    e = Exercise(0)
+    e = Case(0)
     x, weight = e.input(e.floats(1, 64)), e.constant(np.zeros((4, 36), np.uint8))
     e.expect(e.call("linear_blocks.default", x, weight, *arguments, None, shape=(1, 4)), None)
     with pytest.raises(InputError, match=message):

@@ -27,7 +27,7 @@ from serialization.vk.blocks import BlockFormat
 from tests.comparing import assert_matches
 from tests.harness import DEVICES, Function, load, shaders_of
 from vkpte.doctor import products
-from vkpte.doctor.exercise import Exercise
+from vkpte.doctor.case import Case
 from vulkan_backend import export
 
 GPU = dataclasses.replace(TYPICAL, features=frozenset({SUBGROUPS}), subgroup_size=32)
@@ -40,14 +40,14 @@ FOR_GPUS = [
 
 def run(build, *arguments, profile=DESKTOP, **forced):
     """Asserts that the answer is right, and returns its variant, shaders and limits."""
-    exercise = Exercise(0)
-    build(exercise, *arguments)
-    with temporary_player(open_device(avoiding=False), exercise.blobs) as player:
+    case = Case(0)
+    build(case, *arguments)
+    with temporary_player(open_device(avoiding=False), case.blobs) as player:
         limits = dataclasses.replace(player.limits.with_profile(profile), **forced)
-        compilation = exercise.compile(DeviceProfile(limits))
-        outputs = player.run(player.load(compilation.plan), exercise.inputs)
+        compilation = case.compile(DeviceProfile(limits))
+        outputs = player.run(player.load(compilation.plan), case.inputs)
     (variant,) = {matmul.variant for _, matmul in compilation.matmuls} or [BASELINE]
-    assert not exercise.fault(outputs, variant.rounding_error), arguments
+    assert not case.fault(outputs, variant.rounding_error), arguments
     return variant, shaders_of(compilation), limits
 
 
@@ -164,7 +164,7 @@ def int8_rounded(x):
 @pytest.mark.parametrize("weights", ["int8", "int4", *products.BLOCK_TYPES])
 def test_products_of_rounded_inputs_are_exact_at_any_scale(profile, weights):
     """An input that int8 holds exactly leaves no error to allow for. Rows span 24 decades."""
-    e, rows, depth = Exercise(0), 19, 1056
+    e, rows, depth = Case(0), 19, 1056
     x = int8_rounded(e.floats(rows, depth)) * 10.0 ** np.linspace(-12, 12, rows, dtype="f")[:, None]
     arguments, exact = products.quantised_matrix(e, 37, depth, weights, 32)
     name = "linear_blocks" if weights in products.BLOCK_TYPES else "linear_quantized"

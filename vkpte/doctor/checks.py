@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkpte.doctor import elements, products, rows
-from vkpte.doctor.exercise import Exercise
+from vkpte.doctor.case import Case
 
 HALF = np.float16
 
@@ -21,10 +21,10 @@ class Task:
     topic: str = ""
     """Of the tasks with one topic, each variant runs the first that it can."""
 
-    def exercise(self, seed: int) -> Exercise:
-        exercise = Exercise(seed)
-        self.build(exercise, *self.arguments)
-        return exercise
+    def case(self, seed: int) -> Case:
+        case = Case(seed)
+        self.build(case, *self.arguments)
+        return case
 
 
 def _linears() -> list[Task]:

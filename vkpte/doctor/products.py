@@ -1,4 +1,4 @@
-"""Exercises for the matrix-product kernels: linear layers of each weight type, and convolutions."""
+"""Cases for the matrix-product kernels: linear layers of each weight type, and convolutions."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
 from serialization.vk.blocks import PLANES, ZERO_STEPS, BlockFormat
-from vkpte.doctor.exercise import Exercise, Term
+from vkpte.doctor.case import Case, Term
 
 _FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 WEIGHT_TYPES = (*_FLOATS, "int8", "int4")
@@ -17,7 +17,7 @@ _GROUP = 32
 
 
 def linear(
-    e: Exercise,
+    case: Case,
     rows: int,
     columns: int,
     depth: int,
@@ -25,43 +25,43 @@ def linear(
     dtype: DTypeLike = np.float32,
     group: int = _GROUP,
 ) -> None:
-    _layer(e, e.input(e.floats(rows, depth, dtype=dtype)), columns, weights, group)
+    _layer(case, case.input(case.floats(rows, depth, dtype=dtype)), columns, weights, group)
 
 
-def sibling_linears(e: Exercise, rows: int, depth: int, bits: Sequence[int] = (0, 0, 0)) -> None:
+def sibling_linears(case: Case, rows: int, depth: int, bits: Sequence[int] = (0, 0, 0)) -> None:
     """Like a query, a key and a value, which share a dispatch."""
-    x = e.input(e.floats(rows, depth))
+    x = case.input(case.floats(rows, depth))
     for columns, width in zip((80, 16, 48), bits, strict=True):
-        _layer(e, x, columns, f"{width}-bit blocks" if width else "float32")
+        _layer(case, x, columns, f"{width}-bit blocks" if width else "float32")
 
 
-def _layer(e: Exercise, x: Term, columns: int, weights: str, group: int = _GROUP) -> None:
+def _layer(case: Case, x: Term, columns: int, weights: str, group: int = _GROUP) -> None:
     (rows, depth), dtype = x.array.shape, x.array.dtype
-    bias = e.constant(e.floats(columns, dtype=dtype))
-    e.flops += 2 * rows * columns * depth
+    bias = case.constant(case.floats(columns, dtype=dtype))
+    case.flops += 2 * rows * columns * depth
     if weights in _FLOATS:
-        w = e.constant(e.floats(columns, depth, dtype=_FLOATS[weights], scale=depth**-0.5))
-        y = e.call("aten.linear.default", x, w, bias, shape=(rows, columns), dtype=dtype)
-        e.expect(y, lambda: x.exact @ w.exact.T + bias.exact)
+        w = case.constant(case.floats(columns, depth, dtype=_FLOATS[weights], scale=depth**-0.5))
+        y = case.call("aten.linear.default", x, w, bias, shape=(rows, columns), dtype=dtype)
+        case.expect(y, lambda: x.exact @ w.exact.T + bias.exact)
         return
-    arguments, exact = quantised_matrix(e, columns, depth, weights, group)
+    arguments, exact = quantised_matrix(case, columns, depth, weights, group)
     name = "linear_blocks" if weights in BLOCK_TYPES else "linear_quantized"
-    y = e.call(f"{name}.default", x, *arguments, bias, shape=(rows, columns), dtype=dtype)
-    e.expect(y, lambda: x.exact @ exact().T + bias.exact)
+    y = case.call(f"{name}.default", x, *arguments, bias, shape=(rows, columns), dtype=dtype)
+    case.expect(y, lambda: x.exact @ exact().T + bias.exact)
 
 
 def quantised_matrix(
-    e: Exercise, columns: int, depth: int, weights: str, group: int
+    case: Case, columns: int, depth: int, weights: str, group: int
 ) -> tuple[tuple[object, ...], Callable[[], np.ndarray]]:
     """A random matrix as an operator's three arguments, and a way to get its values."""
     if weights in BLOCK_TYPES:
-        return _blocks(e, columns, depth, BlockFormat(BLOCK_TYPES[weights], group))
+        return _blocks(case, columns, depth, BlockFormat(BLOCK_TYPES[weights], group))
     if weights == "int8":
-        group, codes = depth, e.constant(e.integers(-127, 128, columns, depth, dtype=np.int8))
+        group, codes = depth, case.constant(case.integers(-127, 128, columns, depth, dtype=np.int8))
     else:
-        codes = e.constant(e.integers(0, 256, columns, depth // 2, dtype=np.uint8))
+        codes = case.constant(case.integers(0, 256, columns, depth // 2, dtype=np.uint8))
     size = depth**-0.5 / (64 if weights == "int8" else 4)
-    scales = e.constant(e.floats(depth // group, columns, dtype=np.float16, scale=size))
+    scales = case.constant(case.floats(depth // group, columns, dtype=np.float16, scale=size))
 
     def exact() -> np.ndarray:
         whole = codes.exact
@@ -73,73 +73,78 @@ def quantised_matrix(
 
 
 def _blocks(
-    e: Exercise, columns: int, depth: int, form: BlockFormat
+    case: Case, columns: int, depth: int, form: BlockFormat
 ) -> tuple[tuple[object, ...], Callable[[], np.ndarray]]:
     levels, shape = 2**form.bits, (columns, depth // form.group)
-    codes = e.integers(0, levels, columns, depth, dtype=np.uint8)
+    codes = case.integers(0, levels, columns, depth, dtype=np.uint8)
     unit = 2.0 ** -(form.bits + 4 + depth.bit_length() // 2)
-    scales = e.integers(4, 32, *shape, dtype=np.float32) * unit
-    zeros = e.integers(0, ZERO_STEPS, *shape, dtype=np.float32) * (levels / ZERO_STEPS)
+    scales = case.integers(4, 32, *shape, dtype=np.float32) * unit
+    zeros = case.integers(0, ZERO_STEPS, *shape, dtype=np.float32) * (levels / ZERO_STEPS)
 
     def exact() -> np.ndarray:
         centred = codes - zeros.repeat(form.group, 1).astype(np.float64)
         return np.asarray(centred * scales.repeat(form.group, 1))
 
-    return (e.constant(form.pack(codes, scales, zeros)), form.bits, form.group), exact
+    return (case.constant(form.pack(codes, scales, zeros)), form.bits, form.group), exact
 
 
-def table(e: Exercise, rows: int, width: int, weights: str, group: int = _GROUP) -> None:
+def table(case: Case, rows: int, width: int, weights: str, group: int = _GROUP) -> None:
     """Some rows of a quantised embedding."""
-    arguments, exact = quantised_matrix(e, rows, width, weights, group)
-    indices = e.input(e.integers(0, rows, 3, 7))
+    arguments, exact = quantised_matrix(case, rows, width, weights, group)
+    indices = case.input(case.integers(0, rows, 3, 7))
     name = "embedding_blocks" if weights in BLOCK_TYPES else "embedding_quantized"
-    y = e.call(f"{name}.default", *arguments, indices, shape=(3, 7, width))
-    e.expect(y, lambda: exact()[indices.array])
+    y = case.call(f"{name}.default", *arguments, indices, shape=(3, 7, width))
+    case.expect(y, lambda: exact()[indices.array])
 
 
-def routed_blocks(e: Exercise, rows: int, columns: int, depth: int, experts: int) -> None:
-    x, routes = e.input(e.floats(rows, 1, depth)), e.input(e.integers(0, experts, rows))
-    (w, *form), exact = _blocks(e, experts * columns, depth, BlockFormat(5, _GROUP))
+def routed_blocks(case: Case, rows: int, columns: int, depth: int, experts: int) -> None:
+    x, routes = case.input(case.floats(rows, 1, depth)), case.input(case.integers(0, experts, rows))
+    (w, *form), exact = _blocks(case, experts * columns, depth, BlockFormat(5, _GROUP))
     arguments = x, w, routes, experts, *form
-    y = e.call("routed_linear_blocks.default", *arguments, shape=(rows, 1, columns))
-    e.expect(y, lambda: x.exact @ exact().reshape(experts, columns, depth)[routes.array].mT)
+    y = case.call("routed_linear_blocks.default", *arguments, shape=(rows, 1, columns))
+    case.expect(y, lambda: x.exact @ exact().reshape(experts, columns, depth)[routes.array].mT)
 
 
-def routed_linear(e: Exercise, rows: int, columns: int, depth: int, experts: int) -> None:
+def routed_linear(case: Case, rows: int, columns: int, depth: int, experts: int) -> None:
     """Each row takes one expert's matrix."""
-    x, routes = e.input(e.floats(rows, 1, depth)), e.input(e.integers(0, experts, rows))
-    w = e.constant(e.floats(experts * columns, depth, dtype=ml_dtypes.bfloat16, scale=depth**-0.5))
-    y = e.call("routed_linear.default", x, w, routes, experts, None, 0, shape=(rows, 1, columns))
-    e.expect(y, lambda: x.exact @ w.exact.reshape(experts, columns, depth)[routes.array].mT)
+    x, routes = case.input(case.floats(rows, 1, depth)), case.input(case.integers(0, experts, rows))
+    w = case.constant(
+        case.floats(experts * columns, depth, dtype=ml_dtypes.bfloat16, scale=depth**-0.5)
+    )
+    y = case.call("routed_linear.default", x, w, routes, experts, None, 0, shape=(rows, 1, columns))
+    case.expect(y, lambda: x.exact @ w.exact.reshape(experts, columns, depth)[routes.array].mT)
 
 
-def batched_product(e: Exercise, batch: int, rows: int, columns: int, depth: int) -> None:
+def batched_product(case: Case, batch: int, rows: int, columns: int, depth: int) -> None:
     """Of two activations, with a residual and a function fused into it."""
-    a, b = e.input(e.floats(batch, rows, depth)), e.input(e.floats(batch, depth, columns))
+    a, b = (
+        case.input(case.floats(batch, rows, depth)),
+        case.input(case.floats(batch, depth, columns)),
+    )
     shape = batch, rows, columns
-    residual = e.input(e.floats(*shape))
-    y = e.call("aten.bmm.default", a, b, shape=shape)
-    y = e.call("aten.add.Tensor", y, residual, 1, shape=shape)
-    y = e.call("aten.leaky_relu.default", y, 0.25, shape=shape)
+    residual = case.input(case.floats(*shape))
+    y = case.call("aten.bmm.default", a, b, shape=shape)
+    y = case.call("aten.add.Tensor", y, residual, 1, shape=shape)
+    y = case.call("aten.leaky_relu.default", y, 0.25, shape=shape)
 
     def answer() -> np.ndarray:
         total = a.exact @ b.exact + residual.exact
         return np.where(total > 0, total, total / 4)
 
-    e.expect(y, answer)
+    case.expect(y, answer)
 
 
 def convolution(
-    e: Exercise, channels: int, side: int, stride: int = 1, depthwise: bool = False
+    case: Case, channels: int, side: int, stride: int = 1, depthwise: bool = False
 ) -> None:
     """3x3 and padded, with as many channels out as in."""
     read, out = 1 if depthwise else channels, (side - 1) // stride + 1
-    x = e.input(e.floats(1, channels, side, side))
-    w = e.constant(e.floats(channels, read, 3, 3, scale=(9 * read) ** -0.5))
-    bias = e.constant(e.floats(channels))
+    x = case.input(case.floats(1, channels, side, side))
+    w = case.constant(case.floats(channels, read, 3, 3, scale=(9 * read) ** -0.5))
+    bias = case.constant(case.floats(channels))
     geometry = [stride] * 2, [1, 1], [1, 1], False, [0, 0], channels // read
-    y = e.call("aten.convolution.default", x, w, bias, *geometry, shape=(1, channels, out, out))
-    e.flops += 18 * read * channels * out**2
+    y = case.call("aten.convolution.default", x, w, bias, *geometry, shape=(1, channels, out, out))
+    case.flops += 18 * read * channels * out**2
 
     def answer() -> np.ndarray:
         padded = np.pad(x.exact[0], [(0, 0), (1, 1), (1, 1)])
@@ -147,4 +152,4 @@ def convolution(
         formula = "oyxij,ocij->oyx" if depthwise else "cyxij,ocij->oyx"
         return np.asarray(np.einsum(formula, windows, w.exact) + bias.exact[:, None, None])[None]
 
-    e.expect(y, answer)
+    case.expect(y, answer)

@@ -21,7 +21,7 @@ from runtime_shim.player.device.saved_choices import (
 from serialization import DeviceError, FileError, InputError, UnsupportedError
 from vkpte.doctor import speed
 from vkpte.doctor.checks import CHECKS, FAMILIES
-from vkpte.doctor.examination import Examination, Finding
+from vkpte.doctor.runner import Finding, Runner
 from vkpte.output import print_table, say, size_text
 
 _SHOWN_MESSAGES = 5
@@ -74,11 +74,11 @@ def diagnose(
     if unknown := sorted(set(only) - set(FAMILIES)):
         raise InputError(f"no family is named {unknown[0]!r}; they are {', '.join(FAMILIES)}")
     families, started, notes = only or FAMILIES, time.perf_counter(), []
-    examination = Examination(wanted)
-    examination.run([task for task in CHECKS if task.family in families], progress)
-    device, avoidance = open_device(wanted, avoiding=False), examination.avoidance
+    runner = Runner(wanted)
+    runner.run([task for task in CHECKS if task.family in families], progress)
+    device, avoidance = open_device(wanted, avoiding=False), runner.avoidance
     if set(families) != set(FAMILIES) or device.limits != device.physical.limits:
-        # Only a whole examination can clear a kernel's name.
+        # Only a whole run can clear a kernel's name.
         with contextlib.suppress(FileError):
             avoidance |= read_avoidance(device.physical)
     try:
@@ -92,7 +92,7 @@ def diagnose(
     except (DeviceError, FileError, InputError, UnsupportedError) as error:
         notes.append(f"The speed could not be measured: {error}")
     messages, seconds = list(dict.fromkeys(validation_messages)), time.perf_counter() - started
-    return Diagnosis(device, examination.findings, avoidance, speeds, notes, messages, seconds)
+    return Diagnosis(device, runner.findings, avoidance, speeds, notes, messages, seconds)
 
 
 def _host() -> dict[str, str]:

@@ -100,15 +100,15 @@ def _tasks(device: Device) -> list[Task]:
 
 
 def _rate(wanted: str | None, task: Task) -> Rate:
-    exercise = task.exercise(0)
-    with temporary_player(device := open_device(wanted), exercise.blobs) as player:
-        plan = exercise.compile(DeviceProfile(player.limits, read_choices(device.physical))).plan
-        seconds = best_seconds(player, plan, exercise.inputs)
+    case = task.case(0)
+    with temporary_player(device := open_device(wanted), case.blobs) as player:
+        plan = case.compile(DeviceProfile(player.limits, read_choices(device.physical))).plan
+        seconds = best_seconds(player, plan, case.inputs)
         if seconds < _RUN_SECONDS / 4:
             rounds = min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS)
-            seconds = best_seconds(player, plan, exercise.inputs, rounds)
+            seconds = best_seconds(player, plan, case.inputs, rounds)
     shaders = sorted({pipeline.shader for pipeline in plan.pipelines})
-    rates = exercise.flops / seconds, exercise.nbytes / seconds
+    rates = case.flops / seconds, case.nbytes / seconds
     return Rate(task.family, task.name, shaders, seconds, *rates)
 
 

@@ -31,7 +31,7 @@ class Finding:
     """What has to be avoided for the answer to be right. Empty if nothing helps."""
 
 
-class Examination:
+class Runner:
     def __init__(self, wanted: str | None) -> None:
         self._wanted = wanted
         self._limits = open_device(wanted, avoiding=False).limits
@@ -106,11 +106,11 @@ class Examination:
 
     def _attempt(self, task: Task, limits: Limits) -> tuple[Finding, list[Problem]]:
         """Kernels that have had this task already are not run again."""
-        exercise = task.exercise(next(self._seeds))
+        case = task.case(next(self._seeds))
         # The device is looked up each time, so that one which was lost is opened anew.
-        with temporary_player(open_device(self._wanted, avoiding=False), exercise.blobs) as player:
+        with temporary_player(open_device(self._wanted, avoiding=False), case.blobs) as player:
             limits = dataclasses.replace(limits, max_work=player.limits.max_work)
-            compilation = exercise.compile(DeviceProfile(limits))
+            compilation = case.compile(DeviceProfile(limits))
             plan, matmuls = compilation.plan, dict(compilation.matmuls)
             used = [matmul.variant for matmul in matmuls.values()]
             variants = sorted({variant.name for variant in used})
@@ -118,7 +118,7 @@ class Examination:
             self._covered.update((task.topic, name) for name in variants)
             if (key := (task.name, plan.pipelines)) not in self._findings:
                 try:
-                    fault = exercise.fault(player.run(player.load(plan), exercise.inputs), rounding)
+                    fault = case.fault(player.run(player.load(plan), case.inputs), rounding)
                 except DeviceMemoryError:
                     raise  # It says nothing about the kernel.
                 except (DeviceError, InputError) as error:

@@ -47,7 +47,7 @@ class _Answer:
     tolerance: float
 
 
-class Exercise:
+class Case:
     """Each seed gives other numbers, so that no kernel can pass on what an earlier one stored."""
 
     def __init__(self, seed: int) -> None:
