@@ -1,6 +1,7 @@
 """`vkpte doctor` on a sound driver, and on one with a planted fault."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import vulkan_backend
 from runtime_shim.compiler.shaders import manifest
-from runtime_shim.limits import SUBGROUPS
+from runtime_shim.limits import DOT, SUBGROUPS
 from runtime_shim.player.device import device as devices
 from runtime_shim.player.device import open_device
 from runtime_shim.player.device.saved_choices import Avoidance, avoidance_path, write_avoidance
@@ -144,6 +145,47 @@ def test_speeds_are_held_against_the_devices_ceilings(vkpte, monkeypatch):
     assert rate["bytes_per_second"] * rate["seconds"] == pytest.approx(16 * 4096 * 6)
     share = rate["bytes_per_second"] / speeds["bytes_per_second"]
     assert (rate["limit"], rate["limit_share"]) == ("bandwidth", share)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gibibytes", "width", "inner"),
+    [
+        ("software", 16, 576, 1536),
+        ("integrated", 16, 2048, 8192),
+        ("integrated", 0.5, 576, 1536),
+        ("discrete", 8, 4096, 14336),
+        ("discrete", 2, 2048, 8192),
+    ],
+)
+def test_the_timed_products_are_those_of_a_llama_that_suits_the_device(
+    kind, gibibytes, width, inner
+):
+    info = SimpleNamespace(kind=kind, memory_bytes=int(gibibytes * 2**30))
+    device = SimpleNamespace(info=info, limits=SimpleNamespace(max_allocation_bytes=2**30))
+    assert {task.arguments[:4] for task in speed._tasks(device)} >= {
+        (tokens, *sizes, weights)
+        for tokens in (1, 8, 128, 512)
+        for sizes in ((inner, width), (width, inner))
+        for weights in ("float32", "4-bit blocks")
+    }
+
+
+@pytest.mark.parametrize(("profile", "rounds"), [("cpu", False), ("mali", True)])
+def test_int8_inputs_are_timed_where_the_device_would_use_them(monkeypatch, profile, rounds):
+    monkeypatch.setenv("VKPTE_FORCE", f"profile={profile}")
+    if rounds and DOT not in open_device().limits.features:
+        pytest.skip("the device has no integer dot products")
+    monkeypatch.setattr(speed, "_LLAMAS", ((64, 96),))
+    monkeypatch.setattr(speed, "_stream_bytes", lambda _: 1 << 20)
+    floats, blocks = (f"linear, 128x96x64 {weights}" for weights in ("float32", "4-bit blocks"))
+    tasks = [task for task in speed._tasks(open_device()) if task.name in (floats, blocks)]
+    monkeypatch.setattr(speed, "_tasks", lambda _: tasks)
+
+    rates = speed.measure(None, ["products"], lambda *_: None).rates
+    expected = {floats: False, blocks: False} | ({f"{blocks}, int8 input": True} if rounds else {})
+    assert {rate.work: "round_rows" in rate.shaders for rate in rates} == expected
+    for rate in rates:
+        assert rate.flops_per_second * rate.seconds == pytest.approx(2 * 128 * 96 * 64)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1.001])

@@ -20,6 +20,10 @@ _RUNS = 3
 _RUN_SECONDS = 0.02  # Quicker work is repeated, so that submitting it is a small part of the time.
 _MOST_REPEATS = 64
 _WIDTH = 4096
+# The width and the feed-forward width of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B.
+_LLAMAS = (576, 1536), (2048, 8192), (4096, 14336)
+_TOKENS = 1, 8, 128, 512  # A decode step, a short turn, and the two lengths of a prompt's chunks.
+_BLOCKS = "4-bit blocks"  # What `--quantize int4` writes. The type "int4" is ExecuTorch's form.
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,11 @@ def measure(
     stream = Task(
         "", "", products.linear, (1, _stream_bytes(device) // 4 // _WIDTH, _WIDTH, "float32")
     )
-    bandwidth = max(_copy_rate(wanted), _rate(wanted, stream).bytes_per_second)
+    bandwidth = max(_copy_rate(wanted), _rates(wanted, stream)[0].bytes_per_second)
     tasks, rates = [task for task in _tasks(device) if task.family in families], []
-    for task in tasks:
-        rates.append(_rate(wanted, task))
-        progress(len(rates), len(tasks))
+    for done, task in enumerate(tasks, 1):
+        rates += _rates(wanted, task)
+        progress(done, len(tasks))
     return Speeds(arithmetic.measure(wanted), bandwidth, rates)
 
 
@@ -71,20 +75,41 @@ def _stream_bytes(device: Device) -> int:
     return min(most, device.info.memory_bytes // 16, device.limits.max_allocation_bytes)
 
 
+def _llama(device: Device) -> tuple[int, int]:
+    """The largest that suits this kind of device, and whose float32 matrices it has room for."""
+    suited = _LLAMAS[: {"software": 1, "discrete": 3}.get(device.info.kind, 2)]
+    room = _stream_bytes(device) // 4
+    return max((sizes for sizes in suited if math.prod(sizes) <= room), default=_LLAMAS[0])
+
+
+def _linear(count: int, columns: int, depth: int, weights: str) -> Task:
+    name = f"linear, {count}x{columns}x{depth} {weights}"
+    dtype = HALF if weights == "float16" else np.float32
+    return Task("products", name, products.linear, (count, columns, depth, weights, dtype))
+
+
+def _linears(device: Device) -> list[Task]:
+    """A Llama's up and down projections, which are most of a prompt's arithmetic."""
+    width, inner = _llama(device)
+    tasks = [
+        _linear(tokens, columns, depth, weights)
+        for weights in ("float32", _BLOCKS)
+        for tokens in _TOKENS
+        for columns, depth in ((inner, width), (width, inner))
+    ]
+    tasks += [_linear(128, inner, width, w) for w in products.WEIGHT_TYPES if w != "float32"]
+    # One layer's matrix may stay in a cache between runs, as a whole model's weights cannot.
+    for weights, bits in zip(products.WEIGHT_TYPES, (32, 16, 16, 8, 4), strict=True):
+        tasks.append(_linear(1, _stream_bytes(device) * 8 // bits // _WIDTH, _WIDTH, weights))
+    return tasks
+
+
 def _tasks(device: Device) -> list[Task]:
     side = {"software": 512, "discrete": 2048}.get(device.info.kind, 1024)
     lines = _stream_bytes(device) // 4 // _WIDTH
-    tasks = []
-    for weights, bits in zip(products.WEIGHT_TYPES, (32, 16, 16, 8, 4), strict=True):
-        dtype = HALF if weights == "float16" else np.float32
-        for count, columns, depth in (side, side, side), (1, lines * 32 // bits, _WIDTH):
-            name = f"linear, {count}x{columns}x{depth} {weights}"
-            tasks.append(
-                Task("products", name, products.linear, (count, columns, depth, weights, dtype))
-            )
     few, keys = lines // 4, 2 * lines
     return [
-        *tasks,
+        *_linears(device),
         Task(
             "products", f"3x3 convolution, {side // 8}x56x56", products.convolution, (side // 8, 56)
         ),
@@ -99,17 +124,25 @@ def _tasks(device: Device) -> list[Task]:
     ]
 
 
-def _rate(wanted: str | None, task: Task) -> Rate:
-    case = task.case(0)
-    with temporary_player(device := open_device(wanted), case.blobs) as player:
-        plan = case.compile(DeviceProfile(player.limits, read_choices(device.physical))).plan
-        seconds = best_seconds(player, plan, case.inputs)
-        if seconds < _RUN_SECONDS / 4:
-            rounds = min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS)
-            seconds = best_seconds(player, plan, case.inputs, rounds)
-    shaders = sorted({pipeline.shader for pipeline in plan.pipelines})
-    rates = case.flops / seconds, case.nbytes / seconds
-    return Rate(task.family, task.name, shaders, seconds, *rates)
+def _rates(wanted: str | None, task: Task) -> list[Rate]:
+    """With exact activations, and then with int8 ones if this device would round them."""
+    case, device, rates = task.case(0), open_device(wanted), []
+    with temporary_player(device, case.blobs) as player:
+        profile = DeviceProfile(player.limits, read_choices(device.physical))
+        exact = case.compile(profile).plan
+        rounded = case.compile(profile._replace(int8_activations=True)).plan
+        plans = {task.name: exact}
+        if rounded.pipelines != exact.pipelines:
+            plans[f"{task.name}, int8 input"] = rounded
+        for name, plan in plans.items():
+            seconds = best_seconds(player, plan, case.inputs)
+            if seconds < _RUN_SECONDS / 4:
+                rounds = min(math.ceil(_RUN_SECONDS / seconds), _MOST_REPEATS)
+                seconds = best_seconds(player, plan, case.inputs, rounds)
+            shaders = sorted({pipeline.shader for pipeline in plan.pipelines})
+            per_second = case.flops / seconds, case.nbytes / seconds
+            rates.append(Rate(task.family, name, shaders, seconds, *per_second))
+    return rates
 
 
 def _copy_rate(wanted: str | None) -> float:
