@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime_shim.compiler.compilation import Compilation, compile_graph
-from runtime_shim.compiler.graph import Graph, Sizes, device_dtype, host_dtype
+from runtime_shim.compiler.graph import Graph, Sizes, cache_sizes, device_dtype, host_dtype
 from runtime_shim.compiler.planner import BudgetError, DeviceProfile
 from runtime_shim.compiler.tensor import State
 from runtime_shim.player.device_array import DeviceArray
@@ -31,7 +31,6 @@ from serialization.vk.graph import SymInt, VkTensor
 
 MAX_PLAYBACKS = 8
 _MAX_PLANNED_DISPATCHES = 1 << 13  # In all the plans that are kept, at about a kilobyte each.
-_FIRST_SLOTS = 256
 
 LayerOf = Callable[[int], str]
 """Says where in the model a call came from, or nothing if the file does not tell."""
@@ -71,7 +70,7 @@ class Caches:
     def __init__(self, player: Player, states: Sequence[State], positions: int) -> None:
         """`positions` is the input that says which slots a run writes."""
         self._states = [device_state(player, state) for state in states]
-        self._most = max(state.whole_shape[-2] for state in states)
+        self._sizes = cache_sizes(states)
         self._journal, self._positions = player.journal, positions
         self.written = 0
         """The slots from this one on still have their initial values."""
@@ -87,8 +86,8 @@ class Caches:
         if positions.dtype.kind == "i" and positions.size and (least := int(positions.min())) >= 0:
             first, self._end = least, int(positions.max()) + 1
         held = max([state.shape[-2] for state in self._states if state.shape], default=0)
-        slots = max(_FIRST_SLOTS, held, 1 << (self._end - 1).bit_length())
-        return min(slots, self._most), first >= self.written and positions.size > 1
+        slots = next((n for n in self._sizes if n >= max(held, self._end)), self._sizes[-1])
+        return slots, first >= self.written and positions.size > 1
 
     def before_run(self, appends: bool) -> None:
         """Note the writes of the run that `needs` was last asked about."""

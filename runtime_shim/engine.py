@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from runtime_shim.compiler.graph import Graph, find_caches
+from runtime_shim.compiler.graph import Graph, own_caches
 from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.compiler.tensor import BlobInfo, State
 from runtime_shim.delegate import Caches, Delegate, LayerOf, device_state
@@ -113,10 +113,8 @@ class Engine:
         users.update(state for name, state in self._named_states.items() if name in on_host)
         for delegate in self.delegates:
             graph = delegate.graph
-            own = [p for p in find_caches(graph) if all(users[s] == 1 and s.size for s in p[:2])]
-            if own:
-                positions = own[0].positions
-                graph.caches = [s for pair in own if pair.positions == positions for s in pair[:2]]
+            graph.caches, positions = own_caches(graph, users)
+            if positions is not None:
                 delegate.caches = Caches(self.player, graph.caches, positions)
 
     def reset(self) -> None:

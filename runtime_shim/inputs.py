@@ -57,20 +57,20 @@ def signature_of(method: pte.PteMethod, info: MethodInfo | None) -> Signature:
         outputs = info.outputs
     specs: dict[str, ValueSpec] = {}
     for item, index in zip(inputs, method.inputs, strict=True):
-        spec = _spec(item.name, method.values[index], item.min_shape)
+        spec = spec_of(item.name, method.values[index], item.min_shape)
         if item.default and _suits(item.default, spec, specs):
             spec = replace(spec, default=item.default)
         specs[item.name] = spec
     return Signature(
         tuple(specs.values()),
         tuple(
-            _spec(name, method.values[index], None)
+            spec_of(name, method.values[index])
             for name, index in zip(outputs, method.outputs, strict=True)
         ),
     )
 
 
-def _spec(name: str, value: pte.Value, lower: Sequence[int] | None) -> ValueSpec:
+def spec_of(name: str, value: pte.Value, lower: Sequence[int] | None = None) -> ValueSpec:
     if not isinstance(value, pte.PteTensor):
         return ValueSpec(name, "None" if value is None else type(value).__name__)
     shape = value.layout.sizes if value.bounded else (2**31 - 1,) * len(value.layout.sizes)

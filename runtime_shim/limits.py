@@ -107,7 +107,7 @@ def forced(limits: Limits) -> Limits:
             value = (max if name == "alignment" else min)(current, int(text))
         else:
             raise InputError(
-                f"VKPTE_FORCE has {item!r}; it takes flags and name=number items from: "
+                f"VKPTE_FORCE has {item!r}; it takes flags and name=value items from: "
                 + ", ".join(["gpu", *names])
             )
         limits = dataclasses.replace(limits, **{name: value})  # type: ignore[arg-type]

@@ -7,9 +7,7 @@ import contextlib
 
 import numpy as np
 
-from runtime_shim.compiler.compilation import compile_launches
-from runtime_shim.compiler.planner import DeviceProfile, Planner, Worklist
-from runtime_shim.compiler.tensor import I32
+from runtime_shim.compiler.subgroup_trial import expected_results, trial_plan
 from runtime_shim.limits import COOPERATIVE, LANES, SUBGROUPS
 from runtime_shim.player.device import Device, open_device
 from runtime_shim.player.device.saved_choices import (
@@ -21,7 +19,6 @@ from runtime_shim.player.device.saved_choices import (
 from runtime_shim.player.player import temporary_player
 from serialization.errors import FileError
 
-_THREADS = 128
 _WITHOUT_SUBGROUPS = Avoidance(features=frozenset({SUBGROUPS, COOPERATIVE, LANES}))
 
 
@@ -45,14 +42,6 @@ def open_trusted_device(wanted: int | str | None) -> Device:
 
 
 def subgroups_are_right(device: Device) -> bool:
-    """Whether threads are numbered without gaps, and exchange values as the reported size says."""
-    planner, size = Planner(DeviceProfile(device.limits), Worklist()), device.limits.subgroup_size
-    found = planner.empty((_THREADS, 4), I32)
-    operands = {"result": found}
-    planner.launch("subgroup_trial", _THREADS, [], operands, workgroup=_THREADS, size=size)
     with temporary_player(device, {}) as player:
-        plan = compile_launches(planner, [found], [found])
-        (results,) = player.run(player.load(plan), [np.full(found.shape, -1, np.int32)])
-    thread = np.arange(_THREADS)
-    sums = thread.reshape(-1, size).sum(1).repeat(size)
-    return np.array_equal(results, np.stack([thread * 0 + size, sums, thread | 3, thread ^ 2], 1))
+        (results,) = player.run(player.load(trial_plan(device.limits)), [])
+    return np.array_equal(results, expected_results(device.limits.subgroup_size))

@@ -52,18 +52,26 @@ def compile_graph(
     fused: bool = True,
 ) -> Compilation:
     """The plan serves `sizes`, and others that differ at the positions in `variables`."""
-    symbols, planner = Symbols(sizes, variables), Planner(profile, Worklist())
+    symbols = Symbols(sizes, variables)
+    return compile_symbolic(graph, profile, symbols, symbols.sizes, fused=fused)
+
+
+def compile_symbolic(
+    graph: Graph, profile: DeviceProfile, symbols: Symbols, sizes: Sequence[Any], fused: bool = True
+) -> Compilation:
+    """`sizes` are the graph's, made of `symbols`, whose own sizes become the plan's."""
+    planner = Planner(profile, Worklist())
     walker, worklist = _Walker(graph, planner), planner.worklist
     where: int | str = graph.label
 
     def working_on(launch: Launch) -> None:
         nonlocal where
-        where = launch.calls[0]
+        where = symbols.call = launch.calls[0]
 
     try:
-        inputs, results = walker.inputs(symbols.sizes), {}
+        inputs, results = walker.inputs(sizes), {}
         for step in graph.steps:
-            where = step.call
+            where = symbols.call = step.call
             results[step.call] = walker.call(step)
         where = f"{graph.label}, outputs"
         outputs = [walker.output(index) for index in graph.source.output_ids]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ _BFLOAT16, _JOINED, _REPLACEABLE = map(canonical_name, (BFLOAT16_BITS, JOINED, R
 _DECLARATIONS = {_BFLOAT16, _JOINED, _REPLACEABLE, canonical_name(STATE)}
 
 _MAX_ELEMENTS = 1 << 16  # Of an input whose elements are used as sizes.
+_FIRST_SLOTS = 256
 
 
 Sizes = tuple[int | float, ...]
@@ -334,3 +335,16 @@ def find_caches(graph: Graph) -> list[CachePair]:
                 yield CachePair(keys, values, graph.source.input_ids.index(positions))
 
     return list(pairs()) if graph.states else []
+
+
+def own_caches(graph: Graph, users: Mapping[State, int]) -> tuple[list[State], int | None]:
+    """The caches that may be held in part, as they have no second user, and their `positions`."""
+    own = [pair for pair in find_caches(graph) if all(users[s] == 1 and s.size for s in pair[:2])]
+    positions = own[0].positions if own else None
+    return [state for pair in own if pair.positions == positions for state in pair[:2]], positions
+
+
+def cache_sizes(caches: Sequence[State]) -> list[int]:
+    """The numbers of slots that caches take as they grow."""
+    most = max(state.whole_shape[-2] for state in caches)
+    return sorted({min(_FIRST_SLOTS << n, most) for n in range(most.bit_length())})

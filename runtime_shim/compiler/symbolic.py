@@ -22,6 +22,9 @@ class Symbols:
         """`variables` are the positions of the sizes that may vary."""
         self.expressions: list[Expression] = []
         """Those that the plan needs: the guards, and whatever has been given to `number`."""
+        self.call: int | None = None
+        self.calls: dict[int, int | None] = {}
+        """The `call` that was being compiled when each guard was made, by the guard's position."""
         self.results: dict[Hashable, Any] = {}
         self.sizes: list[Any] = list(sizes)
         self.fixed: list[int | float | None] = list(sizes)
@@ -36,6 +39,7 @@ class Symbols:
 
     def guard(self, name: str, x: Any, y: Any) -> None:
         self.expressions.append((name, self.number(x), self.number(y)))
+        self.calls[len(self.expressions) - 1] = self.call
 
     def number(self, value: Any) -> Any:
         """As a plan holds it: a `Ref` for an `Expr`, and any other number as it is."""
@@ -154,6 +158,9 @@ class Expr:
 
     def __ceil__(self) -> Any:
         return _apply("ceil", self) if is_float(self) else self
+
+    def __floor__(self) -> Any:
+        return -math.ceil(-self) if is_float(self) else self
 
     def bit_length(self) -> Any:
         return _apply("bit_length", self)
