@@ -16,6 +16,7 @@ from serialization import VkpteError
 from vkpte.cli import (
     bench,
     compare,
+    compile,
     devices,
     export,
     generate,
@@ -46,6 +47,7 @@ app = typer.Typer(
 app.command()(devices.devices)
 app.command()(devices.doctor)
 app.command()(export.export)
+app.command("compile")(compile.compile_plans)
 app.command()(run.run)
 app.command()(generate.generate)
 app.command()(inspect.inspect)

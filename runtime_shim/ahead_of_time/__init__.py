@@ -1,0 +1,171 @@
+"""Compiles a .pte for the C player, with no device and no torch."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime_shim.ahead_of_time.coverage import Covered, cover
+from runtime_shim.ahead_of_time.entries import Entries, Entry, first_axes
+from runtime_shim.ahead_of_time.lowering import Tables
+from runtime_shim.ahead_of_time.targets import (
+    FEWEST_BINDINGS,
+    GPU_PROFILES,
+    TARGETS,
+    needs_of,
+    offers,
+)
+from runtime_shim.compiler.graph import cache_sizes
+from runtime_shim.compiler.planner import DeviceProfile
+from runtime_shim.compiler.subgroup_trial import expected_results, trial_plan
+from runtime_shim.inputs import ValueSpec
+from runtime_shim.limits import Limits
+from serialization import InputError, UnsupportedError
+from serialization.dtypes import ScalarType
+from serialization.extras.conditions import in_names
+from serialization.io.atomic import atomic_write
+from serialization.model import Model, Source
+from serialization.plan import compiled
+from serialization.plan.compiled import NONE, Needs
+
+__all__ = ["CompileReport", "compile_model"]
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    path: Path
+    nbytes: int
+    """The size of the plans and their shaders."""
+    methods: tuple[str, ...]
+    plans: dict[str, int]
+    """How many plans each profile has."""
+
+
+def compile_model(
+    source: Source,
+    path: str | os.PathLike[str],
+    *,
+    profiles: Collection[str] = GPU_PROFILES,
+    methods: Collection[str] = (),
+    data: Iterable[Source] = (),
+    exact: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> CompileReport:
+    """Write the plans that the C player needs to run a model at every size that it allows.
+
+    Args:
+        profiles: the classes of device to compile for. `baseline` is always added.
+        methods: those to compile. Default: all.
+        data: .ptd files. Those beside the .pte are found without being named.
+        exact: never round a quantised layer's input to int8, even if the file allows it.
+        progress: called with how many steps are done, and their number.
+    """
+    if isinstance(profiles, str) or isinstance(methods, str):
+        raise InputError("profiles and methods are lists of names, not one name")
+    if unknown := [name for name in profiles if name not in TARGETS]:
+        raise InputError(f"there is no profile {unknown[0]!r}; they are {', '.join(TARGETS)}")
+    targets = [
+        each for name in TARGETS if name in (*profiles, "baseline") for each in TARGETS[name]
+    ]
+    with Model(source, data) as model:
+        model.require_data()
+        entries = Entries(model)
+        entries.add_methods(methods)
+        content, plans = compile_entries(entries, targets, exact, progress)
+    with atomic_write(Path(path)) as file:
+        file.write(content)
+    return CompileReport(
+        Path(path), len(content), tuple(each.name for each in entries.found), plans
+    )
+
+
+def compile_entries(
+    entries: Entries,
+    targets: Sequence[Limits],
+    exact: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> tuple[bytes, dict[str, int]]:
+    """The file's bytes, and how many plans each profile has."""
+    model, tables, made = entries.model, Tables(), list[compiled.Target]()
+    rounds = model.metadata.int8_activations and not exact
+    calls: list[set[int]] = [set() for _ in entries.found]
+    for done, limits in enumerate(targets):
+        if progress:
+            progress(done, len(targets))
+        better = made[-1] if made and made[-1].profile == limits.profile.name else None
+        if better and offers(limits, better.needs, better.bindings):
+            continue
+        is_optional = better and limits.max_bindings == FEWEST_BINDINGS
+        with contextlib.suppress(*[UnsupportedError] if is_optional else []):
+            profile = DeviceProfile(limits, int8_activations=rounds)
+            plans = [list(cover(entry, profile)) for entry in entries.found]
+            made.append(_target(tables, limits, entries.found, plans))
+            for own, found in zip(calls, plans, strict=True):
+                own.update(call for each in found for call in each.plan.calls)
+    index = compiled.Index(
+        sections=tables.sections.table(),
+        data_files=tuple(Path(each.file.origin).name for each in model.data_files),
+        blobs=tables.blobs(model, entries.blobs),
+        weights=tuple(tables.weights),
+        states=tuple(state for _, state in tables.states),
+        errors=tuple(tables.errors.items()),
+        methods=tuple(map(_method, entries.found, calls)),
+        targets=tuple(made),
+    )
+    counts = dict.fromkeys((each.profile for each in made), 0)
+    for each in made:
+        counts[each.profile] += sum(map(len, each.plans))
+    return tables.sections.file(index), counts
+
+
+def _target(
+    tables: Tables, limits: Limits, entries: Sequence[Entry], plans: Sequence[Sequence[Covered]]
+) -> compiled.Target:
+    pipelines = {pipeline for found in plans for each in found for pipeline in each.plan.pipelines}
+    needs, trial, digest = needs_of(pipelines, limits), NONE, bytes(32)
+    if Needs.SUBGROUPS in needs and limits.gpu:
+        trial = tables.add(trial_plan(limits), (), [0])
+        digest = hashlib.sha256(expected_results(limits.subgroup_size).data).digest()
+
+    def choice(entry: Entry, each: Covered) -> compiled.Choice:
+        caches = [state.name for state in entry.graph.caches]
+        section = tables.add(each.plan, entry.sources, entry.results, caches)
+        return compiled.Choice(section, each.low, each.high)
+
+    return compiled.Target(
+        limits.profile.name,
+        needs,
+        limits.subgroup_size,
+        (limits.matrix_side, limits.matrix_columns, limits.matrix_depth),
+        max((max(pipeline.bindings) for pipeline in pipelines), default=1),
+        limits.max_binding_bytes,
+        trial,
+        digest,
+        tuple(
+            tuple(choice(e, each) for each in own) for e, own in zip(entries, plans, strict=True)
+        ),
+    )
+
+
+def _method(entry: Entry, calls: set[int]) -> compiled.Method:
+    starts = dict(zip((spec.name for spec in entry.inputs), first_axes(entry.inputs), strict=False))
+
+    def port(spec: ValueSpec) -> compiled.Port:
+        fields = spec.name, ScalarType[spec.dtype], spec.min_shape or (), spec.shape or ()
+        sources = spec.default.sizes if spec.default else []
+        if not spec.default or any(each and each.input not in starts for each in sources):
+            return compiled.Port(*fields)
+        like = tuple(starts[each.input] + each.axis if each else NONE for each in sources)
+        return compiled.Port(*fields, float(spec.default.fill), like)
+
+    return compiled.Method(
+        entry.name,
+        tuple(map(port, entry.inputs)),
+        tuple(map(port, entry.outputs)),
+        NONE if entry.positions is None else entry.sources[entry.positions],
+        tuple(cache_sizes(entry.graph.caches)) if entry.graph.caches else (),
+        " and ".join(in_names(each.text, entry.input_names) for each in entry.conditions),
+        tuple((call, entry.place(call)) for call in sorted(calls)),
+    )

@@ -1,0 +1,3 @@
+from runtime_shim.native import FOLDER
+
+print(FOLDER)
