@@ -18,6 +18,7 @@ DOCUMENTED = {
         VkpteError DeviceError DeviceLostError DeviceMemoryError ExportError FileError FormatError
         InputError IntegrityError MissingDataError UnsupportedError""",
     "serialization.errors": "DeviceLostError DeviceMemoryError",
+    "runtime_shim.ahead_of_time": "compile_model",
     "serialization.model": "Model Model.close",
     "runtime_shim": """
         load register_function register_shader ShaderWork StreamingNote

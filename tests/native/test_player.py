@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -270,3 +271,10 @@ def test_the_command_needs_neither_a_device_nor_torch(tagger, tmp_path):
     command = "compile", tagger[0], "-o", tmp_path / "m.plan", "--profile", "baseline"
     call(sys.executable, "-c", code, *command, VK_ICD_FILENAMES="none", VK_DRIVER_FILES="none")
     assert (tmp_path / "m.plan").read_bytes() == tagger[1].read_bytes()
+
+
+def test_a_stored_plan_of_version_1_still_runs(play):
+    stem = Path(__file__).parents[1] / "compatibility/unreleased/compiled"
+    stored = np.load(stem.with_suffix(".npz"))
+    found = play(stem.with_suffix(".pte"), stem.with_suffix(".plan"), [stored["x"]])
+    assert_within(found, [stored["y"]], 1e-5)

@@ -29,7 +29,6 @@ typedef struct Job {
     bool lists;
     vkpte_program *program;
     vkpte_tensor inputs[MAX_FILES];
-    int64_t *tokens;
 } Job;
 
 __attribute__((format(printf, 1, 2))) static void complain(const char *format, ...) {
@@ -172,17 +171,20 @@ static bool generate(Job *job, const vkpte_method *method) {
     if (job->input_count != 1 || job->output_count != 1 || prompt->dtype != VKPTE_INT64 ||
         prompt->rank != 2 || prompt->shape[0] != 1 || !prompt->shape[1])
         return FAIL("--generate takes one input, a prompt's ids as int64 [1, n], and one output");
-    job->tokens = calloc(job->token_count, sizeof *job->tokens);
-    if (!job->tokens) return FAIL("the host is out of memory");
+    int64_t *tokens = calloc(job->token_count, sizeof *tokens);
+    if (!tokens) return FAIL("the host is out of memory");
     int64_t length = prompt->shape[1], most = method->inputs[0].max_shape[1];
     int64_t chunk = most > 0 && most < PROMPT_CHUNK ? most : PROMPT_CHUNK;
-    for (int64_t at = 0; at < length; at += chunk)
-        if (!feed(job, (const int64_t *)prompt->data + at,
-                  length - at < chunk ? length - at : chunk, at, job->tokens))
-            return false;
-    for (long i = 1; i < job->token_count; i++)
-        if (!feed(job, &job->tokens[i - 1], 1, length + i - 1, &job->tokens[i])) return false;
-    return save(job, &(vkpte_tensor){VKPTE_INT64, 1, {job->token_count}, job->tokens});
+    bool ok = true;
+    for (int64_t at = 0; ok && at < length; at += chunk) {
+        int64_t count = length - at < chunk ? length - at : chunk;
+        ok = feed(job, (const int64_t *)prompt->data + at, count, at, tokens);
+    }
+    for (long i = 1; ok && i < job->token_count; i++)
+        ok = feed(job, &tokens[i - 1], 1, length + i - 1, &tokens[i]);
+    ok = ok && save(job, &(vkpte_tensor){VKPTE_INT64, 1, {job->token_count}, tokens});
+    free(tokens);
+    return ok;
 }
 
 static bool work(Job *job) {
@@ -210,6 +212,5 @@ int main(int count, char **arguments) {
     bool ok = count && parse_arguments(&job, arguments + 1) && work(&job);
     vkpte_close(job.program);
     for (size_t i = 0; i < job.input_count; i++) free((void *)job.inputs[i].data);
-    free(job.tokens);
     return !ok;
 }

@@ -16,7 +16,7 @@ typedef struct MatrixFeatures {
     void *pNext;
     VkBool32 cooperativeMatrix, robustBufferAccess;
 } MatrixFeatures;
-typedef struct MatrixForm {
+typedef struct MatrixForm { // NOLINT(clang-analyzer-optin.performance.Padding)
     VkStructureType sType;
     void *pNext;
     uint32_t shape[3], types[4], saturates, scope;

@@ -98,7 +98,7 @@ static void *take(Reader *r, size_t count, size_t size) {
 // Reads a list's length, takes memory for its items, and loops over them.
 #define EACH(r, item, items, count)                                                                \
     (count) = length(r), (items) = take(r, count, sizeof *(items));                                \
-    for (size_t item = 0; item < (count) && !(r)->failed; item++)
+    for (size_t item = 0; (item) < (count) && !(r)->failed; (item)++)
 
 static const char *text(Reader *r) {
     uint64_t tag = big_endian(r, 1), size = tag % 32;
