@@ -110,8 +110,6 @@ def test_the_wheels_llm_runner(for_runner, length, oracle, tmp_path):
 
 def test_what_the_runner_cannot_take_is_refused(tmp_path):
     path, options = tmp_path / "m.pte", {"llm_runner": True, "target": "stock"}
-    with pytest.raises(InputError, match="stock target"):
-        export_causal(None, None, path, llm_runner=True)
     with pytest.raises(InputError, match="forward=False"):
         export_causal(None, None, path, forward=False, **options)
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

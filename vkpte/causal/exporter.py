@@ -56,12 +56,13 @@ def export_causal(
             itself. Or a text, or token ids as [windows, length].
         progress: called with the steps done and their number, first of writing that text and then
             of calibrating.
-        llm_runner: with `target="stock"`, write the file that ExecuTorch's LLM runner loads. Its
-            `forward` is what `decode` is otherwise, and other methods give the model's sizes.
+        llm_runner: write the file that ExecuTorch's LLM runner loads, with `target="stock"` or
+            after `vkpte compile --embed`. Its `forward` is what `decode` is otherwise, and other
+            methods give the model's sizes.
         objects, options: as for `vulkan_backend.export`, such as `quantize="int4"`.
     """
-    if llm_runner:
-        check_runner_options(options.get("target"), forward)
+    if llm_runner and not forward:
+        raise InputError("ExecuTorch's LLM runner calls `forward`; leave out forward=False")
     cached = Cached.of(model, max_context, options.get("target", "shim"))
     if calibration is not None and calibration is not False:
         if not (options.get("quantize") or options.get("bits")):
@@ -71,13 +72,6 @@ def export_causal(
     options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
     report = cached.export(tokenizer, path, llm_runner=llm_runner, **options)
     return dataclasses.replace(report, notes=(*report.notes, *towers_left_out(model.config)))
-
-
-def check_runner_options(target: Any, forward: bool = True) -> None:
-    if target != "stock":
-        raise InputError("ExecuTorch's LLM runner needs the stock target; ask for that too")
-    if not forward:
-        raise InputError("ExecuTorch's LLM runner calls `forward`; leave out forward=False")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,6 +209,8 @@ class Cached:
         )
         if for_stock:
             notes += self._stock_notes(cached, report)
+        elif llm_runner:
+            notes.append("for ExecuTorch's LLM runner, run `vkpte compile --embed` on this file")
         return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def _stock_notes(self, method: str, report: vulkan_backend.ExportReport) -> Iterator[str]:

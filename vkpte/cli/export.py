@@ -85,9 +85,7 @@ def export(
     ] = None,
     llm_runner: Annotated[
         bool,
-        typer.Option(
-            "--llm-runner", help="With --target stock, write for ExecuTorch's LLM runner."
-        ),
+        typer.Option("--llm-runner", help="Write the methods that ExecuTorch's LLM runner calls."),
     ] = False,
     revision: Revision = None,
     trust_code: TrustCode = False,

@@ -83,8 +83,6 @@ def _load_causal(
     from vkpte.sources.calibration import as_windows
     from vkpte.sources.pretrained.checkpoint import towers_left_out
 
-    if llm_runner:
-        exporter.check_runner_options(options.target)
     model = checkpoint.causal_model()
     checkpoint.notes += [f"{checkpoint}: {line}" for line in towers_left_out(checkpoint.config)]
     cached = exporter.Cached.of(model, context, options.target)
