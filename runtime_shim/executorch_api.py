@@ -17,7 +17,7 @@ from serialization import InputError
 from serialization.dtypes import ScalarType
 from serialization.io.byte_range import StrPath
 from serialization.model import Source
-from serialization.vk.delegate_blob import BACKEND_ID
+from serialization.vk.delegate_blob import BACKEND_ID, BACKEND_IDS
 
 if TYPE_CHECKING:
     from runtime_shim.debugging import ETDumpRecorder
@@ -135,7 +135,7 @@ class BackendRegistry:
         return list(dict.fromkeys([BACKEND_ID, *executorch_backends()]))
 
     def is_available(self, backend_name: str) -> bool:
-        return backend_name == BACKEND_ID or executorch_runs(backend_name)
+        return backend_name in BACKEND_IDS or executorch_runs(backend_name)
 
 
 class Runtime:

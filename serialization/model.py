@@ -26,7 +26,7 @@ from serialization.named_data import NamedDataMap, promised_digest
 from serialization.pte.ptd import PtdFile, read_ptd
 from serialization.pte.reader import read_pte
 from serialization.pte.seal import Seal
-from serialization.vk.delegate_blob import BACKEND_ID, read_delegate
+from serialization.vk.delegate_blob import BACKEND_IDS, read_delegate
 from serialization.vk.graph import HOST_BUFFER_PREFIX, VkGraph
 
 Source = StrPath | bytes | bytearray | memoryview
@@ -104,7 +104,7 @@ class Model:
     def foreign_backends(self) -> list[str]:
         """The backends of the delegates that are not Vulkan's."""
         delegates = (item for method in self.program.methods.values() for item in method.delegates)
-        return sorted({item.backend for item in delegates} - {BACKEND_ID})
+        return sorted({item.backend for item in delegates} - BACKEND_IDS)
 
     def check_shared_buffers(self) -> None:
         """Refuse a file in which a delegate could not see what a host writes to their buffer."""
@@ -220,7 +220,7 @@ class Model:
                 if isinstance(value, pte.PteTensor) and value.external
             ]
             for delegate in method.delegates:
-                is_vulkan = delegate.backend == BACKEND_ID
+                is_vulkan = delegate.backend in BACKEND_IDS
                 if delegate.blob in (self.graphs if is_vulkan else self.foreign_keys):
                     continue
                 # Overlapping blobs would make the work of parsing quadratic in the file's size.

@@ -7,6 +7,9 @@ from typing import Any
 from serialization.errors import MissingDataError
 from serialization.io.byte_range import ByteRange
 
+PLAN_SUFFIX = ".vkpte-plan"
+"""Follows the SHA256 in the key of an embedded plan, which only the C player reads."""
+
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime_shim.ahead_of_time.coverage import Covered, cover
+from runtime_shim.ahead_of_time.embedding import write_embedded
 from runtime_shim.ahead_of_time.entries import Entries, Entry, first_axes
 from runtime_shim.ahead_of_time.lowering import Tables
 from runtime_shim.ahead_of_time.targets import (
@@ -51,6 +52,7 @@ def compile_model(
     methods: Collection[str] = (),
     data: Iterable[Source] = (),
     exact: bool = False,
+    embed: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> CompileReport:
     """Write the plans that the C player needs to run a model at every size that it allows.
@@ -60,10 +62,13 @@ def compile_model(
         methods: those to compile. Default: all.
         data: .ptd files. Those beside the .pte are found without being named.
         exact: never round a quantised layer's input to int8, even if the file allows it.
+        embed: write a .pte that holds the model and the plans, for our ExecuTorch backend.
         progress: called with how many steps are done, and their number.
     """
     if isinstance(profiles, str) or isinstance(methods, str):
         raise InputError("profiles and methods are lists of names, not one name")
+    if embed and methods:
+        raise InputError("a file with embedded plans keeps every method; name none")
     if unknown := [name for name in profiles if name not in TARGETS]:
         raise InputError(f"there is no profile {unknown[0]!r}; they are {', '.join(TARGETS)}")
     targets = [
@@ -71,14 +76,32 @@ def compile_model(
     ]
     with Model(source, data) as model:
         model.require_data()
+        _check_output(output := Path(path), model, embed)
         entries = Entries(model)
-        entries.add_methods(methods)
+        if embed:
+            entries.add_delegates()
+        else:
+            entries.add_methods(methods)
         content, plans = compile_entries(entries, targets, exact, progress)
-    with atomic_write(Path(path)) as file:
+        if embed:
+            write_embedded(output, entries, content)
+            return CompileReport(output, len(content), tuple(model.program.methods), plans)
+    with atomic_write(output) as file:
         file.write(content)
-    return CompileReport(
-        Path(path), len(content), tuple(each.name for each in entries.found), plans
-    )
+    return CompileReport(output, len(content), tuple(each.name for each in entries.found), plans)
+
+
+def _check_output(path: Path, model: Model, embed: bool) -> None:
+    for origin in model.origin, *(each.file.origin for each in model.data_files):
+        if os.path.exists(path) and os.path.exists(origin) and path.samefile(origin):
+            raise InputError(f"{path} is a file of the model; give the result a name of its own")
+    suffix = path.suffix.lower()
+    if embed and suffix != ".pte":
+        raise InputError(f"{path}: with --embed the result is a model; name it .pte")
+    if not embed and suffix in (".pte", ".ptd"):
+        raise InputError(
+            f"{path}: plans alone are no {suffix} file; name it .plan, or write a .pte with --embed"
+        )
 
 
 def compile_entries(

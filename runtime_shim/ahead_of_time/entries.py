@@ -66,6 +66,8 @@ class Entries:
 
     def add_delegates(self) -> None:
         """Each is named by the SHA256 of its blob, which is all that a backend is told of it."""
+        self.model.check_shared_buffers()
+        first_uses: dict[str, tuple[Entry, str]] = {}
         for method in self.model.program.methods.values():
             signature = signature_of(method, self.model.metadata.methods.get(method.name))
             known = dict(zip(method.inputs, signature.inputs, strict=True))
@@ -83,6 +85,10 @@ class Entries:
                         f"computes{self._cpu_operators(method)}; export it with fixed sizes"
                     )
                 self._add(blob.sha256(), method, step, specs[:count], specs[count:])
+                entry = self.found[-1]
+                first, owner = first_uses.setdefault(entry.name, (entry, method.name))
+                if first is not entry:
+                    self._check_same(first, self.found.pop(), owner, method)
         layouts = map(FrameLayout, self.model.program.methods.values())
         on_host = {key for layout in layouts for key, _ in layout.state.values()}
         if shared := [name for name in self._states if name in on_host]:
@@ -91,6 +97,21 @@ class Entries:
                 f"{min(shared)!r}, and the C player keeps its buffers to itself"
             )
         self._finish()
+
+    def _check_same(self, first: Entry, other: Entry, owner: str, method: pte.PteMethod) -> None:
+        """Two calls of equal blobs have one plan, and one copy of the state."""
+
+        def allowed(entry: Entry) -> object:
+            ports = [(each.dtype, each.min_shape, each.shape) for each in entry.inputs]
+            return ports, entry.sources, entry.results, [each.text for each in entry.conditions]
+
+        has_own_state = first.graph.states.keys() - first.graph.named_states
+        if has_own_state or allowed(first) != allowed(other):
+            raise UnsupportedError(
+                f"{self._label(method)} repeats a delegate of method {owner!r} with other "
+                f"{'state' if has_own_state else 'inputs'}, and ExecuTorch does not tell a "
+                "backend which is which; export them as separate files"
+            )
 
     def _label(self, method: pte.PteMethod) -> str:
         return f"{self.model.origin}: method {method.name!r}"

@@ -13,7 +13,7 @@ from runtime_shim.debugging.samples import Cost, Sample, play_timed
 from runtime_shim.delegate import Invocation, Tool
 from runtime_shim.program import Program
 from serialization import InputError, pte
-from serialization.vk.delegate_blob import BACKEND_ID
+from serialization.vk.delegate_blob import BACKEND_IDS
 
 
 @dataclass
@@ -164,7 +164,7 @@ def _add_host_step(
     match method.instructions[position]:
         case pte.KernelCall(operator):
             name = method.operators[operator]
-        case pte.DelegateCall(delegate) if method.delegates[delegate].backend != BACKEND_ID:
+        case pte.DelegateCall(delegate) if method.delegates[delegate].backend not in BACKEND_IDS:
             name = method.delegates[delegate].backend
         case _:
             return

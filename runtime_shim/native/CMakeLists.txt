@@ -26,3 +26,8 @@ target_link_libraries(vkpte-run PRIVATE vkpte)
 
 install(TARGETS vkpte vkpte-run)
 install(FILES include/vkpte.h TYPE INCLUDE)
+
+set(VKPTE_EXECUTORCH "" CACHE PATH "The executorch wheel's package folder, to build its backend")
+if(VKPTE_EXECUTORCH)
+    add_subdirectory(executorch)
+endif()

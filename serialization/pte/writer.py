@@ -5,6 +5,7 @@ root table, so fields that this package does not know survive.
 """
 
 import io
+import struct
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
@@ -14,10 +15,10 @@ from serialization import segments
 from serialization.errors import UnsupportedError
 from serialization.extras.metadata import METADATA_KEY, Metadata
 from serialization.io.flatbuffer import Table, add_numbers, add_tables
-from serialization.limits import MAX_NAMED_DATA
+from serialization.limits import MAX_CALLS, MAX_METHODS, MAX_NAMED_DATA
 from serialization.pte import PteFile, seal
 from serialization.pte.reader import HEADER, HEADER_MAGIC, IDENTIFIER, open_program
-from serialization.pte.schema import OffsetsSlot, ProgramSlot
+from serialization.pte.schema import DelegateSlot, MethodSlot, OffsetsSlot, ProgramSlot
 from serialization.segments import Entry
 
 # These fields of the root table are kept byte for byte.
@@ -29,10 +30,12 @@ def rewrite_pte(
     program: PteFile,
     named_data: Iterable[Entry],
     replaced_segments: Mapping[int, Entry] | None = None,
+    backends: Mapping[str, str] | None = None,
 ) -> None:
     """Write `program` with exactly this named data, and with some of its segments replaced.
 
-    The file is sealed if the metadata among the named data says so.
+    The file is sealed if the metadata among the named data says so. `backends` gives new ids
+    for delegates. Each is written over the old one, so it may not be longer.
     """
     root, _ = open_program(program.file)
     if any(root.reader.fields(root.reader.number("I", 0))[ProgramSlot.count() :]):
@@ -45,7 +48,7 @@ def rewrite_pte(
     named = list({entry.key: entry for entry in named_data}.values())
 
     builder = Builder(1024)
-    fields = _graft(builder, root)
+    fields = _graft(builder, root, backends or {})
     fields[ProgramSlot.SEGMENTS], data_size = segments.add_segments(builder, blobs + named)
     if constants:
         fields[ProgramSlot.CONSTANT_OFFSETS] = _copy_offsets(builder, constants)
@@ -97,13 +100,20 @@ def _unnamed_segments(
     ]
 
 
-def _graft(builder: Builder, root: Table) -> dict[int, int]:
+def _graft(builder: Builder, root: Table, backends: Mapping[str, str]) -> dict[int, int]:
     """Copy the kept fields' bytes into the builder, and return their offsets there by slot."""
     targets = {slot: root.target(slot) for slot in _KEPT_SLOTS if root.target(slot)}
     # Flatbuffers are built back to front, so all that a field refers to lies after it. What
     # lies before is the old index, which would otherwise pile up with each rewrite.
     start = min(targets.values(), default=0) // segments.ALIGNMENT * segments.ALIGNMENT
-    kept = root.reader.data[start:]
+    kept = bytearray(memoryview(root.reader.data)[start:])
+    for method in root.tables(ProgramSlot.METHODS, MAX_METHODS, "methods") if backends else ():
+        for delegate in method.tables(MethodSlot.DELEGATES, MAX_CALLS, "delegates"):
+            if (old := delegate.string(DelegateSlot.BACKEND)) in backends:
+                new, room = backends[old].encode(), len(old.encode())
+                assert len(new) <= room
+                at = delegate.target(DelegateSlot.BACKEND) - start
+                struct.pack_into(f"<I{room}s", kept, at, len(new), new)
     kept += bytes(-len(kept) % segments.ALIGNMENT)
     builder.Prep(segments.ALIGNMENT, 0)
     first_byte = builder.CreateByteVector(kept) - 4

@@ -9,7 +9,7 @@ from serialization.dtypes import ScalarType
 from serialization.io.byte_range import ByteRange
 from serialization.stock.calls import GUARDED, Fault, judge, operands
 from serialization.stock.operators import CPU_KERNELS, REVISION
-from serialization.vk.delegate_blob import BACKEND_ID, read_delegate
+from serialization.vk.delegate_blob import BACKEND_ID, EMBEDDED_BACKEND_ID, read_delegate
 from serialization.vk.graph import VkGraph
 from serialization.vk.operator_names import canonical_name
 
@@ -65,6 +65,8 @@ def _faults(method: pte.PteMethod) -> Iterator[tuple[str, Fault]]:
             yield method.operators[step.operator], Fault(reason)
         if isinstance(step, pte.DelegateCall):
             delegate = method.delegates[step.delegate]
+            if delegate.backend == EMBEDDED_BACKEND_ID:
+                yield delegate.backend, Fault("the file is compiled for libvkpte_executorch")
             if delegate.backend == BACKEND_ID:
                 calls[delegate.blob].append([method.values[index] for index in step.args])
     for blob, arguments in calls.items():

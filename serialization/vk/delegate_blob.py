@@ -323,6 +323,9 @@ def _start_member(builder: Builder, value: VkValue) -> int:
 
 
 BACKEND_ID = "VulkanBackend"
+EMBEDDED_BACKEND_ID = "VkpteBackend"
+"""Of the same blobs, in a file that also holds their plans for the C player."""
+BACKEND_IDS = frozenset({BACKEND_ID, EMBEDDED_BACKEND_ID})
 
 # Magic, header size, graph offset and size, inline offset and size.
 _HEADER = struct.Struct("<4x4sHIIIQ")

@@ -12,7 +12,9 @@ from vkpte.output import print_json, progress, say, size_text
 
 def compile_plans(
     file: Pte,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .plan file to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .plan to write, or with --embed the .pte.")
+    ],
     profiles: Annotated[
         list[str] | None,
         typer.Option("--profile", help="A class of device. Repeatable. Default: every GPU's."),
@@ -22,6 +24,9 @@ def compile_plans(
     ] = None,
     data: Data = None,
     exact: Exact = False,
+    embed: Annotated[
+        bool, typer.Option("--embed", help="Write the model with its plans, for ExecuTorch.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compile a .pte for the C player, at every size that it allows. Needs no device."""
@@ -36,6 +41,7 @@ def compile_plans(
             methods=methods or (),
             data=data or (),
             exact=exact,
+            embed=embed,
             progress=bar,
         )
     if as_json:

@@ -11,7 +11,7 @@ from serialization.debug_info import debug_keys
 from serialization.dtypes import TensorLayout
 from serialization.extras.metadata import METADATA_KEY
 from serialization.model import Model
-from serialization.named_data import promised_digest
+from serialization.named_data import PLAN_SUFFIX, promised_digest
 from serialization.pte.ptd import is_ptd, read_ptd
 from serialization.vk.graph import VK_SCALAR_TYPES, VkTensor
 
@@ -72,7 +72,7 @@ def open_weights(
 
 
 def weights_of(model: Model) -> list[StoredWeight]:
-    """All named data but vkpte's metadata, its debug information and the stored objects."""
+    """All named data but vkpte's metadata, its debug information, stored objects and plans."""
     layouts: dict[str, TensorLayout] = {}
     for method in model.program.methods.values():
         for value in method.values:
@@ -85,7 +85,7 @@ def weights_of(model: Model) -> list[StoredWeight]:
                 layout = TensorLayout(VK_SCALAR_TYPES[item.datatype], item.dims, axes)
                 layouts.setdefault(source.graph.constants[item.constant_id].named_key, layout)
     others = {METADATA_KEY, *(info.key for info in model.metadata.objects.values())}
-    others.update(debug_keys(model))
+    others.update(debug_keys(model), (key for key in model.data if key.endswith(PLAN_SUFFIX)))
     weights = []
     held = model.data if model.has_unknown_needs else model.program.named_data
     for key in dict.fromkeys([*model.needed, *held]):

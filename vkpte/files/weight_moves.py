@@ -12,7 +12,7 @@ from serialization.debug_info import debug_keys
 from serialization.extras.metadata import METADATA_KEY
 from serialization.io.atomic import atomic_write
 from serialization.model import Model
-from serialization.named_data import promised_digest
+from serialization.named_data import PLAN_SUFFIX, promised_digest
 from serialization.pte.file_set import split_into_shards, write_files
 from serialization.pte.ptd import write_ptd
 from serialization.pte.writer import rewrite_pte
@@ -50,7 +50,8 @@ def write_weights(
 def embed(model: Model, output: Path, progress: Progress) -> list[StoredWeight]:
     weights = _weights_to_rewrite(model, output)
     with atomic_write(output, model.close) as file:
-        rewrite_pte(file, model.program, _entries(weights, progress) + _top_level(model, []))
+        named = _plans(model) + _entries(weights, progress) + _top_level(model, [])
+        rewrite_pte(file, model.program, named)
     return weights
 
 
@@ -79,7 +80,8 @@ def split(
     for path, entries in shards.items():
         content = [weights[entry.key] for entry in entries]
         check_weights_kept(path, content, sources, output, weights if in_place else ())
-    write_files(output, model.program, _top_level(model, [*paths, *bases]), shards, model.close)
+    named = _plans(model) + _top_level(model, [*paths, *bases])
+    write_files(output, model.program, named, shards, model.close)
     return moved, paths
 
 
@@ -93,6 +95,12 @@ def _weights_to_rewrite(model: Model, output: Path) -> list[StoredWeight]:
 def _serves(theirs: StoredWeight, ours: StoredWeight) -> bool:
     """Whether a base's blob, which is checked here, has the bytes that our key stands for."""
     return theirs.digest == (promised_digest(ours.key) or ours.digest)
+
+
+def _plans(model: Model) -> list[Entry]:
+    """An embedded plan stays the first key of its .pte. It finds weights wherever they move."""
+    named = model.program.named_data
+    return [Entry.of(key, blob) for key, blob in named.items() if key.endswith(PLAN_SUFFIX)]
 
 
 def _top_level(model: Model, data_files: Sequence[Path]) -> list[Entry]:
