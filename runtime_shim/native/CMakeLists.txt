@@ -23,6 +23,10 @@ endif()
 
 add_executable(vkpte-run run/main.c run/npy.c)
 target_link_libraries(vkpte-run PRIVATE vkpte)
+option(VKPTE_JNI "Build libvkpte_jni, for java/vkpte/Program.java" ${ANDROID})
+if(VKPTE_JNI)
+    add_subdirectory(java)
+endif()
 
 install(TARGETS vkpte vkpte-run)
 install(FILES include/vkpte.h TYPE INCLUDE)
