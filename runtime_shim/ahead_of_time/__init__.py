@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runtime_shim.ahead_of_time.coverage import Covered, cover
 from runtime_shim.ahead_of_time.embedding import write_embedded
-from runtime_shim.ahead_of_time.entries import Entries, Entry, first_axes
+from runtime_shim.ahead_of_time.entries import Entries, EntryPoint, first_axes
 from runtime_shim.ahead_of_time.lowering import Tables
 from runtime_shim.ahead_of_time.targets import (
     FEWEST_BINDINGS,
@@ -111,7 +111,7 @@ def compile_entries(
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[bytes, dict[str, int]]:
     """The file's bytes, and how many plans each profile has."""
-    model, tables, made = entries.model, Tables(), list[compiled.Target]()
+    model, tables, made = entries.model, Tables(), list[compiled.StoredTarget]()
     rounds = model.metadata.int8_activations and not exact
     calls: list[set[int]] = [set() for _ in entries.found]
     for done, limits in enumerate(targets):
@@ -127,7 +127,7 @@ def compile_entries(
             made.append(_target(tables, limits, entries.found, plans))
             for own, found in zip(calls, plans, strict=True):
                 own.update(call for each in found for call in each.plan.calls)
-    index = compiled.Index(
+    index = compiled.StoredIndex(
         sections=tables.sections.table(),
         data_files=tuple(Path(each.file.origin).name for each in model.data_files),
         blobs=tables.blobs(model, entries.blobs),
@@ -144,20 +144,23 @@ def compile_entries(
 
 
 def _target(
-    tables: Tables, limits: Limits, entries: Sequence[Entry], plans: Sequence[Sequence[Covered]]
-) -> compiled.Target:
+    tables: Tables,
+    limits: Limits,
+    entries: Sequence[EntryPoint],
+    plans: Sequence[Sequence[Covered]],
+) -> compiled.StoredTarget:
     pipelines = {pipeline for found in plans for each in found for pipeline in each.plan.pipelines}
     needs, trial, digest = needs_of(pipelines, limits), NONE, bytes(32)
     if Needs.SUBGROUPS in needs and limits.gpu:
         trial = tables.add(trial_plan(limits), (), [0])
         digest = hashlib.sha256(expected_results(limits.subgroup_size).data).digest()
 
-    def choice(entry: Entry, each: Covered) -> compiled.Choice:
+    def choice(entry: EntryPoint, each: Covered) -> compiled.StoredChoice:
         caches = [state.name for state in entry.graph.caches]
         section = tables.add(each.plan, entry.sources, entry.results, caches)
-        return compiled.Choice(section, each.low, each.high)
+        return compiled.StoredChoice(section, each.low, each.high)
 
-    return compiled.Target(
+    return compiled.StoredTarget(
         limits.profile.name,
         needs,
         limits.subgroup_size,
@@ -172,18 +175,18 @@ def _target(
     )
 
 
-def _method(entry: Entry, calls: set[int]) -> compiled.Method:
+def _method(entry: EntryPoint, calls: set[int]) -> compiled.StoredMethod:
     starts = dict(zip((spec.name for spec in entry.inputs), first_axes(entry.inputs), strict=False))
 
-    def port(spec: ValueSpec) -> compiled.Port:
+    def port(spec: ValueSpec) -> compiled.StoredPort:
         fields = spec.name, ScalarType[spec.dtype], spec.min_shape or (), spec.shape or ()
         sources = spec.default.sizes if spec.default else []
         if not spec.default or any(each and each.input not in starts for each in sources):
-            return compiled.Port(*fields)
+            return compiled.StoredPort(*fields)
         like = tuple(starts[each.input] + each.axis if each else NONE for each in sources)
-        return compiled.Port(*fields, float(spec.default.fill), like)
+        return compiled.StoredPort(*fields, float(spec.default.fill), like)
 
-    return compiled.Method(
+    return compiled.StoredMethod(
         entry.name,
         tuple(map(port, entry.inputs)),
         tuple(map(port, entry.outputs)),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime_shim.ahead_of_time.entries import Entry, first_axes
+from runtime_shim.ahead_of_time.entries import EntryPoint, first_axes
 from runtime_shim.compiler.compilation import compile_symbolic
 from runtime_shim.compiler.graph import cache_sizes
 from runtime_shim.compiler.planner import DeviceProfile
@@ -52,7 +52,7 @@ class Covered(NamedTuple):
 class Domain:
     """A method's sizes. A point has a value for each axis that varies; tied axes count as one."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: EntryPoint) -> None:
         slots = cache_sizes(entry.graph.caches) if entry.graph.caches else [0]
         ranges = [
             range(low, high + 1)
@@ -106,7 +106,7 @@ class Domain:
         return [along if row == self._rows[axis] else np.full(len(along), n) for n, row in pairs]
 
 
-def cover(entry: Entry, profile: DeviceProfile) -> Iterator[Covered]:
+def cover(entry: EntryPoint, profile: DeviceProfile) -> Iterator[Covered]:
     """Sizes that Python would refuse too, such as those that fail a condition, get no plan."""
     domain, refusal, served = Domain(entry), None, False
     left, pinned_at = np.arange(domain.count, dtype=np.int32), defaultdict[int, set[int]](set)
@@ -137,7 +137,9 @@ def cover(entry: Entry, profile: DeviceProfile) -> Iterator[Covered]:
     )
 
 
-def _compile(entry: Entry, profile: DeviceProfile, symbols: Symbols) -> Plan | VkpteError | None:
+def _compile(
+    entry: EntryPoint, profile: DeviceProfile, symbols: Symbols
+) -> Plan | VkpteError | None:
     """None if the sizes fail a condition. Whatever the result, `symbols` has its guards."""
     sizes, starts = symbols.sizes, first_axes(entry.inputs)
     named = {size: sizes[at] for size, at in entry.axes.items()}
@@ -153,7 +155,7 @@ def _compile(entry: Entry, profile: DeviceProfile, symbols: Symbols) -> Plan | V
 
 
 def _trace(
-    entry: Entry, profile: DeviceProfile, sizes: Sequence[int], variables: Sequence[int]
+    entry: EntryPoint, profile: DeviceProfile, sizes: Sequence[int], variables: Sequence[int]
 ) -> tuple[Symbols, Plan | InputError | None]:
     symbols = Symbols(sizes, variables)
     result = _compile(entry, profile, symbols)
@@ -198,7 +200,11 @@ def _evaluated(expression: Expression, values: Sequence[np.ndarray]) -> Any:
 
 
 def _check_sample(
-    entry: Entry, profile: DeviceProfile, plan: Plan, sample: Sequence[int], traced: Sequence[int]
+    entry: EntryPoint,
+    profile: DeviceProfile,
+    plan: Plan,
+    sample: Sequence[int],
+    traced: Sequence[int],
 ) -> None:
     """A size that reached the plan without a guard would make it wrong for other sizes."""
     if sample != traced and plan.at(sample) != _compile(entry, profile, Symbols(sample)):
@@ -209,7 +215,7 @@ def _check_sample(
 
 
 def _pinned_error(
-    entry: Entry, symbols: Symbols, domain: Domain, sizes: Sequence[int], axis: int
+    entry: EntryPoint, symbols: Symbols, domain: Domain, sizes: Sequence[int], axis: int
 ) -> UnsupportedError:
     call = symbols.calls.get(_meets(symbols, domain.line(sizes, axis))[1])
     cause = "a condition on its sizes" if call is None else entry.place(call)

@@ -18,7 +18,7 @@ from serialization.vk.graph import VkBytes, VkTensor
 
 
 @dataclass
-class Entry:
+class EntryPoint:
     """One graph, as a method of the compiled file. Its inputs and outputs are all tensors."""
 
     name: str
@@ -46,7 +46,7 @@ class Entry:
 @dataclass
 class Entries:
     model: Model
-    found: list[Entry] = field(default_factory=list)
+    found: list[EntryPoint] = field(default_factory=list)
     blobs: dict[str, ByteRange] = field(default_factory=dict)
     """The constants that the graphs name. An inline one has its SHA256 for a key."""
     _states: dict[str, State] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Entries:
     def add_delegates(self) -> None:
         """Each is named by the SHA256 of its blob, which is all that a backend is told of it."""
         self.model.check_shared_buffers()
-        first_uses: dict[str, tuple[Entry, str]] = {}
+        first_uses: dict[str, tuple[EntryPoint, str]] = {}
         for method in self.model.program.methods.values():
             signature = signature_of(method, self.model.metadata.methods.get(method.name))
             known = dict(zip(method.inputs, signature.inputs, strict=True))
@@ -98,10 +98,12 @@ class Entries:
             )
         self._finish()
 
-    def _check_same(self, first: Entry, other: Entry, owner: str, method: pte.PteMethod) -> None:
+    def _check_same(
+        self, first: EntryPoint, other: EntryPoint, owner: str, method: pte.PteMethod
+    ) -> None:
         """Two calls of equal blobs have one plan, and one copy of the state."""
 
-        def allowed(entry: Entry) -> object:
+        def allowed(entry: EntryPoint) -> object:
             ports = [(each.dtype, each.min_shape, each.shape) for each in entry.inputs]
             return ports, entry.sources, entry.results, [each.text for each in entry.conditions]
 
@@ -173,7 +175,7 @@ class Entries:
             raise FormatError(f"{label}: a condition on its sizes is damaged: {error}") from None
         signature = signature_of(method, self.model.metadata.methods.get(method.name))
         self.found.append(
-            Entry(
+            EntryPoint(
                 name,
                 graph,
                 [spec for _, spec in inputs],

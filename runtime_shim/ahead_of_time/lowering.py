@@ -22,7 +22,7 @@ from serialization.plan import (
     View,
     compiled,
 )
-from serialization.plan.compiled import NONE, BufferKind, Layout, Value
+from serialization.plan.compiled import NONE, BufferKind, PackingKind, Value
 from serialization.plan.expressions import FUNCTIONS, Ref
 from serialization.plan.packing import Encoding, Plain, ScalePanels
 
@@ -44,16 +44,16 @@ class Tables:
 
     def __init__(self) -> None:
         self.sections = compiled.Sections()
-        self.weights: dict[compiled.Weight, int] = {}
-        self.states: dict[tuple[str, compiled.State], int] = {}
+        self.weights: dict[compiled.StoredPiece, int] = {}
+        self.states: dict[tuple[str, compiled.StoredState], int] = {}
         self.errors: dict[int, str] = {}
         self._keys: dict[str, int] = {}
         self._pipelines: dict[Pipeline, int] = {}
 
-    def blobs(self, model: Model, data: Mapping[str, ByteRange]) -> tuple[compiled.Blob, ...]:
+    def blobs(self, model: Model, data: Mapping[str, ByteRange]) -> tuple[compiled.StoredBlob, ...]:
         """Only a blob whose key is no SHA256 is read."""
         return tuple(
-            compiled.Blob(
+            compiled.StoredBlob(
                 key,
                 0 if key in model.data else data[key].offset,
                 data[key].size,
@@ -67,31 +67,33 @@ class Tables:
         if each not in self._pipelines:
             code, bindings = self.sections.add(each.code), max(each.bindings)
             fields = each.shader, code, each.constants, bindings, each.full_subgroups
-            self._pipelines[each] = self.sections.add(compiled.CompiledPipeline(*fields))
+            self._pipelines[each] = self.sections.add(compiled.StoredPipeline(*fields))
         return self._pipelines[each]
 
     def weight(self, each: PackedWeight, start: int, size: int) -> int:
         packing, blobs = each.packing, tuple(_number(self._keys, key) for key in each.keys)
         shape: tuple[Any, ...]
         if isinstance(packing, Plain):
-            layout, shape = Layout.PLAIN, (1, packing.units, 1, 1, 1, False)
+            layout, shape = PackingKind.PLAIN, (1, packing.units, 1, 1, 1, False)
         else:
-            layout = Layout.SCALE_PANELS if isinstance(packing, ScalePanels) else Layout.PANELS
+            layout = (
+                PackingKind.SCALE_PANELS if isinstance(packing, ScalePanels) else PackingKind.PANELS
+            )
             sides = packing.groups, packing.columns, packing.channels
             shape = *sides, packing.taps, packing.merged, packing.swap_nibbles
         types = packing.source, _held_as(packing.encoding)
         fields = blobs, layout, *types, *shape, start, size
-        return _number(self.weights, compiled.Weight(*fields))
+        return _number(self.weights, compiled.StoredPiece(*fields))
 
     def state(self, each: StateBuffer, is_cache: bool) -> int:
         initial = self.weight(each.initial, 0, each.initial.nbytes)
         heads = math.prod(each.whole_shape[:-2]) if is_cache else 1
-        return _number(self.states, (each.name, compiled.State(initial, heads)))
+        return _number(self.states, (each.name, compiled.StoredState(initial, heads)))
 
     def add(
         self, plan: Plan, sources: Sequence[int], results: Sequence[int], caches: Sequence[str] = ()
     ) -> int:
-        """Gives the plan's section. `sources` and `results` are those of its `Entry`."""
+        """Gives the plan's section. `sources` and `results` are those of its `EntryPoint`."""
         self.errors |= plan.errors
         return self.sections.add(_Lowering(self, plan, caches).record(sources, results))
 
@@ -100,17 +102,17 @@ class _Lowering:
     def __init__(self, tables: Tables, plan: Plan, caches: Sequence[str]) -> None:
         self._tables, self._plan, self._caches = tables, plan, caches
         self._constants: dict[tuple[str, Any], int] = {}
-        self._buffers: dict[compiled.Buffer | int, int] = {}
+        self._buffers: dict[compiled.StoredBuffer | int, int] = {}
         self._first_expression = 0
 
-    def record(self, sources: Sequence[int], results: Sequence[int]) -> compiled.CompiledPlan:
+    def record(self, sources: Sequence[int], results: Sequence[int]) -> compiled.StoredPlan:
         """It is made twice, because the expressions' values come after all the constants."""
         self._record(sources, results)
         self._first_expression = len(self._plan.sizes) + len(self._constants)
         self._buffers.clear()
         return self._record(sources, results)
 
-    def _record(self, sources: Sequence[int], results: Sequence[int]) -> compiled.CompiledPlan:
+    def _record(self, sources: Sequence[int], results: Sequence[int]) -> compiled.StoredPlan:
         plan, value = self._plan, self._value
         expressions = [(_FUNCTION_NUMBERS[f], value(x), value(y)) for f, x, y in plan.expressions]
         inputs = tuple(map(self._tensor, sources, plan.inputs))
@@ -120,7 +122,7 @@ class _Lowering:
         loops = tuple((each.start, each.stop, value(each.count)) for each in plan.loops)
         buffers = tuple(self._activation(b) if isinstance(b, int) else b for b in self._buffers)
         constants = tuple(number for _, number in self._constants)
-        return compiled.CompiledPlan(
+        return compiled.StoredPlan(
             constants, tuple(expressions), buffers, inputs, outputs, dispatches, loops
         )
 
@@ -134,20 +136,20 @@ class _Lowering:
             raise UnsupportedError(f"a plan has the number {number}, which 64 bits do not hold")
         return sizes + _number(self._constants, ("", int(number)))
 
-    def _activation(self, index: int) -> compiled.Buffer:
+    def _activation(self, index: int) -> compiled.StoredBuffer:
         each = self._plan.buffers[index]
         assert isinstance(each, Activation)
         size = each.encoding.bits, self._value(each.nbytes)
-        return compiled.Buffer(BufferKind.ACTIVATION, 0, *size, each.first, each.last)
+        return compiled.StoredBuffer(BufferKind.ACTIVATION, 0, *size, each.first, each.last)
 
-    def _tensor(self, port: int, view: View | Any) -> compiled.Tensor:
+    def _tensor(self, port: int, view: View | Any) -> compiled.StoredTensor:
         held_as = _held_as(self._plan.buffers[view.buffer].encoding)
         place = self._value(view.offset), tuple(map(self._value, view.shape))
-        return compiled.Tensor(port, _number(self._buffers, view.buffer), held_as, *place)
+        return compiled.StoredTensor(port, _number(self._buffers, view.buffer), held_as, *place)
 
-    def _operand(self, slot: int, binding: int, operand: BufferRange) -> compiled.Operand:
+    def _operand(self, slot: int, binding: int, operand: BufferRange) -> compiled.StoredOperand:
         each, start = self._plan.buffers[operand.buffer], operand.start
-        key: compiled.Buffer | int = operand.buffer
+        key: compiled.StoredBuffer | int = operand.buffer
         if isinstance(each, PackedWeight):
             piece = 0, each.nbytes
             if each.nbytes > _LARGEST_PIECE:
@@ -155,26 +157,28 @@ class _Lowering:
                 if Ref in map(type, piece):
                     raise UnsupportedError(f"a weight of {each.nbytes:,} bytes is too large")
             which, size = self._tables.weight(each, *piece), self._value(piece[1])
-            key = compiled.Buffer(BufferKind.WEIGHT, which, each.encoding.bits, size)
+            key = compiled.StoredBuffer(BufferKind.WEIGHT, which, each.encoding.bits, size)
         elif isinstance(each, StateBuffer):
             is_cache = each.name in self._caches
             which = self._tables.state(each, is_cache)
             size = self._value(each.shape[-2] if is_cache else 1)
             slots = each.whole_shape[-2] if is_cache else 1
-            key = compiled.Buffer(BufferKind.STATE, which, each.encoding.bits, size, slots=slots)
+            key = compiled.StoredBuffer(
+                BufferKind.STATE, which, each.encoding.bits, size, slots=slots
+            )
         place = _number(self._buffers, key), self._value(start), self._value(operand.size)
-        return compiled.Operand(slot, binding, *place, operand.written)
+        return compiled.StoredOperand(slot, binding, *place, operand.written)
 
     def _dispatch(
         self, position: int, each: Dispatch, latest: dict[tuple[int, int], tuple[int, list[Any]]]
-    ) -> compiled.Dispatch:
+    ) -> compiled.StoredDispatch:
         """`latest` has the position and the words of the last dispatch of each pipeline."""
         pipeline, words = self._plan.pipelines[each.pipeline], _words(each)
         like, before = latest.get((each.pipeline, len(words)), (NONE, [0] * len(words)))
         latest[each.pipeline, len(words)] = position, words
         operands = enumerate(zip(pipeline.bindings, each.operands, strict=False))
         x, y, z = map(self._value, each.groups)
-        return compiled.Dispatch(
+        return compiled.StoredDispatch(
             self._tables.pipeline(pipeline),
             (x, y, z),
             self._value(each.work),

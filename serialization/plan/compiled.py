@@ -1,8 +1,8 @@
 """The file that `vkpte compile` writes: every plan of a model, in the form that the C player reads.
 
-It is a header, an `Index`, and then sections. The header has the index's SHA256, and the index has
-each section's, so a player checks just what it reads. A section is SPIR-V, a `CompiledPipeline` or
-a `CompiledPlan`; equal ones are stored once. Records are MessagePack arrays of their fields, and
+It is a header, an index, and then sections. The header has the index's SHA256, and the index has
+each section's, so a player checks just what it reads. A section is SPIR-V, a pipeline or a plan;
+equal ones are stored once. Records are MessagePack arrays of their fields, and
 runtime_shim/native/src/plan.c reads them in this order.
 """
 
@@ -27,14 +27,14 @@ The sizes are the slots that the method's caches hold, and then every axis of ev
 NONE = -1
 
 
-class Section(Record, frozen=True):
+class StoredSection(Record, frozen=True):
     offset: int
     """From the end of the index."""
     size: int
     digest: bytes
 
 
-class Blob(Record, frozen=True):
+class StoredBlob(Record, frozen=True):
     """Bytes that the model's files hold. A player finds them by key, and checks their digest."""
 
     key: str
@@ -45,7 +45,7 @@ class Blob(Record, frozen=True):
     label: str
 
 
-class Layout(IntEnum):
+class PackingKind(IntEnum):
     """The classes of packing.py."""
 
     PLAIN = 0
@@ -53,11 +53,11 @@ class Layout(IntEnum):
     SCALE_PANELS = 2
 
 
-class Weight(Record, frozen=True):
+class StoredPiece(Record, frozen=True):
     """`size` bytes from `start` of the device's form of some blobs, which lie one after another."""
 
     blobs: tuple[int, ...]
-    layout: Layout
+    layout: PackingKind
     source: ScalarType
     held_as: ScalarType
     groups: int
@@ -71,14 +71,14 @@ class Weight(Record, frozen=True):
     size: int
 
 
-class State(Record, frozen=True):
+class StoredState(Record, frozen=True):
     initial: int
     """Its weight."""
     heads: int
     """A cache is held as this many equal parts, each of which grows at its end."""
 
 
-class Port(Record, frozen=True):
+class StoredPort(Record, frozen=True):
     """An input or an output."""
 
     name: str
@@ -91,10 +91,10 @@ class Port(Record, frozen=True):
     """For each axis of an omitted input, the size that it takes, or NONE for its least."""
 
 
-class Method(Record, frozen=True):
+class StoredMethod(Record, frozen=True):
     name: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[StoredPort, ...]
+    outputs: tuple[StoredPort, ...]
     positions: int
     """The input that says which slots of the caches a run writes, or NONE."""
     slots: tuple[int, ...]
@@ -120,7 +120,7 @@ class Needs(IntFlag):
     """Its unpackHalf2x16 is right, which holds but for a CPU driver without float16."""
 
 
-class Choice(Record, frozen=True):
+class StoredChoice(Record, frozen=True):
     """A plan, with bounds on the sizes that it serves. Its guards decide within those."""
 
     section: int
@@ -128,7 +128,7 @@ class Choice(Record, frozen=True):
     high: tuple[int, ...]
 
 
-class Target(Record, frozen=True):
+class StoredTarget(Record, frozen=True):
     """The plans for one kind of device. Of a profile's targets, the better ones come first."""
 
     profile: str
@@ -141,24 +141,24 @@ class Target(Record, frozen=True):
     """A plan with no input that tries the device's subgroups, or NONE."""
     trial_digest: bytes
     """The SHA256 of that plan's output, on a device that passes."""
-    plans: tuple[tuple[Choice, ...], ...]
+    plans: tuple[tuple[StoredChoice, ...], ...]
     """For each method."""
 
 
-class Index(Record, frozen=True):
-    sections: tuple[Section, ...]
+class StoredIndex(Record, frozen=True):
+    sections: tuple[StoredSection, ...]
     data_files: tuple[str, ...]
     """The names of the .ptd files that lay beside the model."""
-    blobs: tuple[Blob, ...]
-    weights: tuple[Weight, ...]
-    states: tuple[State, ...]
+    blobs: tuple[StoredBlob, ...]
+    weights: tuple[StoredPiece, ...]
+    states: tuple[StoredState, ...]
     errors: tuple[tuple[int, str], ...]
     """The text for each status code, as in `Plan.errors`."""
-    methods: tuple[Method, ...]
-    targets: tuple[Target, ...]
+    methods: tuple[StoredMethod, ...]
+    targets: tuple[StoredTarget, ...]
 
 
-class CompiledPipeline(Record, frozen=True):
+class StoredPipeline(Record, frozen=True):
     shader: str
     code: int
     """The section with its SPIR-V."""
@@ -174,7 +174,7 @@ class BufferKind(IntEnum):
     STATE = 2
 
 
-class Buffer(Record, frozen=True):
+class StoredBuffer(Record, frozen=True):
     kind: BufferKind
     which: int
     """Its index among the weights or the states."""
@@ -188,7 +188,7 @@ class Buffer(Record, frozen=True):
     """A state's slots when it is whole. Its `size` is then the slots that the plan uses."""
 
 
-class Tensor(Record, frozen=True):
+class StoredTensor(Record, frozen=True):
     """Dense elements in an activation, for one of the method's inputs or outputs."""
 
     port: int
@@ -198,7 +198,7 @@ class Tensor(Record, frozen=True):
     shape: tuple[Value, ...]
 
 
-class Operand(Record, frozen=True):
+class StoredOperand(Record, frozen=True):
     slot: int
     binding: int
     buffer: int
@@ -207,14 +207,14 @@ class Operand(Record, frozen=True):
     written: bool
 
 
-class Dispatch(Record, frozen=True):
+class StoredDispatch(Record, frozen=True):
     pipeline: int
     """Its section."""
     groups: tuple[Value, Value, Value]
     work: Value
     status_binding: int
     """0 if it cannot fail."""
-    operands: tuple[Operand, ...]
+    operands: tuple[StoredOperand, ...]
     words: int
     """How many 32-bit words its parameters have."""
     like: int
@@ -223,14 +223,14 @@ class Dispatch(Record, frozen=True):
     """The words that differ, each after its position."""
 
 
-class CompiledPlan(Record, frozen=True):
+class StoredPlan(Record, frozen=True):
     constants: tuple[int | float, ...]
     expressions: tuple[tuple[int, Value, Value], ...]
     """Each function is given by its position in `FUNCTIONS`."""
-    buffers: tuple[Buffer, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    dispatches: tuple[Dispatch, ...]
+    buffers: tuple[StoredBuffer, ...]
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+    dispatches: tuple[StoredDispatch, ...]
     loops: tuple[tuple[int, int, Value], ...]
 
 
@@ -244,14 +244,14 @@ class Sections:
         encoded = content if isinstance(content, bytes) else msgspec.msgpack.encode(content)
         return self._numbers.setdefault(encoded, len(self._numbers))
 
-    def table(self) -> tuple[Section, ...]:
+    def table(self) -> tuple[StoredSection, ...]:
         sections, offset = [], 0
         for content in self._numbers:
-            sections.append(Section(offset, len(content), hashlib.sha256(content).digest()))
+            sections.append(StoredSection(offset, len(content), hashlib.sha256(content).digest()))
             offset += len(content)
         return tuple(sections)
 
-    def file(self, index: Index) -> bytes:
+    def file(self, index: StoredIndex) -> bytes:
         encoded = msgspec.msgpack.encode(index)
         header = _HEADER.pack(MAGIC, VERSION, len(encoded), hashlib.sha256(encoded).digest())
         return b"".join([header, encoded, *self._numbers])

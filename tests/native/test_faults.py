@@ -65,13 +65,13 @@ def write_seeds(plan, folder):
     """The file's index, with the plan that fuzz_plan.c will parse, and with a pipeline."""
     content = plan.read_bytes()
     start = 48 + struct.unpack_from("<I", content, 12)[0]
-    index = msgspec.msgpack.decode(content[48:start], type=compiled.Index)
+    index = msgspec.msgpack.decode(content[48:start], type=compiled.StoredIndex)
 
     def section(number):
         return content[start + index.sections[number].offset :][: index.sections[number].size]
 
     first = section(index.targets[0].plans[0][0].section)
-    pipeline = msgspec.msgpack.decode(first, type=compiled.CompiledPlan).dispatches[0].pipeline
+    pipeline = msgspec.msgpack.decode(first, type=compiled.StoredPlan).dispatches[0].pipeline
     for name, part in ("plan", first), ("pipeline", section(pipeline)):
         seed = struct.pack("<H", start - 48) + content[48:start] + part
         (folder / f"{plan.stem}-{name}").write_bytes(seed)
