@@ -11,7 +11,7 @@ from runtime_shim.host.cpu_values import FrameLayout
 from runtime_shim.inputs import ValueSpec, signature_of, spec_of
 from serialization import FormatError, InputError, UnsupportedError, pte
 from serialization.debug_info import layer_of
-from serialization.extras.conditions import Condition, Size
+from serialization.extras.conditions import Condition, Size, in_names
 from serialization.io.byte_range import ByteRange
 from serialization.model import Model, find_method
 from serialization.vk.graph import VkBytes, VkTensor
@@ -71,24 +71,24 @@ class Entries:
         for method in self.model.program.methods.values():
             signature = signature_of(method, self.model.metadata.methods.get(method.name))
             known = dict(zip(method.inputs, signature.inputs, strict=True))
+            calls: list[EntryPoint] = []
             for position, blob in self.model.delegate_blobs(method).items():
                 step = method.instructions[position]
                 assert isinstance(step, pte.DelegateCall)
                 count = len(self.model.graphs[blob].graph.input_ids)
                 specs = [
-                    (index, known.get(index) or spec_of(f"value {index}", method.values[index]))
+                    (
+                        index,
+                        known.get(index) or spec_of(f"intermediate {index}", method.values[index]),
+                    )
                     for index in step.args
                 ]
-                if any(i not in known and s.shape != s.min_shape for i, s in specs[:count]):
-                    raise UnsupportedError(
-                        f"{self._label(method)}: a delegate's input has sizes that an earlier step "
-                        f"computes{self._cpu_operators(method)}; export it with fixed sizes"
-                    )
                 self._add(blob.sha256(), method, step, specs[:count], specs[count:])
-                entry = self.found[-1]
+                calls.append(entry := self.found[-1])
                 first, owner = first_uses.setdefault(entry.name, (entry, method.name))
                 if first is not entry:
                     self._check_same(first, self.found.pop(), owner, method)
+            self._check_range(method, signature.inputs, calls)
         layouts = map(FrameLayout, self.model.program.methods.values())
         on_host = {key for layout in layouts for key, _ in layout.state.values()}
         if shared := [name for name in self._states if name in on_host]:
@@ -97,6 +97,36 @@ class Entries:
                 f"{min(shared)!r}, and the C player keeps its buffers to itself"
             )
         self._finish()
+
+    def _check_range(
+        self, method: pte.PteMethod, inputs: Sequence[ValueSpec], calls: Sequence[EntryPoint]
+    ) -> None:
+        """ExecuTorch checks only upper bounds, and a delegate sees only its own inputs.
+
+        If its sizes come from an earlier step, another must refuse what tracing ruled out.
+        """
+        taken = [spec for each in calls for spec in each.inputs]
+        if all(spec in inputs or spec.shape == spec.min_shape for spec in taken):
+            return
+        names = [spec.name for spec in inputs]
+        checked = {condition.text for each in calls for condition in each.conditions}
+        rules = [
+            in_names(text, names) for text in self.model.conditions(method) if text not in checked
+        ]
+        rules += [
+            f"{spec.name}.shape[{axis}] >= {low}"
+            for spec in inputs
+            if spec not in taken
+            for axis, (low, high) in enumerate(
+                zip(spec.min_shape or (), spec.shape or (), strict=True)
+            )
+            if 1 < low < high
+        ]
+        if rules:
+            raise UnsupportedError(
+                f"{self._label(method)} was traced only for {rules[0]}, and no delegate gets the "
+                f"inputs to check that{self._cpu_operators(method)}; export it with fixed sizes"
+            )
 
     def _check_same(
         self, first: EntryPoint, other: EntryPoint, owner: str, method: pte.PteMethod

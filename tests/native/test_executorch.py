@@ -118,6 +118,25 @@ def test_a_cpu_operator_between_two_delegates(runtime, tmp_path):
         np.testing.assert_allclose(found, model(torch.from_numpy(x)), rtol=1e-4, atol=1e-4)
 
 
+def test_a_delegate_takes_sizes_that_the_cpu_computed(runtime, tmp_path):
+    def function(x, weight):
+        return torch.cdist(x * 2, x[:2], p=1.5) @ weight
+
+    model, path = Function(function, [torch.randn(2, 7)]), tmp_path / "m.pte"
+    report = vulkan_backend.export(model, (torch.randn(4, 8),), path, dynamic_shapes=(ROWS,))
+    assert report.partitions == 2
+    program = runtime(wheel.load, embedded(path))
+    for x in floats(9, 8), floats(3, 8):
+        (found,) = runtime(wheel.run, program, [x])
+        np.testing.assert_allclose(found, model(torch.from_numpy(x)), rtol=1e-4, atol=1e-4)
+    assert "float32[3..9, 8]" in runtime.error(wheel.run, program, [floats(2, 8)])
+
+    model = Function(lambda x, other: torch.cdist(x, other, p=1.5) * 2, [torch.randn(2, 8)])
+    vulkan_backend.export(model, (torch.randn(4, 8),), path, dynamic_shapes=(ROWS,))
+    with pytest.raises(UnsupportedError, match=r"shape\[0\] >= 3, and no delegate"):
+        embedded(path)
+
+
 def test_a_file_from_the_partitioner(runtime, tmp_path):
     model = nn.Linear(8, 5).requires_grad_(False)
     exported = torch.export.export(model, (torch.randn(4, 8),), dynamic_shapes=ROWS)
