@@ -81,5 +81,6 @@ void main() {
         records[four] = (a_base() >> 2) + rounded_record(row, steps.first, run);
     }
     FOR_SIBLING(add_groups(batch, steps, first_column));
+    take_siblings_arguments(); // Again, so that they take no registers during the loop.
     store_rows(batch, first_row, first_column);
 }

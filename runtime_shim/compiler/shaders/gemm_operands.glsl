@@ -73,15 +73,20 @@ int sibling = 0, own_columns = columns, own_scale_stride = scale_stride, own_row
 int own_bits = BITS;
 #define OWN(first, second, third) (sibling == 0 ? (first) : sibling == 1 ? (second) : (third))
 
-// Turns a panel's number among all into its number in its own product.
-int choose_sibling(int panel) {
-    if (!SIBLINGS) return panel;
-    sibling = int(panel >= first_panel1) + int(panel >= first_panel2);
+void take_siblings_arguments() {
+    if (!SIBLINGS) return;
     own_columns = OWN(columns, columns1, columns2);
     own_scale_stride = OWN(scale_stride, scale_stride1, scale_stride2);
     own_bits = OWN(BITS, BITS1, BITS2);
     own_row_stride = OWN(row_stride, columns1, columns2);
     current_call = OWN(launch.w, call1, call2);
+}
+
+// Turns a panel's number among all into its number in its own product.
+int choose_sibling(int panel) {
+    if (!SIBLINGS) return panel;
+    sibling = int(panel >= first_panel1) + int(panel >= first_panel2);
+    take_siblings_arguments();
     return panel - OWN(0, first_panel1, first_panel2);
 }
 
