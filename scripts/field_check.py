@@ -1,10 +1,13 @@
 """Runs `vkpte doctor`, a language model and a ResNet, and says whether each is right and how fast.
 
+Where cmake and a C compiler are at hand, it also builds the C player and runs both models on that.
+
 This is the entry point of the bundle that make_field_check.py writes. It needs only Python and a
 Vulkan driver, and leaves nothing behind. The exit status is 0 only if every part is right.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -83,7 +86,64 @@ def resnet(folder: Path) -> Outcome:
         return verdict | {"ms": round(1e3 * _median_seconds(lambda: program.run(pixels)), 2)}
 
 
-MODELS = {"language_model": language_model, "resnet": resnet}
+def c_player(folder: Path) -> Outcome:
+    """Both models again. A machine that cannot build the player is not wrong."""
+    from serialization import UnsupportedError
+    from vkpte.bench.c_player import build
+
+    try:
+        worker = build()
+    except UnsupportedError as error:
+        return {"right": True, "left_out": str(error)}
+    errors, speeds = _language_model_in_c(folder, worker)
+    error, speed = _resnet_in_c(folder, worker)
+    return _verdict([*errors, error]) | speeds | speed
+
+
+def _start_in_c(model: Path, worker: Path, method: str) -> Any:
+    from vkpte.bench.c_player import Process, compile_for
+
+    (player := Process(compile_for(worker, model, model.with_suffix(".plan"), method, None))).open()
+    return contextlib.closing(player)
+
+
+def _language_model_in_c(folder: Path, worker: Path) -> tuple[list[float], Outcome]:
+    import numpy as np
+
+    import runtime_shim
+    from serialization.extras.generation import METHOD
+    from vkpte.bench.c_player import decode_calls
+
+    known = np.load(folder / "language.npz")
+    ids, logits = known["ids"].tolist(), known["logits"]
+    length = len(ids) - len(logits) + 1
+    with runtime_shim.load(folder / "language.pte") as program:
+        prompt = decode_calls(program, ids[:length], 0)
+        steps = [decode_calls(program, [ids[at]], at)[0] for at in range(length, len(ids))]
+    with _start_in_c(folder / "language.pte", worker, METHOD) as player:
+        answers = [
+            outputs[0][0] for _, outputs in (player.run_all(prompt), *map(player.run, steps))
+        ]
+        prefill = _median_seconds(lambda: player.run_all(prompt))
+        decode = _median_seconds(lambda: player.run_all(steps))
+    return list(map(_error, answers, logits)), {
+        "prefill_tokens_per_second": round(length / prefill, 1),
+        "decode_tokens_per_second": round(len(steps) / decode, 1),
+    }
+
+
+def _resnet_in_c(folder: Path, worker: Path) -> tuple[float, Outcome]:
+    import numpy as np
+
+    known = np.load(folder / "resnet.npz")
+    inputs = [known["pixels"]]
+    with _start_in_c(folder / "resnet.pte", worker, "forward") as player:
+        error = _error(player.run(inputs)[1][0], known["logits"])
+        seconds = _median_seconds(lambda: player.run(inputs))
+    return error, {"resnet_ms": round(1e3 * seconds, 2), "profile": player.profile}
+
+
+MODELS = {"language_model": language_model, "resnet": resnet, "c_player": c_player}
 
 
 def _run_part(arguments: list[str], environment: dict[str, str], seconds: float) -> Outcome:
@@ -114,8 +174,8 @@ def _run_all(folder: Path, options: argparse.Namespace, deadline: float) -> dict
     parts |= {name: [str(folder / "__main__.py"), "--model", name] for name in MODELS}
     outcomes = {}
     for name, arguments in parts.items():
-        # Each of the later parts is left at least a fifth of the time.
-        reserved = (len(parts) - len(outcomes) - 1) * TOTAL_SECONDS / 5
+        # Each of the later parts is left at least a sixth of the time.
+        reserved = (len(parts) - len(outcomes) - 1) * TOTAL_SECONDS / 6
         outcome = _run_part(arguments, environment, deadline - reserved - time.monotonic())
         text = outcome.pop("text")
         if name in MODELS and outcome["status"] == 0:
@@ -127,7 +187,8 @@ def _run_all(folder: Path, options: argparse.Namespace, deadline: float) -> dict
         outcomes[name] = outcome
         if not options.json:
             facts = ", ".join(f"{key} {value}" for key, value in outcome.items() if key != "right")
-            print(f"{name}: {'right' if outcome['right'] else 'WRONG'}; {facts}", flush=True)
+            verdict = "right" if outcome["right"] else "WRONG"
+            print(f"{name}: {'not run' if 'left_out' in outcome else verdict}; {facts}", flush=True)
     return outcomes
 
 

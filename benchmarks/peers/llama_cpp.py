@@ -24,7 +24,8 @@ import torch
 from runtime_shim.player.device import DeviceInfo
 from serialization import VkpteError
 from vkpte.bench import rss
-from vkpte.bench.language import ROUNDED_TOLERANCE, STEPS, Sample, last_logits
+from vkpte.bench.answers import ROUNDED_TOLERANCE
+from vkpte.bench.language import STEPS, Sample, last_logits
 from vkpte.bench.speed import Trial
 from vkpte.bench.workers import PROMPT_TOKENS
 

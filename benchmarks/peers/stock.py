@@ -11,9 +11,10 @@ import torch
 
 import vulkan_backend
 from serialization.extras.generation import METHOD
+from vkpte.bench.answers import TOLERANCE, relative_error
 from vkpte.bench.language import STEPS, Sample, decode_inputs, export_as
 from vkpte.bench.runners import STOCK_LIBRARY, RunnerProcess
-from vkpte.bench.speed import TOLERANCE, Trial, relative_error
+from vkpte.bench.speed import Trial
 from vulkan_backend.compat.cpp_runtime import load_module
 
 # The C++ runtime gets the kernels that its own exporter picks, with no call added for exactness.

@@ -19,7 +19,10 @@ def test_speed_covers_each_weight_type(chat, vkpte, monkeypatch):
     monkeypatch.delenv("VKPTE_STOCK_RUNTIME", raising=False)
     options = ["-l", chat.parent, "--runs", 1, "--no-llama-cpp", "--json"]
     (result,) = vkpte("bench", "speed", *options).json["generation"]
-    *ours, eager = result["results"]
+    *rows, eager = result["results"]
+    ours, in_c = rows[::2], rows[1::2]
+    assert [(row["runtime"], row["right"]) for row in in_c] == 4 * [("C player", True)]
+    assert all(row["decode_tokens_per_processor_second"] > 0 for row in in_c)
     assert [row["weights"] for row in ours] == ["fp32", "bf16", "int8", "int4"]
     sizes = [row["weight_bytes"] for row in ours]
     assert sizes == sorted(set(sizes), reverse=True)
@@ -34,7 +37,8 @@ def test_speed_covers_each_weight_type(chat, vkpte, monkeypatch):
 def test_memory_generates_in_both_layouts_and_under_a_budget(vkpte):
     options = ["-m", "llama-2x256", "--memory-budget", "1MiB", "--json"]
     (result,) = vkpte("bench", "memory", *options).json["results"]
-    assert len(result["runs"]) == 4
+    assert len(result["runs"]) == 5
+    assert result["runs"][-1]["variant"] == "C player"
     assert result["state_bytes"] == 2 * 2 * 2 * 256 * 64 * 2
     matrices = sum(p.numel() for p in build("llama-2x256").parameters() if p.dim() == 2)
     assert result["weight_bytes"] >= matrices * 5 // 8, "equal weights were stored once"

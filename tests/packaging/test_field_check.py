@@ -28,6 +28,25 @@ def test_a_model_is_held_against_its_known_answer(tmp_path):
     assert not field_check.resnet(tmp_path)["right"]
 
 
+def test_a_machine_without_a_compiler_is_not_wrong(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("VKPTE_CACHE", str(tmp_path))
+    outcome = field_check.c_player(tmp_path)
+    assert outcome["right"] and "cmake" in outcome["left_out"]
+
+
+@pytest.mark.slow
+def test_the_c_player_is_held_against_the_known_answers(tmp_path):
+    make_field_check.write_language_model(tmp_path)
+    make_field_check.write_resnet(tmp_path)
+    outcome = field_check.c_player(tmp_path)
+    assert outcome["right"] and outcome["resnet_ms"] > 0
+    known = dict(np.load(tmp_path / "language.npz"))
+    known["logits"][-1] *= 1.01
+    np.savez(tmp_path / "language.npz", **known)
+    assert not field_check.c_player(tmp_path)["right"]
+
+
 @pytest.mark.slow
 def test_the_bundle_runs_with_nothing_installed(tmp_path):
     path = tmp_path / "check.pyz"
@@ -37,6 +56,7 @@ def test_the_bundle_runs_with_nothing_installed(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
     parts = json.loads(done.stdout)
     assert {name: part["right"] for name, part in parts.items()} == dict.fromkeys(
-        ["doctor", "language_model", "resnet"], True
+        ["doctor", "language_model", "resnet", "c_player"], True
     )
     assert parts["language_model"]["decode_tokens_per_second"] > 0
+    assert parts["c_player"]["decode_tokens_per_second"] > 0

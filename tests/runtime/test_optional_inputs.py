@@ -123,4 +123,4 @@ def test_a_default_that_disagrees_with_the_program_leaves_the_input_required(siz
 @pytest.mark.slow
 def test_the_memory_benchmark_fills_it_too(path, tmp_path, vkpte):
     np.save(tmp_path / "x.npy", np.ones((1, 3, 7), np.float32))
-    assert vkpte("bench", "memory", path, "-i", tmp_path / "x.npy").status == 0
+    assert vkpte("bench", "memory", path, "-i", tmp_path / "x.npy", "--no-c-player").status == 0

@@ -17,9 +17,11 @@ from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
 from serialization import InputError, VkpteError
 from serialization.extras.generation import METHOD
+from vkpte.bench import c_player
+from vkpte.bench.answers import ROUNDED_TOLERANCE, TOLERANCE, relative_error
 from vkpte.bench.machine import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.models import PRETRAINED
-from vkpte.bench.speed import TOLERANCE, Setting, Trial, hot_kernels, relative_error, take_turns
+from vkpte.bench.speed import Setting, Trial, compile_for_c, hot_kernels, start_c_player, take_turns
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
@@ -28,8 +30,6 @@ from vkpte.sources.pretrained import Checkpoint
 MODELS = {name: PRETRAINED[name][0] for name in ("smollm2", "distilgpt2")}
 WEIGHT_TYPES = ("fp32", "bf16", "int8", "int4")
 PROMPT_TOKENS, STEPS = 128, 32
-ROUNDED_TOLERANCE = 0.02
-"""For a runtime that rounds activations to 16 bits or to 8. Past it, the table says so."""
 
 Sample = dict[str, float]
 
@@ -66,6 +66,14 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
                 rows[key]["right"] = error <= ROUNDED_TOLERANCE
                 rows[key]["weight_bytes"] = generator.program.stats.weight_bytes
                 generators[key], turns[key] = generator, partial(_time_generator, generator, prompt)
+            if compiled := compile_for_c(f"{name} in {kind}", path, METHOD, setting):
+                player = stack.enter_context(contextlib.closing(start_c_player(compiled)))
+                calls = c_player.decode_calls(generator.program, ids, 0)
+                error = relative_error([player.run_all(calls)[1][0][0]], [expected])
+                key = f"{kind}, {c_player.NAME}"
+                rows[key] = rows[kind] | {"runtime": c_player.NAME, "error": error}
+                rows[key]["right"] = error <= ROUNDED_TOLERANCE
+                turns[key] = partial(_time_c_player, player, calls, len(ids))
         trial = Trial(name, model, Path(folder), generator.program.device, setting, stack)
         for module in setting.peers.values():
             if prepared := module.generation(trial, tokenizer, ids):
@@ -85,7 +93,7 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
         }
     for key, row in rows.items():
         row |= medians[key]
-        if key in generators:
+        if key in generators or row["runtime"] == c_player.NAME:
             read = row["weight_bytes"] * row["decode_tokens_per_second"]
             row["bandwidth_share"] = read / setting.ceilings.bytes_per_second
     for kind in WEIGHT_TYPES:
@@ -147,6 +155,23 @@ def _time_generator(generator: Generator, prompt: str) -> Sample:
         "prefill_tokens_per_processor_second": fed / (between - before),
         "decode_tokens_per_processor_second": steps / (time.process_time() - between),
         "python_share": busy / seconds,
+    }
+
+
+def _time_c_player(player: c_player.Process, prompt: list[list[np.ndarray]], length: int) -> Sample:
+    """Its calls alone: choosing a token and detokenising it are an app's work."""
+    player.reset()
+    before = player.processor_seconds()
+    prefill, (logits,) = player.run_all(prompt)
+    between, decode = player.processor_seconds(), 0.0
+    for position in range(length, length + STEPS):
+        seconds, (logits,) = player.run(decode_inputs([int(logits.argmax())], position))
+        decode += seconds
+    return {
+        "prefill_tokens_per_second": length / prefill,
+        "decode_tokens_per_second": STEPS / decode,
+        "prefill_tokens_per_processor_second": length / (between - before),
+        "decode_tokens_per_processor_second": STEPS / (player.processor_seconds() - between),
     }
 
 

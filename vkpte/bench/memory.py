@@ -1,25 +1,31 @@
 """Plans the memory measurements for a model or a file, and relates them to its weights."""
 
+import contextlib
+import pickle
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from runtime_shim.player.device.physical import choose
-from serialization import VkpteError
+from serialization import UnsupportedError, VkpteError
 from serialization.extras.generation import METHOD, SETTINGS, Settings
 from serialization.inline_layout import write_inline
 from serialization.io.atomic import atomic_write
 from serialization.model import Model
-from vkpte.bench import llama_shapes, rss
+from vkpte.bench import c_player, llama_shapes, rss
+from vkpte.bench.answers import ROUNDED_TOLERANCE, TOLERANCE, relative_error
 from vkpte.bench.runners import has_peers, peer
-from vkpte.bench.workers import in_fresh_process
+from vkpte.bench.workers import SAMPLE_S, in_fresh_process
 from vkpte.files.weight_files import weights_of
-from vkpte.output import size_text
+from vkpte.output import note, size_text
 
 MODELS = ("mlp", "resnet-50", "minilm", "smollm2", "smollm2-chat", "mlp-160x2048")
 _CHAT = "-chat"
@@ -31,10 +37,11 @@ _BASELINE_COPIES = 3
 
 
 class Bench:
-    def __init__(self, device: str | None, budget: int | None) -> None:
+    def __init__(self, device: str | None, budget: int | None, c_worker: Path | None) -> None:
         rss.current()  # Fails now, where there is no /proc.
         self._device = device
         self._budget = budget
+        self._c_worker = c_worker
         self._folder = Path(tempfile.mkdtemp(prefix="vkpte-bench-"))
 
     def __enter__(self) -> "Bench":
@@ -47,8 +54,10 @@ class Bench:
     def trivial(self) -> dict[str, Any]:
         """What Python, numpy and the driver cost with next to no model."""
         path, inputs, _ = self._export(_TRIVIAL, "trivial")
-        self._run(path, inputs)
-        return self._run(path, inputs)
+        record = self._folder / "trivial.calls"
+        self._run(path, inputs, record=record)
+        result = self._run(path, inputs)
+        return result | {"c_player": self._run_in_c(path, [], "forward", record)}
 
     def measure_model(self, name: str) -> dict[str, Any]:
         if name.endswith(_CHAT):
@@ -107,11 +116,12 @@ class Bench:
                 variants["inline, lazy"] = {"path": inline}
                 variants["inline, read whole"] = {"path": inline, "read_whole": True}
 
-        runs, failures = [], []
+        runs, failures, record = [], [], self._folder / "model.calls"
+        record.unlink(missing_ok=True)
         for variant, options in variants.items():
             try:
-                if not variant.startswith("inline"):
-                    self._run(inputs=inputs, method=method, **options)  # Warms the shader cache.
+                if not variant.startswith("inline"):  # Warms the shader cache.
+                    self._run(inputs=inputs, method=method, record=record, **options)
                 run = self._run(inputs=inputs, method=method, **options)
             except VkpteError as error:
                 failures.append(f"{variant}: {error}")
@@ -123,6 +133,15 @@ class Bench:
             if run["outputs_sha256"] != runs[0]["outputs_sha256"]:
                 failures.append(f"{variant}: its outputs differ from those of {runs[0]['variant']}")
         state = runs[0]["state_bytes"] if runs else 0
+        try:
+            if record.exists() and runs and (in_c := self._run_in_c(path, data, method, record)):
+                added = in_c["peak_rss"] - self.trivial["c_player"]["peak_rss"]
+                ratio = added / (size + state) if size + state else None
+                runs.append({"variant": c_player.NAME, "added_rss": added, "ratio": ratio, **in_c})
+        except UnsupportedError as error:
+            note(f"the {c_player.NAME} is left out; {error}")
+        except VkpteError as error:
+            failures.append(str(error))
         return {"weight_bytes": size, "state_bytes": state, "runs": runs, "failures": failures}
 
     def _export(self, name: str, stem: str) -> tuple[Path, list[str], dict[str, Any]]:
@@ -131,12 +150,33 @@ class Bench:
         del result["samples"]
         return path, [str(inputs)], result
 
+    def _run_in_c(
+        self, path: Path, data: Sequence[Path], method: str, record: Path
+    ) -> dict[str, Any] | None:
+        """Repeats the calls that Python recorded, and checks the answer against Python's."""
+        if not self._c_worker:
+            return None
+        plan = record.with_suffix(".plan")
+        compiled = c_player.compile_for(self._c_worker, path, plan, method, self._device, data)
+        calls, expected = pickle.loads(record.read_bytes())
+        _measure_c_player(compiled, calls)  # Warms the shader cache.
+        result, outputs = _measure_c_player(compiled, calls)
+        # Made-up inputs may give NaN, which is right if Python gives it too.
+        is_same = [each.tobytes() for each in outputs] == [each.tobytes() for each in expected]
+        error = 0.0 if is_same else relative_error(outputs, expected)
+        with Model(path, data) as model:
+            tolerance = ROUNDED_TOLERANCE if model.metadata.int8_activations else TOLERANCE
+        if not error <= tolerance:
+            raise VkpteError(f"the {c_player.NAME}'s outputs are {error:.1e} from Python's")
+        return _with_timeline(result) | {"error": error}
+
     def _run(
         self,
         path: Path,
         inputs: list[str],
         method: str = "forward",
         read_whole: bool = False,
+        record: Path | None = None,
         **options: Any,
     ) -> dict[str, Any]:
         result = in_fresh_process(
@@ -145,14 +185,61 @@ class Bench:
             inputs=inputs,
             method=method,
             read_whole=read_whole,
+            record=record,
             device=self._device,
             **options,
         )
-        stages = result["stages"]
-        start, end = stages[0]["time"], stages[-1]["time"]
-        points = [*result.pop("samples"), *((s["time"], s["rss"]) for s in stages[:-1])]
-        points = sorted(point for point in points if start <= point[0] <= end)
-        for stage in stages:
-            stage["time"] -= start
-        kept = points[:: max(1, len(points) // 400)] + points[-1:]
-        return result | {"timeline": [(round(at - start, 4), size) for at, size in kept]}
+        return _with_timeline(result)
+
+
+def _measure_c_player(
+    compiled: c_player.WorkerCommand, calls: Sequence[Sequence[np.ndarray]]
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The stages that it has in common with Python's player, and its last outputs."""
+    stages: list[dict[str, Any]] = []
+    samples: list[tuple[float, int]] = []
+    done = threading.Event()
+
+    def mark(name: str, resident: int | None = None) -> None:
+        resident = resident or rss.current(process.pid)
+        stages.append({"name": name, "time": time.monotonic(), "rss": resident})
+
+    def sample() -> None:
+        while not done.wait(SAMPLE_S):
+            samples.append((time.monotonic(), rss.current(process.pid)))
+
+    with contextlib.closing(c_player.Process(compiled)) as process:
+        (sampler := threading.Thread(target=sample)).start()
+        try:
+            mark("before load")
+            process.open()
+            mark("after prepare")
+            warm_up = process.warm_up(calls[0])
+            mark("after prepack")
+            first, outputs = process.run_all(calls)
+            mark("after first run")
+            mark("peak", rss.peak(process.pid))
+        finally:
+            done.set()
+            sampler.join()
+        process.reset()
+        return {
+            "stages": stages,
+            "samples": samples,
+            "profile": process.profile,
+            "peak_rss": stages[-1]["rss"],
+            "load_s": process.load_seconds,
+            "first_result_s": process.load_seconds + warm_up + first,
+            "next_run_s": process.run_all(calls)[0],
+        }, outputs
+
+
+def _with_timeline(result: dict[str, Any]) -> dict[str, Any]:
+    stages = result["stages"]
+    start, end = stages[0]["time"], stages[-1]["time"]
+    points = [*result.pop("samples"), *((s["time"], s["rss"]) for s in stages[:-1])]
+    points = sorted(point for point in points if start <= point[0] <= end)
+    for stage in stages:
+        stage["time"] -= start
+    kept = points[:: max(1, len(points) // 400)] + points[-1:]
+    return result | {"timeline": [(round(at - start, 4), size) for at, size in kept]}

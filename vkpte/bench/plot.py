@@ -11,15 +11,14 @@ from serialization.io.atomic import atomic_write
 _MIB = 2**20
 _STYLES: dict[str, dict[str, Any]] = {
     "named data": {"color": "#0072B2", "linewidth": 2.2},
+    "C player": {"color": "#CC79A7", "linewidth": 2.2},
     "budget": {"color": "#009E73", "linewidth": 2.2},
     "inline, lazy": {"color": "#E69F00", "linewidth": 1.2},
     "inline, read whole": {"color": "#D55E00", "linewidth": 1.2},
 }
 
 
-def plot_timelines(
-    path: Path, results: Sequence[dict[str, Any]], trivial_peak: int, device: str
-) -> None:
+def plot_timelines(path: Path, results: Sequence[dict[str, Any]], device: str) -> None:
     """One panel for each model: RSS from `load()` to the first result."""
     columns = min(len(results), 3 if len(results) > 4 else 2)
     rows = -(-len(results) // columns)
@@ -31,6 +30,7 @@ def plot_timelines(
             style = next(s for name, s in _STYLES.items() if run["variant"].startswith(name))
             times, sizes = zip(*run["timeline"], strict=True)
             ratio = "" if run["ratio"] is None else f": {run['ratio']:.2f}x"
+            trivial_peak = run["peak_rss"] - run["added_rss"]
             added = [(size - trivial_peak) / _MIB for size in sizes]
             axes.plot(times, added, label=run["variant"] + ratio, **style)
         weights = (result["weight_bytes"] + result["state_bytes"]) / _MIB

@@ -64,6 +64,8 @@ class RunnerProcess:
             stderr=self._log,
         )
         self._busy = 0.0
+        self.whole_processor_seconds = 0.0
+        """Of all its threads, from the start of the process to the end of its last call."""
         self.load_seconds, self.note = self._call("load", options)
 
     def run(
@@ -85,7 +87,7 @@ class RunnerProcess:
         try:
             self._process.stdin.write(pickle.dumps((action, arguments)))
             self._process.stdin.flush()
-            seconds, busy, result = pickle.load(self._process.stdout)
+            seconds, busy, self.whole_processor_seconds, result = pickle.load(self._process.stdout)
         except (OSError, EOFError):
             status = self._process.wait()
             self._log.seek(0)
@@ -104,7 +106,7 @@ def _serve(runtime: str) -> None:
         action, arguments = pickle.load(sys.stdin.buffer)
         started, busy = time.perf_counter(), time.process_time()
         result = getattr(runner, action)(**arguments)
-        taken = time.perf_counter() - started, time.process_time() - busy
+        taken = time.perf_counter() - started, time.process_time() - busy, time.process_time()
         replies.write(pickle.dumps((*taken, result)))
         replies.flush()
 

@@ -17,14 +17,15 @@ import runtime_shim
 import vulkan_backend
 from runtime_shim.debugging import profile
 from runtime_shim.player.device import DeviceInfo
-from serialization import VkpteError
-from vkpte.bench import models
+from serialization import UnsupportedError, VkpteError
+from vkpte.bench import c_player, models
+from vkpte.bench.answers import TOLERANCE, relative_error
 from vkpte.bench.machine import GPU_KERNELS, gpu_kernels, has_own_kernels
 from vkpte.bench.runners import RunnerProcess
 from vkpte.doctor.speed import Rate, Speeds
+from vkpte.output import note
 
 MODELS = ("mlp", "resnet-50", "minilm", "vit", "distilgpt2")
-TOLERANCE = 1e-3
 _WARM_UP_RUNS = 2
 _STARTS = 3
 _HOT = 0.05
@@ -32,6 +33,7 @@ _HOT = 0.05
 PAUSE_S = 0.05
 
 Result = TypeVar("Result")
+Process = RunnerProcess | c_player.Process
 Timed = Callable[[], tuple[float, float, list[np.ndarray]]]
 """Returns the seconds that passed, the processor's seconds in all threads, and the outputs."""
 
@@ -45,6 +47,8 @@ class Setting:
     """The module of each other runtime that takes part, by its name."""
     stock_files: Path | None = None
     """A folder with MODEL.pte from ExecuTorch's own exporter, for its runtime."""
+    c_worker: Path | None = None
+    """The program that runs the C player, if that takes part."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +89,31 @@ def measure(
                 other = stack.enter_context(runtime_shim.load(report.path, device=device))
             programs[GPU_KERNELS], notes[GPU_KERNELS] = other, "VKPTE_FORCE=gpu"
             runtimes[GPU_KERNELS] = _timed(lambda: other.run(*arrays))
-        files: dict[str, dict[str, Any]] = {}
+        starters: dict[str, Callable[[], Process]] = {
+            "vkpte": partial(RunnerProcess, "vkpte", path=report.path, device=device)
+        }
+        if compiled := compile_for_c(name, Path(report.path), "forward", setting):
+            starters[c_player.NAME] = partial(start_c_player, compiled)
+            player = stack.enter_context(contextlib.closing(start_c_player(compiled)))
+            runtimes[c_player.NAME] = partial(_run_peer, player, arrays)
+            notes[c_player.NAME] = f"profile {player.profile}"
+        ours = [runtime for runtime in runtimes if runtime != "eager"]
         for runtime, module in setting.peers.items():
             trial = Trial(name, model, Path(folder), program.device, setting, stack)
             if not (prepared := module.one_pass(trial, inputs, arrays)):
                 continue
-            files[runtime], note = prepared
-            process = RunnerProcess(runtime, **files[runtime])
+            options, remark = prepared
+            starters[runtime] = partial(RunnerProcess, runtime, **options)
+            process = RunnerProcess(runtime, **options)
             stack.callback(process.close)
             runtimes[runtime] = partial(_run_peer, process, arrays)
-            notes[runtime] = note or process.note
+            notes[runtime] = remark or process.note
         times, busy, errors = _interleave(runtimes, eager(), setting.runs, progress)
-        for ours in programs:
-            if not (error := errors[ours]) <= TOLERANCE:
-                raise VkpteError(f"{name}: {ours} is {error:.1e} from eager, so its time is void")
+        for each in ours:
+            if not (error := errors[each]) <= TOLERANCE:
+                raise VkpteError(f"{name}: {each} is {error:.1e} from eager, so its time is void")
         kernels = {key: hot_kernels(p, arrays, setting.ceilings) for key, p in programs.items()}
-        starts = _start_up({"vkpte": {"path": report.path, "device": device}, **files}, arrays)
+        starts = _start_up(starters, arrays, ours)
 
     medians = {runtime: statistics.median(samples) for runtime, samples in times.items()}
     rows: dict[str, dict[str, Any]] = {
@@ -112,7 +125,8 @@ def measure(
             "max_s": max(samples),
             "processor_s": statistics.median(busy[runtime]),
             "vkpte_ratio": medians["vkpte"] / medians[runtime],
-            "first_answer_s": starts.get(runtime),
+            "first_answer_s": starts.get(runtime, (None, None))[0],
+            "first_answer_processor_s": starts.get(runtime, (None, None))[1],
             "error": errors[runtime],
             "right": errors[runtime] <= TOLERANCE,
             "note": notes[runtime],
@@ -122,6 +136,25 @@ def measure(
     }
     rows["vkpte"]["gpu_kernels"] = rows.pop(GPU_KERNELS, None)
     return list(rows.values())
+
+
+def compile_for_c(
+    name: str, path: Path, method: str, setting: Setting
+) -> c_player.WorkerCommand | None:
+    """None if the C player takes no part, or cannot run this model, which a note then explains."""
+    if not setting.c_worker:
+        return None
+    try:
+        plan = path.with_suffix(".plan")
+        return c_player.compile_for(setting.c_worker, path, plan, method, setting.device)
+    except UnsupportedError as error:
+        note(f"the {c_player.NAME} is left out of {name}; {error}")
+        return None
+
+
+def start_c_player(compiled: c_player.WorkerCommand) -> c_player.Process:
+    (process := c_player.Process(compiled)).open()
+    return process
 
 
 def hot_kernels(
@@ -158,9 +191,7 @@ def _timed(run: Callable[[], list[np.ndarray]]) -> Timed:
     return timed
 
 
-def _run_peer(
-    peer: RunnerProcess, inputs: list[np.ndarray]
-) -> tuple[float, float, list[np.ndarray]]:
+def _run_peer(peer: Process, inputs: list[np.ndarray]) -> tuple[float, float, list[np.ndarray]]:
     busy = peer.processor_seconds()
     seconds, outputs = peer.run(inputs)
     return seconds, peer.processor_seconds() - busy, outputs
@@ -196,28 +227,23 @@ def take_turns(
         progress(done, rounds)
 
 
-def _start_up(files: dict[str, dict[str, Any]], inputs: list[np.ndarray]) -> dict[str, float]:
-    """Seconds to the first answer in a fresh process, with the caches that the runs have warmed.
+def _start_up(
+    starters: Mapping[str, Callable[[], Process]], inputs: list[np.ndarray], ours: Sequence[str]
+) -> dict[str, tuple[float, ...]]:
+    """Seconds, and the processor's, to the first answer in a fresh process with warm caches.
 
-    Ours counts from the start of the process. A peer is charged for its load and first run only,
+    Ours count from the start of the process. A peer is charged for its load and first run only,
     since a C++ program would not import Python's libraries.
     """
-    times: dict[str, list[float]] = {runtime: [] for runtime in files}
+    times: dict[str, list[tuple[float, float]]] = {runtime: [] for runtime in starters}
     for _ in range(_STARTS):
-        for runtime, options in files.items():
-            with contextlib.closing(RunnerProcess(runtime, **options)) as process:
-                seconds = process.load_seconds + process.run(inputs)[0]
-                whole = time.perf_counter() - process.started
-            times[runtime].append(whole if runtime == "vkpte" else seconds)
-    return {runtime: statistics.median(samples) for runtime, samples in times.items()}
-
-
-def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """The largest gap over the largest expected value, in the worst output. NaN is infinite."""
-    if [output.shape for output in outputs] != [output.shape for output in expected]:
-        return float("inf")
-    gaps = [
-        np.abs(got.astype("f8") - want).max(initial=0) / (np.abs(want).max(initial=0) or 1)
-        for got, want in zip(outputs, expected, strict=True)
-    ]
-    return float("inf") if np.isnan(gaps).any() else float(max(gaps, default=0))
+        for runtime, start in starters.items():
+            with contextlib.closing(start()) as process:
+                seconds = process.run(inputs)[0]
+                whole = time.perf_counter() - process.started, process.whole_processor_seconds
+            calls = process.load_seconds + seconds, process.processor_seconds()
+            times[runtime].append(whole if runtime in ours else calls)
+    return {
+        runtime: tuple(map(statistics.median, zip(*samples, strict=True)))
+        for runtime, samples in times.items()
+    }

@@ -19,7 +19,7 @@ def print_speed(rows: list[dict[str, Any]]) -> None:
     print_table(
         [
             *("Model", "Runtime", ">Median ms", ">Min", ">Max", ">CPU ms", ">vkpte / this"),
-            *(">First answer ms", ">Error", "Note"),
+            *(">First answer ms", ">Its CPU ms", ">Error", "Note"),
         ],
         [
             (
@@ -28,7 +28,10 @@ def print_speed(rows: list[dict[str, Any]]) -> None:
                 *(f"{row[key] * 1e3:.1f}" for key in ("median_s", "min_s", "max_s")),
                 f"{row['processor_s'] * 1e3:.1f}",
                 f"{row['vkpte_ratio']:.2f}",
-                f"{row['first_answer_s'] * 1e3:.0f}" if row["first_answer_s"] else "",
+                *(
+                    f"{row[key] * 1e3:.0f}" if row[key] else ""
+                    for key in ("first_answer_s", "first_answer_processor_s")
+                ),
                 f"{row['error']:.1e}",
                 "past the tolerance; " * (not row["right"]) + row["note"],
             )
@@ -87,15 +90,18 @@ def print_kernels(kernels: dict[str, list[dict[str, Any]]]) -> None:
     )
 
 
-def print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
+def print_memory(results: list[dict[str, Any]], trivial: dict[str, Any]) -> None:
+    trivial_peak = size_text(trivial["peak_rss"])
+    if in_c := trivial["c_player"]:
+        trivial_peak += f", or {size_text(in_c['peak_rss'])} in C"
     for result in results:
         runs = result["runs"]
         if runs:
             print_table(
                 ["Stage", *(f">{run['variant']}" for run in runs)],
                 [
-                    (stages[0]["name"], *map(_stage_text, stages))
-                    for stages in zip(*(run["stages"] for run in runs), strict=True)
+                    (stage["name"], *(_stage_text(run, stage["name"]) for run in runs))
+                    for stage in runs[0]["stages"]
                 ],
                 f"{result['model']}: RSS / device memory, in MiB",
             )
@@ -106,12 +112,14 @@ def print_memory(results: list[dict[str, Any]], trivial_peak: int) -> None:
         ],
         [row for result in results for row in _summary_rows(result)],
         "Peak RSS, with a warm shader cache. Process: all of it. Added: above the built model "
-        f"(export) or a trivial model's {size_text(trivial_peak)} (runs). State counts as weights.",
+        f"(export) or a trivial model's {trivial_peak} (runs). State counts as weights.",
     )
 
 
-def _stage_text(stage: dict[str, Any]) -> str:
-    return f"{stage['rss'] / _MIB:.1f} / {stage['device_bytes'] / _MIB:.1f}"
+def _stage_text(run: dict[str, Any], name: str) -> str:
+    """The C player has fewer stages, and does not count its device memory."""
+    stage: dict[str, Any] = next((each for each in run["stages"] if each["name"] == name), {})
+    return " / ".join(f"{stage[key] / _MIB:.1f}" for key in ("rss", "device_bytes") if key in stage)
 
 
 def _summary_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:

@@ -2,7 +2,9 @@
 
 import hashlib
 import importlib
+import itertools
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -22,7 +24,7 @@ from serialization.extras.generation import METHOD, SETTINGS
 from vkpte.bench import llama_shapes, rss
 from vkpte.files.arrays import made_up, read_inputs, write_arrays
 
-_SAMPLE_S = 0.004
+SAMPLE_S = 0.004
 PROMPT_TOKENS, STEPS = 128, 32
 
 
@@ -36,7 +38,7 @@ def in_fresh_process(job: str, **arguments: Any) -> dict[str, Any]:
         with subprocess.Popen(command, stdout=log, stderr=log) as process:
             while process.poll() is None:
                 samples.append((time.monotonic(), rss.current(process.pid)))
-                time.sleep(_SAMPLE_S)
+                time.sleep(SAMPLE_S)
         if process.returncode:
             log.seek(0)
             lines = log.read().strip().splitlines()
@@ -103,8 +105,9 @@ def _export_chat(model: str, path: str, gguf: str | None) -> dict[str, Any]:
 
 
 def _run(
-    path: str, inputs: list[str], method: str, read_whole: bool, **options: Any
+    path: str, inputs: list[str], method: str, read_whole: bool, record: str | None, **options: Any
 ) -> dict[str, Any]:
+    """`record` gets the inputs of each call and the last outputs, for the C player to repeat."""
     importlib.import_module("runtime_shim.engine")  # So that load() is not charged for it.
 
     given = read_inputs(inputs)
@@ -126,17 +129,25 @@ def _run(
         arguments = arrange(specs, *given, path) if inputs else [made_up(spec) for spec in specs]
         work = partial(program.run, *arguments, method=method)
         prepack: Callable[[], None] = partial(program.prepack, method)
+        fed: list[list[int]] = []
         if method == METHOD and SETTINGS in program.objects and not inputs:
-            work, prepack = partial(_generate, program, path), Decoder(program, path).prepack
+            work, prepack = partial(_generate, program, path, fed), Decoder(program, path).prepack
         mark("at prepack start", program.stats.device_bytes)
         prepack()
         mark("after prepack", program.stats.device_bytes)
-        digest = _digest(work())
+        digest = _digest(outputs := work())
         first_done = mark("after first run", program.stats.device_bytes)
         mark("peak", program.stats.peak_device_bytes, rss.peak())
         state_bytes = program.stats.state_bytes
         work()
         next_run = time.monotonic() - first_done
+        if record and fed:
+            Path(record).write_bytes(pickle.dumps((_calls_of(program, fed), [outputs[-1][None]])))
+        elif record:
+            with program.internals() as internals:
+                bound = internals.bind(method, arguments, {})
+            arrays = [each for each in bound if isinstance(each, np.ndarray)]
+            Path(record).write_bytes(pickle.dumps(([arrays], outputs)))
     return {
         "stages": stages,
         "peak_rss": stages[-1]["rss"],
@@ -148,14 +159,25 @@ def _run(
     }
 
 
-def _generate(program: runtime_shim.Program, path: str) -> list[np.ndarray]:
-    """The logits of a prompt, and of the last of some greedy steps."""
+def _generate(program: runtime_shim.Program, path: str, fed: list[list[int]]) -> list[np.ndarray]:
+    """The logits of a prompt, and of the last of some greedy steps. `fed` gets the tokens."""
     decoder = Decoder(program, path)
     length = max(1, min(PROMPT_TOKENS, decoder.settings.context - STEPS))
-    logits = [decoder.feed([n % decoder.vocabulary for n in range(length)])]
+    fed[:] = [[n % decoder.vocabulary for n in range(length)]]
+    logits = [decoder.feed(fed[0])]
     for _ in range(min(STEPS, decoder.settings.context - length)):
-        logits[1:] = [decoder.feed([int(logits[-1].argmax())])]
+        fed.append([int(logits[-1].argmax())])
+        logits[1:] = [decoder.feed(fed[-1])]
     return logits
+
+
+def _calls_of(program: runtime_shim.Program, fed: list[list[int]]) -> list[list[np.ndarray]]:
+    # Imported only now, since the compiler's modules would add to the measured peak.
+    from vkpte.bench.c_player import decode_calls
+
+    starts = itertools.accumulate(map(len, fed), initial=0)
+    pairs = zip(fed, starts, strict=False)
+    return [call for ids, start in pairs for call in decode_calls(program, ids, start)]
 
 
 def _digest(outputs: list[np.ndarray]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from serialization import InputError, VkpteError
+from serialization import InputError, UnsupportedError, VkpteError
 from serialization.io.atomic import check_target
 from vkpte.bench import runners, tables
 from vkpte.cli.options import Data, Device, Inputs, Json, Method, size_option
@@ -24,6 +24,7 @@ Models = Annotated[
         "or a Hugging Face name or folder. Repeatable.",
     ),
 ]
+CPlayer = Annotated[bool, typer.Option(help="Also build and measure the C player.")]
 
 
 @app.command()
@@ -48,6 +49,7 @@ def speed(
     llama_cpp: Annotated[
         bool, typer.Option(help="Also time llama.cpp's Vulkan backend, on Llama models.")
     ] = True,
+    c_player: CPlayer = True,
 ) -> None:
     """Time models on Vulkan beside eager PyTorch and other runtimes, and check their answers."""
     from vkpte.bench import language
@@ -63,7 +65,8 @@ def speed(
     peers = _installed([name for name in wanted if wanted[name]])
     with progress("Measuring the device's limits") as advance:
         ceilings = roofline.measure(device, (), advance)
-    setting, rows = harness.Setting(runs, device, ceilings, peers, stock_files), []
+    worker = _c_worker() if c_player else None
+    setting, rows = harness.Setting(runs, device, ceilings, peers, stock_files, worker), []
     for name in models or ():
         with progress(f"Timing {name}") as advance:
             rows += harness.measure(name, setting, advance)
@@ -92,6 +95,18 @@ def speed(
     flops, rate = ceilings.flops_per_second / 1e9, ceilings.bytes_per_second / 1e9
     say(f"Limits, as `vkpte doctor` measures them: {flops:.1f} GFLOP/s and {rate:.1f} GB/s.")
     say(f"{runs} interleaved runs each. Error: the largest gap to eager, over its largest output.")
+
+
+def _c_worker() -> Path | None:
+    """The program that runs the C player. If it cannot be built here, a note says why."""
+    from vkpte.bench import c_player
+
+    try:
+        with progress(f"Building the {c_player.NAME}"):
+            return c_player.build()
+    except UnsupportedError as error:
+        note(f"the {c_player.NAME} is left out; {error}")
+        return None
 
 
 def _installed(names: list[str]) -> dict[str, Any]:
@@ -123,6 +138,7 @@ def memory(
     ] = None,
     device: Device = None,
     as_json: Json = False,
+    c_player: CPlayer = True,
 ) -> None:
     """Measure peak memory at export and at load, each in a fresh process. Linux only."""
     from vkpte.bench import memory as harness
@@ -144,7 +160,7 @@ def memory(
     ):
         note(runners.NO_PEERS)
     results = []
-    with harness.Bench(device, memory_budget) as bench:
+    with harness.Bench(device, memory_budget, _c_worker() if c_player else None) as bench:
         if file:
             with progress(f"Measuring {file.name}"):
                 results.append(bench.measure_file(file, data or [], inputs or [], method))
@@ -153,12 +169,12 @@ def memory(
                 results.append(bench.measure_model(name))
         trivial = bench.trivial
     if plot:
-        plot_timelines(plot, results, trivial["peak_rss"], machine["device"])
+        plot_timelines(plot, results, machine["device"])
     if as_json:
         print_json({"machine": machine, "trivial": trivial, "results": results})
     else:
         tables.say_machine(machine)
-        tables.print_memory(results, trivial["peak_rss"])
+        tables.print_memory(results, trivial)
     for result in results:
         for failure in result["failures"]:
             raise VkpteError(f"{result['model']}: {failure}")
