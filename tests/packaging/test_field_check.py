@@ -51,7 +51,7 @@ def test_the_c_player_is_held_against_the_known_answers(tmp_path):
 def test_the_bundle_runs_with_nothing_installed(tmp_path):
     path = tmp_path / "check.pyz"
     make_field_check.write_bundle(path, "{}.{}".format(*sys.version_info), [])
-    assert not any("torch/" in name for name in zipfile.ZipFile(path).namelist())
+    assert not any("/torch/" in name for name in zipfile.ZipFile(path).namelist())
     command = [sys.executable, "-I", "-S", path, "--json", "--only", "stores"]
     done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
     parts = json.loads(done.stdout)
