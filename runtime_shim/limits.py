@@ -73,9 +73,11 @@ class Limits:
         return SUBGROUPS in self.features and self.profile.shuffles
 
     def with_profile(self, profile: KernelProfile) -> "Limits":
-        """`baseline` is Vulkan 1.1 alone, so it also gives up the optional features."""
-        features = frozenset() if profile.name == "baseline" else self.features
-        return dataclasses.replace(self, profile=profile, features=features)
+        """`baseline` is Vulkan 1.1 alone, so it gives up the optional features. It also takes the
+        commonest subgroup size for granted, so that its sums have one order on every device."""
+        if profile.name != "baseline":
+            return dataclasses.replace(self, profile=profile)
+        return dataclasses.replace(self, profile=profile, features=frozenset(), subgroup_size=32)
 
     @property
     def lanes(self) -> bool:

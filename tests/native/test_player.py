@@ -139,6 +139,11 @@ def test_narrow_weights(play, tmp_path, options):
     assert_as_python(play, compiled(tmp_path, model, (torch.tensor(x),), **options), x)
 
 
+def test_one_row_is_summed_in_the_same_order_whatever_the_devices_subgroups(play, tmp_path):
+    x = floats(1, 384)
+    assert_as_python(play, compiled(tmp_path, nn.Linear(384, 4000), (torch.tensor(x),)), x)
+
+
 def test_halves_are_converted_as_numpy_does(play, tmp_path):
     exact = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     exact = exact[np.isfinite(exact)]
