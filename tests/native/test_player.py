@@ -3,7 +3,6 @@
 import ctypes
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from runtime_shim.player.device import list_devices
 from serialization import InputError, UnsupportedError
 from serialization.plan.expressions import FUNCTIONS
 from tests.comparing import assert_within
+from tests.compatibility.samples import RELEASES, load_calls
 from tests.harness import Function, flip_a_bit, load
 from tests.language import tiny
 from tests.native.building import assert_same_bytes, call
@@ -279,7 +279,6 @@ def test_the_command_needs_neither_a_device_nor_torch(tagger, tmp_path):
 
 
 def test_a_stored_plan_of_version_1_still_runs(play):
-    stem = Path(__file__).parents[1] / "compatibility/unreleased/compiled"
-    stored = np.load(stem.with_suffix(".npz"))
-    found = play(stem.with_suffix(".pte"), stem.with_suffix(".plan"), [stored["x"]])
-    assert_within(found, [stored["y"]], 1e-5)
+    model = RELEASES.parent / "plans/version-1.pte"
+    (stored,) = load_calls(model)
+    assert_within(play(model, model.with_suffix(".plan"), stored.inputs), stored.outputs, 1e-5)
