@@ -7,6 +7,7 @@ import transformers
 from PIL import Image
 
 from runtime_shim.generation import EncoderInput, Generator
+from runtime_shim.internals import Internals
 from serialization import ExportError, InputError
 from tests.comparing import assert_within
 from tests.language import pairs, tiny
@@ -38,11 +39,9 @@ def bart(tmp_path_factory):
 def test_each_text_gives_transformers_tokens_and_the_encoder_runs_once(bart, monkeypatch):
     model, path = bart
     with Generator(path) as generator:
-        calls, run = [], generator.program.run
+        calls, run = [], Internals.run
         monkeypatch.setattr(
-            generator.program,
-            "run",
-            lambda *a, method: calls.append(method) or run(*a, method=method),
+            Internals, "run", lambda *a, **how: calls.append(a[1]) or run(*a, **how)
         )
         replies = [generator.generate(text, max_tokens=20) for text in (LONG, SHORT, SHORT, "x")]
     for reply, text in zip(replies, (LONG, SHORT, SHORT, "x"), strict=True):
