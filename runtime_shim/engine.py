@@ -1,6 +1,7 @@
 """The device side of one loaded program: its delegates, weights and mutable buffers."""
 
 import contextlib
+import os
 import weakref
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -18,11 +19,12 @@ from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.player.player import Player
 from runtime_shim.subgroup_trial import open_trusted_device
-from serialization.errors import DeviceError, InputError
+from serialization.errors import DeviceError, FormatError, InputError
 from serialization.io.byte_range import ByteRange
 from serialization.named_data import NamedDataMap
 from serialization.plan.packing import narrowed
 from serialization.vk.graph import VkBytes, VkGraph
+from serialization.vk.operator_names import RANDOM_STATE
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ class Engine:
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = None,
         int8_activations: bool = False,
+        seed: int | None = None,
     ) -> None:
+        self._seed = seed
         self._data = data
         self._data_bytes = sum(blob.size for blob in data.values())
         self._verify = verify
@@ -124,6 +128,17 @@ class Engine:
             if delegate.caches:
                 delegate.caches.written = 0
         self.journal.clear()
+        self.seed_random_numbers()
+
+    def seed_random_numbers(self) -> None:
+        """Call this once all delegates are known. Without a seed, each call picks a new one."""
+        if (state := self._named_states.get(RANDOM_STATE)) is None:
+            return
+        if state.whole_shape != (3,) or state.encoding.numpy != np.int32:
+            raise FormatError(f"the buffer {RANDOM_STATE!r} cannot hold a seed; export it again")
+        seed = int.from_bytes(os.urandom(8), "little") if self._seed is None else self._seed
+        words = np.array([seed % 2**32, seed >> 32, 0], np.uint32)
+        device_state(self.player, state).write(words.view(np.int32))
 
     def read_state(self, name: str) -> np.ndarray | None:
         """A buffer's value in the device's type, or None if no delegate keeps it."""

@@ -44,6 +44,7 @@ def load(
     max_submit_ms: int | None = None,
     memory_limit: MemoryLimit = "auto",
     exact: bool = False,
+    seed: int | None = None,
 ) -> "Program":
     """Open a .pte, from a path or from bytes. No weight is read until an operator needs it.
 
@@ -58,6 +59,7 @@ def load(
             the device's free memory, and None is no limit. Weights that do not fit are streamed,
             with a `StreamingNote`.
         exact: never round a quantised layer's input to int8, even if the file allows it.
+        seed: for the random numbers that the model draws on the GPU. Default: a new one each time.
     """
     is_many = isinstance(data, Iterable) and not isinstance(data, _SOURCE_TYPES)
     files: list[Any] = list(data) if is_many else [data]  # type: ignore[arg-type]
@@ -68,8 +70,10 @@ def load(
         memory_budget = _size("memory_budget", memory_budget)
     if memory_limit is not None and not (isinstance(memory_limit, str) and memory_limit == "auto"):
         memory_limit = _size("memory_limit", memory_limit, " or 'auto'")
+    if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
+        raise InputError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
     limits = memory_budget, submit_bound_ms(max_submit_ms), memory_limit
-    return Program(Model(source, files, verify), device, verify, *limits, exact)
+    return Program(Model(source, files, verify), device, verify, *limits, exact, seed)
 
 
 def _size(name: str, given: Any, others: str = "") -> int:
@@ -90,6 +94,7 @@ class Program:
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = "auto",
         exact: bool = False,
+        seed: int | None = None,
     ) -> None:
         self._model = model
         self._lock = threading.RLock()
@@ -121,12 +126,14 @@ class Program:
                     max_submit_ms=max_submit_ms,
                     memory_limit=memory_limit,
                     int8_activations=model.metadata.int8_activations and not exact,
+                    seed=None if seed is None else int(seed),
                 )
             for method in model.program.methods.values():
                 self._add_method(method)
             if self._engine:
                 layouts = (interpreter.layout for interpreter in self._select(None))
                 self._engine.shrink_caches({key for x in layouts for key, _ in x.state.values()})
+                self._engine.seed_random_numbers()
         except BaseException:
             self.close()
             raise
@@ -224,7 +231,7 @@ class Program:
                 raise InputError(f"{self._model.origin}: {error}") from None
 
     def reset(self) -> None:
-        """Restore every mutable buffer to its initial value."""
+        """Restore every mutable buffer to its initial value, and start from the seed again."""
         with self.internals():
             if self._engine:
                 self._engine.reset()

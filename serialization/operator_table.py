@@ -154,6 +154,7 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
         ("fill:Scalar full full_like scalar_tensor",),
         ("arange:start_step", Trait.OVERFLOWS),
     ],
+    "Random": [("rand randn",)],
     "Padding": [
         ("constant_pad_nd",),
         ("reflection_pad1d reflection_pad2d reflection_pad3d", Trait.WHOLE),
@@ -163,7 +164,7 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
         ("amax amin any:default,dim,dims argmax argmin max:default,dim min:default,dim",),
         ("mean:default,dim", Trait.SUMS),
         ("cumsum sum:dim_IntList var:correction,dim", Trait.SUMS, Trait.OVERFLOWS),
-        ("prod:default,dim_int", Trait.OVERFLOWS),
+        ("cumprod prod:default,dim_int", Trait.OVERFLOWS),
         ("sort topk", Trait.TIES),
     ],
     "Normalisation": [

@@ -248,6 +248,7 @@ _KERNELS: dict[str, Kernel] = {
     "any": (3, partial(_reduce, np.any)),
     "argmax": (3, partial(_arg_reduce, np.argmax)),
     "argmin": (3, partial(_arg_reduce, np.argmin)),
+    "cumprod": (2, lambda x, dim: np.cumprod(np.atleast_1d(x), dim, np.float64)),
     "cumsum": (2, lambda x, dim: np.cumsum(np.atleast_1d(x), dim, np.float64)),
     "max.dim_max": (3, partial(_extreme, np.max, np.argmax)),
     "max.unary_out": (1, np.max),

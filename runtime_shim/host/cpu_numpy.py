@@ -109,6 +109,12 @@ def _squeeze(x: np.ndarray, dims: list[int]) -> np.ndarray:
     return x.squeeze(tuple(dim for dim in dims if x.ndim and x.shape[dim] == 1))
 
 
+def _repeated_indices(repeats: np.ndarray) -> np.ndarray:
+    if (repeats < 0).any():
+        raise ValueError("repeats must not be negative")
+    return np.repeat(np.arange(len(repeats)), repeats)
+
+
 def _size_product(a: Any, b: Any) -> Any:
     # Python's integers have no limit, so a loop of products would fill the memory.
     if isinstance(product := a * b, int) and product.bit_length() > 64:
@@ -159,6 +165,7 @@ KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "aten::expand_copy.out": (2, _expand),
     "aten::nonzero.out": (1, np.argwhere),
     "aten::permute_copy.out": (2, np.transpose),
+    "aten::repeat_interleave.Tensor_out": (1, _repeated_indices),
     "aten::select_copy.int_out": (3, _index),
     "aten::slice_copy.Tensor_out": (5, _slice),
     "aten::squeeze_copy.dim_out": (2, lambda x, dim: _squeeze(x, [dim])),

@@ -11,6 +11,11 @@ PREFIX = "vkpte."
 CHECK = "vkpte.check.default"
 """One of the model's own checks. Its arguments are a tensor that must be true, and a message."""
 
+RANDOM = "vkpte.random.default"
+RANDOM_STATE = "vkpte.random"
+"""The buffer that `RANDOM` reads: the seed's two int32, and a count of runs. A player sets it. In
+the file it holds the 12 bytes of this name, by which the C player knows it."""
+
 ROUTED_LINEAR = "vkpte.routed_linear.default"
 WITH_KV_CACHE = "sdpa_with_kv_cache.default"
 """The C++ runtime's attention over a cache of its own."""

@@ -8,9 +8,9 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
-from serialization import ExportError, UnsupportedError
+from serialization import ExportError, InputError, UnsupportedError
 from tests.comparing import assert_matches
-from tests.export.checks import Model, check_without_torch
+from tests.export.checks import Model, check, check_without_torch
 from vulkan_backend import export
 
 rn = torch.randn
@@ -139,3 +139,27 @@ def test_plain_dataclasses(tmp_path):
         assert_matches(program.run(given.low, given.high), expected, 1e-6)
     assert not model._forward_hooks
     torch.export.register_dataclass(Pair)
+
+
+def test_frames_repeated_by_their_counts(tmp_path):
+    def body(m, x, counts):
+        frames = x.repeat_interleave(counts, 1)
+        torch._check(frames.shape[1] <= 40, lambda: "over 40 frames")
+        return m.mix(frames)
+
+    model, counts = Model(body, mix=nn.Linear(3, 2)), torch.tensor([2, 0, 5, 1])
+    later = [(rn(2, 4, 3), each) for each in (counts * 5, counts * 0)]
+    cpu = ["aten.repeat_interleave.Tensor"]
+    report = check_without_torch(tmp_path, model, rn(2, 4, 3), counts, later=later, cpu=cpu)
+    with runtime_shim.load(report.path) as program:
+        for wrong, words in (-counts, "must not be negative"), (counts * 6, "over 40 frames"):
+            with pytest.raises(InputError, match=words):
+                program.run(rn(2, 4, 3), wrong)
+
+
+def test_repeats_of_a_known_total_stay_on_the_gpu(tmp_path):
+    model = Model(lambda _, x, counts: x.repeat_interleave(counts, 0, output_size=7))
+    counts, later = torch.tensor([0, 2, 0, 5, 0]), [(rn(5, 2), torch.tensor([3, 1, 1, 1, 1]))]
+    report = check(tmp_path, model, rn(5, 2), counts, later=later)
+    with runtime_shim.load(report.path) as program, pytest.raises(InputError, match="add up to"):
+        program.run(rn(5, 2), counts + 1)

@@ -7,9 +7,9 @@ import torchao.quantization  # noqa: F401 - registers its operators.
 from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 
 from runtime_shim.compiler.operators import OPERATORS as IMPLEMENTED
-from serialization.operator_table import ENTRIES, OPERATORS
+from serialization.operator_table import ENTRIES, OPERATORS, family
 from serialization.stock.operators import GPU_OPERATORS
-from serialization.vk.operator_names import canonical_name
+from serialization.vk.operator_names import RANDOM, canonical_name
 from vulkan_backend import operator_docs
 
 
@@ -29,7 +29,8 @@ def test_no_operator_is_in_two_rows():
 
 
 def test_the_runtime_implements_every_operator():
-    assert sorted(set(map(canonical_name, OPERATORS)) - set(IMPLEMENTED)) == []
+    written = {RANDOM if family(name) == "Random" else name for name in OPERATORS}
+    assert sorted(set(map(canonical_name, written)) - set(IMPLEMENTED)) == []
 
 
 def test_the_runtime_has_no_aten_operator_that_no_exporter_writes():

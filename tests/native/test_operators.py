@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 
 import vulkan_backend
 from runtime_shim.ahead_of_time import compile_entries, compile_model
@@ -52,3 +53,17 @@ def test_a_sample(name, play):
 @pytest.mark.parametrize("name", CASES)
 def test_every_case(name, play):
     compare(name, ["baseline", [*WAYS][1 + zlib.crc32(name.encode()) % 3]], play)
+
+
+def test_random_numbers_are_pythons_for_a_seed_and_new_without_one(play):
+    model, plan, x = play.folder / "m.pte", play.folder / "m.plan", torch.zeros(300)
+    vulkan_backend.export(
+        Function(lambda x: (x + torch.rand(300), torch.randn_like(x))), (x,), model
+    )
+    compile_model(model, plan, profiles=[])
+    with load(model, "profile=baseline", seed=2**63 + 7) as program:
+        expected = program.run(x)
+    assert_same_bytes(play(model, plan, [x], "--seed", str(2**63 + 7), outputs=2), expected)
+    first, second = (play(model, plan, [x], outputs=2)[1] for _ in range(2))
+    assert not (first == second).any()
+    assert "--seed takes a number" in play.error(model, plan, [x], "--seed", "-1")

@@ -442,6 +442,15 @@ for kind, gates in ("lstm", 4), ("gru", 3):
         *((5, 3, gates * 13), (3, 13), (3, 13)),
         weights=[floats(gates * 13, 13, scale=0.3), (gates * 13,)],
     )
+case("cumprod", lambda x, y: (x.cumprod(1), y.cumprod(0), (x > -1).cumprod(0)), (3, 7, 2), SIGNED)
+case("cumprod", lambda x: x.cumprod(1), 1 + floats(2, 3001, 2, scale=0.01))
+case("cumprod", lambda x: x.cumprod(0), ints(0, 2, 700, 2) * 2 - 1)
+case("cumprod", lambda x: x.cumprod(1), torch.stack([EDGES, EDGES.flip(0), EDGES.roll(-2)]))
+case(
+    "cumprod",
+    lambda x: x.cumprod(0),
+    torch.tensor([1e-30, 1e-30, 1e30, 1e30, 1e30, 1e30, 1e-30]).log2().round().exp2(),
+)
 
 _PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", SDPA
 PRODUCTS = [name for name, known in CASES.items() if known.operator in _PRODUCTS]

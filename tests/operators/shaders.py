@@ -26,8 +26,8 @@ _OPERATORS = {
     "gemm": "addmm bmm convolution linear mm",
     "pool": """_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
         avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices""",
-    "reduce": """_native_batch_norm_legit amax amin any argmax argmin cumsum max mean min prod
-        sum var""",
+    "reduce": """_native_batch_norm_legit amax amin any argmax argmin cumprod cumsum max mean
+        min prod sum var""",
     "rows": "_log_softmax _softmax native_group_norm native_layer_norm rms_norm",
     "scatter": "_embedding_bag_forward_only index_put scatter scatter_add scatter_reduce",
     "sort": "sort topk",

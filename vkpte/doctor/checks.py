@@ -85,6 +85,7 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
         ("argmax", rows.argmax, 3, 5001),
         ("cumsum", rows.running_sum, 3, 5001),
         ("cumsum of floats", rows.running_float_sum, 3, 5001),
+        ("cumprod", rows.running_product, 3, 601),
         ("sort", rows.largest, 3, 777, None),
         ("topk", rows.largest, 2, 20_001, 40),
         ("max pool", rows.max_pool, 13, 11),
@@ -92,6 +93,7 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
     "sequences": [
         ("Fourier transform", rows.fourier, 3, 840),
         ("GRU", rows.gated_steps, 3, 37),
+        ("random numbers", rows.random_numbers, 777),
     ],
     "attention": [
         ("causal", rows.attention, 4, 77, 64, True),

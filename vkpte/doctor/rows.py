@@ -65,6 +65,12 @@ def running_float_sum(case: Case, rows: int, length: int) -> None:
     case.expect(y, lambda: x.exact.cumsum(1))
 
 
+def running_product(case: Case, rows: int, length: int) -> None:
+    x = case.input(1 + case.floats(rows, length, scale=0.05))
+    y = case.call("aten.cumprod.default", x, 1, None, shape=(rows, length))
+    case.expect(y, lambda: x.exact.cumprod(1))
+
+
 def largest(case: Case, rows: int, length: int, k: int | None) -> None:
     """The top `k` of each row, or with None all of it in order."""
     x = case.input(case.random.permutation(rows * length).reshape(rows, length).astype(np.float32))
@@ -187,3 +193,25 @@ def gated_steps(case: Case, batch: int, width: int) -> None:
         new = np.tanh(outer[2] + reset * own[2])
         exact.append(new + kept * (exact[-1] - new))
     case.expect(states, lambda: np.stack(exact[1:]))
+
+
+def random_numbers(case: Case, count: int) -> None:
+    """Uniform and normal ones, against Philox in numpy."""
+    state = case.input(case.integers(0, 2**31, 3))
+    *key, runs = map(int, state.array)
+    a, b, c, d = (
+        np.arange(count, dtype=np.uint64),
+        *(np.full(count, n, np.uint64) for n in (0, runs, 0)),
+    )
+    for _ in range(10):
+        (high_a, low_a), (high_c, low_c) = (
+            divmod(a * 0xD2511F53, 2**32),
+            divmod(c * 0xCD9E8D57, 2**32),
+        )
+        a, b, c, d = high_c ^ b ^ key[0], low_c, high_a ^ d ^ key[1], low_a
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    first, second = (a >> 8) / 2**24, (b >> 8) / 2**24
+    normal = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+    for is_normal, answer in (False, first), (True, normal):
+        y = case.call("random.default", state, [count], is_normal, 24, 0, shape=[count])
+        case.expect(y, answer.copy)

@@ -18,7 +18,7 @@ from serialization.operator_table import OPERATORS, Trait
 from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from vulkan_backend.compat.retrace import Retracer
-from vulkan_backend.frontend import antialiasing
+from vulkan_backend.frontend import antialiasing, random_numbers
 from vulkan_backend.frontend.aliases import under_one_name
 from vulkan_backend.frontend.checks import CHECK_RULES
 from vulkan_backend.frontend.templates import Tracer, decompose_by_templates
@@ -185,6 +185,17 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     return torch.where(mask, source.flatten()[positions].view(x.shape), x)
 
 
+def _repeated_indices(repeats: Tensor, *, output_size: int | None = None) -> Any:
+    """Without `output_size`, the length depends on data, and the host repeats them in numpy."""
+    if output_size is None:
+        return NotImplemented
+    valid = (repeats >= 0).all() & (repeats.sum() == output_size)
+    aten._assert_async.msg(valid, "repeats must not be negative, and must add up to output_size")
+    ends = repeats.cumsum(0).clamp(0, output_size)
+    steps = repeats.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(repeats))
+    return steps.cumsum(0, dtype=repeats.dtype)[:output_size]
+
+
 def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
     if not isinstance(edges.shape[0], int) or edges.shape[0] > _MAX_COMPARED_EDGES:
         return NotImplemented
@@ -227,6 +238,8 @@ RULES: dict[Any, Any] = {
     aten._upsample_bilinear2d_aa.default: antialiasing.bilinear,
     aten._upsample_bicubic2d_aa.default: antialiasing.bicubic,
     **CHECK_RULES,
+    **random_numbers.RULES,
+    aten.repeat_interleave.Tensor: _repeated_indices,
     aten.histc.default: _histogram,
     aten._grouped_mm.default: _grouped_product,
     aten.var_mean.correction: _var_mean,

@@ -204,7 +204,7 @@ class _Observer(Evaluation):
 def _is_repeatable(node: Node) -> bool:
     """Whether two runs agree. torch tags attention as random, but only its dropout is."""
     op, name = nodes.overload(node), nodes.operator_name(node)
-    if op is None or "empty" in name:
+    if op is None or "empty" in name or family(name) == "Random":
         return False
     return bool(family(name)) or torch.Tag.nondeterministic_seeded not in op.tags
 

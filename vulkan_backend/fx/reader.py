@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from serialization.errors import ExportError
+from serialization.operator_table import family
 from serialization.vk.operator_names import CHECK, REPLACEABLE
 from vulkan_backend.compat import schemas, sizes
 from vulkan_backend.fx import nodes
@@ -124,7 +125,7 @@ def declare(example: Any, node: str) -> Any:
 
 def evaluator(name: str, op: Any) -> Callable[..., Any] | None:
     """How to fold a call. A folded input may have other strides than it had when traced."""
-    if op is None or "empty" in name or name in ("sym_size.int", CHECK):
+    if op is None or "empty" in name or name in ("sym_size.int", CHECK) or family(name) == "Random":
         return None
 
     def evaluate(args: Mapping[str, Any]) -> Any:

@@ -11,7 +11,6 @@ import torch
 from torch.fx import Graph, Node
 
 from serialization.operator_table import family
-from serialization.vk.operator_names import CHECK
 from vulkan_backend.fx import nodes, support
 from vulkan_backend.partition import float64
 from vulkan_backend.partition.target import Target
@@ -116,7 +115,8 @@ def assign_stages(graph: Graph, constants: Collection[Node], selection: Selectio
         if node not in taken:
             stages.stage[node] = earliest + 1 if is_gpu(earliest) else earliest
         elif is_size(node) or (
-            nodes.operator_name(node) != CHECK
+            # Each partition gets its own copy of a floating call, and would draw other numbers.
+            family(nodes.operator_name(node)) not in ("Check", "Random")
             and all(source in constants or source in stages.floating for source in inputs)
             and all(user in taken and not is_size(user) for user in node.users)
         ):

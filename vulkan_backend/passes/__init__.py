@@ -17,6 +17,7 @@ from vulkan_backend.passes.linear import (
     read_narrow_weights,
 )
 from vulkan_backend.passes.logarithms import stabilise_logarithms
+from vulkan_backend.passes.random_numbers import seed_random_calls
 from vulkan_backend.passes.rms_norm import fuse_rms_norm
 from vulkan_backend.passes.rotary import fuse_rotary
 from vulkan_backend.passes.routing import route_products, routers
@@ -59,6 +60,7 @@ def run(
         fold_batch_norm,
         fuse_rms_norm,
         fuse_rotary,
+        seed_random_calls,
     )
     for rewrite in rewrites:
         if rewrite in skipped:

@@ -1,4 +1,4 @@
-"""Reductions and running sums. Long lines are done in chunks, for accuracy and for loop caps."""
+"""Reductions and scans. Long lines are done in chunks, for accuracy and for loop caps."""
 
 import math
 from collections.abc import Sequence
@@ -36,22 +36,24 @@ def reduce(
     return result
 
 
-def running_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
-    """The cumulative sum of integers along the last axis."""
+def integer_scan(planner: Planner, x: Tensor, how: str, dtype: Encoding) -> Tensor:
+    """The cumulative sum or prod along the last axis."""
     length = x.shape[-1]
     if length <= CHUNK:
         result = planner.empty(x.shape, dtype)
-        _dispatch(planner, result, x, "sum", scan=True)
+        _dispatch(planner, result, x, how, scan=True)
         return result
     chunks = -(-length // CHUNK)
     padded = planner.empty((*x.shape[:-1], chunks * CHUNK), dtype)
     copy_into(planner, padded.narrow(-1, 0, length), x)
     copy_into(planner, padded.narrow(-1, length, chunks * CHUNK - length), 0)
     grid = padded.unflatten(-1, chunks, CHUNK)
-    _dispatch(planner, grid, grid, "sum", scan=True)
-    carried = running_sum(planner, grid.select(-1, CHUNK - 1).narrow(-1, 0, chunks - 1), grid.dtype)
+    _dispatch(planner, grid, grid, how, scan=True)
+    carried = integer_scan(
+        planner, grid.select(-1, CHUNK - 1).narrow(-1, 0, chunks - 1), how, dtype
+    )
     later = grid.narrow(-2, 1, chunks - 1)
-    compute_into(planner, "add", later, later, carried.unsqueeze(-1))
+    compute_into(planner, "add" if how == "sum" else "mul", later, later, carried.unsqueeze(-1))
     return padded.narrow(-1, 0, length)
 
 
@@ -110,25 +112,26 @@ def _dispatch(
         )
 
 
-def running_float_sum(planner: Planner, x: Tensor, dtype: Encoding) -> Tensor:
+def float_scan(planner: Planner, x: Tensor, how: str, dtype: Encoding) -> Tensor:
     """Along the last axis, and as close to exact as torch's; see reduce_scan.comp."""
     result = planner.empty(x.shape, dtype)
     _float_scan(
         planner,
         result.unsqueeze(-1),
         bindable_lines(planner, x, sym_min(x.shape[-1], CHUNK)).unsqueeze(-1),
+        how,
     )
     return result
 
 
-def _float_scan(planner: Planner, result: Tensor, x: Tensor) -> None:
+def _float_scan(planner: Planner, result: Tensor, x: Tensor, how: str) -> None:
     """Both are [..., length, 1], or for pairs [..., length, 2].
 
-    A long line goes in chunks, each of which starts from the running sum of the others' totals.
+    A long line goes in chunks, each of which starts from the scan of the others' totals.
     """
-    outer, length = x.shape[:-2], x.shape[-2]
+    outer, length, identity = x.shape[:-2], x.shape[-2], _IDENTITIES[how]
     if length <= CHUNK:
-        _launch_float_scan(planner, result, x, constant(0, F32, (*outer, 2)))
+        _launch_float_scan(planner, result, x, constant(identity, F32, (*outer, 2)), how)
         return
     chunks, rest = divmod(length, CHUNK)
 
@@ -136,15 +139,19 @@ def _float_scan(planner: Planner, result: Tensor, x: Tensor) -> None:
         return tensor.narrow(-2, 0, chunks * CHUNK).unflatten(-2, chunks, CHUNK)
 
     totals, starts = (planner.empty((*outer, count, 2), F32) for count in (chunks, chunks + 1))
-    _launch_float_scan(planner, totals.unsqueeze(-2), grid(x), constant(0, F32, totals.shape))
-    copy_into(planner, starts.select(-2, 0), 0)
-    _float_scan(planner, starts.narrow(-2, 1, chunks), totals)
-    _launch_float_scan(planner, grid(result), grid(x), starts.narrow(-2, 0, chunks))
+    _launch_float_scan(
+        planner, totals.unsqueeze(-2), grid(x), constant(identity, F32, totals.shape), how
+    )
+    copy_into(planner, starts.select(-2, 0), identity)
+    _float_scan(planner, starts.narrow(-2, 1, chunks), totals, how)
+    _launch_float_scan(planner, grid(result), grid(x), starts.narrow(-2, 0, chunks), how)
     tails = (tensor.narrow(-2, length - rest, rest) for tensor in (result, x))
-    _launch_float_scan(planner, next(tails), next(tails), starts.select(-2, chunks))
+    _launch_float_scan(planner, next(tails), next(tails), starts.select(-2, chunks), how)
 
 
-def _launch_float_scan(planner: Planner, result: Tensor, x: Tensor, carry: Tensor) -> None:
+def _launch_float_scan(
+    planner: Planner, result: Tensor, x: Tensor, carry: Tensor, how: str
+) -> None:
     """A result of length one gets only each line's total."""
     outer, (steps, width) = x.rank - 2, x.shape[-2:]
     operands = {"source": x, "result": result, "carry": carry}
@@ -165,4 +172,5 @@ def _launch_float_scan(planner: Planner, result: Tensor, x: Tensor, carry: Tenso
             READS_PAIRS=width == 2,
             WRITES_PAIRS=result.shape[-1] == 2,
             TOTAL_ONLY=total_only,
+            PRODUCT=how == "prod",
         )

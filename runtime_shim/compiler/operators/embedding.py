@@ -5,7 +5,7 @@ import math
 from runtime_shim.compiler.kernels.elementwise import compute, copy_of, reshape
 from runtime_shim.compiler.kernels.gather import checked, gather_at, offsets_of, scatter_at
 from runtime_shim.compiler.kernels.matrix import matrix_of, stored_weight
-from runtime_shim.compiler.kernels.reduce import running_sum
+from runtime_shim.compiler.kernels.reduce import integer_scan
 from runtime_shim.compiler.operators.registry import aten
 from runtime_shim.compiler.planner import Planner
 from runtime_shim.compiler.tensor import BOOL, F32, I32, Tensor, constant
@@ -70,7 +70,8 @@ def embedding_bag(
     scatter_at(
         planner, starts, constant(1, I32), nowhere, checked(planner, offsets, count + 1), "sum"
     )
-    bag = compute(planner, "sub", I32, running_sum(planner, starts.narrow(0, 0, count), I32), 1)
+    begun = integer_scan(planner, starts.narrow(0, 0, count), "sum", I32)
+    bag = compute(planner, "sub", I32, begun, 1)
     if padding_idx >= 0:
         padding = compute(planner, "eq", BOOL, indices, padding_idx)
         bag = compute(planner, "where", I32, padding, INT_MIN, bag)

@@ -1,10 +1,10 @@
-"""Reductions, running sums and sorting."""
+"""Reductions, scans and sorting."""
 
 import math
 from collections.abc import Sequence
 
 from runtime_shim.compiler.kernels.elementwise import cast, compute, reshape
-from runtime_shim.compiler.kernels.reduce import reduce, running_float_sum, running_sum
+from runtime_shim.compiler.kernels.reduce import float_scan, integer_scan, reduce
 from runtime_shim.compiler.kernels.rows import moments
 from runtime_shim.compiler.kernels.sort import first_in_order
 from runtime_shim.compiler.operators.registry import aten
@@ -86,12 +86,17 @@ def variance(
     return _dropped(compute(planner, "mul", planner.dtype, biased, factor), axes, keepdim)
 
 
-@aten("cumsum")
-def cumsum(planner: Planner, x: Tensor, dim: int, dtype: None = None) -> Tensor:
-    if x.rank == 0:
-        return x
-    scan = running_float_sum if planner.dtype.is_float else running_sum
-    return scan(planner, x.move(dim, -1), planner.dtype).move(-1, dim)
+def _register_scan(how: str) -> None:
+    @aten(f"cum{how}")
+    def cumulative(planner: Planner, x: Tensor, dim: int, dtype: None = None) -> Tensor:
+        if x.rank == 0:
+            return x
+        scan = float_scan if planner.dtype.is_float else integer_scan
+        return scan(planner, x.move(dim, -1), how, planner.dtype).move(-1, dim)
+
+
+_register_scan("sum")
+_register_scan("prod")
 
 
 @aten("sort")

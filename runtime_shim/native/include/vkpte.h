@@ -85,6 +85,7 @@ typedef struct vkpte_options {
     const char *device;         // An index, or part of a name. Default: the best.
     const char *profile;        // Default: the device's own, or else "baseline".
     uint32_t max_submit_ms;     // The longest estimated time of one submit. Default: 400.
+    const uint64_t *seed;       // For the model's random numbers. Default: a new one at each reset.
     bool force_staging;         // For tests: act as if device memory could not be mapped,
     bool force_noncoherent;     // or as if it had to be flushed.
 } vkpte_options;
@@ -114,7 +115,8 @@ VKPTE_API vkpte_status vkpte_run(vkpte_program *program, const char *method,
 VKPTE_API vkpte_status vkpte_warm_up(vkpte_program *program, const char *method,
                                      const vkpte_tensor *inputs, size_t input_count);
 
-// Gives the model's buffers, such as its key-value cache, their initial values.
+// Gives the model's buffers, such as its key-value cache, their initial values. Its random numbers
+// start from the seed again.
 VKPTE_API void vkpte_reset(vkpte_program *program);
 
 // The size of a tensor's data.

@@ -1,4 +1,5 @@
 // vkpte-run: the C player from a command line.
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,6 +16,7 @@ static const char USAGE[] =
     "  --device NAME    An index, or part of a name. Default: $VKPTE_DEVICE, or the best.\n"
     "  --profile NAME   Default: the device's own, or else baseline.\n"
     "  --cache FILE     Keeps the driver's compiled shaders.\n"
+    "  --seed N         For the model's random numbers. Default: a new one each time.\n"
     "  --force WHAT     staging or noncoherent, for tests.\n"
     "  --list           Shows the device, the profile and the methods, and runs nothing.\n";
 
@@ -26,6 +28,7 @@ typedef struct Job {
     const char *method, *input_paths[MAX_FILES], *output_paths[MAX_FILES];
     size_t input_count, output_count;
     long token_count;
+    uint64_t seed;
     bool lists;
     vkpte_program *program;
     vkpte_tensor inputs[MAX_FILES];
@@ -64,7 +67,12 @@ static bool parse_option(Job *job, const char *name, const char *value) {
         options->force_staging = true;
     else if (is(name, "--force") && is(value, "noncoherent"))
         options->force_noncoherent = true;
-    else if (is(name, "--generate")) {
+    else if (is(name, "--seed")) {
+        char *end;
+        errno = 0, job->seed = strtoull(value, &end, 10), options->seed = &job->seed;
+        if (*end || errno || *value < '0' || *value > '9')
+            return FAIL("--seed takes a number from 0 to 2**64 - 1, not '%s'", value);
+    } else if (is(name, "--generate")) {
         char *end;
         job->token_count = strtol(value, &end, 10);
         if (*end || job->token_count < 1 || job->token_count > MAX_TOKENS)

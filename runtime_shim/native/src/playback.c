@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "weights.h"
 
@@ -103,6 +104,25 @@ static bool fill_state(Player *p, const State *state, Range memory, uint64_t kep
     return true;
 }
 
+// See RANDOM_STATE in operator_names.py.
+static bool is_random_state(const Player *p, const Buffer *buffer) {
+    static const char name[] = "vkpte.random";
+    const Index *index = &p->files.index;
+    const Weight *initial = &index->weights[index->states[buffer->which].initial];
+    return buffer->size == sizeof name - 1 && initial->blob_count == 1 &&
+           sha256_matches(p->files.compress, name, sizeof name - 1,
+                          index->blobs[initial->blobs[0]].digest);
+}
+
+// Without a seed from the caller, the clock and the player's address make one.
+static bool write_seed(Player *p, Range memory) {
+    struct timespec now = {0};
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t moment = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    uint64_t seed = p->has_seed ? p->seed : moment ^ (uint64_t)(uintptr_t)p << 20;
+    return write_range(&p->device, memory, (uint32_t[]){(uint32_t)seed, (uint32_t)(seed >> 32), 0});
+}
+
 // A cache that grows keeps its contents.
 static bool reserve_state(Player *p, const Buffer *buffer) {
     const State *state = &p->files.index.states[buffer->which];
@@ -152,7 +172,7 @@ static bool load_buffers(Player *p, Playback *playback) {
     const Plan *plan = &playback->plan;
     for (size_t i = 0; i < plan->buffer_count; i++) {
         const Buffer *buffer = &plan->buffers[i];
-        playback->has_state |= buffer->kind == STATE;
+        playback->has_state |= buffer->kind == STATE && !is_random_state(p, buffer);
         if (buffer->kind == STATE && !reserve_state(p, buffer)) return false;
         if (lacks_room(p, buffer) && !reserve_weights(p, plan, i)) return false;
         if (buffer->kind != WEIGHT || p->weights[buffer->which].is_loaded) continue;
@@ -170,7 +190,9 @@ static bool set_states(Player *p, const Plan *plan) {
         if (buffer->kind != STATE || p->states[buffer->which].is_set) continue;
         HeldState *held = &p->states[buffer->which];
         Range memory = {&held->block, 0, held->size};
-        held->is_set = fill_state(p, &p->files.index.states[buffer->which], memory, 0);
+        held->is_set = is_random_state(p, buffer)
+                           ? write_seed(p, memory)
+                           : fill_state(p, &p->files.index.states[buffer->which], memory, 0);
         if (!held->is_set) return false;
     }
     return true;
@@ -496,6 +518,7 @@ static bool choose_target(Player *p, const char *profile) {
 bool player_open(Player *p, const vkpte_options *options, Error *error) {
     const Index *index = &p->files.index;
     p->error = error;
+    p->has_seed = options->seed, p->seed = options->seed ? *options->seed : 0;
     p->max_submit_seconds =
         (options->max_submit_ms ? options->max_submit_ms : DEFAULT_SUBMIT_MS) / 1e3;
     if (!files_open(&p->files, options, error)) return false;

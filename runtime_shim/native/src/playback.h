@@ -38,6 +38,8 @@ typedef struct Player {
     Pipelines pipelines;
     const Target *target;
     double max_submit_seconds;
+    bool has_seed;
+    uint64_t seed;
     Block arena, status;
     struct WeightBlock *weight_blocks;
     HeldWeight *weights; // Both go by the index's tables.
