@@ -196,7 +196,9 @@ _FAMILIES: dict[str, list[tuple[Any, ...]]] = {
     "Check": [("vkpte.check",)],
     "Recurrence": [("vkpte.recurrent", Trait.AVERAGES, Trait.SUMS)],
     "Fourier": [("vkpte.fft", Trait.SUMS, Trait.OVERFLOWS)],
+    "Linear system": [("vkpte.solve vkpte.cholesky", Trait.SUMS, Trait.OVERFLOWS, Trait.MAGNIFIES)],
     "Resampling": [
+        ("torchvision.roi_align", Trait.MAGNIFIES, _floats_only("input")),
         ("grid_sampler_3d",),
         ("grid_sampler_2d upsample_bilinear2d:vec upsample_nearest2d:vec", Trait.WHOLE),
     ],

@@ -5,7 +5,7 @@ from collections import defaultdict
 from serialization.operator_table import OPERATORS
 from serialization.vk.operator_names import short_name
 from vulkan_backend.fx.nodes import dtype_name
-from vulkan_backend.fx.support import DTYPES, MAX_ELEMENTS, MAX_RANK
+from vulkan_backend.fx.support import DTYPES, MAX_ELEMENTS, MAX_PIVOTS, MAX_RANK
 
 _PAGE = """\
 # Operators
@@ -27,6 +27,7 @@ A call stays on the CPU unless all of its tensors meet these limits:
 - The dtype is one of {dtypes}.
   float64 [stays on the host](export.md#dtypes) up to a product or a convolution.
 - The rank is at most {rank}, and there are at most {elements:,} elements.
+- A linear system has at most {pivots} rows.
 - Every dynamic size has an upper bound. One that depends on data is
   [found on the host](export.md#what-else-works).
 
@@ -51,6 +52,7 @@ def render() -> str:
         ),
         dtypes=", ".join(map(dtype_name, DTYPES)),
         rank=MAX_RANK,
+        pivots=MAX_PIVOTS,
         elements=MAX_ELEMENTS,
         limits="\n".join(
             f"| {_short(name)} | {limit.reason} |"

@@ -18,7 +18,7 @@ from vulkan_backend import passes
 from vulkan_backend.compat import executorch_api, schemas, sizes
 from vulkan_backend.emit import builder
 from vulkan_backend.emit.blob import HashedConstant, Hashes
-from vulkan_backend.frontend import recurrent
+from vulkan_backend.frontend import linear_systems, recurrent
 from vulkan_backend.frontend.checks import name_layers
 from vulkan_backend.frontend.data_sizes import mask_rules
 from vulkan_backend.frontend.half_ranges import Float32Values
@@ -48,8 +48,8 @@ class ShimTarget(Target):
 
     def decompositions(self, program: ExportedProgram) -> dict[Any, Any]:
         called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
-        layers = {op: rule for op, rule in recurrent.RULES.items() if op in called}
-        return mask_rules(program) | layers
+        own = recurrent.RULES | linear_systems.RULES
+        return mask_rules(program) | {op: rule for op, rule in own.items() if op in called}
 
     def rewrite_loops(self, module: GraphModule) -> None:
         rewrite_loops(module)

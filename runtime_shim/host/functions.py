@@ -1,4 +1,4 @@
-"""CPU operators from outside torch, as numpy functions: users' own, and torchvision's."""
+"""CPU operators from outside torch, as numpy functions: users' own, ours and torchvision's."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime_shim.host import linear_systems
 from serialization import InputError
 from serialization.vk.operator_names import user_operator
 
@@ -25,7 +26,11 @@ def _nms(boxes: np.ndarray, scores: np.ndarray, iou_threshold: float) -> np.ndar
     return np.array(kept, np.int64)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"torchvision.nms.default": _nms}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "torchvision.nms.default": _nms,
+    "vkpte.solve.default": linear_systems.solve,
+    "vkpte.cholesky.default": linear_systems.cholesky,
+}
 
 
 def register_function(name: str, function: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ TORCH_NAMESPACES = "aten", "quantized_decomposed", "torchao", "llama"
 
 LOOP_START, LOOP_END = "vkpte::loop_start.out", "vkpte::loop_end.out"
 
-OWN_FUNCTIONS = ("torchvision::nms",)
+OWN_FUNCTIONS = "torchvision::nms", "vkpte::solve", "vkpte::cholesky"
 """Outside those namespaces, the operators that the runtime has a function for."""
 
 # These look like tensor operators, but reach files, raw storage or unchecked memory.

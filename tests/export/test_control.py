@@ -59,6 +59,7 @@ MASKED = {
     "rows, then a layer": lambda m, x: m.layer(x[x[:, 0] > 0]).softmax(-1).sum(0),
     "columns": lambda m, x: x[:, x[0] > 0].t().flip(0),
     "twice": lambda m, x: (y := x.masked_select(x[0] > 0))[y > 0.5].sort()[0],
+    "squeezed": lambda m, x: x[(x[:, 0] > 0).nonzero().squeeze()].view(-1, 2).sum(0),
     "where": lambda m, x: torch.cat([x[torch.where(x > 0)], x[0]]),
 }
 
@@ -163,3 +164,17 @@ def test_repeats_of_a_known_total_stay_on_the_gpu(tmp_path):
     report = check(tmp_path, model, rn(5, 2), counts, later=later)
     with runtime_shim.load(report.path) as program, pytest.raises(InputError, match="add up to"):
         program.run(rn(5, 2), counts + 1)
+
+
+def test_wide_integers_in_loops_and_branches(tmp_path):
+    def body(m, text):
+        def step(at, value):
+            mixed = torch.cond(at % 2 == 0, lambda v: v * 16777619, lambda v: v + 1, (value,))
+            return at + 1, (mixed + text.sum()) % 2**40
+
+        start = torch.tensor(0), text[0] + 1
+        _, value = torch.while_loop(lambda at, _: at < 6, step, start)
+        return value, value // 2**20
+
+    text = torch.tensor([3, 200, 17])
+    check_without_torch(tmp_path, Model(body), text, later=[(text * 5,)], cpu=None, tolerance=0)

@@ -10,6 +10,7 @@ from runtime_shim.compiler.operators import OPERATORS as IMPLEMENTED
 from serialization.operator_table import ENTRIES, OPERATORS, family
 from serialization.stock.operators import GPU_OPERATORS
 from serialization.vk.operator_names import RANDOM, canonical_name
+from tests import vision  # noqa: F401 - registers its operators.
 from vulkan_backend import operator_docs
 
 

@@ -12,6 +12,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from tests.vision import deform_conv2d, roi_align
+
 Case = namedtuple("Case", "operator function inputs weights tolerance runs")
 CASES = {}
 _random = torch.Generator().manual_seed(0)
@@ -450,6 +452,50 @@ case(
     "cumprod",
     lambda x: x.cumprod(0),
     torch.tensor([1e-30, 1e-30, 1e30, 1e30, 1e30, 1e30, 1e-30]).log2().round().exp2(),
+)
+
+# Linear systems. Their rows are shuffled, so that the pivots must be searched for.
+SYSTEMS = (floats(3, 2, 7, 7) + 6 * torch.eye(7))[..., [3, 0, 6, 1, 2, 5, 4], :]
+DEFINITE = SYSTEMS @ SYSTEMS.mT + floats(7, 7).triu(1)
+case("solve", torch.linalg.inv, SYSTEMS)
+case(
+    "solve",
+    lambda a, b: (torch.linalg.solve(a, b), torch.linalg.solve(a, b[0, :, 0])),
+    SYSTEMS,
+    (2, 7, 5),
+)
+case("solve", torch.inverse, floats(1500, 2, 2, scale=0.2) + torch.eye(2).flip(0))
+case(
+    "cholesky",
+    lambda a: (torch.linalg.cholesky(a), torch.linalg.cholesky(a.mT, upper=True)),
+    DEFINITE,
+)
+
+# torchvision. Boxes lie inside, across an edge, around, outside, within a pixel, and backwards.
+BOXES = torch.tensor(
+    [
+        *([0, 2.2, 3.1, 17.3, 12.6], [2, -7.1, 9.3, 11.2, 40.7], [1, -190.3, -95.2, 210.1, 77.7]),
+        *([1, 90.1, 80.2, 99.3, 88.9], [2, 5.1, 5.2, 5.4, 5.9], [0, 14.1, 9.2, 3.3, 2.7]),
+    ]
+)
+for ratio, aligned in (2, False), (-1, True), (0, False):
+    case(
+        "roi_align",
+        lambda x, boxes, rest=(ratio, aligned): roi_align(x, boxes, 0.5, 3, 2, *rest),
+        *((3, 5, 9, 13), BOXES),
+    )
+case(
+    "roi_align",
+    lambda x, boxes: roi_align(x.permute(0, 3, 1, 2), boxes, 1.0, 1, 1, -1, False),
+    *(floats(3, 41, 47, 3) + 1, BOXES),
+)
+case(
+    "grid_sampler_2d",
+    lambda x, moves, gains, w, b: deform_conv2d(
+        x, w, moves, gains, b, 2, 1, 1, 2, 1, 2, 2, 3, True
+    ),
+    *((2, 6, 5, 4), floats(2, 36, 3, 6, scale=2), (2, 18, 3, 6)),
+    weights=[(4, 3, 3, 2), (4,)],
 )
 
 _PRODUCTS = "linear", "mm", "bmm", "addmm", "convolution", SDPA

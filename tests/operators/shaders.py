@@ -19,6 +19,7 @@ from tests.operators.cases import Case
 _OPERATORS = {
     "attend": "scaled_dot_product_attention",
     "cell": "recurrent",
+    "eliminate": "cholesky solve",
     "fft": "fft",
     "gather": """embedding gather index index_select grid_sampler_2d grid_sampler_3d
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
@@ -28,6 +29,7 @@ _OPERATORS = {
         avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices""",
     "reduce": """_native_batch_norm_legit amax amin any argmax argmin cumprod cumsum max mean
         min prod sum var""",
+    "roi": "roi_align",
     "rows": "_log_softmax _softmax native_group_norm native_layer_norm rms_norm",
     "scatter": "_embedding_bag_forward_only index_put scatter scatter_add scatter_reduce",
     "sort": "sort topk",

@@ -10,7 +10,7 @@ from tests.operators.sweeps import FEW, plans_by_axis
 
 FOR_HALVES = ["half", "cooperative", "cooperative-128"]
 # These have a size that is compiled into their kernels; test_dynamic_sizes.py sweeps the others.
-PINNED = "fft", "scaled_dot_product_attention", "convolution-27"
+PINNED = "fft", "scaled_dot_product_attention", "convolution-27", "solve", "cholesky"
 
 
 def run(name, devices, folder):

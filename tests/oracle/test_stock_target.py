@@ -39,11 +39,11 @@ ABSENT = sorted(
 )
 # Its CPU kernels refuse these forms.
 REFUSED = {"fft-0": "only one side of a spectrum", "fft-1": "only to and from floats"}
-# The recurrent cases call an operator of ours, which export never writes for this target.
+# Some cases call an operator of ours, which export never writes for this target.
 TABLE = [
     name
     for name, case in CASES.items()
-    if case.operator not in (*ABSENT, "recurrent") and name not in REFUSED
+    if case.operator not in (*ABSENT, "recurrent", "solve", "cholesky") and name not in REFUSED
 ]
 
 

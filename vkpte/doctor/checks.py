@@ -89,10 +89,12 @@ _OTHERS: dict[str, list[tuple[Any, ...]]] = {
         ("sort", rows.largest, 3, 777, None),
         ("topk", rows.largest, 2, 20_001, 40),
         ("max pool", rows.max_pool, 13, 11),
+        ("roi_align", rows.regions, 13),
     ],
     "sequences": [
         ("Fourier transform", rows.fourier, 3, 840),
         ("GRU", rows.gated_steps, 3, 37),
+        ("linear systems", rows.linear_systems, 3, 7),
         ("random numbers", rows.random_numbers, 777),
     ],
     "attention": [

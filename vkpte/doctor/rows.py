@@ -1,5 +1,7 @@
 """Cases for the kernels whose threads share a row: norms, reductions, sorts and attention."""
 
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
@@ -199,10 +201,8 @@ def random_numbers(case: Case, count: int) -> None:
     """Uniform and normal ones, against Philox in numpy."""
     state = case.input(case.integers(0, 2**31, 3))
     *key, runs = map(int, state.array)
-    a, b, c, d = (
-        np.arange(count, dtype=np.uint64),
-        *(np.full(count, n, np.uint64) for n in (0, runs, 0)),
-    )
+    words: Any = np.array([(place, 0, runs, 0) for place in range(count)], np.uint64)
+    a, b, c, d = words.T
     for _ in range(10):
         (high_a, low_a), (high_c, low_c) = (
             divmod(a * 0xD2511F53, 2**32),
@@ -215,3 +215,23 @@ def random_numbers(case: Case, count: int) -> None:
     for is_normal, answer in (False, first), (True, normal):
         y = case.call("random.default", state, [count], is_normal, 24, 0, shape=[count])
         case.expect(y, answer.copy)
+
+
+def linear_systems(case: Case, batch: int, rows: int) -> None:
+    noise, diagonal = case.floats(batch, rows, rows), np.eye(rows, dtype=np.float32) * rows
+    definite = case.input(noise @ noise.swapaxes(1, 2) + diagonal)
+    shuffled, sides = case.input(noise + 2 * diagonal[::-1]), case.input(noise)
+    results = [(noise.shape, np.float32), ((batch,), np.int32)]
+    solved, _ = case.call_for_several("solve.default", shuffled, sides, results=results)
+    factors, _ = case.call_for_several("cholesky.default", definite, results=results)
+    case.expect(solved, lambda: np.linalg.solve(shuffled.exact, sides.exact))
+    case.expect(factors, lambda: np.linalg.cholesky(definite.exact))
+
+
+def regions(case: Case, channels: int) -> None:
+    """A box whose samples fall on the pixels' centres, so that its bins are plain means."""
+    x = case.input(case.floats(2, channels, 9, 11))
+    box = case.input(np.array([[1, 2, 1, 11, 9]], np.float32))
+    arguments = x, box, 1.0, 2, 3, -1, True
+    y = case.call("torchvision.roi_align.default", *arguments, shape=(1, channels, 2, 3))
+    case.expect(y, lambda: x.exact[1:, :, 1:, 2:].reshape(1, channels, 2, 4, 3, 3).mean((3, 5)))

@@ -76,6 +76,27 @@ RECURRENT = _whole(
 )
 
 
+def _row_major(function: Any) -> Any:
+    return lambda *matrices: tuple(each.contiguous() for each in function(*matrices))
+
+
+def _like_with_info(*matrices: Tensor) -> tuple[Tensor, Tensor]:
+    last = matrices[-1]
+    return last.new_empty(last.shape), last.new_empty(last.shape[:1], dtype=torch.int32)
+
+
+SOLVE = _whole(
+    "solve(Tensor matrices, Tensor sides) -> (Tensor, Tensor)",
+    _row_major(torch.linalg.solve_ex),
+    _like_with_info,
+)
+CHOLESKY = _whole(
+    "cholesky(Tensor matrices) -> (Tensor, Tensor)",
+    _row_major(torch.linalg.cholesky_ex),
+    _like_with_info,
+)
+
+
 def _check(condition: Tensor, message: str) -> Tensor:
     if not condition.all():
         raise RuntimeError(message)

@@ -64,6 +64,13 @@ def is_check(node: Node) -> bool:
     return node.target in (CHECK, CHECK_NUMBER)
 
 
+def is_inferred(assertion: Node) -> bool:
+    """Whether torch added it, and not the model."""
+    return assertion.target is aten._assert_scalar.default and str(assertion.args[1]).startswith(
+        _INFERRED
+    )
+
+
 def insert_checks(graph: Graph) -> None:
     """Put a check in the place of each of torch's assertions."""
     if not any(node.target in ASSERTIONS for node in graph.nodes):

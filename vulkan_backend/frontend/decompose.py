@@ -18,7 +18,7 @@ from serialization.operator_table import OPERATORS, Trait
 from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from vulkan_backend.compat.retrace import Retracer
-from vulkan_backend.frontend import antialiasing, random_numbers
+from vulkan_backend.frontend import antialiasing, deformable, random_numbers
 from vulkan_backend.frontend.aliases import under_one_name
 from vulkan_backend.frontend.checks import CHECK_RULES
 from vulkan_backend.frontend.templates import Tracer, decompose_by_templates
@@ -230,7 +230,10 @@ def _empty_permuted(size: list[int], order: list[int], **options: Any) -> Any:
     return stored.permute([order.index(axis) for axis in range(len(order))])
 
 
-RULES_BY_NAME = {"transformers.grouped_mm_fallback.default": _grouped_product}
+RULES_BY_NAME = {
+    "transformers.grouped_mm_fallback.default": _grouped_product,
+    "torchvision.deform_conv2d.default": deformable.deform_conv2d,
+}
 """Rules for the operators that exist only once their library is imported."""
 
 RULES: dict[Any, Any] = {

@@ -69,6 +69,18 @@ def _integers(low: int, high: int, size: list[int], dtype: Any = None, **_: Any)
     return (picks + low).to(dtype or torch.int64)
 
 
+_WITH_GENERATOR: dict[Any, Any] = {
+    aten.uniform.default: lambda x, low=0.0, high=1.0: torch.rand_like(x) * (high - low) + low,
+    aten.normal_functional.default: lambda x, mean=0.0, std=1.0: torch.randn_like(x) * std + mean,
+    aten.normal.Tensor_float: _normal,
+    aten.normal.float_Tensor: _normal,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.normal.float_float: _normal_of_size,
+    aten.bernoulli.default: _bernoulli,
+    aten.bernoulli.p: _bernoulli,
+    aten.bernoulli.Tensor: _bernoulli,
+    aten.exponential.default: _exponential,
+}
 RULES: dict[Any, Any] = {
     aten.rand.default: _narrowed(aten.rand.default),
     aten.randn.default: _narrowed(aten.randn.default),
@@ -76,20 +88,4 @@ RULES: dict[Any, Any] = {
     aten.randn_like.default: _like(aten.randn.default),
     aten.randint.low: _integers,
     aten.randint.default: lambda high, size, **options: _integers(0, high, size, **options),
-} | {
-    op: _unless_generator(function)
-    for op, function in {
-        aten.uniform.default: lambda x, low=0.0, high=1.0: torch.rand_like(x) * (high - low) + low,
-        aten.normal_functional.default: lambda x, mean=0.0, std=1.0: (
-            torch.randn_like(x) * std + mean
-        ),
-        aten.normal.Tensor_float: _normal,
-        aten.normal.float_Tensor: _normal,
-        aten.normal.Tensor_Tensor: _normal,
-        aten.normal.float_float: _normal_of_size,
-        aten.bernoulli.default: _bernoulli,
-        aten.bernoulli.p: _bernoulli,
-        aten.bernoulli.Tensor: _bernoulli,
-        aten.exponential.default: _exponential,
-    }.items()
-}
+} | {op: _unless_generator(function) for op, function in _WITH_GENERATOR.items()}

@@ -12,7 +12,8 @@ from torch.fx import Graph, GraphModule, Node
 from vulkan_backend.compat import sizes
 from vulkan_backend.frontend.checks import ITEMS, insert_checks, is_check
 from vulkan_backend.frontend.complex_numbers import lower_complex
-from vulkan_backend.frontend.data_sizes import bound_new_size
+from vulkan_backend.frontend.data_sizes import bound_new_size, keep_data_axes
+from vulkan_backend.frontend.masked_updates import update_with_where
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.nodes import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
@@ -51,8 +52,11 @@ def simplify(module: GraphModule, *, all_complex: bool, checks: bool) -> None:
     """With `checks`, assertions become calls. `all_complex` is passed to `lower_complex`."""
     graph = module.graph
     lower_complex(module, anywhere=all_complex)
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        update_with_where(node)
     for node in list(graph.nodes):
         bound_new_size(node)
+        keep_data_axes(node)
         if node.target is aten.as_strided.default:
             _read_from_storage_order(node)
         elif node.target in (aten.select.int, aten.select_copy.int):

@@ -59,7 +59,7 @@ class _Rewriter:
         *body, output = program.graph.nodes
         last_use = {source: node for node in program.graph.nodes for source in node.all_input_nodes}
         for node in body:
-            if node.op == "get_attr" or node.meta.get("unbacked_bindings"):
+            if _needs_torch(node):
                 raise _Unsuited
             self._live[node] = self._value(node)
             if node.name in buffers:
@@ -139,7 +139,7 @@ class _Rewriter:
                 template = self._templates[key] = self._trace(call, examples)
             except Exception:  # torch's own tracing will say what is wrong, if anything is.
                 raise _Unsuited from None
-            if template.graph.find_nodes(op="get_attr"):
+            if any(map(_needs_torch, template.graph.nodes)):
                 raise _Unsuited
         return self._templates[key]
 
@@ -162,6 +162,11 @@ class _Rewriter:
                 self._live[old] = value
             elif old.users and any(_viewed(each) is target for each in nodes.leaves(held)):
                 raise _Unsuited
+
+
+def _needs_torch(node: Node) -> bool:
+    """Whether it names a nested graph, or makes a size that depends on data."""
+    return node.op == "get_attr" or bool(node.meta.get("unbacked_bindings"))
 
 
 def _viewed(node: Any) -> Any:

@@ -17,6 +17,7 @@ DTYPES = (
 )
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
+MAX_PIVOTS = 64  # The rows of a linear system. Each takes a dispatch over the whole matrix.
 
 _DATA_DEPENDENT = "a size or a scalar depends on data"
 
@@ -37,6 +38,11 @@ def refusal(node: Node) -> str | None:
     for value in values:
         if reason := value_refusal(value):
             return reason
+    if (
+        family(name) == "Linear system"
+        and sizes.at_largest(args["matrices"].shape[-1]) > MAX_PIVOTS
+    ):
+        return f"a matrix may have over {MAX_PIVOTS} rows"
     limits = OPERATORS[name].limits if name in OPERATORS else ()
     return next((limit.reason for limit in limits if limit.applies(args)), None)
 
