@@ -71,3 +71,12 @@ def test_ordinary_index_arithmetic_stays_on_the_gpu(tmp_path):
     with runtime_shim.load(path) as program, pytest.raises(InputError, match="32-bit"):
         program.run(ids[1] + 2**20, mask)
     check_without_torch(tmp_path, model, ids[1] + 2**20, mask, cpu=None)
+
+
+def test_stick_breaking_weights_of_any_length(tmp_path):
+    def body(m, x):
+        shares = m.score(x).sigmoid()
+        return shares[:, 1:] * (1 - shares).cumprod(1)[:, :-1]
+
+    model, dynamic = Model(body, score=nn.Linear(3, 2)), [{1: Dim.DYNAMIC(max=600)}]
+    check(tmp_path, model, torch.randn(2, 9, 3), later=[(torch.randn(2, 600, 3),)], dynamic=dynamic)
