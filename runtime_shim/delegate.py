@@ -1,13 +1,14 @@
 """One delegate of a program: where the compiler meets the player.
 
 A run needs a plan that serves its sizes, which is compiled if there is none. It then needs that
-plan's playback for exactly those sizes. The latest of both are kept.
+plan's playback for exactly those sizes. The latest of both are kept. Each set of state has its own
+playbacks, and all share the plans.
 """
 
 import contextlib
 import sys
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from runtime_shim.player.device_array import DeviceArray
 from runtime_shim.player.memory_limit import limit_for
 from runtime_shim.player.player import Playback, Player, Progress, Value
 from runtime_shim.player.residency import PIECES_IN_BUDGET, piece_bytes
-from runtime_shim.player.state import DeviceState
+from runtime_shim.player.state import DeviceState, StateSet
 from runtime_shim.player.status import KernelFailure
 from serialization.errors import FormatError, InputError, VkpteError
 from serialization.plan import Plan
@@ -31,6 +32,9 @@ from serialization.vk.graph import SymInt, VkTensor
 
 MAX_PLAYBACKS = 8
 _MAX_PLANNED_DISPATCHES = 1 << 13  # In all the plans that are kept, at about a kilobyte each.
+
+_Playbacks = OrderedDict[tuple[Sizes, int | None], Playback]
+"""By their sizes and their memory budget. The one used last comes last."""
 
 LayerOf = Callable[[int], str]
 """Says where in the model a call came from, or nothing if the file does not tell."""
@@ -69,12 +73,18 @@ class Caches:
 
     def __init__(self, player: Player, states: Sequence[State], positions: int) -> None:
         """`positions` is the input that says which slots a run writes."""
-        self._states = [device_state(player, state) for state in states]
-        self._sizes = cache_sizes(states)
-        self._journal, self._positions = player.journal, positions
-        self.written = 0
-        """The slots from this one on still have their initial values."""
+        self.states, self._player = states, player
+        self._sizes, self._positions = cache_sizes(states), positions
         self._end = 0
+
+    @property
+    def written(self) -> int:
+        """The slots from this one on still have their initial values."""
+        return self._player.states.written.get(self, 0)
+
+    @written.setter
+    def written(self, slot: int) -> None:
+        self._player.states.written[self] = slot
 
     def needs(self, inputs: Sequence[Value]) -> tuple[int, bool]:
         """How many slots a run needs, and whether it is a prompt that only appends.
@@ -85,19 +95,21 @@ class Caches:
         # A negative position counts from the end of the whole buffer.
         if positions.dtype.kind == "i" and positions.size and (least := int(positions.min())) >= 0:
             first, self._end = least, int(positions.max()) + 1
-        held = max([state.shape[-2] for state in self._states if state.shape], default=0)
+        states = self._player.states.on_device
+        shapes = [states[each.name].shape for each in self.states if each.name in states]
+        held = max([shape[-2] for shape in shapes if shape], default=0)
         slots = next((n for n in self._sizes if n >= max(held, self._end)), self._sizes[-1])
         return slots, first >= self.written and positions.size > 1
 
     def before_run(self, appends: bool) -> None:
         """Note the writes of the run that `needs` was last asked about."""
         if appends:
-            self._journal.add(partial(self._clear_from, self.written))
+            self._player.journal.add(partial(self._clear_from, self.written))
         self.written = max(self.written, self._end)
 
     def _clear_from(self, slot: int) -> None:
-        for state in self._states:
-            state.clear_from(slot)
+        for state in self.states:
+            device_state(self._player, state).clear_from(slot)
         self.written = slot
 
 
@@ -121,7 +133,7 @@ class Delegate:
         self.caches: Caches | None = None
         self.plans: list[tuple[int | None, Plan]] = []
         """Each with the memory budget that it serves. The one used last comes first."""
-        self._playbacks: OrderedDict[tuple[Sizes, int | None], Playback] = OrderedDict()
+        self._by_states: dict[StateSet, _Playbacks] = defaultdict(OrderedDict)
         self._compilations: dict[Sizes, Compilation] = {}
         self._first_sizes: Sizes | None = None
         self._varying: set[int] = set()
@@ -194,9 +206,18 @@ class Delegate:
         """Compiled anew, for each of the sizes that it has run or prepared lately."""
         return [compile_graph(self.graph, self._profile(b), sizes) for sizes, b in self._playbacks]
 
+    def forget(self, states: StateSet) -> None:
+        """Free the playbacks that run on this set."""
+        for playback in self._by_states.pop(states, OrderedDict()).values():
+            self._player.release(playback)
+
     def close(self) -> None:
-        while self._playbacks:
-            self._player.release(self._playbacks.popitem()[1])
+        for states in list(self._by_states):
+            self.forget(states)
+
+    @property
+    def _playbacks(self) -> _Playbacks:
+        return self._by_states[self._player.states]
 
     def _shortlisted(self, playback: Playback, shortlist: Shortlist) -> list[Any]:
         values, indices = map(np.ravel, self._player.finish(playback, wanted=slice(1, None)))

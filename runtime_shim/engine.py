@@ -18,6 +18,7 @@ from runtime_shim.player.blob import Blob
 from runtime_shim.player.device.saved_choices import read_choices
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.player.player import Player
+from runtime_shim.state_sets import StateSets
 from runtime_shim.subgroup_trial import open_trusted_device
 from serialization.errors import DeviceError, FormatError, InputError
 from serialization.io.byte_range import ByteRange
@@ -81,6 +82,7 @@ class Engine:
             )
         tuned = read_choices(self.device.physical)
         self._profile = DeviceProfile(self.player.limits, tuned, None, int8_activations)
+        self.state_sets = StateSets(self.player, self.delegates)
         self.replacements, self.journal = self.player.replacements, self.player.journal
         # The garbage collector may run in the middle of other device work, so the finalizer only
         # asks the device to release the memory later.
@@ -122,11 +124,9 @@ class Engine:
                 delegate.caches = Caches(self.player, graph.caches, positions)
 
     def reset(self) -> None:
-        for state in self.player.states.values():
+        for state in self.player.states.on_device.values():
             state.fresh = True
-        for delegate in self.delegates:
-            if delegate.caches:
-                delegate.caches.written = 0
+        self.player.states.written.clear()
         self.journal.clear()
         self.seed_random_numbers()
 
@@ -162,7 +162,7 @@ class Engine:
                 weight_bytes=player.weights.resident_bytes,
                 weight_bytes_read=sum(blob.bytes_read for blob in self._blobs.values()),
                 activation_bytes=player.arena.nbytes,
-                state_bytes=sum(state.resident_bytes for state in player.states.values()),
+                state_bytes=self.state_sets.resident_bytes,
                 recordings=player.recordings,
                 submits=player.submits,
                 device_bytes=device.memory.used_bytes,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.inputs import Binder, as_array
 from serialization.model import Model, find_method
@@ -13,6 +14,7 @@ from serialization.model import Model, find_method
 if TYPE_CHECKING:
     from runtime_shim.delegate import Shortlist
     from runtime_shim.engine import Engine
+    from runtime_shim.player.state import StateSet
 
 
 @dataclass
@@ -24,12 +26,21 @@ class Internals:
     """
 
     model: Model
+    host: HostData
     engine: "Engine | None" = None
     """None if the program has no Vulkan delegate."""
     methods: dict[str, tuple[Binder, Interpreter]] = field(default_factory=dict)
 
     def interpreter(self, method: str) -> Interpreter:
         return self._find(method)[1]
+
+    def select(self, states: "StateSet | None") -> None:
+        """What follows in this block works on this set of state. None is the program's own."""
+        if self.engine:
+            sets, old = self.engine.state_sets, self.engine.player.states
+            sets.select(new := states or sets.default)
+            if new is not old:
+                old.on_host, self.host.state = self.host.state, new.on_host
 
     def bind(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """The method's flat inputs, checked and converted to its own dtypes."""

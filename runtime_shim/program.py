@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from runtime_shim.delegate import Delegate
     from runtime_shim.engine import Engine, EngineStats
     from runtime_shim.player.device import DeviceInfo
+    from runtime_shim.player.state import StateSet
 
 Progress = Callable[[int, int], None]
 _SOURCE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
@@ -103,8 +104,8 @@ class Program:
         """Grows with each `bind`, so that a caller can tell when its kept results are stale."""
         self.changes = 0
         """Grows with each call that may change state or weights, such as `run` and `reset`."""
-        self._internals = Internals(model)
         self._host = HostData(model, verify)
+        self._internals = Internals(model, self._host)
         self._signatures: dict[str, Signature] = {}
         self._objects = _Objects(model, verify)
         self._foreign: ForeignDelegates | None = None
@@ -240,17 +241,21 @@ class Program:
             self._host.state.clear()
 
     @contextlib.contextmanager
-    def internals(self, *, keeps_state: bool = False) -> Iterator[Internals]:
+    def internals(
+        self, *, keeps_state: bool = False, states: "StateSet | None" = None
+    ) -> Iterator[Internals]:
         """The hook for debuggers and other tools. Other threads wait until the block ends.
 
         What it gives is not a stable interface, and may change between releases.
-        Unless the block `keeps_state`, it counts among the program's `changes`.
+        Unless the block `keeps_state`, it counts among the program's `changes`. With `states`, it
+        works on that set of mutable buffers, and leaves the program's own as they are.
         """
         with self._lock:
             if self._closed:
                 raise InputError(f"{self._model.origin}: the program is closed; load it again")
-            if not keeps_state:
+            if not (keeps_state or states):
                 self.changes += 1
+            self._internals.select(states)
             yield self._internals
 
     def close(self) -> None:

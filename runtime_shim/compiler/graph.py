@@ -149,6 +149,9 @@ class Graph:
             sizes += np.asarray(inputs[position]).flat[:_MAX_ELEMENTS].tolist()
         return tuple(sizes)
 
+    def written_states(self) -> set[State]:
+        return {self.states[i] for step in self.steps for i in _targets(step) if i in self.states}
+
     def largest_inputs(self) -> list[np.ndarray | None]:
         """Zeros that take no memory, in each tensor's largest shape. A number's place has None."""
         return [
@@ -200,8 +203,7 @@ class Graph:
                 self.steps.append(step)
         # A call that writes to a constant makes it state of this delegate alone.
         for step in self.steps:
-            mutated = [step.args[at] for at in OPERATORS[step.name].mutates if at < len(step.args)]
-            for index in (step.output, *mutated):
+            for index in _targets(step):
                 if index in self.known and index not in self.states:
                     name = f"\0graph {self._number}, value {index}"  # No user's name starts so.
                     self._make_state(index, self._state(name, step, self.known[index], index))
@@ -263,6 +265,12 @@ class Graph:
     def _make_state(self, index: int, state: State) -> None:
         self.states[index] = state
         self.known[index] = state.tensor
+
+
+def _targets(step: Step) -> list[int]:
+    """The values that a call writes."""
+    mutated = [step.args[at] for at in OPERATORS[step.name].mutates if at < len(step.args)]
+    return [step.output, *mutated]
 
 
 def in_place_calls(graph: Graph) -> set[int]:

@@ -1,6 +1,7 @@
 """Generates text from a language model's .pte file, without torch."""
 
+from runtime_shim.generation.conversation import Conversation
 from runtime_shim.generation.generator import EncoderInput, Generator
 from runtime_shim.generation.reply import Completion, Reply
 
-__all__ = ["Completion", "EncoderInput", "Generator", "Reply"]
+__all__ = ["Completion", "Conversation", "EncoderInput", "Generator", "Reply"]

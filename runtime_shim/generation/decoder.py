@@ -1,17 +1,23 @@
 """Feeds tokens to a program's cached method, and remembers which ones the cache holds."""
 
 import contextlib
+import copy
+import hashlib
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from runtime_shim.delegate import Shortlist
+from runtime_shim.internals import Internals
 from runtime_shim.player.memory_limit import automatic_limit
+from runtime_shim.player.state import StateSet
 from runtime_shim.program import Program, Progress
-from serialization import FormatError, InputError
+from serialization import FormatError, InputError, UnsupportedError
 from serialization.extras.generation import ENCODER, SETTINGS, Settings, cached_method
 
 # A delegate keeps recordings for its last eight sizes. So inputs are padded to the next of these
@@ -21,7 +27,27 @@ _SHORT_CHUNK = 128
 """The most tokens in one call, unless a GPU has room for the file's longest chunk."""
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+@dataclass(frozen=True)
+class CachedText:
+    """What a cache's state stands for."""
+
+    tokens: list[int]
+    furthest: int
+    """The most tokens that it has held since it was last empty."""
+    source: str
+    """The SHA256 of the encoder's input, if there was one."""
+    weights: str
+    """The SHA256 of the replaced weights, such as an adapter's, that it was computed with."""
+
+
 class Decoder:
+    """It works on the program's own state. `fork` makes one with a cache of its own."""
+
     def __init__(self, program: Program, origin: str) -> None:
         self._method = method = cached_method(program.methods)
         if method not in program.methods or SETTINGS not in program.objects:
@@ -40,7 +66,11 @@ class Decoder:
         if self.settings.start_tokens and ENCODER not in program.methods:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
         self._program, self._changes = program, program.changes
-        self._source: np.ndarray | None = None
+        self._states: StateSet | None = None
+        self._drop: weakref.finalize[Any, Decoder] | None = None
+        self._source = self._weights = ""
+        self.user: object = None
+        """Whoever made the last step, if it was completed."""
         self._held: list[int] = []
         self._furthest = 0
         """The most tokens that the cache has held since it was last empty."""
@@ -49,15 +79,88 @@ class Decoder:
     def turn(self) -> Iterator[bool]:
         """Holds the program for one step, and gives whether the cache is as the last step left it.
 
-        If anyone else has run, reset or rebound the program since, the cached tokens are forgotten.
+        The cached tokens are forgotten if the weights have been replaced since, or if they are in
+        the program's own state and anyone else has run or reset that.
         """
-        with self._program.internals(keeps_state=True):
-            if not (is_current := self._program.changes == self._changes):
-                self._held, self._source = [], None
+        with self.internals(keeps_state=True) as internals:
+            weights = internals.engine.replacements.digest() if internals.engine else ""
+            is_untouched = bool(self._states) or self._program.changes == self._changes
+            if not (is_current := is_untouched and weights == self._weights):
+                self._held, self._source, self._weights = [], "", weights
             try:
                 yield is_current
             finally:
                 self._changes = self._program.changes
+
+    def internals(self, keeps_state: bool = False) -> contextlib.AbstractContextManager[Internals]:
+        """The program, with this decoder's state."""
+        if self._drop and not self._drop.alive:
+            raise InputError("the conversation is closed; start another")
+        return self._program.internals(keeps_state=keeps_state, states=self._states)
+
+    def fork(self, shares_source: bool = False) -> "Decoder":
+        """Another decoder, with an empty cache. With `shares_source`, it has no copy of the state
+        that the decoding method only reads, such as an encoder's result, and uses this one's."""
+        other = copy.copy(self)
+        other._held, other._furthest, other._source, other.user = [], 0, "", None
+        with self._program.internals(keeps_state=True) as internals:
+            if internals.engine is None or internals.model.foreign_backends():
+                raise UnsupportedError(
+                    f"{internals.model.origin} has only one cache, since Vulkan does not run it all"
+                )
+            sets, delegates = (
+                internals.engine.state_sets,
+                internals.interpreter(self._method).delegates,
+            )
+            written = {state.name for each in delegates for state in each.graph.written_states()}
+            other._states = sets.new(
+                self._states, sets.buffers().keys() - written if shares_source else ()
+            )
+            other._drop = weakref.finalize(other, sets.dropped.append, other._states)
+        return other
+
+    def close(self) -> None:
+        """Free a forked decoder's cache. Dropping the decoder does so too, a little later."""
+        if self._drop and self._drop.alive:
+            self._drop()
+            # A closed program has freed it already.
+            with contextlib.suppress(InputError), self._program.internals(keeps_state=True):
+                pass
+
+    @property
+    def text(self) -> CachedText:
+        return CachedText(list(self._held), self._furthest, self._source, self._weights)
+
+    @contextlib.contextmanager
+    def overwriting(self, text: CachedText) -> Iterator[Internals]:
+        """The block gives the state the values that stand for this text."""
+        count, self._held, self._source, self.user = len(text.tokens), [], "", None
+        if self._furthest < count:
+            # A run grows the cache within the memory limit.
+            lengths = [np.array([count])] if self._rules.plain_length else []
+            with self.internals() as internals:
+                internals.run(self._method, [[[0]], [count - 1], *lengths], {})
+        with self.internals() as internals:
+            yield internals
+        self._held, self._furthest = list(text.tokens), text.furthest
+        self._source, self._weights = text.source, text.weights
+
+    def copy_from(self, other: "Decoder") -> None:
+        """Hold the other's text. Both must have been given the same source and weights."""
+        text = other.text
+        # The keys of the same tokens may differ if the texts' lengths do.
+        start = shared_length(self._held, text.tokens) * (len(self._held) == len(text.tokens))
+        with other.internals() as internals:
+            assert internals.engine
+            source, on_host = internals.engine.player.states, dict(internals.host.state)
+        with self.overwriting(text) as internals:
+            assert internals.engine
+            internals.engine.state_sets.copy(source, start, len(text.tokens))
+            internals.host.state = on_host
+
+    def shared_with(self, tokens: Sequence[int]) -> int:
+        """How many of their first tokens the cache holds."""
+        return shared_length(self._held, tokens)
 
     def prepack(self, progress: Progress | None = None) -> None:
         """Load the weights, without taking memory for longer chunks than will be fed."""
@@ -71,11 +174,13 @@ class Decoder:
 
     def encode(self, source: np.ndarray) -> None:
         """Run the encoder, unless the state already holds what it makes of this."""
-        if self._source is None or not np.array_equal(source, self._source):
-            self._source = None
+        digest = hashlib.sha256(f"{source.dtype}{source.shape}".encode() + source.tobytes())
+        if digest.hexdigest() != self._source:
+            self._source = ""
             self._held.clear()
-            self._program.run(source, method=ENCODER)
-            self._source = source.copy()
+            with self.internals() as internals:
+                internals.run(ENCODER, [source], {})
+            self._source = digest.hexdigest()
 
     def rewind(self, tokens: Sequence[int]) -> int:
         """Keep what the cache shares with the start of `tokens`, and say how much that is.
@@ -83,15 +188,14 @@ class Decoder:
         The last token is never kept, because its logits are wanted. Stale entries need no
         clearing: a query sees only the positions up to its own.
         """
-        pairs = zip(self._held, tokens[:-1], strict=False)
-        kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        kept = self.shared_with(tokens[:-1])
         rules, lengths = self._rules, sorted((self._furthest, len(tokens)))
         if rules.rewind is not None and self._furthest - kept > rules.rewind:
             kept = 0
         if rules.plain_length and lengths[1] > rules.plain_length:
             are_both_past = rules.switches and lengths[0] > rules.plain_length
             kept = kept if are_both_past else 0
-        del self._held[kept:]
+        self._held = list(tokens[:kept])
         return kept
 
     def feed(self, tokens: Sequence[int], shortlist: Shortlist | None = None) -> Any:
@@ -122,7 +226,7 @@ class Decoder:
         return logits
 
     def _run(self, inputs: list[np.ndarray], shortlist: Shortlist | None) -> Any:
-        with self._program.internals() as internals:
+        with self.internals() as internals:
             # A CPU driver's logits are in the host's memory already, where numpy sorts faster.
             if not (internals.engine and internals.engine.player.limits.gpu):
                 shortlist = None

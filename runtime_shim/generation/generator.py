@@ -1,8 +1,9 @@
 """`Generator`: a prompt in, text out."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -12,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from runtime_shim.generation.adapters import read_adapter, room_in
+from runtime_shim.generation.conversation import Conversation
 from runtime_shim.generation.decoder import Decoder
 from runtime_shim.generation.messages import Messages
-from runtime_shim.generation.reply import Completion, Reply, Request
+from runtime_shim.generation.predictor import DecoderPool, Predictor, Request
+from runtime_shim.generation.reply import Completion, Reply, ReplyWriter
 from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
+from runtime_shim.generation.saved_cache import load_cache
 from runtime_shim.generation.text import Codec
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.program import Progress, load
@@ -69,7 +73,6 @@ class Generator:
         )
         self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
-        self._last_request: Request | None = None
         self._adapter: _Adapter = {}
         """The adapter for new replies. A stream keeps the one that it began with."""
         self._bound: _Adapter = self._adapter
@@ -79,6 +82,7 @@ class Generator:
         except BaseException:
             self.program.close()
             raise
+        self._pool = DecoderPool(self._decoder)
 
     @property
     def context(self) -> int:
@@ -126,6 +130,10 @@ class Generator:
         repetition_penalty: float | None = None,
         logits_processor: LogitsProcessor | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        early_stopping: bool | str | None = None,
+        conversation: Conversation | None = None,
     ) -> Completion:
         """Answer a user's message, or a conversation of {"role": ..., "content": ...} dicts.
 
@@ -144,6 +152,9 @@ class Generator:
                 penalties and before sampling. It changes them in place, or returns others.
             chat_template_kwargs: the template's own variables, such as `tools`.
                 `chat_template` chooses among the model's named templates.
+            num_beams: above 1, search for the likeliest reply, whose text then comes at the end.
+                This, `length_penalty` and `early_stopping` default to the model's own settings.
+            conversation: whose cache to use.
         """
         with self._lock:
             reply = self.stream(
@@ -159,10 +170,15 @@ class Generator:
                 repetition_penalty=repetition_penalty,
                 logits_processor=logits_processor,
                 chat_template_kwargs=chat_template_kwargs,
+                num_beams=num_beams,
+                length_penalty=length_penalty,
+                early_stopping=early_stopping,
+                conversation=conversation,
             )
-            for piece in reply:
-                if on_text:
-                    on_text(piece)
+            with contextlib.closing(reply):
+                for piece in reply:
+                    if on_text:
+                        on_text(piece)
         assert reply.completion
         return reply.completion
 
@@ -181,11 +197,15 @@ class Generator:
         repetition_penalty: float | None = None,
         logits_processor: LogitsProcessor | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        early_stopping: bool | str | None = None,
+        conversation: Conversation | None = None,
     ) -> Reply:
         """Like `generate`, as an iterator over the text. Bad input is refused at once.
 
-        It may be dropped at any point. Other calls may come between its pieces, at the cost of
-        computing its text again.
+        It may be dropped at any point. Other calls may come between its pieces: each stream that
+        is under way has a cache of its own.
         """
         if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
             raise InputError(f"max_tokens is {max_tokens!r}; give a positive whole number")
@@ -193,6 +213,9 @@ class Generator:
             "top_k": top_k,
             "min_p": min_p,
             "repetition_penalty": repetition_penalty,
+            "num_beams": num_beams,
+            "length_penalty": length_penalty,
+            "early_stopping": early_stopping,
         }
         check_sampling(temperature, top_p, seed, **others)
         stops = [stop] if isinstance(stop, str) else stop
@@ -200,19 +223,40 @@ class Generator:
             raise InputError(f"stop is {stop!r}; give a string or a list of them, with none empty")
         if logits_processor is not None and not callable(logits_processor):
             raise InputError("the logits_processor must be a function of the ids and the logits")
+        if conversation is not None and getattr(conversation, "generator", None) is not self:
+            raise InputError("the conversation is not one of this generator's")
         request = self._request(prompt, raw, chat_template_kwargs)
         if max_tokens is None:
             max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
         sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
-        predict = partial(self._predict, request, self._adapter, sampler=sampler)
+        predictor = Predictor(
+            request, conversation or self._pool, partial(self._hold, self._adapter)
+        )
         tokenizer = self._codec.tokenizer
-        return Reply(request, predict, sampler, max_tokens, stops, self.settings, tokenizer)
+        return Reply(ReplyWriter(predictor, sampler, max_tokens, stops, tokenizer, self.vocabulary))
+
+    def conversation(self, path: str | os.PathLike[str] | None = None) -> Conversation:
+        """A cache of its own, which is empty, or the one that `Conversation.save` wrote to `path`.
+
+        A saved one is refused if it is damaged, or from another model or adapter.
+        """
+        with self._hold(self._adapter):
+            decoder = self._decoder.fork()
+            try:
+                if path is not None:
+                    load_cache(decoder, path)
+            except BaseException:
+                decoder.close()
+                raise
+        return Conversation(self, decoder, self._lock)
 
     def logits(self, prompt: str | Messages | EncoderInput, *, raw: bool = False) -> np.ndarray:
         """The model's own logits for the first token of a reply."""
         request = self._request(prompt, raw, None)
-        return self._predict(request, self._adapter, request.prompt)[0]
+        hold = partial(self._hold, self._adapter)
+        with contextlib.closing(Predictor(request, self._pool, hold)) as predictor:
+            return np.asarray(predictor.predict(request.prompt))
 
     def set_adapter(self, folder: str | os.PathLike[str] | None) -> None:
         """Use the LoRA adapter that PEFT saved in a folder, or with None, the base model alone.
@@ -245,6 +289,13 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _hold(self, adapter: _Adapter) -> Iterator[None]:
+        with self._lock:
+            if adapter is not self._bound:
+                self._bind(adapter)
+            yield
 
     def _bind(self, adapter: _Adapter) -> None:
         self.program.bind({**dict.fromkeys(room_in(self.program.replaceable)), **adapter})
@@ -310,25 +361,3 @@ class Generator:
                 f"{self.origin}: the tokenizer gave the id {max(ids)}, but the model has "
                 f"{self._decoder.vocabulary} tokens; export it with its own tokenizer"
             )
-
-    def _predict(
-        self,
-        request: Request,
-        adapter: _Adapter,
-        ids: Sequence[int],
-        sampler: Sampler | None = None,
-    ) -> tuple[Any, int]:
-        """The logits after `ids`, or the sampler's distribution; and how many ids were cached."""
-        shortlist = sampler.shortlist(ids, self._decoder.vocabulary) if sampler else None
-        with self._lock:
-            if adapter is not self._bound:
-                self._bind(adapter)
-            with self._decoder.turn() as is_current:
-                follows = is_current and self._last_request is request
-                self._last_request = None
-                if request.source is not None and not follows:
-                    self._decoder.encode(request.source)
-                cached = len(ids) - 1 if follows else self._decoder.rewind(ids)
-                logits = self._decoder.feed(ids[cached:], shortlist)
-                self._last_request = request
-                return logits, cached

@@ -1,19 +1,17 @@
 """One reply, made a token at a time."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 from tokenizers import Tokenizer
 
-from runtime_shim.generation.sampling import Distribution, Sampler
+from runtime_shim.generation.beams import search
+from runtime_shim.generation.predictor import Predictor
+from runtime_shim.generation.sampling import Sampler
 from runtime_shim.generation.stream import StopFilter, TextStream, ends_a_stop_string
 from runtime_shim.generation.text import hidden_tokens
-from serialization.extras.generation import Settings
-
-Predict = Callable[[Sequence[int]], tuple[np.ndarray | Distribution, int]]
-"""Gives what the sampler needs to follow some ids, and how many of those ids were cached."""
 
 
 @dataclass(frozen=True)
@@ -35,18 +33,82 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    before: list[int]
-    """The ids whose text the reply continues."""
-    source: np.ndarray | None = None
-    """The encoder's input, if there is an encoder."""
+class ReplyWriter:
+    """All that makes one reply."""
 
-    @property
-    def source_tokens(self) -> list[int] | None:
-        if self.source is None:
-            return None
-        return self.source.ravel().tolist() if self.source.dtype.kind == "i" else []
+    predictor: Predictor
+    sampler: Sampler
+    max_tokens: int
+    stop: Sequence[str]
+    tokenizer: Tokenizer
+    vocabulary: int
+
+    def pieces(self) -> Generator[tuple[str, Completion | None], None, None]:
+        """The last one comes with the completion."""
+        predictor, request, settings = self.predictor, self.predictor.request, self.sampler.settings
+        hidden = hidden_tokens(self.tokenizer, settings)
+        stream, stops = TextStream(self.tokenizer, request.before, hidden), StopFilter(self.stop)
+        started, pieces, tokens = time.perf_counter(), [], []
+        steps = self._searched if settings.num_beams > 1 else self._sampled
+        try:
+            for token, stop in steps(started):
+                tokens.append(token)
+                if token not in settings.stop_tokens:
+                    pieces.append(stops.push(stream.push(token)))
+                    yield pieces[-1], None
+                if stop := "stop_string" if stops.stopped else stop:
+                    break
+        finally:
+            predictor.close()
+        pieces.append(stops.push(stream.flush()) + stops.flush())
+        prefilled = predictor.prefilled_at or started
+        completion = Completion(
+            text="".join(pieces),
+            tokens=tokens,
+            stop=stop,
+            prompt_tokens=len(request.prompt) + len(request.source_tokens or ()),
+            cached_tokens=predictor.cached,
+            prefill_seconds=prefilled - started,
+            decode_seconds=time.perf_counter() - prefilled,
+        )
+        yield pieces[-1], completion
+
+    def _sampled(self, started: float) -> Iterator[tuple[int, str]]:
+        """Each token, with why the reply ends at it, or nothing."""
+        history, sampler = list(self.predictor.request.prompt), self.sampler
+        while True:
+            found = self.predictor.predict(history, sampler.shortlist(history, self.vocabulary))
+            history.append(sampler.choose(found, history))
+            yield history[-1], self._reason(started, history)
+
+    def _searched(self, started: float) -> Iterator[tuple[int, str]]:
+        """No token is known until the search has ended."""
+        predictor, prompt = self.predictor, self.predictor.request.prompt
+        reason = partial(self._reason, started, strings=self.stop)
+        with predictor.turn() as (decoder, _):
+            logits = predictor.predict(prompt)
+            best = search(decoder, prompt, logits, self.sampler, reason, self.max_tokens)
+        *tokens, last = best.ids[len(prompt) :]
+        yield from ((token, "") for token in tokens)
+        yield last, best.stop
+
+    def _reason(self, started: float, history: list[int], strings: Sequence[str] = ()) -> str:
+        """Why the reply ends here, or nothing. `strings` end it if they lie within it."""
+        settings, written = self.sampler.settings, len(history) - len(self.predictor.request.prompt)
+        if history[-1] in settings.stop_tokens:
+            return "end"
+        if ends_a_stop_string(self.tokenizer, history, settings.stop_strings) or (
+            strings and ends_a_stop_string(self.tokenizer, history[-written:], strings)
+        ):
+            return "stop_string"
+        if written == self.max_tokens:
+            return "max_tokens"
+        if len(history) > settings.context:
+            return "context"
+        is_late = (
+            settings.max_time is not None and time.perf_counter() - started > settings.max_time
+        )
+        return "max_time" if is_late else ""
 
 
 class Reply(Iterator[str]):
@@ -55,62 +117,15 @@ class Reply(Iterator[str]):
     completion: Completion | None = None
     """Set once the last piece has been taken."""
 
-    def __init__(
-        self,
-        request: Request,
-        predict: Predict,
-        sampler: Sampler,
-        max_tokens: int,
-        stop: Sequence[str],
-        settings: Settings,
-        tokenizer: Tokenizer,
-    ) -> None:
-        self._request, self._settings, self._tokenizer = request, settings, tokenizer
-        self._sampler, self._max_tokens, self._stop = sampler, max_tokens, stop
-        self._pieces = filter(None, self._write(predict))
+    def __init__(self, writer: ReplyWriter) -> None:
+        self._pieces = writer.pieces()
 
     def __next__(self) -> str:
-        return next(self._pieces)
-
-    def _write(self, predict: Predict) -> Iterator[str]:
-        request, history = self._request, list(self._request.prompt)
-        hidden = hidden_tokens(self._tokenizer, self._settings)
-        stream, stops = TextStream(self._tokenizer, request.before, hidden), StopFilter(self._stop)
-        started, pieces = time.perf_counter(), []
-        logits, cached = predict(history)
-        prefilled = time.perf_counter()
         while True:
-            history.append(token := self._sampler.choose(logits, history))
-            if token not in self._settings.stop_tokens:
-                pieces.append(stops.push(stream.push(token)))
-                yield pieces[-1]
-            if stop := "stop_string" if stops.stopped else self._reason(history, started):
-                break
-            logits, _ = predict(history)
-        pieces.append(stops.push(stream.flush()) + stops.flush())
-        self.completion = Completion(
-            text="".join(pieces),
-            tokens=history[len(request.prompt) :],
-            stop=stop,
-            prompt_tokens=len(request.prompt) + len(request.source_tokens or ()),
-            cached_tokens=cached,
-            prefill_seconds=prefilled - started,
-            decode_seconds=time.perf_counter() - prefilled,
-        )
-        yield pieces[-1]
+            piece, self.completion = next(self._pieces)
+            if piece:
+                return piece
 
-    def _reason(self, history: list[int], started: float) -> str:
-        """Why the reply ends here, or nothing."""
-        settings, request = self._settings, self._request
-        if history[-1] in settings.stop_tokens:
-            return "end"
-        if ends_a_stop_string(self._tokenizer, history, settings.stop_strings):
-            return "stop_string"
-        if len(history) - len(request.prompt) == self._max_tokens:
-            return "max_tokens"
-        if len(history) > settings.context:
-            return "context"
-        is_late = (
-            settings.max_time is not None and time.perf_counter() - started > settings.max_time
-        )
-        return "max_time" if is_late else ""
+    def close(self) -> None:
+        """End it early, and leave its cache to other replies. Dropping it does the same."""
+        self._pieces.close()

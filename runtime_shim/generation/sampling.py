@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from runtime_shim.delegate import Shortlist
 from runtime_shim.generation.penalties import Penalties
 from runtime_shim.generation.truncation import candidates
 from serialization import InputError, VkpteError
-from serialization.extras.generation import Settings
+from serialization.extras.generation import MAX_BEAMS, Settings
 
 LogitsProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray | None]
 """Gets the ids so far and the next one's logits. It changes those in place, or returns others."""
@@ -21,12 +21,13 @@ LogitsProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray | None]
 Distribution = tuple[np.ndarray, np.ndarray]
 """The ids that may come next, and their probabilities."""
 
+_HUGE = 1e30
 _LONGEST_SHORTLIST = 128
 _SPARE = 15  # Shortlisted tokens past top-k's, to replace the ones that a penalty lowers.
 
 # Each option's name in a message, its type, its range, and that range in words.
-_OPTIONS: dict[str, tuple[str, type, Callable[[Any], bool], str]] = {
-    "temperature": ("the temperature", Real, lambda v: 0 <= v < math.inf, "a number from 0 up"),
+_OPTIONS: dict[str, tuple[str, Any, Callable[[Any], bool], str]] = {
+    "temperature": ("the temperature", Real, lambda v: 0 <= v < _HUGE, "a number from 0 up"),
     "top_p": ("top-p", Real, lambda v: 0 < v <= 1, "a number above 0, and at most 1"),
     "seed": ("the seed", Integral, lambda v: v >= 0, "a whole number from 0 up"),
     "top_k": ("top-k", Integral, lambda v: v >= 0, "a whole number, or 0 for no limit"),
@@ -34,8 +35,26 @@ _OPTIONS: dict[str, tuple[str, type, Callable[[Any], bool], str]] = {
     "repetition_penalty": (
         "the repetition penalty",
         Real,
-        lambda v: 0 < v < math.inf,
+        lambda v: 0 < v < _HUGE,
         "a number above 0; 1 is none",
+    ),
+    "num_beams": (
+        "the number of beams",
+        Integral,
+        lambda v: 0 < v <= MAX_BEAMS,
+        f"a whole number from 1 to {MAX_BEAMS}",
+    ),
+    "length_penalty": (
+        "the length penalty",
+        Real,
+        lambda v: abs(v) <= 10,
+        "a number from -10 to 10",
+    ),
+    "early_stopping": (
+        "early_stopping",
+        bool | str,
+        lambda v: v in (True, False, "never"),
+        'True, False or "never"',
     ),
 }
 
@@ -49,8 +68,8 @@ def check_sampling(temperature: Any, top_p: Any, seed: Any, **others: Any) -> di
         if value is None:
             continue
         if not (isinstance(value, kind) and allows(value)):
-            raise InputError(f"{label} is {value!r}; give {wanted}")
-        checked[name] = (int if kind is Integral else float)(cast(Any, value))
+            raise InputError(f"{label} is {value!r:.40}; give {wanted}")
+        checked[name] = int(value) if kind is Integral else float(value) if kind is Real else value
     return checked
 
 
@@ -71,13 +90,13 @@ class Sampler:
     ) -> None:
         options = check_sampling(temperature, top_p, seed, **others)
         self._random = np.random.default_rng(options.pop("seed", None))
-        self._settings = dataclasses.replace(settings, **options)
-        self._penalties = Penalties(self._settings, prompt, max_tokens, source)
+        self.settings = dataclasses.replace(settings, **options)
+        self._penalties = Penalties(self.settings, prompt, max_tokens, source)
         self._processor = logits_processor
 
     def shortlist(self, history: Sequence[int], vocabulary: int) -> Shortlist | None:
         """What a device may hand over in place of all the logits, if these settings allow it."""
-        settings = self._settings
+        settings = self.settings
         count = settings.top_k if settings.temperature else 1
         if self._processor or settings.top_h is not None or not self._penalties.only_lower:
             return None
@@ -101,9 +120,9 @@ class Sampler:
             logits = logits[ids := np.sort(ids).astype(np.intp)]
             if not (np.isfinite(values.max()) and np.sort(logits)[-count] > values.min()):
                 return None
-            if not self._settings.temperature:
+            if not self.settings.temperature:
                 return ids[[logits.argmax()]], np.ones(1)
-            places, chances = candidates(logits, self._settings)
+            places, chances = candidates(logits, self.settings)
         return ids[places], chances
 
     def choose(self, found: np.ndarray | Distribution, history: Sequence[int]) -> int:
@@ -116,23 +135,65 @@ class Sampler:
 
     def distribution(self, logits: np.ndarray, history: Sequence[int]) -> Distribution:
         """This may overwrite `logits`."""
-        if not (self._settings.remove_invalid_values or math.isfinite(largest := logits.max())):
+        self._check(logits)
+        with np.errstate(over="ignore"):
+            if (processed := self._process(logits, history)) is None:
+                raise _no_token_after(history)
+            if self.settings.temperature:
+                return candidates(processed, self.settings)
+        return np.array([processed.argmax()]), np.ones(1)
+
+    def beam_scores(self, logits: np.ndarray, history: Sequence[int], least: int) -> np.ndarray:
+        """What each token adds to a beam's score. Sampling leaves at least `least` tokens in."""
+        self._check(logits)
+        settings, ruled_out = self.settings, np.full_like(logits, -np.inf)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if (scores := self._process(_log_softmax(logits), history)) is None:
+                return ruled_out
+            if settings.temperature:
+                kept = np.union1d(candidates(scores, settings)[0], _largest(scores, least))
+                ruled_out[kept] = scores[kept] / max(settings.temperature, 1e-30)
+                scores = ruled_out
+            return _log_softmax(scores) if settings.renormalize_logits else scores
+
+    def choose_several(self, scores: np.ndarray, count: int, history: Sequence[int]) -> np.ndarray:
+        """The places of the best scores, or of ones drawn by their softmax, best first."""
+        # The largest after adding Gumbel noise are a sample without replacement.
+        noise = self._random.gumbel(size=len(scores)) if self.settings.temperature else 0
+        places = _largest(scores + noise, count)
+        if not len(places := places[np.isfinite(scores[places])]):
+            raise _no_token_after(history)
+        return places[np.argsort(-scores[places], kind="stable")]
+
+    def _check(self, logits: np.ndarray) -> None:
+        if not (self.settings.remove_invalid_values or math.isfinite(largest := logits.max())):
             raise VkpteError(
                 f"the model gave {largest} as a logit; if it is in fp16, export it in fp32"
             )
-        with np.errstate(over="ignore"):
-            self._penalties.apply(logits, history)
-            if not math.isfinite(logits[best := logits.argmax()]):
-                raise InputError(
-                    f"the model's generation settings leave no token to follow these "
-                    f"{len(history)}; export it with a less strict generation config"
-                )
-            if self._processor:
-                logits = _processed(self._processor, logits, history)
-                best = logits.argmax()
-            if self._settings.temperature:
-                return candidates(logits, self._settings)
-        return np.array([best]), np.ones(1)
+
+    def _process(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray | None:
+        """After the penalties and the caller's processor, or None if they leave no token."""
+        self._penalties.apply(logits, history)
+        if not math.isfinite(logits.max()):
+            return None
+        return _processed(self._processor, logits, history) if self._processor else logits
+
+
+def _no_token_after(history: Sequence[int]) -> InputError:
+    return InputError(
+        f"the model's generation settings leave no token to follow these {len(history)}; export "
+        "it with a less strict generation config"
+    )
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Their places, in the order in which they lie."""
+    return np.sort(np.argpartition(values, -min(count, len(values)))[-count:])
 
 
 def _processed(processor: LogitsProcessor, logits: np.ndarray, ids: Sequence[int]) -> np.ndarray:

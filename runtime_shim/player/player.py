@@ -41,7 +41,7 @@ from runtime_shim.player.residency import (
     StreamedWeights,
     piece_bytes,
 )
-from runtime_shim.player.state import DeviceState
+from runtime_shim.player.state import DeviceState, StateSet
 from runtime_shim.player.status import Status
 from runtime_shim.player.watchdog import Pace, speed_of, submit_bound_ms
 from runtime_shim.player.weight import LazyWeight
@@ -112,7 +112,8 @@ class Player:
         self._pool = Pool(device.memory, block_bytes=1 << 20)  # The arena, state and parameters.
         self._host_pool = Pool(device.memory, host=True, block_bytes=4096)
         self.arena = Arena(self._pool, device.info.memory_bytes)
-        self.states: dict[str, DeviceState] = {}
+        self.states = StateSet()
+        """The set that `load` binds, and so the one that its playback runs on."""
         self.status = Status(self._host_pool)
         self.journal = Journal()
         self._recorded: set[Playback] = set()
@@ -131,9 +132,10 @@ class Player:
         return weight
 
     def state(self, name: str, initial: PackedWeight, shape: tuple[int, ...]) -> DeviceState:
-        if name not in self.states:
-            self.states[name] = DeviceState(self.device, self._pool, self._weight(initial), shape)
-        return self.states[name]
+        states = self.states.holder(name).on_device
+        if name not in states:
+            states[name] = DeviceState(self.device, self._pool, self._weight(initial), shape)
+        return states[name]
 
     def load(self, plan: Plan, budget: int | None = None) -> Playback:
         """`plan` is for one set of sizes. Nothing is read, and no device memory is taken."""
@@ -183,7 +185,7 @@ class Player:
             return smaller
         self._admitted = wanted
         if budget and budget != self.budget:
-            self._forget_recordings()
+            self.forget_recordings()
             old, self.weights, self.budget = (
                 self.weights,
                 StreamedWeights(self.device, budget),
@@ -327,13 +329,13 @@ class Player:
 
     def close(self) -> None:
         self.device.queue.drain()
-        self._forget_recordings()
+        self.forget_recordings()
         self.journal.clear()
         self.weights.close()
         self._pool.close()
         self._host_pool.close()
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         for playback in list(self._recorded):
             self.release(playback)
 
@@ -344,10 +346,10 @@ class Player:
                 if piece.weight.blob in stale:
                     piece.weight.upload(self.device, allocation, piece.start, piece.size)
             stale.clear()
-        self.arena.reserve(playback.layout, self._forget_recordings)
+        self.arena.reserve(playback.layout, self.forget_recordings)
         for state, shape in playback.states.values():
             if state.fresh or shape != state.shape:
-                state.hold(shape, self._forget_recordings)
+                state.hold(shape, self.forget_recordings)
 
     def _find(self, playback: Playback, buffer: int, start: int, size: int) -> Allocation:
         """A range of an activation or of a state."""

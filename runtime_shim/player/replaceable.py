@@ -1,6 +1,7 @@
 """Weights that a caller may replace. They are known by name, since equal contents share a key."""
 
 import difflib
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
@@ -58,6 +59,7 @@ class Replacements:
         self._blobs: dict[tuple[object, ...], ReplaceableBlob] = {}
         self._by_name: dict[str, list[ReplaceableBlob]] = {}
         self.values: dict[Blob, np.ndarray] = {}
+        self._digest: str | None = None
         self.stale: set[Blob] = set()
         """Those whose copies on the device may be out of date."""
 
@@ -75,6 +77,16 @@ class Replacements:
     def layouts(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         return {n: (b[0].packing.source.numpy(), b[0].shape) for n, b in self._by_name.items()}
 
+    def digest(self) -> str:
+        """A SHA256 of the caller's values, which tells one adapter from another."""
+        if self._digest is None:
+            total = hashlib.sha256()
+            for blob in sorted(self.values, key=lambda blob: blob.label):
+                total.update(blob.label.encode())
+                total.update(self.values[blob].data)
+            self._digest = total.hexdigest()
+        return self._digest
+
     def bind(self, given: Mapping[str, np.ndarray | None]) -> None:
         """All are checked before any takes effect. None restores the file's values."""
         changes: dict[Blob, np.ndarray | None] = {}
@@ -88,6 +100,7 @@ class Replacements:
                     raise InputError(f"{name!r} is tied to a weight that is given other values")
                 changes[blob] = new
         self.stale.update(changes)
+        self._digest = None
         self.values = {b: new for b, new in (self.values | changes).items() if new is not None}
 
 

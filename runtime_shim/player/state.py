@@ -1,7 +1,8 @@
 """Mutable buffers, which stay on the device between runs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -87,7 +88,36 @@ class DeviceState:
         with self._device.exclusive():
             self._device.transfer.write(self._acquire(), 0, values)
 
+    def slot_ranges(self, start: int, stop: int) -> Iterator[Allocation]:
+        """The memory of these slots of a cache, for each head."""
+        assert self.memory and self.shape
+        heads, slot = math.prod(self.shape[:-2]), self.nbytes(self.shape[-1:])
+        for head in range(heads):
+            yield self.memory.part((head * self.shape[-2] + start) * slot, (stop - start) * slot)
+
+    def release(self) -> None:
+        """No recording may use it any more."""
+        memory, self.memory, self.shape, self.fresh = self.memory, None, None, True
+        if memory:
+            self._pool.free(memory)
+
     def restore(self, addresses: np.ndarray, values: np.ndarray) -> None:
         whole = self.read()
         whole.reshape(-1)[addresses] = values
         self.write(whole)
+
+
+@dataclass(eq=False)
+class StateSet:
+    """A value for each of a program's mutable buffers. Any number of sets share its weights."""
+
+    lender: "StateSet | None" = None
+    borrowed: Collection[str] = ()
+    """The buffers that are the lender's, such as an encoder's result, which beams only read."""
+    on_device: dict[str, DeviceState] = field(default_factory=dict)
+    on_host: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    written: dict[Hashable, int] = field(default_factory=dict)
+    """For each delegate's caches, the slot from which they still have their initial values."""
+
+    def holder(self, name: str) -> "StateSet":
+        return self.lender.holder(name) if self.lender and name in self.borrowed else self

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -26,6 +26,8 @@ SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "chat_templates/"
+
+MAX_BEAMS = 64
 
 _Count = Annotated[int, Meta(ge=0)]
 _Length = Annotated[int, Meta(gt=0)]
@@ -108,6 +110,10 @@ class Settings(JsonRecord):
     cache: CacheRules = field(default_factory=CacheRules)
     start_tokens: list[_Count] = field(default_factory=list)
     """What an encoder-decoder's decoder is given first. Other models have none."""
+    num_beams: Annotated[int, Meta(gt=0, le=MAX_BEAMS)] = 1
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
 
     def content(self) -> dict[str, Any]:
         return super().content() | {"cache": msgspec.structs.asdict(self.cache)}

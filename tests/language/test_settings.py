@@ -108,6 +108,7 @@ def test_each_step_has_transformers_distribution(configure, fields):
         {"guidance_scale": 1.5},
         {"watermarking_config": transformers.WatermarkingConfig()},
         {"token_healing": True},
+        {"num_beam_groups": 2},
         {"top_k": -1},
         {"bad_words_ids": [3]},
         {"eos_token_id": "end"},
@@ -121,9 +122,10 @@ def test_a_field_that_cannot_be_applied_is_refused(configure, fields):
     assert generation_objects(MODEL, None, 8, own) == (own, [])
 
 
-def test_beam_search_is_named(configure):
-    (note,) = configure(num_beams=4)[1]
-    assert "num_beams=4 is not applied" in note
+def test_beam_search_is_stored(configure):
+    settings, notes = configure(num_beams=4, early_stopping="never", length_penalty=2)
+    assert (settings.num_beams, settings.early_stopping, settings.length_penalty) == (4, "never", 2)
+    assert notes == []
 
 
 def test_fields_that_change_nothing_need_no_note(configure):

@@ -1,7 +1,7 @@
 """`export_causal()`: a transformers model to a file that `vkpte generate` runs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from serialization.vk.operator_names import WITH_KV_CACHE
 from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.calibration import Progress, own_text
 from vkpte.causal.methods import Decode, Forward, Recipe, metadata_methods
-from vkpte.causal.objects import generation_objects
+from vkpte.causal.objects import check_dropped, generation_objects
 from vkpte.causal.probing import consecutive, find_recipe
 from vkpte.causal.rope import scalings_of
 from vkpte.causal.widening import in_float32
@@ -46,7 +46,8 @@ def export_causal(
 ) -> vulkan_backend.ExportReport:
     """Export with a cache of `max_context` tokens. The model is left as it was.
 
-    A field of its generation config that the file cannot apply is an error, beam search aside.
+    A field of its generation config that the file cannot apply is an error, unless the option
+    `drop_settings` lists it.
 
     Args:
         tokenizer: the model's transformers tokenizer, or None to store none.
@@ -166,6 +167,7 @@ class Cached:
         objects: Mapping[str, Any] | None = None,
         lora_rank: int | None = None,
         llm_runner: bool = False,
+        drop_settings: Sequence[str] = (),
         **options: Any,
     ) -> vulkan_backend.ExportReport:
         recipe, for_stock = self.recipe, options.get("target") == "stock"
@@ -195,7 +197,13 @@ class Cached:
             inputs["forward"] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             shapes["forward"] = {name: along(1) for name in inputs["forward"]}
         stored, notes = generation_objects(
-            self.model, tokenizer, self.context, objects or {}, self.rules
+            self.model,
+            tokenizer,
+            self.context,
+            objects or {},
+            self.rules,
+            (),
+            check_dropped(drop_settings),
         )
         if llm_runner:
             settings = Settings.from_bytes(stored[SETTINGS], "objects")

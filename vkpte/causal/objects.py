@@ -30,6 +30,7 @@ _APPLIED = {
     *("begin_suppress_tokens", "min_length", "min_new_tokens", "forced_bos_token_id"),
     *("forced_eos_token_id", "exponential_decay_length_penalty", "remove_invalid_values"),
     *("stop_strings", "max_time", "max_length", "max_new_tokens"),
+    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits"),
 }
 
 # These change how transformers works or what else it returns, and none of one prompt's tokens.
@@ -38,7 +39,7 @@ _WITHOUT_EFFECT = {
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
     *("compile_config", "disable_compile", "continuous_batching_config", "low_memory"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-    *("return_dict_in_generate", "renormalize_logits"),
+    "return_dict_in_generate",
     # Speculative decoding gives the model's own tokens.
     *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
@@ -47,18 +48,8 @@ _WITHOUT_EFFECT = {
 }
 
 # The values at which a feature that is not applied is off.
-_OFF = {
-    "num_beams": 1,
-    "num_beam_groups": 1,
-    "num_return_sequences": 1,
-    "length_penalty": 1,
-    "guidance_scale": 1,
-}
+_OFF = {"num_beam_groups": 1, "num_return_sequences": 1, "guidance_scale": 1}
 
-_BEAM_SEARCH = {
-    *("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"),
-    *("early_stopping", "diversity_penalty"),
-}
 _TOP_K = 50
 """What transformers samples from when the config says nothing."""
 
@@ -93,6 +84,19 @@ def generation_objects(
     return objects, notes
 
 
+def check_dropped(names: Any) -> tuple[str, ...]:
+    """The names of the generation settings that a file is to go without."""
+    if not isinstance(names, list | tuple):
+        raise InputError(f"drop_settings is {names!r:.40}; give a list of names")
+    known = vars(transformers.GenerationConfig())
+    for name in names:
+        if name not in list(known):
+            raise InputError(
+                f"{name!r:.40} is no field of a generation config, so it cannot be dropped"
+            )
+    return tuple(names)
+
+
 def _try_template(source: bytes, variables: Mapping[str, str]) -> list[str]:
     """A note if the chat template fails. That is no error, as the file still takes raw prompts."""
     try:
@@ -109,7 +113,7 @@ def read_settings(
     """The settings, and what the user should know of them.
 
     Args:
-        elsewhere: the fields that another of the file's objects applies.
+        elsewhere: the fields that another of the file's objects applies, or that the user drops.
         strict: refuse a field with which transformers writes other tokens than the file would.
     """
     # transformers keeps any other key that a checkpoint has, and never reads it.
@@ -137,11 +141,7 @@ def read_settings(
                 fields[field] = stored
             elif strict:
                 raise _refusal(name, value, "is not a valid value")
-        elif value == _OFF.get(name, 0):
-            continue
-        elif name in _BEAM_SEARCH:
-            notes.append(f"{_shown(name, value)} is not applied: there is no beam search")
-        elif strict:
+        elif strict and value != _OFF.get(name, 0):
             raise _refusal(name, value, "changes the model's replies, and vkpte cannot apply it")
     if not samples:
         fields["temperature"] = 0.0
@@ -174,5 +174,5 @@ def _shown(name: str, value: Any) -> str:
 def _refusal(name: str, value: Any, problem: str) -> InputError:
     return InputError(
         f"{_shown(name, value)} {problem}; take it out of the generation config, or export with "
-        "--no-cache"
+        f"--drop-setting {name} or --no-cache"
     )

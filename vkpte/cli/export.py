@@ -87,6 +87,10 @@ def export(
         bool,
         typer.Option("--llm-runner", help="Write the methods that ExecuTorch's LLM runner calls."),
     ] = False,
+    drop_setting: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out this generation setting. Repeatable."),
+    ] = None,
     revision: Revision = None,
     trust_code: TrustCode = False,
     exact: Exact = False,
@@ -125,6 +129,7 @@ def export(
         "max-context": max_context,
         "cache-precision": cache_precision,
         "lora-rank": lora_rank,
+        "drop-setting": drop_setting or None,
         "llm-runner": llm_runner or None,
     }
     needs_cache = next((f"--{name}" for name, value in for_cache.items() if value is not None), "")
@@ -163,6 +168,7 @@ def export(
         places |= {"weights": weights.parent / hidden / weights.name} if weights else {}
         options |= {**places, "shard_bytes": shard_size, "objects": stored}
         options |= {"lora_rank": lora_rank} if lora_rank else {}
+        options |= {"drop_settings": drop_setting} if drop_setting else {}
 
         def attempt(job: Job) -> tuple["Check | None", "ExportReport"]:
             samples = job.calibration(data) if calibrate else None

@@ -95,13 +95,17 @@ def generate(
         float | None, typer.Option(help="Leave such speech out if silence is likelier than this.")
     ] = None,
     exact: Exact = False,
+    num_beams: Annotated[
+        int | None, typer.Option(help="Search with this many beams. Default: the model's own.")
+    ] = None,
 ) -> None:
     """Generate text from a prompt, an image or speech, or chat."""
     from runtime_shim.generation import Generator
     from runtime_shim.generation.sampling import check_sampling
 
     others = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
-    sampling = check_sampling(max(temperature) if temperature else None, top_p, seed, **others)
+    hottest = max(temperature) if temperature else None
+    sampling = check_sampling(hottest, top_p, seed, **others, num_beams=num_beams)
     speech = {
         "language": language,
         "task": task,

@@ -1,7 +1,7 @@
 """`export_seq2seq()`: a transformers encoder-decoder to a file that `vkpte generate` runs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from vkpte.causal.adapters import replaceable_in
 from vkpte.causal.cache import LayerLayout
 from vkpte.causal.exporter import choose_context
 from vkpte.causal.methods import Decode, Recipe
-from vkpte.causal.objects import generation_objects
+from vkpte.causal.objects import check_dropped, generation_objects
 from vkpte.causal.probing import find_recipe, probing, trying
 from vkpte.causal.widening import in_float32
 from vkpte.seq2seq.methods import TEXT, Conditioned, Encode, EncoderMemory, first_step
@@ -119,6 +119,7 @@ class EncoderDecoder:
         dynamic_shapes: Mapping[str, Any] | None = None,
         objects: Mapping[str, Any] | None = None,
         lora_rank: int | None = None,
+        drop_settings: Sequence[str] = (),
         **options: Any,
     ) -> vulkan_backend.ExportReport:
         """Like `vulkan_backend.export`, with the two methods added."""
@@ -136,8 +137,9 @@ class EncoderDecoder:
         length = {name: {1: Dim.DYNAMIC(max=context)}} if name == TEXT else None
         shapes = {**(dynamic_shapes or {}), ENCODER: length, METHOD: None}
         given, rules = {**self.reader.objects, **(objects or {})}, CacheRules(pads=False, rewind=0)
+        unread = *self.reader.applied, *check_dropped(drop_settings)
         stored, notes = generation_objects(
-            model, self.tokenizer, context, given, rules, [self.start], self.reader.applied
+            model, self.tokenizer, context, given, rules, [self.start], unread
         )
         report = vulkan_backend.export(
             methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options

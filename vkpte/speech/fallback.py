@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from runtime_shim.generation.truncation import candidates
-from serialization.extras.generation import Settings
+from serialization.extras.generation import MAX_BEAMS, Settings
+
+_LIKELIEST = 4 * MAX_BEAMS
 
 
 def compression_ratio(tokens: Sequence[int], vocabulary: int) -> float:
@@ -30,20 +32,28 @@ class Likelihood:
 
     def __init__(self, sampling: Settings) -> None:
         self._sampling = sampling
-        self._chosen: list[float] = []
-        self._last: np.ndarray | None = None
+        self._last = np.zeros(0)
+        self._paths: dict[tuple[int, ...], tuple[list[float], dict[int, float]]] = {}
+        """By the ids so far: the log-probabilities of the new ones, and of the likeliest next."""
 
     def watch(self, ids: Sequence[int], logits: np.ndarray) -> None:
-        """Takes the arguments of a logits processor, at each step."""
-        if self._last is not None:
-            self._chosen.append(self._last[ids[-1]])
+        """Takes the arguments of a logits processor, at each step and for each beam."""
+        chosen = self._chosen(ids) if self._paths else []
         if self._sampling.temperature:
             kept, _ = candidates(logits.copy(), self._sampling)
             possible = np.full_like(logits, -np.inf)
             possible[kept] = logits[kept]
             logits = possible
         self._last = log_softmax(logits)
+        count = min(_LIKELIEST, len(logits))
+        best = np.argpartition(self._last, -count)[-count:]
+        self._paths[tuple(ids)] = chosen, dict(zip(best.tolist(), self._last[best], strict=True))
 
-    def mean(self, last_token: int) -> float:
-        assert self._last is not None
-        return float(np.mean([*self._chosen, self._last[last_token]]))
+    def mean(self, ids: Sequence[int]) -> float:
+        """`ids` are the prompt and the whole reply."""
+        return float(np.mean(self._chosen(ids)))
+
+    def _chosen(self, ids: Sequence[int]) -> list[float]:
+        """A beam takes one of the likeliest tokens, and sampling follows the last logits."""
+        earlier, likeliest = self._paths[tuple(ids[:-1])]
+        return [*earlier, likeliest.get(ids[-1], self._last[ids[-1]])]

@@ -76,7 +76,7 @@ def transcribe(
         logprob_threshold: a window fails if its tokens' mean log-probability is below this.
         no_speech_threshold: such a window is left out if silence is likelier than this.
         condition_on_prev_tokens: give each window the text before it as a prompt.
-        sampling: `top_p`, `top_k`, `min_p`, `repetition_penalty` and `seed`.
+        sampling: `top_p`, `top_k`, `min_p`, `repetition_penalty`, `seed` and `num_beams`.
     """
     if OBJECT not in generator.program.objects:
         raise InputError(f"{generator.origin} is no speech model of Whisper's kind")
@@ -223,14 +223,17 @@ class _Job:
         most = self.max_tokens
         if most is None:
             most = own.max_new_tokens or own.max_length or room
+        # As in transformers, a window that falls back to sampling has one beam.
+        sampling: dict[str, Any] = self.sampling | ({"num_beams": 1} if temperature else {})
         text = generator.generate(
             window,
             max_tokens=min(most, room),
             temperature=temperature,
             logits_processor=process,
-            **self.sampling,
+            **sampling,
         )
-        return text, threshold is not None and likelihood.mean(text.tokens[-1]) < threshold
+        ids = [*window.start, *text.tokens]
+        return text, threshold is not None and likelihood.mean(ids) < threshold
 
     def _is_silent(self, window: EncoderInput) -> bool:
         """The token for no speech comes just before the one that turns timestamps off."""

@@ -69,10 +69,13 @@ class CommandBuffer:
         )
         vk.lib.vkCmdDispatch(self.handle, *command.groups)
 
-    def record_copy(self, source: Allocation, target: Allocation) -> None:
-        region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
+    def record_copies(self, pairs: Sequence[tuple[Allocation, Allocation]]) -> None:
+        """From each source to its target. No target may overlap another range."""
         with self._recording():
-            vk.lib.vkCmdCopyBuffer(self.handle, source.block.buffer, target.block.buffer, 1, region)
+            for source, target in pairs:
+                region = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
+                buffers = source.block.buffer, target.block.buffer
+                vk.lib.vkCmdCopyBuffer(self.handle, *buffers, 1, region)
 
     @contextmanager
     def _recording(self, stamp: Stamp | None = None) -> Iterator[None]:

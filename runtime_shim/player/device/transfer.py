@@ -1,5 +1,6 @@
 """Moving bytes between the host and device memory, mapped or through a staging buffer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +21,8 @@ class _Slot:
     commands: CommandBuffer
     ticket: int = 0
 
-    def copy(self, source: Allocation, target: Allocation) -> None:
-        self.commands.record_copy(source, target)
+    def copy(self, *pairs: tuple[Allocation, Allocation]) -> None:
+        self.commands.record_copies(pairs)
         self.ticket = self.commands.submit()
 
 
@@ -50,7 +51,7 @@ class Transfer:
             window = slot.allocation.part(0, len(chunk))
             window.mapped[:] = chunk
             window.flush()
-            slot.copy(window, target.part(offset + done, len(chunk)))
+            slot.copy((window, target.part(offset + done, len(chunk))))
 
     def read(self, source: Allocation, offset: int, array: np.ndarray) -> None:
         """Wait for all submitted work, then fill a contiguous array."""
@@ -65,15 +66,19 @@ class Transfer:
             chunk = target[done : done + STAGING_BYTES]
             slot = self._next_slot()
             window = slot.allocation.part(0, len(chunk))
-            slot.copy(source.part(offset + done, len(chunk)), window)
+            slot.copy((source.part(offset + done, len(chunk)), window))
             self._queue.wait()
             window.invalidate()
             chunk[:] = window.mapped
 
     def copy(self, source: Allocation, target: Allocation) -> None:
         """Copy within the device, after all submitted work."""
-        if source.size:
-            self._next_slot().copy(source, target)
+        self.copy_all([(source, target)])
+
+    def copy_all(self, pairs: Iterable[tuple[Allocation, Allocation]]) -> None:
+        """The same for many sources and their targets, in one submit."""
+        if copies := [pair for pair in pairs if pair[0].size]:
+            self._next_slot().copy(*copies)
 
     def _next_slot(self) -> _Slot:
         """Two slots take turns, so the host fills one while the device copies the other."""
