@@ -202,6 +202,13 @@ class Delegate:
         copy.caches = self.caches
         return copy
 
+    def with_graph(self, graph: Graph) -> "Delegate":
+        """For another graph over the same weights and state. Its products round no input."""
+        profile = self._resident_profile._replace(int8_activations=False)
+        copy = Delegate(graph, self._player, profile, self._peers, self._layer_of)
+        copy.caches = self.caches
+        return copy
+
     def compilations(self) -> list[Compilation]:
         """Compiled anew, for each of the sizes that it has run or prepared lately."""
         return [compile_graph(self.graph, self._profile(b), sizes) for sizes, b in self._playbacks]

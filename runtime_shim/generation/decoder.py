@@ -7,12 +7,14 @@ import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from runtime_shim.compiler.every_position import for_every_position
 from runtime_shim.delegate import Shortlist
+from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.internals import Internals
 from runtime_shim.player.memory_limit import automatic_limit
 from runtime_shim.player.state import StateSet
@@ -25,6 +27,9 @@ from serialization.extras.generation import ENCODER, SETTINGS, Settings, cached_
 _LENGTHS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384)
 _SHORT_CHUNK = 128
 """The most tokens in one call, unless a GPU has room for the file's longest chunk."""
+CHECKED = 8
+"""The most tokens in a call that checks a draft."""
+_CHECKED_LENGTHS = (4, CHECKED)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -67,6 +72,7 @@ class Decoder:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
         self._program, self._changes = program, program.changes
         self._states: StateSet | None = None
+        self._checker = cache(partial(_checker, program, method))  # Forks share it.
         self._drop: weakref.finalize[Any, Decoder] | None = None
         self._source = self._weights = ""
         self.user: object = None
@@ -126,6 +132,11 @@ class Decoder:
             # A closed program has freed it already.
             with contextlib.suppress(InputError), self._program.internals(keeps_state=True):
                 pass
+
+    @property
+    def weight_bytes(self) -> int:
+        with self._program.internals(keeps_state=True) as internals:
+            return sum(internals.model.needed.values())
 
     @property
     def text(self) -> CachedText:
@@ -198,10 +209,25 @@ class Decoder:
         self._held = list(tokens[:kept])
         return kept
 
-    def feed(self, tokens: Sequence[int], shortlist: Shortlist | None = None) -> Any:
+    def keep(self, count: int) -> None:
+        """Forget the tokens after the first `count`, such as the wrong part of a draft."""
+        del self._held[count:]
+
+    def draft_room(self, length: int) -> int:
+        """How many tokens may be checked after a text of this length, along with its last one."""
+        rules = self._rules
+        can_rewind = rules.rewind is None or rules.rewind >= CHECKED
+        if not (can_rewind and rules.pads and self._chunk >= CHECKED and self._checker()):
+            return 0
+        return max(min(CHECKED - 1, (rules.plain_length or self.settings.context) - length), 0)
+
+    def feed(
+        self, tokens: Sequence[int], shortlist: Shortlist | None = None, every: bool = False
+    ) -> Any:
         """Append one or more tokens, and return the logits for the one after them.
 
         A GPU gives what `shortlist` makes of the largest logits instead, when those are enough.
+        With `every`, it returns the logits after each token; `draft_room` says how many may come.
         """
         rules, held = self._rules, self._held
         total = len(held) + len(tokens)
@@ -212,11 +238,11 @@ class Decoder:
             self._furthest = 0
         lengths = [np.array([total])] if rules.plain_length else []
         while tokens:
-            order = self._order(len(tokens))
+            order = self._order(len(tokens), every)
             part, tokens = tokens[: order[-1] + 1], tokens[order[-1] + 1 :]
             ids, positions = np.array([part], np.int64)[:, order], order + len(held)
             try:
-                logits = self._run([ids, positions, *lengths], shortlist)
+                logits = self._run([ids, positions, *lengths], shortlist, every)
             except BaseException:
                 if rules.rewind is not None:
                     held.clear()  # An interrupt may have come after the state moved on.
@@ -225,21 +251,26 @@ class Decoder:
             self._furthest = max(self._furthest, len(held))
         return logits
 
-    def _run(self, inputs: list[np.ndarray], shortlist: Shortlist | None) -> Any:
+    def _run(self, inputs: list[np.ndarray], shortlist: Shortlist | None, every: bool) -> Any:
         with self.internals() as internals:
             # A CPU driver's logits are in the host's memory already, where numpy sorts faster.
             if not (internals.engine and internals.engine.player.limits.gpu):
                 shortlist = None
-            (found,) = internals.run(self._method, inputs, {}, shortlist=shortlist)
+            how: dict[str, Any] = (
+                {"interpreter": self._checker()} if every else {"shortlist": shortlist}
+            )
+            (found,) = internals.run(self._method, inputs, {}, **how)
         return found if isinstance(found, tuple) else found[0]
 
-    def _order(self, waiting: int) -> np.ndarray:
+    def _order(self, waiting: int, every: bool) -> np.ndarray:
         """Which of the waiting tokens the next call gets."""
         chunk = self._longest_chunk() if waiting > _SHORT_CHUNK else self._chunk
         count = min(waiting, chunk)
         if not self._rules.pads:
             return np.arange(1 << count.bit_length() - 1)
-        length = next((n for n in _LENGTHS if count <= n < chunk), chunk)
+        length = next(
+            (n for n in (_CHECKED_LENGTHS if every else _LENGTHS) if count <= n < chunk), chunk
+        )
         # Padding repeats the last token in its own position, which changes no result.
         return np.minimum(np.arange(length), count - 1)
 
@@ -269,3 +300,9 @@ class Decoder:
             needs = predict_memory(internals.model, self._method, internals.engine.player.limits)
         # The prediction knows no tuned kernel and no rounded input, which may take more room.
         return needs.peak + needs.activations
+
+
+def _checker(program: Program, method: str) -> Interpreter | None:
+    """The method, but with every token's logits, if its graph allows that."""
+    with program.internals(keeps_state=True) as internals:
+        return internals.interpreter(method).with_graph(partial(for_every_position, most=CHECKED))

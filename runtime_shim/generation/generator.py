@@ -14,9 +14,11 @@ import numpy as np
 
 from runtime_shim.generation.adapters import read_adapter, room_in
 from runtime_shim.generation.conversation import Conversation
-from runtime_shim.generation.decoder import Decoder
+from runtime_shim.generation.decoder import CHECKED, Decoder
+from runtime_shim.generation.drafts import Drafter, DraftModel
 from runtime_shim.generation.messages import Messages
-from runtime_shim.generation.predictor import DecoderPool, Predictor, Request
+from runtime_shim.generation.pool import DecoderPool
+from runtime_shim.generation.predictor import Predictor, Request
 from runtime_shim.generation.reply import Completion, Reply, ReplyWriter
 from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
 from runtime_shim.generation.saved_cache import load_cache
@@ -47,6 +49,10 @@ class Generator:
 
     Calls are independent, but one whose prompt starts as the last call's text did computes only
     the rest. Threads may share a generator, and take turns.
+
+    Args:
+        draft: True guesses tokens from the text so far, and checks several in one call. A small
+            model's file guesses too, and False turns guessing off. The replies are the same.
     """
 
     def __init__(
@@ -60,17 +66,18 @@ class Generator:
         max_submit_ms: int | None = None,
         memory_limit: MemoryLimit = "auto",
         exact: bool = False,
+        draft: Source | bool = True,
     ) -> None:
-        self.program = load(
-            source,
-            data=data,
-            device=device,
-            verify=verify,
-            memory_budget=memory_budget,
-            max_submit_ms=max_submit_ms,
-            memory_limit=memory_limit,
-            exact=exact,
-        )
+        shared: dict[str, Any] = {
+            "device": device,
+            "verify": verify,
+            "max_submit_ms": max_submit_ms,
+        }
+        limits: dict[str, Any] = {"memory_budget": memory_budget, "memory_limit": memory_limit}
+        self.program = load(source, data=data, exact=exact, **shared, **limits)
+        self._drafts = draft is not False
+        self._small: Generator | None = None
+        self._draft_model: DraftModel | None = None
         self.origin = str(source) if isinstance(source, str | os.PathLike) else "the program"
         self._lock = threading.RLock()
         self._adapter: _Adapter = {}
@@ -79,7 +86,12 @@ class Generator:
         try:
             self._decoder = Decoder(self.program, self.origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
+            if not isinstance(draft, bool):
+                self._small = Generator(draft, draft=False, **shared)
+                self._draft_model = self._small._drafting_for(self)
         except BaseException:
+            if self._small:
+                self._small.close()
             self.program.close()
             raise
         self._pool = DecoderPool(self._decoder)
@@ -230,9 +242,8 @@ class Generator:
             max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
         sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
-        predictor = Predictor(
-            request, conversation or self._pool, partial(self._hold, self._adapter)
-        )
+        hold = partial(self._hold, self._adapter)
+        predictor = Predictor(request, conversation or self._pool, hold, self._drafter())
         tokenizer = self._codec.tokenizer
         return Reply(ReplyWriter(predictor, sampler, max_tokens, stops, tokenizer, self.vocabulary))
 
@@ -282,6 +293,8 @@ class Generator:
 
     def close(self) -> None:
         self._codec.close()
+        if self._small:
+            self._small.close()
         self.program.close()
 
     def __enter__(self) -> "Generator":
@@ -289,6 +302,23 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _drafter(self) -> Drafter | None:
+        with self.program.internals(keeps_state=True) as internals:
+            if not (self._drafts and internals.engine):
+                return None
+            return Drafter(internals.engine.player.limits.gpu, self.vocabulary, self._draft_model)
+
+    def _drafting_for(self, large: "Generator") -> DraftModel:
+        if self._codec.tokenizer.get_vocab() != large._codec.tokenizer.get_vocab():
+            raise InputError(f"the draft {self.origin} has other tokens than {large.origin}")
+        rewind = self.settings.cache.rewind
+        if (rewind is not None and rewind < CHECKED) or not large._decoder.draft_room(0):
+            raise InputError(
+                f"{self.origin} cannot draft for {large.origin}: both must be able to take tokens "
+                "back, which rules out encoders, recurrent state and files for the C++ runtime"
+            )
+        return DraftModel(self._pool, self._decoder.weight_bytes / large._decoder.weight_bytes)
 
     @contextlib.contextmanager
     def _hold(self, adapter: _Adapter) -> Iterator[None]:

@@ -5,14 +5,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from runtime_shim.delegate import Shortlist
 from runtime_shim.generation.decoder import Decoder
-
-_MAX_IDLE = 4  # Caches that no reply is using. They are kept for the prefixes that they hold.
+from runtime_shim.generation.drafts import Drafter
+from runtime_shim.generation.pool import Lender
 
 
 @dataclass(frozen=True)
@@ -30,31 +30,6 @@ class Request:
         return self.source.ravel().tolist() if self.source.dtype.kind == "i" else []
 
 
-class Lender(Protocol):
-    def lend(self, prompt: Sequence[int]) -> Decoder: ...
-    def take_back(self, decoder: Decoder) -> None: ...
-
-
-class DecoderPool:
-    """Gives each reply that is under way a cache of its own."""
-
-    def __init__(self, first: Decoder) -> None:
-        self._first, self._idle = first, deque([first])
-
-    def lend(self, prompt: Sequence[int]) -> Decoder:
-        """The idle one that holds most of the prompt. Callers hold the generator's lock."""
-        if not (idle := list(self._idle)):
-            return self._first.fork()
-        best = max(idle, key=lambda each: (each.shared_with(prompt), each is self._first))
-        self._idle.remove(best)
-        return best
-
-    def take_back(self, decoder: Decoder) -> None:
-        """This takes no lock and does no work on the device, as the garbage collector may call."""
-        if decoder is self._first or len(self._idle) < _MAX_IDLE:
-            self._idle.append(decoder)
-
-
 class Predictor:
     """It borrows a decoder from its first step until it is closed."""
 
@@ -63,10 +38,14 @@ class Predictor:
         request: Request,
         lender: Lender,
         hold: Callable[[], contextlib.AbstractContextManager[object]],
+        drafter: Drafter | None = None,
     ) -> None:
         """`hold` keeps other threads out, and binds the reply's adapter."""
         self.request, self._lender, self._hold = request, lender, hold
         self._decoder: Decoder | None = None
+        self._drafter = drafter
+        self._ahead: deque[tuple[int, np.ndarray]] = deque()
+        """The rest of a draft that has been checked: each token, and the logits after it."""
         self.cached = 0
         """How many of the prompt's tokens the cache already held."""
         self.prefilled_at: float | None = None
@@ -83,11 +62,20 @@ class Predictor:
 
     def predict(self, ids: Sequence[int], shortlist: Shortlist | None = None) -> Any:
         """The logits after `ids`, or what the shortlist makes of them. Each call adds one id."""
+        if self._ahead and self._ahead[0][0] == ids[-1]:
+            return self._ahead.popleft()[1]
+        self._ahead.clear()
         with self.turn() as (decoder, follows):
             if self.request.source is not None and not follows:
                 decoder.encode(self.request.source)
             cached = len(ids) - 1 if follows else decoder.rewind(ids)
-            logits = decoder.feed(ids[cached:], shortlist)
+            decoder.keep(cached)
+            room = decoder.draft_room(len(ids)) if follows and self._drafter else 0
+            if room and self._drafter and (draft := self._drafter.propose(ids, room)):
+                logits, *later = decoder.feed([ids[-1], *draft], every=True)
+                self._ahead.extend(zip(draft, later, strict=False))
+            else:
+                logits = decoder.feed(ids[cached:], shortlist)
         if self.prefilled_at is None:
             self.cached, self.prefilled_at = cached, time.perf_counter()
         return logits
@@ -96,3 +84,5 @@ class Predictor:
         decoder, self._decoder = self._decoder, None
         if decoder:
             self._lender.take_back(decoder)
+        if self._drafter:
+            self._drafter.close()

@@ -22,6 +22,7 @@ from serialization.limits import MAX_INSTRUCTIONS_PER_RUN
 from serialization.pte.host_operators import LOOP_END, LOOP_START, TORCH_NAMESPACES
 
 if TYPE_CHECKING:
+    from runtime_shim.compiler.graph import Graph
     from runtime_shim.delegate import Delegate, Shortlist, Tool
     from runtime_shim.engine import Engine
 
@@ -96,6 +97,17 @@ class Interpreter:
         delegates = {at: delegate.instrumented(tool) for at, delegate in self._delegates.items()}
         shared = self._foreign, self._engine, self._host, self._label
         return Interpreter(self.method, delegates, *shared, watch)
+
+    def with_graph(self, change: "Callable[[Graph], Graph | None]") -> "Interpreter | None":
+        """A copy that runs what `change` makes of the method's graph, on the same state.
+
+        None if that gives None, or if the method is more than one call of a delegate.
+        """
+        if not (self._direct and self._engine and (graph := change(self._direct[0].graph))):
+            return None
+        self._engine.delegates.append(delegate := self._direct[0].with_graph(graph))
+        shared = self._foreign, self._engine, self._host, self._label
+        return Interpreter(self.method, dict.fromkeys(self._delegates, delegate), *shared)
 
     def prepare(self) -> None:
         for name in torch_operators(self.method):

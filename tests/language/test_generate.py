@@ -86,7 +86,8 @@ def test_the_models_own_limit_is_the_default(limits, generator, monkeypatch):
             generator.generate("a" * 9, raw=True)
 
 
-def test_a_decode_step_compiles_records_and_allocates_nothing(generator):
+def test_a_decode_step_compiles_records_and_allocates_nothing(generator, monkeypatch):
+    monkeypatch.setattr(generator, "_drafts", False)
     generator.generate("warm up", raw=True, max_tokens=2)
     before = generator.program.stats
     assert len(generator.generate("a", raw=True, max_tokens=40).tokens) == 40

@@ -56,7 +56,9 @@ def measure(name: str, setting: Setting, progress: Callable[[int, int], None]) -
                     # No tight limit holds once a GPU rounds the inputs of quantised layers.
                     with Generator(path, device=setting.device, exact=True) as exact:
                         error = _error(exact, ids, expected)
-                    generator = stack.enter_context(Generator(path, device=setting.device))
+                    generator = stack.enter_context(
+                        Generator(path, device=setting.device, draft=False)
+                    )
                 if not error <= TOLERANCE:
                     raise VkpteError(
                         f"{name}: {key} is {error:.1e} from eager, so its time is void"

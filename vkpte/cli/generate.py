@@ -98,6 +98,10 @@ def generate(
     num_beams: Annotated[
         int | None, typer.Option(help="Search with this many beams. Default: the model's own.")
     ] = None,
+    draft: Annotated[
+        Path | None, typer.Option(help="A small model with the same tokens, which guesses ahead.")
+    ] = None,
+    drafts: Annotated[bool, typer.Option(help="Guess tokens, and check several at once.")] = True,
 ) -> None:
     """Generate text from a prompt, an image or speech, or chat."""
     from runtime_shim.generation import Generator
@@ -124,8 +128,10 @@ def generate(
             raise InputError("a second --temperature needs --audio")
     elif unused := _flags(raw=raw, stop=stop or None, chat_template_kwargs=chat_template_kwargs):
         raise InputError(f"{unused[0]} does not apply to --audio")
+    if draft and not drafts:
+        raise InputError("give one of --draft and --no-drafts")
     loading = {"memory_budget": memory_budget, "memory_limit": parse_limit(memory_limit)}
-    loading |= {"device": device, "verify": verify, "exact": exact}
+    loading |= {"device": device, "verify": verify, "exact": exact, "draft": draft or drafts}
     with Generator(file, data=data or (), **loading) as generator:
         generator.set_adapter(adapter)
         _check_kind(generator.program.objects, given, file)
