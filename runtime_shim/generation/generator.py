@@ -20,13 +20,15 @@ from runtime_shim.generation.messages import Messages
 from runtime_shim.generation.pool import DecoderPool
 from runtime_shim.generation.predictor import Predictor, Request
 from runtime_shim.generation.reply import Completion, Reply, ReplyWriter
+from runtime_shim.generation.responses import ResponseReader, ResponseTemplate
 from runtime_shim.generation.sampling import LogitsProcessor, Sampler, check_sampling
 from runtime_shim.generation.saved_cache import load_cache
+from runtime_shim.generation.schemas import SchemaCompiler
 from runtime_shim.generation.text import Codec
 from runtime_shim.player.memory_limit import MemoryLimit
 from runtime_shim.program import Progress, load
 from serialization import InputError
-from serialization.extras.generation import ENCODER, Settings
+from serialization.extras.generation import ENCODER, RESPONSE_TEMPLATE, Settings
 from serialization.model import Source
 
 __all__ = ["Completion", "EncoderInput", "Generator"]
@@ -86,6 +88,9 @@ class Generator:
         try:
             self._decoder = Decoder(self.program, self.origin)
             self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
+            self._responses = None
+            if stored := self.program.objects.get(RESPONSE_TEMPLATE):
+                self._responses = ResponseTemplate(stored, self._codec.tokenizer, self.origin)
             if not isinstance(draft, bool):
                 self._small = Generator(draft, draft=False, **shared)
                 self._draft_model = self._small._drafting_for(self)
@@ -95,6 +100,8 @@ class Generator:
             self.program.close()
             raise
         self._pool = DecoderPool(self._decoder)
+        stops = self.settings.stop_tokens
+        self._schemas = SchemaCompiler(self._codec.tokenizer, self.vocabulary, stops)
 
     @property
     def context(self) -> int:
@@ -145,6 +152,7 @@ class Generator:
         num_beams: int | None = None,
         length_penalty: float | None = None,
         early_stopping: bool | str | None = None,
+        schema: Mapping[str, Any] | None = None,
         conversation: Conversation | None = None,
     ) -> Completion:
         """Answer a user's message, or a conversation of {"role": ..., "content": ...} dicts.
@@ -166,6 +174,7 @@ class Generator:
                 `chat_template` chooses among the model's named templates.
             num_beams: above 1, search for the likeliest reply, whose text then comes at the end.
                 This, `length_penalty` and `early_stopping` default to the model's own settings.
+            schema: a JSON schema. The text then meets it, unless a limit cuts the reply short.
             conversation: whose cache to use.
         """
         with self._lock:
@@ -185,6 +194,7 @@ class Generator:
                 num_beams=num_beams,
                 length_penalty=length_penalty,
                 early_stopping=early_stopping,
+                schema=schema,
                 conversation=conversation,
             )
             with contextlib.closing(reply):
@@ -212,6 +222,7 @@ class Generator:
         num_beams: int | None = None,
         length_penalty: float | None = None,
         early_stopping: bool | str | None = None,
+        schema: Mapping[str, Any] | None = None,
         conversation: Conversation | None = None,
     ) -> Reply:
         """Like `generate`, as an iterator over the text. Bad input is refused at once.
@@ -241,11 +252,16 @@ class Generator:
         if max_tokens is None:
             max_tokens = self._default_limit(len(request.prompt))
         options = request.prompt, max_tokens, logits_processor, request.source_tokens
-        sampler = Sampler(self.settings, temperature, top_p, seed, *options, **others)
+        mask = None if schema is None else self._schemas.mask(schema, len(request.prompt))
+        sampler = Sampler(self.settings, temperature, top_p, seed, *options, mask, **others)
         hold = partial(self._hold, self._adapter)
         predictor = Predictor(request, conversation or self._pool, hold, self._drafter())
-        tokenizer = self._codec.tokenizer
-        return Reply(ReplyWriter(predictor, sampler, max_tokens, stops, tokenizer, self.vocabulary))
+        reader = None
+        if self._responses and not request.before and schema is None:
+            tools = (chat_template_kwargs or {}).get("tools")
+            reader = ResponseReader(self._responses, request.prompt, tools, stops)
+        text = self._codec.tokenizer, self.vocabulary, reader
+        return Reply(ReplyWriter(predictor, sampler, max_tokens, stops, *text))
 
     def conversation(self, path: str | os.PathLike[str] | None = None) -> Conversation:
         """A cache of its own, which is empty, or the one that `Conversation.save` wrote to `path`.

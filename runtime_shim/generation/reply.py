@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from runtime_shim.generation.beams import search
 from runtime_shim.generation.predictor import Predictor
+from runtime_shim.generation.responses import Parts, ResponseReader
 from runtime_shim.generation.sampling import Sampler
 from runtime_shim.generation.stream import StopFilter, TextStream, ends_a_stop_string
 from runtime_shim.generation.text import hidden_tokens
@@ -30,6 +32,13 @@ class Completion:
     first call the loading of the weights."""
     decode_seconds: float
     """The time from the first new token to the last."""
+    content: str = ""
+    """The text without its reasoning and tool calls, if the model says how to find those."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Each like {"type": "function", "function": {"name": ..., "arguments": {...}}}."""
+    parse_error: str = ""
+    """Why the text could not be taken apart, as when a tool call is cut short."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class ReplyWriter:
     stop: Sequence[str]
     tokenizer: Tokenizer
     vocabulary: int
+    reader: ResponseReader | None
 
     def pieces(self) -> Generator[tuple[str, Completion | None], None, None]:
         """The last one comes with the completion."""
@@ -53,6 +63,8 @@ class ReplyWriter:
         try:
             for token, stop in steps(started):
                 tokens.append(token)
+                if self.reader:
+                    self.reader.push(token)
                 if token not in settings.stop_tokens:
                     pieces.append(stops.push(stream.push(token)))
                     yield pieces[-1], None
@@ -62,16 +74,21 @@ class ReplyWriter:
             predictor.close()
         pieces.append(stops.push(stream.flush()) + stops.flush())
         prefilled = predictor.prefilled_at or started
+        parts = self.parts(text := "".join(pieces), is_whole=True)
         completion = Completion(
-            text="".join(pieces),
+            text=text,
             tokens=tokens,
             stop=stop,
             prompt_tokens=len(request.prompt) + len(request.source_tokens or ()),
             cached_tokens=predictor.cached,
             prefill_seconds=prefilled - started,
             decode_seconds=time.perf_counter() - prefilled,
+            **parts._asdict() | {"tool_calls": list(parts.tool_calls)},
         )
         yield pieces[-1], completion
+
+    def parts(self, text: str, is_whole: bool) -> Parts:
+        return self.reader.parts(text, is_whole) if self.reader else Parts(text)
 
     def _sampled(self, started: float) -> Iterator[tuple[int, str]]:
         """Each token, with why the reply ends at it, or nothing."""
@@ -118,13 +135,32 @@ class Reply(Iterator[str]):
     """Set once the last piece has been taken."""
 
     def __init__(self, writer: ReplyWriter) -> None:
-        self._pieces = writer.pieces()
+        self._writer, self._pieces, self._text = writer, writer.pieces(), ""
 
     def __next__(self) -> str:
         while True:
             piece, self.completion = next(self._pieces)
             if piece:
+                self._text += piece
                 return piece
+
+    @property
+    def content(self) -> str:
+        """As in `Completion`, so far. Text that may yet turn out to be a marker is held back."""
+        return self._parts().content
+
+    @property
+    def reasoning(self) -> str:
+        """As in `Completion`, so far."""
+        return self._parts().reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Empty until the reply has ended."""
+        return self.completion.tool_calls if self.completion else []
+
+    def _parts(self) -> Completion | Parts:
+        return self.completion or self._writer.parts(self._text, is_whole=False)
 
     def close(self) -> None:
         """End it early, and leave its cache to other replies. Dropping it does the same."""

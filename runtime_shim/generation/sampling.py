@@ -11,6 +11,7 @@ import numpy as np
 
 from runtime_shim.delegate import Shortlist
 from runtime_shim.generation.penalties import Penalties
+from runtime_shim.generation.schemas import SchemaMask
 from runtime_shim.generation.truncation import candidates
 from serialization import InputError, VkpteError
 from serialization.extras.generation import MAX_BEAMS, Settings
@@ -86,19 +87,21 @@ class Sampler:
         max_tokens: int = 0,
         logits_processor: LogitsProcessor | None = None,
         source: Sequence[int] | None = None,
+        schema: SchemaMask | None = None,
         **others: Any,
     ) -> None:
         options = check_sampling(temperature, top_p, seed, **others)
         self._random = np.random.default_rng(options.pop("seed", None))
         self.settings = dataclasses.replace(settings, **options)
         self._penalties = Penalties(self.settings, prompt, max_tokens, source)
-        self._processor = logits_processor
+        self._processor, self._schema = logits_processor, schema
 
     def shortlist(self, history: Sequence[int], vocabulary: int) -> Shortlist | None:
         """What a device may hand over in place of all the logits, if these settings allow it."""
         settings = self.settings
         count = settings.top_k if settings.temperature else 1
-        if self._processor or settings.top_h is not None or not self._penalties.only_lower:
+        is_changed = self._processor or self._schema or not self._penalties.only_lower
+        if is_changed or settings.top_h is not None:
             return None
         if not 0 < count <= min(_LONGEST_SHORTLIST, vocabulary) - _SPARE:
             return None
@@ -172,7 +175,17 @@ class Sampler:
             )
 
     def _process(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray | None:
-        """After the penalties and the caller's processor, or None if they leave no token."""
+        """After the penalties, the caller's processor and the schema. None if no token is left."""
+        if self._schema is None:
+            return self._adjusted(logits, history)
+        allowed = self._schema.allowed(history, len(logits))
+        # Where a setting rules out all that the schema allows, the schema wins.
+        for each in self._adjusted(logits.copy(), history), logits:
+            if each is not None and math.isfinite((kept := np.where(allowed, each, -np.inf)).max()):
+                return kept
+        return None
+
+    def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray | None:
         self._penalties.apply(logits, history)
         if not math.isfinite(logits.max()):
             return None

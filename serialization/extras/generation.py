@@ -25,6 +25,7 @@ USES_CACHE = "use_kv_cache"
 SETTINGS = "generation.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+RESPONSE_TEMPLATE = "response_template.json"
 _NAMED_TEMPLATES = "chat_templates/"
 
 MAX_BEAMS = 64

@@ -34,7 +34,7 @@ DOCUMENTED = {
     "runtime_shim.generation": """
         Generator Generator.{context,settings,generate,stream,logits,set_adapter,text_of,close}
         Generator.{prepack,conversation} Conversation.{generate,stream,save,close}
-        Reply.completion""",
+        Reply.{completion,content,reasoning,tool_calls,close}""",
     "vulkan_backend": """
         export optional register_operator VulkanPartitioner VulkanPartitioner.partition
         Calibration Calibration.{model,logits,progress}

@@ -5,15 +5,18 @@ A field of the generation config that cannot be applied is refused.
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import transformers
 
 from runtime_shim.generation.chat_template import ChatTemplate
+from runtime_shim.generation.responses import ResponseTemplate
 from serialization import InputError, VkpteError
 from serialization.extras.generation import (
     CHAT_TEMPLATE,
+    RESPONSE_TEMPLATE,
     SETTINGS,
     TOKENIZER,
     CacheRules,
@@ -78,6 +81,13 @@ def generation_objects(
         templates = None if start_tokens else tokenizer.chat_template
         named = templates if isinstance(templates, dict) else {"default": templates}
         objects |= {template_object(name): text.encode() for name, text in named.items() if text}
+        if templates and (spec := getattr(tokenizer, "response_template", None)):
+            try:
+                content = json.dumps(spec).encode()
+                ResponseTemplate(content, tokenizer.backend_tokenizer, "replies will not be parsed")
+                objects[RESPONSE_TEMPLATE] = content
+            except VkpteError as error:
+                notes.append(str(error))
     objects |= given
     if isinstance(source := objects.get(CHAT_TEMPLATE), bytes):
         notes += _try_template(source, settings.special_tokens)

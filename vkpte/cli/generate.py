@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from serialization import InputError
+from serialization import FileError, InputError
 from vkpte.cli.options import (
     Data,
     Device,
@@ -101,6 +101,9 @@ def generate(
     draft: Annotated[
         Path | None, typer.Option(help="A small model with the same tokens, which guesses ahead.")
     ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A file with a JSON schema, which each reply must meet.")
+    ] = None,
     drafts: Annotated[bool, typer.Option(help="Guess tokens, and check several at once.")] = True,
 ) -> None:
     """Generate text from a prompt, an image or speech, or chat."""
@@ -118,6 +121,7 @@ def generate(
         "no_speech_threshold": no_speech_threshold,
     }
     variables = _variables(chat_template_kwargs)
+    wanted = None if schema is None else _read_schema(schema)
     given = _flags(prompt=prompt, image=image, audio=audio)
     if len(given) > 1:
         raise InputError(f"give one of {' and '.join(given)}")
@@ -126,7 +130,9 @@ def generate(
             raise InputError(f"{unused[0]} needs --audio")
         if len(temperature or ()) > 1:
             raise InputError("a second --temperature needs --audio")
-    elif unused := _flags(raw=raw, stop=stop or None, chat_template_kwargs=chat_template_kwargs):
+    elif unused := _flags(
+        raw=raw, stop=stop or None, chat_template_kwargs=chat_template_kwargs, schema=schema
+    ):
         raise InputError(f"{unused[0]} does not apply to --audio")
     if draft and not drafts:
         raise InputError("give one of --draft and --no-drafts")
@@ -159,6 +165,7 @@ def generate(
             max_tokens=max_tokens,
             stop=stop or (),
             chat_template_kwargs=variables,
+            schema=wanted,
             **sampling,
         )
         opening = [] if system is None else [{"role": "system", "content": system}]
@@ -240,6 +247,18 @@ def _variables(text: str | None) -> dict[str, Any]:
     if not isinstance(variables, dict):
         raise InputError('--chat-template-kwargs must be an object, such as {"tools": []}')
     return variables
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        schema = json.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise FileError(f"{path}: cannot read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f'{path} is no schema; give an object, such as {{"type": "array"}}')
+    return schema
 
 
 class _Session:
