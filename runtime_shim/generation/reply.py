@@ -83,7 +83,10 @@ class ReplyWriter:
             cached_tokens=predictor.cached,
             prefill_seconds=prefilled - started,
             decode_seconds=time.perf_counter() - prefilled,
-            **parts._asdict() | {"tool_calls": list(parts.tool_calls)},
+            content=parts.content,
+            reasoning=parts.reasoning,
+            tool_calls=list(parts.tool_calls),
+            parse_error=parts.parse_error,
         )
         yield pieces[-1], completion
 
