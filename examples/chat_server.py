@@ -34,6 +34,11 @@ def start_reply(generator: Generator, request: Any) -> tuple[Reply, bool]:
         options["chat_template_kwargs"] = variables | {"tools": options.pop("tools")}
     if unknown := options.keys() - OPTIONS:
         raise InputError(f"this server does not support {', '.join(sorted(unknown))}")
+    for content in (turn.get("content") for turn in messages if isinstance(turn, dict)):
+        parts = content if isinstance(content, list) else []
+        # Such a part can name a file on this machine, which is not for a client to read.
+        if any(isinstance(part, dict) and part.get("type") == "image" for part in parts):
+            raise InputError("give an image as an image_url part with a data: URL")
     return generator.stream(messages, **options), streams
 
 

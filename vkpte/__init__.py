@@ -1,23 +1,30 @@
 """What stands on the exporter and the runtime.
 
 From a checkpoint to a file, with torch: `sources`, `causal`, `seq2seq` and `checking`.
-From a file to an answer, without torch: `tasks`, `speech`, `picture_prompts` and `media`.
+From a file to an answer, without torch: `tasks`, `speech` and `picture_prompts`.
 The tools: `debugging`, `doctor` and `bench`, with their `reports`. `cli` is the command line.
 """
 
 from typing import TYPE_CHECKING, Any
 
-from vkpte.notes import InputNote
-
 if TYPE_CHECKING:
     import numpy as np
     from PIL.Image import Image
 
+    from runtime_shim.notes import InputNote
     from serialization.io.byte_range import StrPath
     from serialization.model import Source
     from vkpte.tasks import TaskPipeline
 
 __all__ = ["InputNote", "pipeline", "read_audio", "read_image"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "InputNote":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from runtime_shim.notes import InputNote
+
+    return InputNote
 
 
 def pipeline(path: "Source", **options: Any) -> "TaskPipeline":
@@ -34,14 +41,14 @@ def pipeline(path: "Source", **options: Any) -> "TaskPipeline":
 
 def read_audio(path: "StrPath", rate: int) -> "np.ndarray":
     """Any file that FFmpeg decodes, as one channel of float32 samples at `rate` a second."""
-    from vkpte.media import audio
+    from runtime_shim.media import audio
 
     return audio.read_audio(path, rate)
 
 
 def read_image(path: "StrPath") -> "Image":
     """Any file that Pillow reads, or a HEIC one, as an upright RGB image."""
-    from vkpte.media import images
+    from runtime_shim.media import images
 
     image: Image = images.read_image(path)
     return image

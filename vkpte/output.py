@@ -13,8 +13,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 from rich.table import Table
 from rich.text import Text
 
+from runtime_shim.notes import InputNote
 from serialization import FileError
-from vkpte.notes import InputNote
 
 
 class _CheckedStream:

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from runtime_shim.generation import EncoderInput, Generator
+from runtime_shim.media.images import ImageSteps
 from serialization import FormatError, InputError
 from serialization.io.records import from_json
-from vkpte.media.images import ImageSteps
 
 OBJECT = "picture.json"
 

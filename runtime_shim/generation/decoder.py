@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import itertools
 import weakref
@@ -14,6 +15,7 @@ import numpy as np
 
 from runtime_shim.compiler.every_position import for_every_position
 from runtime_shim.delegate import Shortlist
+from runtime_shim.generation.vision import EMBEDDINGS, TOWER, VISION, Tile, Vision
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.internals import Internals
 from runtime_shim.player.memory_limit import automatic_limit
@@ -63,11 +65,16 @@ class Decoder:
         self.settings = Settings.from_bytes(program.objects[SETTINGS], origin)
         self._rules, signature = self.settings.cache, program.methods[method]
         lengths = [(1,)] if self._rules.plain_length else []
-        match [spec.shape for spec in (*signature.inputs, *signature.outputs)]:
+        self.vision = _read_vision(program, method, origin)
+        inputs = signature.inputs[: 2 + len(lengths)] if self.vision else signature.inputs
+        match [spec.shape for spec in (*inputs, *signature.outputs)]:
             case [(1, int(chunk)), (_,), *rest, (1, int(vocabulary))] if chunk and rest == lengths:
                 self._chunk, self.vocabulary = chunk, vocabulary
             case _:
                 raise FormatError(f"{origin}: {method!r} does not map ids and positions to logits")
+        block = self.vision.tile_tokens if self.vision and self.vision.two_way else 1
+        if block > (self._chunk if self._rules.pads else 1):
+            raise FormatError(f"{origin}: {method!r} cannot take a whole image in one call")
         if self.settings.start_tokens and ENCODER not in program.methods:
             raise FormatError(f"{origin}: its settings need the method {ENCODER!r}, which it lacks")
         self._program, self._changes = program, program.changes
@@ -200,6 +207,7 @@ class Decoder:
         clearing: a query sees only the positions up to its own.
         """
         kept = self.shared_with(tokens[:-1])
+        kept = self.vision.whole_tiles(tokens, kept) if self.vision else kept
         rules, lengths = self._rules, sorted((self._furthest, len(tokens)))
         if rules.rewind is not None and self._furthest - kept > rules.rewind:
             kept = 0
@@ -237,12 +245,15 @@ class Decoder:
         if not held:
             self._furthest = 0
         lengths = [np.array([total])] if rules.plain_length else []
+        embed = functools.lru_cache(maxsize=1)(self._embed)  # A tile may span several calls.
         while tokens:
-            order = self._order(len(tokens), every)
+            order = self._order(tokens, every)
             part, tokens = tokens[: order[-1] + 1], tokens[order[-1] + 1 :]
             ids, positions = np.array([part], np.int64)[:, order], order + len(held)
+            seen = self.vision.decoder_inputs(held, part, embed) if self.vision else {}
+            named = {name: rows[order] for name, rows in seen.items()}
             try:
-                logits = self._run([ids, positions, *lengths], shortlist, every)
+                logits = self._run([ids, positions, *lengths], named, shortlist, every)
             except BaseException:
                 if rules.rewind is not None:
                     held.clear()  # An interrupt may have come after the state moved on.
@@ -251,7 +262,23 @@ class Decoder:
             self._furthest = max(self._furthest, len(held))
         return logits
 
-    def _run(self, inputs: list[np.ndarray], shortlist: Shortlist | None, every: bool) -> Any:
+    def _embed(self, tile: Tile) -> np.ndarray:
+        with self.internals() as internals:
+            embeddings: np.ndarray = internals.run(TOWER, tile.inputs, {})[0]
+        if embeddings.shape[:-1] != (tile.tokens,):
+            raise FormatError(
+                f"{TOWER!r} gives {list(embeddings.shape)} for {tile.tokens} tokens; export the "
+                "model again"
+            )
+        return embeddings
+
+    def _run(
+        self,
+        inputs: list[np.ndarray],
+        named: dict[str, np.ndarray],
+        shortlist: Shortlist | None,
+        every: bool,
+    ) -> Any:
         with self.internals() as internals:
             # A CPU driver's logits are in the host's memory already, where numpy sorts faster.
             if not (internals.engine and internals.engine.player.limits.gpu):
@@ -259,13 +286,16 @@ class Decoder:
             how: dict[str, Any] = (
                 {"interpreter": self._checker()} if every else {"shortlist": shortlist}
             )
-            (found,) = internals.run(self._method, inputs, {}, **how)
+            (found,) = internals.run(self._method, inputs, named, **how)
         return found if isinstance(found, tuple) else found[0]
 
-    def _order(self, waiting: int, every: bool) -> np.ndarray:
+    def _order(self, waiting: Sequence[int], every: bool) -> np.ndarray:
         """Which of the waiting tokens the next call gets."""
-        chunk = self._longest_chunk() if waiting > _SHORT_CHUNK else self._chunk
-        count = min(waiting, chunk)
+        chunk = self._longest_chunk() if len(waiting) > _SHORT_CHUNK else self._chunk
+        count = min(len(waiting), chunk)
+        if self.vision and self.vision.two_way:
+            chunk = max(chunk, self.vision.tile_tokens)
+            count = self.vision.whole_tiles(waiting, min(len(waiting), chunk))
         if not self._rules.pads:
             return np.arange(1 << count.bit_length() - 1)
         length = next(
@@ -306,3 +336,13 @@ def _checker(program: Program, method: str) -> Interpreter | None:
     """The method, but with every token's logits, if its graph allows that."""
     with program.internals(keeps_state=True) as internals:
         return internals.interpreter(method).with_graph(partial(for_every_position, most=CHECKED))
+
+
+def _read_vision(program: Program, method: str, origin: str) -> Vision | None:
+    if VISION not in program.objects:
+        return None
+    vision = Vision.from_bytes(program.objects[VISION], origin)
+    names = [spec.name for spec in program.methods[method].inputs]
+    if TOWER not in program.methods or EMBEDDINGS not in names:
+        raise FormatError(f"{origin}: the object {VISION!r} needs methods that take an image")
+    return vision

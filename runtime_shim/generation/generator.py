@@ -87,7 +87,8 @@ class Generator:
         self._bound: _Adapter = self._adapter
         try:
             self._decoder = Decoder(self.program, self.origin)
-            self._codec = Codec(self.program.objects, self._decoder.settings, self.origin)
+            objects, vision = self.program.objects, self._decoder.vision
+            self._codec = Codec(objects, self._decoder.settings, self.origin, vision)
             self._responses = None
             if stored := self.program.objects.get(RESPONSE_TEMPLATE):
                 self._responses = ResponseTemplate(stored, self._codec.tokenizer, self.origin)
@@ -122,6 +123,11 @@ class Generator:
     def has_chat_template(self) -> bool:
         """Without one, every prompt is raw."""
         return self._codec.has_template
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether a message may have parts such as {"type": "image", "image": "cat.jpg"}."""
+        return self._decoder.vision is not None
 
     @property
     def max_prompt_characters(self) -> int:

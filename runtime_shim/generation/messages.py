@@ -1,4 +1,4 @@
-"""A conversation's messages. The content of one is text, a list of text parts, or absent."""
+"""A conversation's messages. The content of one is text, a list of parts, or absent."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,23 @@ REASONING = "reasoning_content", "thinking", "reasoning"
 """The keys under which clients send an assistant's thinking. Templates read the first two."""
 
 
-def check_messages(messages: Any) -> None:
+_IMAGES = "image", "image_url"
+
+
+def check_messages(messages: Any, takes_images: bool = False) -> None:
     if not isinstance(messages, Sequence) or not messages or not all(map(_is_turn, messages)):
         raise InputError("give a string, or a list of dicts with a 'role' and a 'content' text")
     for content in (turn.get("content") for turn in messages):
         for part in content if isinstance(content, list) else ():
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            if takes_images and kind in _IMAGES:
+                continue
             if kind != "text" or not isinstance(part.get("text"), str):
                 raise InputError(
                     f"a message has a part of the type {kind!r:.40}; this model reads only parts "
                     'such as {"type": "text", "text": "Hello"}'
+                    + ' and {"type": "image", "image": "cat.jpg"}'
+                    * takes_images
                 )
 
 
@@ -36,6 +43,22 @@ def normalised(turn: Message) -> Message:
     return given
 
 
+def split_images(messages: Messages) -> tuple[Messages, list[Mapping[str, Any]]]:
+    """The messages with bare image parts, as templates read them, and the parts as they came."""
+    turns, images = list(messages), []
+    for at, turn in enumerate(turns):
+        if isinstance(content := turn.get("content"), list):
+            images += [part for part in content if part["type"] in _IMAGES]
+            parts = [{"type": "image"} if part["type"] in _IMAGES else part for part in content]
+            turns[at] = {**turn, "content": parts}
+    return turns, images
+
+
+def has_images(turn: Message) -> bool:
+    content = turn.get("content")
+    return isinstance(content, list) and any(part["type"] in _IMAGES for part in content)
+
+
 def _is_turn(turn: Any) -> bool:
     if not isinstance(turn, Mapping) or not isinstance(turn.get("role"), str):
         return False
@@ -45,7 +68,19 @@ def _is_turn(turn: Any) -> bool:
 
 def texts_of(turn: Message) -> list[str]:
     content = turn.get("content") or []
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] for part in content if part["type"] == "text"]
+
+
+def with_texts_joined(turn: Message) -> Message:
+    """The message with each run of text parts as one."""
+    parts: list[Any] = []
+    for part in turn["content"]:
+        if parts and parts[-1]["type"] == part["type"] == "text":
+            part = {"type": "text", "text": parts.pop()["text"] + part["text"]}
+        parts.append(part)
+    return {**turn, "content": parts}
 
 
 def as_text(turn: Message) -> Message:

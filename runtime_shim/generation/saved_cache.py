@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from runtime_shim.generation.decoder import CachedText, Decoder
+from runtime_shim.generation.vision import tiles_in, with_tiles
 from runtime_shim.internals import Internals
 from serialization import ByteRange, FormatError, InputError, UnsupportedError
 from serialization.extras.conversation import (
@@ -27,9 +28,10 @@ def save_cache(decoder: Decoder, path: StrPath) -> None:
             _identity(internals.model),
             text.weights,
             text.source * bool(count),
-            text.tokens,
+            list(map(int, text.tokens)),
             text.furthest,
             sizes,
+            tiles_in(text.tokens),
         )
         assert internals.engine
         sets = internals.engine.state_sets
@@ -58,7 +60,8 @@ def load_cache(decoder: Decoder, path: StrPath) -> None:
                 f"{file.origin} was saved with another adapter, or other bound weights; set those "
                 "first, or start a new conversation"
             )
-        text = CachedText(record.tokens, record.furthest, record.source, decoder.text.weights)
+        tokens = with_tiles(record.tokens, record.tiles)
+        text = CachedText(tokens, record.furthest, record.source, decoder.text.weights)
         with decoder.overwriting(text) as internals:
             assert internals.engine
             for name, content in buffers.items():

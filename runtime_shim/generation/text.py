@@ -16,10 +16,14 @@ from runtime_shim.generation.messages import (
     as_parts,
     as_text,
     check_messages,
+    has_images,
     normalised,
     size_of,
+    split_images,
     texts_of,
+    with_texts_joined,
 )
+from runtime_shim.generation.vision import Vision, image_of
 from serialization import FormatError, InputError, VkpteError
 from serialization.extras.generation import TOKENIZER, Settings, templates_in
 
@@ -75,7 +79,7 @@ class _Escaper:
         texts = texts_of(turn)
         whole, *apart = (len(self._special.findall(text)) for text in ("".join(texts), *texts))
         if whole > sum(apart):  # Two parts spell a token once the template has joined them.
-            turn = as_parts(as_text(turn))
+            turn = with_texts_joined(turn)
         return {
             key: self.data(value, self._hidden if key in own else None)
             for key, value in turn.items()
@@ -99,14 +103,20 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 class Codec:
     """Turns a string or a conversation into token ids, with the file's tokenizer and template."""
 
-    def __init__(self, objects: Mapping[str, bytes], settings: Settings, origin: str) -> None:
+    def __init__(
+        self,
+        objects: Mapping[str, bytes],
+        settings: Settings,
+        origin: str,
+        vision: Vision | None = None,
+    ) -> None:
         if TOKENIZER not in objects:
             raise InputError(
                 f"{origin} holds no tokenizer; export it with --object {TOKENIZER}=FILE"
             )
         self.tokenizer = load_tokenizer(objects[TOKENIZER], origin)
         self._objects, self._settings, self._origin = objects, settings, origin
-        self._hidden = hidden_tokens(self.tokenizer, settings)
+        self._hidden, self._vision = hidden_tokens(self.tokenizer, settings), vision
         self._template_objects = templates_in(objects)
         self.has_template = bool(self._template_objects)
         self._templates: dict[str, ChatTemplate] = {}
@@ -127,10 +137,18 @@ class Codec:
             raise InputError(f"{self._origin} has no chat template; give the prompt as a string")
         if not isinstance(variables, Mapping):
             raise InputError(f"template variables must be a dict, not a {type(variables).__name__}")
-        check_messages(messages)
+        check_messages(messages, takes_images=self._vision is not None)
+        messages, images = split_images(messages)
         self._check_length(length := size_of(messages))
         template = self._template_for(variables)
-        escaper = _Escaper(_special_tokens(self.tokenizer), self._hidden)
+        special, vision = _special_tokens(self.tokenizer), self._vision
+        # Not even the assistant may write the tokens that stand for an image.
+        reserved = {
+            id
+            for id, text in special.items()
+            if vision and (id == vision.token or text in vision.placeholder)
+        }
+        escaper = _Escaper(special, self._hidden | reserved)
         try:
             turns = [escaper.message(normalised(turn)) for turn in messages]
             escaped = {
@@ -141,9 +159,28 @@ class Codec:
         except RecursionError:
             raise InputError("a message or a template variable is nested too deeply") from None
         text = _render(template, turns, self.max_characters + size_of(turns) - length, escaped)
+        parts = _checked(text).split(escaper.mark)
+        if vision is None:
+            return self._encode_parts(parts)
+        texts, tiles = vision.prepare(list(map(image_of, images)), self._settings.context)
+        parts[::2] = self._with_images(parts[::2], vision.placeholder, texts)
+        return vision.expand(self._encode_parts(parts), tiles)
+
+    def _with_images(self, parts: list[str], placeholder: str, texts: list[str]) -> list[str]:
+        if (places := sum(part.count(placeholder) for part in parts)) != len(texts):
+            raise InputError(
+                f"the messages have {len(texts)} images, and {self._origin}'s chat template gives "
+                f"{places} places for one; put images in a user's message, and {placeholder!r} in "
+                "no text"
+            )
+        waiting = iter(texts)
+        return [re.sub(re.escape(placeholder), lambda _: next(waiting), part) for part in parts]
+
+    def _encode_parts(self, parts: list[str]) -> list[int]:
+        """Every second part is a special token's name that stays text."""
         ids: list[int] = []
         try:
-            for index, part in enumerate(_checked(text).split(escaper.mark)):
+            for index, part in enumerate(parts):
                 self.tokenizer.encode_special_tokens = index % 2 == 1
                 ids += self.tokenizer.encode(part, add_special_tokens=False).ids
         finally:
@@ -187,6 +224,11 @@ def _render(
     def shows(text: str, turns: Messages) -> bool:
         return all(part.strip() in text for turn in turns for part in texts_of(turn))
 
+    if any(map(has_images, turns)):
+        with contextlib.suppress(VkpteError):
+            if shows(text := template.render(turns, limit, variables), turns):
+                return text
+        return template.render([as_parts(turn) for turn in turns], limit, variables)
     if in_parts := [turn for turn in turns if isinstance(turn.get("content"), list)]:
         with contextlib.suppress(VkpteError):
             text = template.render(turns, limit, variables)

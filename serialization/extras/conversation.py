@@ -39,6 +39,8 @@ class SavedConversation(JsonRecord):
     """The most tokens that the cache has held, which limits how far it may rewind."""
     buffers: dict[str, Annotated[int, Meta(ge=0)]] = field(default_factory=dict)
     """Each one's size in bytes. Of a key-value cache, only the filled slots are stored."""
+    tiles: list[tuple[_Count, _Count, str]] = field(default_factory=list)
+    """For each tile of an image: its first position, its count of tokens and its pixels' SHA256."""
 
     def validate(self) -> None:
         if self.furthest < len(self.tokens):

@@ -14,7 +14,7 @@ from tests.language import pairs, tiny
 from vkpte.causal import export_causal
 from vkpte.seq2seq import export_seq2seq
 from vkpte.sources import media
-from vkpte.sources.pretrained.marian import as_fast
+from vkpte.sources.pretrained.fast_tokenizers import as_fast
 
 LONG, SHORT = "A longer text, whose keys must not outlive it.", "Hi there"
 

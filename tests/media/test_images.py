@@ -10,11 +10,11 @@ import transformers
 from PIL import Image
 from transformers.image_utils import load_image
 
+from runtime_shim.media.images import ImageSteps
+from runtime_shim.notes import InputNote
 from serialization import ExportError, FileError, FormatError, InputError, UnsupportedError
 from serialization.io.records import from_json
 from vkpte import read_image
-from vkpte.media.images import ImageSteps
-from vkpte.notes import InputNote
 from vkpte.sources import media
 from vkpte.sources.image_steps import image_steps
 

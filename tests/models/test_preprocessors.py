@@ -81,7 +81,7 @@ def test_a_picture_is_the_image_processors(tmp_path):
 
 def test_a_pixel_mask_is_optional(tmp_path):
     source = load_source(save(tmp_path, build("Detr")[0], transformers.DetrImageProcessorPil()))
-    assert source.inputs["pixel_values"].shape == (1, 3, 224, 224)
+    assert source.inputs["pixel_values"].shape == (1, 3, 800, 800)
     assert optional_names(source) == ["pixel_mask"]
     assert "depends on the image" in source.notes[0]
 

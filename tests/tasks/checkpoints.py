@@ -6,7 +6,7 @@ import string
 import torch
 import transformers
 
-from tests.models.architectures import ENCODER, WAVE, build
+from tests.models.architectures import BACKBONE, ENCODER, TEXT, VISION, WAVE, build
 from tests.models.checkpoints import bert, save, tokenizer
 
 LIMIT = 40
@@ -71,6 +71,103 @@ def speech(folder):
         transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True),
         transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json"),
     )
+
+
+def _random(kind, config, spread=0.1):
+    """Many of these start with zeros in their heads, or give every query the same answer."""
+    torch.manual_seed(0)
+    model = kind(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * spread
+    return model
+
+
+_QUERIES = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 6}
+_QUERIES |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, **_named("cat", "dog", "hat")}
+_SQUARE = {"height": 32, "width": 32}
+
+
+def detr(folder):
+    config = transformers.DetrConfig(backbone_config=BACKBONE, **_QUERIES)
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 48, "longest_edge": 100})
+    return save(folder, _random(transformers.DetrForObjectDetection, config, 0.2), processor)
+
+
+def rt_detr(folder):
+    backbone = {"model_type": "rt_detr_resnet", "embedding_size": 8, "hidden_sizes": [8] * 4}
+    backbone |= {"depths": [1] * 4, "out_indices": [2, 3, 4], "layer_type": "basic"}
+    sizes = {"encoder_hidden_dim": 32, "encoder_in_channels": [8] * 3, "num_denoising": 0}
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone, decoder_in_channels=[32] * 3, **sizes, **_QUERIES
+    )
+    processor = transformers.RTDetrImageProcessorPil(size={"height": 64, "width": 64})
+    return save(folder, _random(transformers.RTDetrForObjectDetection, config), processor)
+
+
+def segformer(folder):
+    sizes = {"depths": [1] * 4, "sr_ratios": [2, 1, 1, 1], "hidden_sizes": [8, 8, 16, 16]}
+    sizes |= {"num_attention_heads": [1, 1, 2, 2], "decoder_hidden_size": 16}
+    config = transformers.SegformerConfig(**sizes, **_named(*"abcdefg"))
+    model = _random(transformers.SegformerForSemanticSegmentation, config, 0.3)
+    return save(folder, model, transformers.SegformerImageProcessorPil(size=_SQUARE))
+
+
+def depth_anything(folder):
+    backbone = VISION | {"model_type": "dinov2", "image_size": 56, "patch_size": 14}
+    backbone |= {
+        "num_hidden_layers": 4,
+        "out_indices": [1, 2, 3, 4],
+        "reshape_hidden_states": False,
+    }
+    sizes = {"reassemble_hidden_size": 32, "neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8}
+    config = transformers.DepthAnythingConfig(backbone_config=backbone, head_hidden_size=8, **sizes)
+    model = _random(transformers.DepthAnythingForDepthEstimation, config)
+    model.head.conv3.bias += 1  # Its last ReLU would hide the rest.
+    settings = {"size": {"height": 56, "width": 56}, "ensure_multiple_of": 14}
+    return save(
+        folder, model, transformers.DPTImageProcessorPil(keep_aspect_ratio=True, **settings)
+    )
+
+
+def backbone(folder):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    return save(folder, _random(transformers.ResNetModel, config), processor)
+
+
+def clip(folder):
+    words = tokenizer()
+    words.model_input_names = ["input_ids", "attention_mask"]
+    text = TEXT | {"max_position_embeddings": 77, "bos_token_id": 2, "eos_token_id": 3}
+    config = transformers.CLIPConfig(text_config=text, vision_config=VISION, projection_dim=8)
+    processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=_SQUARE)
+    return save(folder, _random(transformers.CLIPModel, config), processor, words)
+
+
+def siglip(folder):
+    import sentencepiece
+
+    from vkpte.sources import media
+
+    folder.mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(media.story().lower().split(". ")),
+        model_prefix=folder / "trained",
+        **{"vocab_size": 99, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
+    )
+    words = transformers.SiglipTokenizer(
+        str(folder / "trained.model"), model_input_names=["input_ids"]
+    )
+    text = TEXT | {"max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": 1}
+    config = transformers.SiglipConfig(text_config=text, vision_config=VISION)
+    processor = transformers.SiglipImageProcessorPil(size=_SQUARE)
+    return save(folder, _random(transformers.SiglipModel, config), processor, words)
+
+
+def hearing(folder):
+    config = transformers.Wav2Vec2Config(**ENCODER, **WAVE | {"conv_stride": [16, 20]})
+    model = _random(transformers.Wav2Vec2Model, config)
+    return save(folder, model, transformers.Wav2Vec2FeatureExtractor())
 
 
 def _limited():

@@ -29,6 +29,19 @@ def entity_gap(answers, expected):
     return _largest(gaps)
 
 
+def object_gap(answers, expected):
+    """The largest difference in a score. A corner may be cut to the next whole pixel."""
+    gaps = []
+    for answer, theirs in zip(answers, expected, strict=True):
+        ranked = sorted(theirs, key=lambda each: -each["score"])
+        assert ranked
+        for a, b in zip(answer["objects"], ranked, strict=True):
+            assert a["label"] == b["label"] and a["box"].keys() == b["box"].keys()
+            assert all(abs(a["box"][side] - b["box"][side]) <= 1 for side in b["box"])
+            gaps.append(abs(a["score"] - b["score"]))
+    return _largest(gaps)
+
+
 def embedding_gap(answers, expected):
     ours = np.stack([answer["embedding"] for answer in answers])
     assert ours.shape == expected.shape

@@ -139,7 +139,7 @@ def test_a_decoder_embeds_without_its_cache_and_keeps_its_logits(vkpte, tmp_path
         ("1_Pooling/config.json", "{", '{"sharpen": 2,', "sets sharpen to 2"),
         ("1_Pooling/config.json", '"max",', "", "modules do not fit"),
         ("2_Dense/config.json", "torch.nn", "mine", "not one of torch.nn"),
-        ("2_Dense/config.json", "12", "13", "cannot load 2_Dense/model.safetensors"),
+        ("2_Dense/config.json", "12", "13", "cannot load the weights of 2_Dense"),
     ],
 )
 def test_a_step_that_is_not_handled_costs_the_task(name, old, new, cause, made, tmp_path):
@@ -148,4 +148,4 @@ def test_a_step_that_is_not_handled_costs_the_task(name, old, new, cause, made, 
     source = load_source(folder, task=True)
     assert cause in TaskRecord.from_bytes(source.objects[TASK], "m.pte").reason
     assert cause in source.notes[-1]
-    assert source.embedder is None and source.dynamic_shapes is None
+    assert source.embedder is None and "no task, so --text gives its outputs" in source.notes[-1]

@@ -18,10 +18,23 @@ from vkpte.sources import load_source
 from vkpte.tasks.record import TASK, TaskRecord
 
 
-def test_a_file_with_no_task_says_why(vkpte, tmp_path):
-    folder = save(tmp_path / "hf", bert("Model"), tokenizer())
-    assert vkpte("export", folder, "-o", tmp_path / "m.pte", "--no-check").err == ""
-    assert "no modules.json" in vkpte("run", tmp_path / "m.pte", "--text", "no").err
+def test_a_file_with_no_task_says_why_and_gives_its_outputs(vkpte, tmp_path):
+    model, path = bert("Model"), tmp_path / "m.pte"
+    notes = vkpte("export", save(tmp_path / "hf", model, tokenizer()), "-o", path, "--no-check").err
+    assert "has no task, so --text gives its outputs" in notes and "no modules.json" in notes
+    with pipeline(path) as ours:
+        assert (ours.task, ours.takes) == ("", "text")
+        for texts, answer in zip(
+            [("no",), ("is it", "me?")], ours(["no", ("is it", "me?")]), strict=True
+        ):
+            expected = model(**tokenizer()(*texts, return_tensors="pt"))
+            assert list(answer) == ["last_hidden_state", "pooler_output"]
+            for name, array in answer.items():
+                np.testing.assert_allclose(array, expected[name][0].detach(), atol=1e-5)
+    assert "float32[4, 32]" in vkpte("run", path, "--text", "no", "-o", tmp_path / "out.npz").out
+    assert np.load(tmp_path / "out.npz")["pooler_output"].shape == (1, 32)
+    assert "has no task; give --text, not --image" in vkpte("run", path, "--image", "a.png").err
+    assert "has no task" in vkpte("run", path, "--text", "no", "--top-k", 1).err
     with pytest.raises(UnsupportedError, match="by an earlier release"):
         pipeline(RELEASES / "0.1.0" / "vision.pte")
 

@@ -176,7 +176,7 @@ def test_a_bad_call_names_its_cause(item, options, cause, made):
     ("flags", "cause"),
     [
         ("--image a.png", "give --text, not --image"),
-        ("--text a --audio a.wav", "--text and --audio cannot be given together"),
+        ("--text a --audio a.wav", "give --text, not --audio"),
         ("--text a --inputs a.npy", "--text and --inputs"),
         ("--text a --method other", "--text and --method"),
         ("--text-pair a", "0 of --text and 1 of --text-pair"),

@@ -9,6 +9,7 @@ import transformers
 from torch.export import Dim
 
 import vulkan_backend
+from runtime_shim.generation.vision import TOWER, VISION, Vision
 from serialization import ExportError, InputError
 from serialization.extras.generation import METHOD, RUNNER_METHOD, SETTINGS, CacheRules, Settings
 from serialization.io.byte_range import StrPath
@@ -19,11 +20,15 @@ from vkpte.causal.methods import Decode, Forward, Recipe, metadata_methods
 from vkpte.causal.objects import check_dropped, generation_objects
 from vkpte.causal.probing import consecutive, find_recipe
 from vkpte.causal.rope import scalings_of
+from vkpte.causal.seeing import Sight, find_sight
 from vkpte.causal.widening import in_float32
 from vkpte.files.calibration_data import LENGTH, text_windows
-from vkpte.sources.pretrained.checkpoint import towers_left_out
+from vkpte.sources.pretrained.adapter import merged
+from vkpte.sources.pretrained.checkpoint import towers_left_out, with_template
+from vkpte.sources.vision_steps import vision_steps
 
 CONTEXT = 2048
+NO_IMAGES_IN_CPP = "ExecuTorch's C++ callers pass no image to a cached method"
 # `forward` returns a whole vocabulary for each position: 300 MiB at this length, for Qwen.
 _FORWARD_LENGTH = 512
 _FIXED_LENGTH = 128
@@ -48,9 +53,11 @@ def export_causal(
 
     A field of its generation config that the file cannot apply is an error, unless the option
     `drop_settings` lists it.
+    A `PeftModel` is exported with its active adapters merged.
 
     Args:
-        tokenizer: the model's transformers tokenizer, or None to store none.
+        tokenizer: the model's transformers tokenizer, or None to store none. With its processor
+            instead, the file takes images too, and it is an error if it cannot.
         forward: also export the plain `forward(input_ids, attention_mask)`.
         lora_rank: leave room for LoRA adapters up to this rank.
         calibration: True to calibrate the quantised weights on a text that the model writes
@@ -64,7 +71,17 @@ def export_causal(
     """
     if llm_runner and not forward:
         raise InputError("ExecuTorch's LLM runner calls `forward`; leave out forward=False")
+    model = merged(model)
     cached = Cached.of(model, max_context, options.get("target", "shim"))
+    if isinstance(processor := tokenizer, transformers.ProcessorMixin):
+        if llm_runner or options.get("target") == "stock":
+            raise InputError(f"{NO_IMAGES_IN_CPP}; give the tokenizer in place of the processor")
+        processor = with_template(processor)
+        try:
+            cached = cached.seeing(processor, vision_steps(processor, model.config))
+        except ExportError as error:
+            raise ExportError(f"a {type(model).__name__} cannot take images: {error}") from error
+        tokenizer = processor.tokenizer
     if calibration is not None and calibration is not False:
         if not (options.get("quantize") or options.get("bits")):
             raise InputError("calibration improves quantised weights; give quantize or bits too")
@@ -72,7 +89,8 @@ def export_causal(
         options["calibration"] = cached.calibration(windows, forward and not llm_runner, progress)
     options |= {"forward": forward, "objects": objects, "lora_rank": lora_rank}
     report = cached.export(tokenizer, path, llm_runner=llm_runner, **options)
-    return dataclasses.replace(report, notes=(*report.notes, *towers_left_out(model.config)))
+    notes = towers_left_out(model.config, sees=cached.sight is not None)
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +101,7 @@ class Cached:
     """Its float32 twin."""
     context: int
     recipe: Recipe
+    sight: Sight | None = None
 
     @classmethod
     def of(cls, model: Any, max_context: int | None, target: str = "shim") -> "Cached":
@@ -98,6 +117,13 @@ class Cached:
             # In this form, each token's experts are found without sorting the tokens.
             twin.set_experts_implementation("batched_mm")
         return cls(twin, context, recipe)
+
+    def seeing(self, processor: Any, vision: Vision) -> "Cached":
+        """The same with its vision tower. Raises ExportError with the cause if that fails."""
+        sight = find_sight(self.model, self.recipe, self.context, processor, vision)
+        if sight.vision.three_axes and self.rules.plain_length:
+            raise ExportError("its rotary frequencies depend on positions in three axes")
+        return dataclasses.replace(self, recipe=sight.feed.within(self.recipe), sight=sight)
 
     @property
     def decode(self) -> Decode:
@@ -191,6 +217,13 @@ class Cached:
         if self.rules.plain_length:
             inputs[cached]["length"] = vulkan_backend.optional(torch.tensor([2]), 0)
             shapes[cached]["length"] = None
+        if sight := self.sight:
+            for name, example in sight.feed.examples(ids.shape[1]).items():
+                inputs[cached][name] = vulkan_backend.optional(example, 0, like="positions")
+                shapes[cached][name] = along(0)
+            methods[TOWER] = sight.tower
+            inputs[TOWER], shapes[TOWER] = sight.tower_inputs(self.context)
+            objects = {VISION: sight.vision.to_bytes(), **(objects or {})}
         if forward and not llm_runner:
             methods["forward"] = Forward(self.model).eval()
             ids, along = _tokens(self.forward_lengths)

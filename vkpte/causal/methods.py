@@ -1,13 +1,19 @@
 """The modules that become a language model's methods. They share the model's weights."""
 
+import contextlib
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from transformers import masking_utils
 
+from runtime_shim.generation.vision import EMBEDDINGS, ENDS, MASK, OFFSETS, Vision
 from serialization import ExportError
 from serialization.extras.generation import USES_CACHE, Settings
 from vkpte.causal.cache import LayerBuffers, LayerLayout, cache_at
@@ -36,6 +42,7 @@ class Recipe:
     """Whether a call fills consecutive slots, padding included, so C++ can keep the cache."""
     branches_on_length: bool = False
     """Whether no one trace covers both a few tokens and many."""
+    images: "ImageFeed | None" = None
 
     def with_long_chunks(self, context: int) -> "Recipe":
         """Where that costs no memory until a long chunk is fed, and takes no other path."""
@@ -49,6 +56,68 @@ class Recipe:
     def slots(self, layer: LayerLayout, context: int) -> int:
         ring = layer.window + self.chunk - 1 if layer.window and self.rings else context
         return min(ring, context)
+
+
+@dataclass(frozen=True)
+class ImageFeed:
+    """The inputs through which `decode` takes a tower's embeddings."""
+
+    width: int
+    """The size of one embedding."""
+    planes: int
+    """How many a token has. The first is its input, and each other is added after one layer."""
+    block: int
+    """How many tokens of an image all see each other, or 0 if they attend as text does."""
+    three_axes: bool
+
+    @classmethod
+    def of(cls, vision: Vision, width: int, values: int) -> "ImageFeed":
+        return cls(width, values // width, vision.tile_tokens * vision.two_way, vision.three_axes)
+
+    def within(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, images=self, chunk=max(recipe.chunk, self.block))
+
+    def examples(self, tokens: int) -> dict[str, torch.Tensor]:
+        """The inputs for plain text."""
+        inputs = {
+            EMBEDDINGS: torch.zeros(tokens, self.planes * self.width),
+            MASK: torch.zeros(tokens, dtype=torch.int64),
+        }
+        if self.three_axes:
+            inputs[OFFSETS] = torch.zeros(tokens, 3, dtype=torch.int64)
+        if self.block:
+            inputs[ENDS] = torch.zeros(tokens, dtype=torch.int64)
+        return inputs
+
+    @contextlib.contextmanager
+    def given(
+        self, model: Any, embeddings: torch.Tensor, mask: Any, ends: torch.Tensor | None
+    ) -> Iterator[None]:
+        """Inside, the model reads these embeddings, and a token sees as far as its block's end."""
+        own, *added = (
+            embeddings[None, :, at * self.width : (at + 1) * self.width]
+            for at in range(self.planes)
+        )
+
+        def replaced(_: Any, __: Any, rows: torch.Tensor) -> torch.Tensor:
+            return torch.where(mask[:, None] != 0, own, rows)
+
+        def increased(plane: torch.Tensor, _: Any, __: Any, states: torch.Tensor) -> torch.Tensor:
+            return states + plane
+
+        def visible(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+            return key <= torch.maximum(query, ends[:, None])  # type: ignore[index]
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(model.get_input_embeddings().register_forward_hook(replaced))
+            for at, plane in enumerate(added):
+                layer = model.get_decoder().layers[at]
+                stack.enter_context(layer.register_forward_hook(partial(increased, plane)))
+            if ends is not None:
+                stack.enter_context(
+                    mock.patch.object(masking_utils, "causal_mask_function", visible)
+                )
+            yield
 
 
 class Forward(nn.Module):
@@ -67,7 +136,8 @@ class Forward(nn.Module):
 class Decode(nn.Module):
     """Adds the tokens at `positions` to the cache, and gives the last token's logits.
 
-    `length` is that of the whole text, for a model whose rotary embedding depends on it.
+    `length` is that of the whole text, for a model whose rotary embedding depends on it. The
+    inputs after it are those of the recipe's `images`.
     """
 
     def __init__(self, model: Any, context: int, recipe: Recipe) -> None:
@@ -78,7 +148,14 @@ class Decode(nn.Module):
         )
 
     def forward(
-        self, input_ids: torch.Tensor, positions: torch.Tensor, length: torch.Tensor | None = None
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        length: torch.Tensor | None = None,
+        image_embeddings: torch.Tensor | None = None,
+        image_mask: torch.Tensor | None = None,
+        position_offsets: torch.Tensor | None = None,
+        block_ends: torch.Tensor | None = None,
     ) -> dict[str, Any]:
         model, accepted = self.model, inspect.signature(self.model.forward).parameters
         places, last = positions, None
@@ -87,6 +164,11 @@ class Decode(nn.Module):
             # Padding then sees the token that it repeats twice, so its logits are not that one's.
             last = positions[-1:] - positions[:1] if self.recipe.pads else None
         arguments = {"input_ids": input_ids, "use_cache": True, "position_ids": positions[None]}
+        if position_offsets is not None:
+            arguments["position_ids"] = (positions + position_offsets.T)[:, None]
+        seeing: Any = contextlib.nullcontext()
+        if self.recipe.images and image_embeddings is not None:
+            seeing = self.recipe.images.given(model, image_embeddings, image_mask, block_ends)
         if "logits_to_keep" in accepted:
             arguments["logits_to_keep"], last = 1 if last is None else last, None
         if not any(
@@ -102,6 +184,7 @@ class Decode(nn.Module):
                 list(self.cache), positions, self.context, self.recipe.infinite_masks, places
             ) as cache,
             scaled_for(model, length),
+            seeing,
         ):
             logits = model(**arguments, **{cache_argument(model): cache}).logits
         return {"logits": (logits if last is None else logits[:, last])[:, -1]}

@@ -77,11 +77,9 @@ def generation_objects(
             own = Settings.from_bytes(given[SETTINGS], "objects")
             given = {**given, SETTINGS: dataclasses.replace(own, **fixed).to_bytes()}
     if tokenizer is not None:
-        objects[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
-        templates = None if start_tokens else tokenizer.chat_template
-        named = templates if isinstance(templates, dict) else {"default": templates}
-        objects |= {template_object(name): text.encode() for name, text in named.items() if text}
-        if templates and (spec := getattr(tokenizer, "response_template", None)):
+        objects |= tokenizer_objects(tokenizer, chats=not start_tokens)
+        chats = tokenizer.chat_template and not start_tokens
+        if chats and (spec := getattr(tokenizer, "response_template", None)):
             try:
                 content = json.dumps(spec).encode()
                 ResponseTemplate(content, tokenizer.backend_tokenizer, "replies will not be parsed")
@@ -105,6 +103,19 @@ def check_dropped(names: Any) -> tuple[str, ...]:
                 f"{name!r:.40} is no field of a generation config, so it cannot be dropped"
             )
     return tuple(names)
+
+
+def tokenizer_objects(tokenizer: Any, chats: bool = True) -> dict[str, bytes]:
+    """The tokenizer, and for a model that `chats`, its templates."""
+    templates = tokenizer.chat_template if chats else None
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    objects = {template_object(name): text.encode() for name, text in named.items() if text}
+    return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode(), **objects}
+
+
+def template_variables(tokenizer: Any) -> dict[str, str]:
+    special = {} if tokenizer is None else tokenizer.special_tokens_map
+    return {name: text for name, text in special.items() if isinstance(text, str)}
 
 
 def _try_template(source: bytes, variables: Mapping[str, str]) -> list[str]:
@@ -155,9 +166,7 @@ def read_settings(
             raise _refusal(name, value, "changes the model's replies, and vkpte cannot apply it")
     if not samples:
         fields["temperature"] = 0.0
-    special = {} if tokenizer is None else tokenizer.special_tokens_map
-    variables = {name: text for name, text in special.items() if isinstance(text, str)}
-    return Settings(context, special_tokens=variables, **fields), notes
+    return Settings(context, special_tokens=template_variables(tokenizer), **fields), notes
 
 
 def _stored(field: str, value: Any) -> Any:

@@ -22,7 +22,7 @@ from vulkan_backend.compat.quiet import quiet
 _TOKENS = 6
 # Some masks are right only while the cache is shorter than a window, so it gets its real length.
 _SHORTEST, _LONGEST = 8, 8192
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 # The positions of each call. Every way ends with a single step.
 _PADDED = [[0, 1, 2], [3, 4, 4, 4], [5]]
 _EXACT = [[0, 1, 2], [3, 4], [5]]
@@ -204,7 +204,7 @@ def _traces_short(model: Any, recipe: Recipe, context: int) -> bool:
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    allowed = TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
     return got.shape == expected.shape and torch.allclose(got, expected, 0, allowed, True)
 
 

@@ -1,6 +1,5 @@
 """Makes a 16-bit model compute in float32, while its matrices keep their 16 bits."""
 
-import copy
 import functools
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from serialization.errors import ExportError, first_line
+from vkpte.sources.sharing import sharing_tensors
 
 _NARROW = torch.bfloat16, torch.float16
 _BLOCK = 1 << 22  # The most weights that a layer widens at once when it really runs.
@@ -54,7 +53,7 @@ def _widened(kind: type) -> type:
 
 def in_float32(model: nn.Module) -> Any:
     """A twin in evaluation mode, which shares the model's matrices. The model is not changed."""
-    twin = _sharing_tensors(model).eval()
+    twin = sharing_tensors(model).eval()
     for module in twin.modules():
         if type(module) is Conv1D and type(module.weight) is nn.Parameter:
             # GPT-2's linear layer, which holds its weight transposed.
@@ -73,17 +72,3 @@ def in_float32(model: nn.Module) -> Any:
                 kind: type = type(module)
                 module.__class__ = _widened(kind)
     return twin
-
-
-def _sharing_tensors(model: nn.Module) -> nn.Module:
-    """A copy of the modules and their configuration."""
-    tensors = [*model.parameters(), *model.buffers()]
-    tensors += [v for m in model.modules() for v in vars(m).values() if torch.is_tensor(v)]
-    try:
-        # deepcopy takes what is in its memo as already copied.
-        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise ExportError(
-            f"cannot copy the modules of the {type(model).__name__}: {first_line(error)}; "
-            "remove the hook or attribute that holds this"
-        ) from error

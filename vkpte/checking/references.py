@@ -10,10 +10,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from runtime_shim.generation.vision import TOWER
 from serialization.errors import ExportError
 from serialization.extras.generation import ENCODER, METHOD, RUNNER_METHOD
 from serialization.extras.metadata import MethodInfo
 from serialization.operator_table import Trait, has_trait
+from vkpte.causal.seeing import Sight
+from vkpte.causal.tower import embeddings_of
 from vkpte.checking.sizes import AllowedSizes, affordable_tokens
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
@@ -82,13 +85,13 @@ def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Chec
     omissible = {name for name, example in (source.inputs or {}).items() if is_optional(example)}
     calls = []
     for method, examples in methods.items():
-        absent = omissible - examples.keys()
+        absent = first.keys() - examples.keys()
         calls.append(CheckCall(method, _without(first, absent)))
         for sample in others:
             is_resized = any(sample[name].shape != first[name].shape for name in sample)
             calls.append(CheckCall(method, _without(sample, absent), may_be_refused=is_resized))
         if omissible - absent:
-            calls.append(CheckCall(method, _without(first, omissible)))
+            calls.append(CheckCall(method, _without(first, omissible | absent)))
 
     def answer(call: CheckCall) -> Any:
         with attributes_restored(module := source.module(call.method)):
@@ -229,6 +232,25 @@ def for_causal(
 
     weights = _weights(model, "model.")
     return CheckReference(origin, calls, answers, weights, is_causal=True, extremes=extremes)
+
+
+def with_images(plain: CheckReference, model: Any, sight: Sight, chunk: int) -> CheckReference:
+    """Adds a tile through the tower, and a message with images through `decode`.
+
+    Both sides of the second get the same embeddings, so that each half is judged alone.
+    """
+    *_, tile = sight.embeddings
+    pixels = list(map(torch.from_numpy, tile.inputs))
+    feeds = [CheckCall(METHOD, call, "the logits after an image") for call in sight.calls(chunk)]
+    calls = [CheckCall(TOWER, pixels, "the image's embeddings"), *feeds]
+
+    def answers() -> list[Any]:
+        with attributes_restored(model):
+            embeddings = embeddings_of(model.get_image_features(**sight.tower.arguments(*pixels)))
+            logits = model(**sight.inputs, use_cache=False).logits[:, -1]
+        return [*plain.answers(), embeddings, *[None] * (len(feeds) - 1), logits]
+
+    return replace(plain, calls=[*plain.calls, *calls], answers=answers)
 
 
 def with_decoder(plain: CheckReference, pair: Any) -> CheckReference:

@@ -94,10 +94,10 @@ def compare(
 def _load(name: str, method: str | None, revision: str | None, trust_code: bool) -> Any:
     """The module or the program that the method should compute."""
     from vkpte.sources import load_source
-    from vkpte.tasks.record import EMBED_METHOD
+    from vkpte.tasks.record import TASK_METHODS
 
     inputs: Any = None if name.endswith(".pt2") else {}
-    task = method == EMBED_METHOD
+    task = method in TASK_METHODS
     source = load_source(name, inputs=inputs, task=task, revision=revision, trust_code=trust_code)
     for line in source.notes:
         note(line)

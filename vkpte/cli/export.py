@@ -25,6 +25,7 @@ from vkpte.output import print_json, progress, say
 
 if TYPE_CHECKING:
     from vkpte.checking.check import Check
+    from vkpte.sources.pretrained import Checkpoint
     from vulkan_backend import ExportReport
 
 
@@ -94,6 +95,7 @@ def export(
     revision: Revision = None,
     trust_code: TrustCode = False,
     exact: Exact = False,
+    vision: Annotated[bool, typer.Option(help="Keep a chat model's vision tower.")] = True,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -159,11 +161,13 @@ def export(
                 )
             shapes |= {"revision": revision, "trust_code": trust_code}
         elif not plain:
-            job = load_cached(checkpoint, max_context, stored, chosen, needs_cache, llm_runner)
+            job = load_cached(
+                checkpoint, max_context, stored, chosen, needs_cache, llm_runner, vision
+            )
         is_cached = job is not None
         job = job or load_plain(checkpoint or source, shapes, target)
 
-    with _hidden_folders(output, weights or output) as hidden:
+    with _hidden_folders(output, weights or output) as hidden, _advice_for(checkpoint):
         places = {"path": output.parent / hidden / output.name}
         places |= {"weights": weights.parent / hidden / weights.name} if weights else {}
         options |= {**places, "shard_bytes": shard_size, "objects": stored}
@@ -172,10 +176,16 @@ def export(
 
         def attempt(job: Job) -> tuple["Check | None", "ExportReport"]:
             samples = job.calibration(data) if calibrate else None
-            with progress(f"Exporting to {output}") as advance:
-                pending = Check(job.reference(), chosen, calibrate) if check else None
-                samples = samples and dataclasses.replace(samples, progress=advance)
-                return pending, job.write(**options, calibration=samples, on_stage=advance.start)
+            try:
+                with progress(f"Exporting to {output}") as advance:
+                    pending = Check(job.reference(), chosen, calibrate) if check else None
+                    samples = samples and dataclasses.replace(samples, progress=advance)
+                    stages = {"calibration": samples, "on_stage": advance.start}
+                    return pending, job.write(**options, **stages)
+            except ExportError as error:
+                if job.fallback is None:
+                    raise
+                return attempt(job.fallback(error))
 
         try:
             pending, report = attempt(job)
@@ -225,6 +235,21 @@ def _hidden_folders(*targets: Path) -> Iterator[str]:
     finally:
         for target in targets:
             shutil.rmtree(target.with_name(name), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _advice_for(checkpoint: "Checkpoint | None") -> Iterator[None]:
+    """A library's quantised layers may hold anything, and the original's are plain."""
+    from vkpte.sources.pretrained.checkpoint import USE_THE_ORIGINAL
+
+    try:
+        yield
+    except ExportError as error:
+        if not (method := checkpoint and checkpoint.quantisation):
+            raise
+        raise ExportError(
+            f"{error}; its weights are quantised with {method}, so {USE_THE_ORIGINAL}"
+        ) from error
 
 
 def _run_check(pending: "Check", report: "ExportReport", output: Path) -> Verdict:

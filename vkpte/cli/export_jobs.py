@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from serialization import ExportError, InputError
+from serialization import ExportError, FileError, InputError
 from serialization.extras.generation import TOKENIZER
 from vkpte.files.calibration_data import CalibrationData
 from vkpte.output import note, progress
 
 if TYPE_CHECKING:
+    from vkpte.causal.exporter import Cached
     from vkpte.checking.references import CheckReference
     from vkpte.sources import Source
     from vkpte.sources.pretrained import Checkpoint
@@ -26,6 +27,8 @@ class Job(NamedTuple):
     write: Callable[..., "ExportReport"]
     reference: Callable[[], "CheckReference"]
     calibration: Callable[[CalibrationData], "Calibration"]
+    fallback: "Callable[[ExportError], Job] | None" = None
+    """Makes a lesser job if this one cannot be written, and tells the user why."""
 
 
 def open_source(
@@ -45,16 +48,18 @@ def load_cached(
     options: "Options",
     needed_by: str,
     llm_runner: bool,
+    vision: bool,
 ) -> Job | None:
     """None if the checkpoint is no model that generates, or if it cannot be given a cache."""
-    from vkpte.sources.tasks.sentence_modules import is_embedder, unapplied_modules
+    from vkpte.sources.tasks.sentence_modules import is_embedder, static_folder, unapplied_modules
 
+    is_model = static_folder(checkpoint) is None
     try:
-        if checkpoint.causal_class and (needed_by or not is_embedder(checkpoint)):
-            job, tokenizer = _load_causal(checkpoint, context, options, llm_runner)
+        if is_model and checkpoint.causal_class and (needed_by or not is_embedder(checkpoint)):
+            job, tokenizer = _load_causal(checkpoint, context, options, llm_runner, vision)
         elif llm_runner:
             raise InputError(f"--llm-runner needs a decoder-only model, and {checkpoint} is none")
-        elif checkpoint.is_seq2seq:
+        elif is_model and checkpoint.is_seq2seq:
             job, tokenizer = _load_seq2seq(checkpoint, context, options.target)
         elif not needed_by:
             return None
@@ -76,19 +81,63 @@ def load_cached(
 
 
 def _load_causal(
-    checkpoint: "Checkpoint", context: int | None, options: "Options", llm_runner: bool
+    checkpoint: "Checkpoint",
+    context: int | None,
+    options: "Options",
+    llm_runner: bool,
+    vision: bool,
 ) -> tuple[Job, Any]:
-    from vkpte.causal import exporter
-    from vkpte.checking.references import for_causal
-    from vkpte.sources.calibration import as_windows
-    from vkpte.sources.pretrained.checkpoint import towers_left_out
+    """A model that cannot be given images still generates from text."""
+    from vkpte.causal.exporter import NO_IMAGES_IN_CPP, Cached
+    from vkpte.sources.pretrained.checkpoint import towers_left_out, towers_of
+    from vkpte.sources.pretrained.files import HubError
+    from vkpte.sources.vision_steps import vision_steps
 
-    model = checkpoint.causal_model()
-    checkpoint.notes += [f"{checkpoint}: {line}" for line in towers_left_out(checkpoint.config)]
-    cached = exporter.Cached.of(model, context, options.target)
-    tokenizer = checkpoint.generation_tokenizer()
+    def for_text(cause: object = None) -> tuple[Job, Any]:
+        model = checkpoint.causal_model()
+        cause = f": {str(cause).removeprefix(f'{checkpoint}: ')}" if cause else ""
+        checkpoint.notes += [
+            f"{checkpoint}: {n}{cause}" for n in towers_left_out(checkpoint.config)
+        ]
+        cached = Cached.of(model, context, options.target)
+        tokenizer = checkpoint.generation_tokenizer()
+        return _causal_job(model, cached, tokenizer, options, llm_runner), tokenizer
+
+    def fallback(error: ExportError) -> Job:
+        job, _ = for_text(error)
+        for line in checkpoint.take_notes():
+            note(line)
+        return job
+
+    if not (vision and "vision" in towers_of(checkpoint.config)):
+        return for_text()
+    if llm_runner or options.target == "stock":
+        return for_text(NO_IMAGES_IN_CPP)
+    try:
+        processor = checkpoint.chat_processor()
+        steps = vision_steps(processor, checkpoint.config)
+        model = checkpoint.causal_model(whole=True)
+        cached = Cached.of(model, context, options.target).seeing(processor, steps)
+    except HubError:
+        raise
+    except (ExportError, FileError) as error:
+        return for_text(error)
+    checkpoint.notes += [f"{checkpoint}: {n}" for n in towers_left_out(checkpoint.config, True)]
+    job = _causal_job(model, cached, processor.tokenizer, options, llm_runner)
+    return job._replace(fallback=fallback), processor.tokenizer
+
+
+def _causal_job(
+    model: Any, cached: "Cached", tokenizer: Any, options: "Options", llm_runner: bool
+) -> Job:
+    from vkpte.checking.references import for_causal, with_images
+    from vkpte.sources.calibration import as_windows
+
     sizes = cached.recipe.chunk, cached.forward_lengths, cached.context
-    reference = partial(for_causal, model, tokenizer, *sizes, bool(options.quantize), llm_runner)
+
+    def reference() -> "CheckReference":
+        plain = for_causal(model, tokenizer, *sizes, bool(options.quantize), llm_runner)
+        return with_images(plain, model, cached.sight, sizes[0]) if cached.sight else plain
 
     def calibration(data: CalibrationData) -> "Calibration":
         with progress("Reading the text" if data else "Writing a text to calibrate on") as advance:
@@ -96,7 +145,7 @@ def _load_causal(
             return cached.calibration(windows, forward=not llm_runner)
 
     write = partial(cached.export, tokenizer, llm_runner=llm_runner)
-    return Job(write, reference, calibration), tokenizer
+    return Job(write, reference, calibration)
 
 
 def _load_seq2seq(checkpoint: "Checkpoint", context: int | None, target: str) -> tuple[Job, Any]:
@@ -132,7 +181,7 @@ def _plain_job(
 ) -> Job:
     from vkpte.checking.references import for_module, for_program
     from vkpte.sources.calibration import calibration_of
-    from vkpte.tasks.record import EMBED_METHOD, FULL_METHOD
+    from vkpte.tasks.record import FULL_METHOD
     from vulkan_backend.frontend.interface import is_optional
 
     for line in loaded.notes:
@@ -147,8 +196,7 @@ def _plain_job(
         methods = {"forward": required, FULL_METHOD: inputs}
         optional = " and ".join(name for name in inputs if name not in required)
         note(f"C++ has no optional inputs, so to pass {optional}, call the method {FULL_METHOD}")
-    if loaded.embedder:
-        methods[EMBED_METHOD] = inputs
+    methods |= {method: loaded.inputs_of(method) for method in loaded.methods}
 
     def write(source: "Source", *, objects: dict[str, bytes], **options: Any) -> "ExportReport":
         def by_method(values: Any) -> dict[str, Any]:

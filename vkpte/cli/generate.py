@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serialization import FileError, InputError
+from vkpte import read_image
 from vkpte.cli.options import (
     Data,
     Device,
@@ -72,7 +73,9 @@ def generate(
         str | None,
         typer.Option(metavar="JSON", help="The template's variables, such as tools, as an object."),
     ] = None,
-    image: Annotated[Path | None, typer.Option(help="An image to read or describe.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image to read or to talk about. Repeatable.")
+    ] = None,
     audio: Annotated[Path | None, typer.Option(help="Speech to write down.")] = None,
     language: Annotated[
         str | None, typer.Option(help="The speech's language. Default: detect it.")
@@ -122,8 +125,8 @@ def generate(
     }
     variables = _variables(chat_template_kwargs)
     wanted = None if schema is None else _read_schema(schema)
-    given = _flags(prompt=prompt, image=image, audio=audio)
-    if len(given) > 1:
+    given = _flags(prompt=prompt, image=image or None, audio=audio)
+    if audio is not None and len(given) > 1:
         raise InputError(f"give one of {' and '.join(given)}")
     if audio is None:
         if unused := _flags(**speech, timestamps=timestamps):
@@ -140,7 +143,7 @@ def generate(
     loading |= {"device": device, "verify": verify, "exact": exact, "draft": draft or drafts}
     with Generator(file, data=data or (), **loading) as generator:
         generator.set_adapter(adapter)
-        _check_kind(generator.program.objects, given, file)
+        _check_kind(generator, given, len(image or ()), raw)
         is_chat = not raw and generator.has_chat_template
         if system is not None and not is_chat:
             raise InputError("--system needs a model with a chat template, and no --raw")
@@ -170,11 +173,13 @@ def generate(
         )
         opening = [] if system is None else [{"role": "system", "content": system}]
         session = _Session(complete, opening if is_chat else None, generator.context, as_json)
-        if image is not None:
+        if image and not generator.takes_images:
             from vkpte.picture_prompts import picture_prompt
 
-            session.answer(picture_prompt(generator, image))
-        elif prompt is None:
+            session.answer(picture_prompt(generator, image[0]))
+            return
+        session.images = [read_image(path) for path in image or ()]
+        if prompt is None:
             session.converse(generator.max_prompt_characters)
         else:
             session.answer(prompt)
@@ -189,13 +194,21 @@ def _flags(**options: Any) -> list[str]:
     ]
 
 
-def _check_kind(objects: Mapping[str, bytes], given: list[str], file: Path) -> None:
+def _check_kind(generator: "Generator", given: list[str], images: int, raw: bool) -> None:
     from vkpte.picture_prompts import OBJECT as IMAGE
     from vkpte.speech.settings import OBJECT as SPEECH
 
+    objects, file = generator.program.objects, generator.origin
+    if generator.takes_images and "--audio" not in given:
+        if images and raw:
+            raise InputError("--image needs the chat template, and --raw leaves that out")
+        return
     wanted = "--audio" if SPEECH in objects else "--image" if IMAGE in objects else "--prompt"
     if (given or ["--prompt"]) != [wanted]:
-        raise InputError(f"{file} takes {wanted}" + "".join(f", and not {flag}" for flag in given))
+        others = "".join(f", and not {flag}" for flag in given if flag != wanted)
+        raise InputError(f"{file} takes {wanted}{others}")
+    if images > 1:
+        raise InputError(f"{file} reads one --image at a time")
 
 
 def _transcribe(
@@ -273,10 +286,16 @@ class _Session:
     ) -> None:
         self._complete, self._context, self._as_json = complete, context, as_json
         self._opening = opening
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
+        self.images: list[Any] = []
+        """These come before the text of a conversation's first message."""
 
     def answer(self, text: Any) -> None:
-        turns = [*self._turns, {"role": "user", "content": text}]
+        content = text
+        if self.images and not self._turns:
+            content = [{"type": "image", "image": image} for image in self.images]
+            content.append({"type": "text", "text": text})
+        turns = [*self._turns, {"role": "user", "content": content}]
         prompt = text if self._opening is None else [*self._opening, *turns]
         result = self._complete(prompt, on_text=None if self._as_json else _write)
         self._turns = [*turns, {"role": "assistant", "content": result.text}]

@@ -12,6 +12,8 @@ import typer
 import runtime_shim
 from runtime_shim import debugging
 from serialization import InputError
+from serialization.io.atomic import check_target
+from vkpte.cli.answers import as_plain, output_table, print_answers, summaries
 from vkpte.cli.options import (
     Data,
     Device,
@@ -29,15 +31,16 @@ from vkpte.cli.options import (
 from vkpte.files.arrays import check_destination, read_arguments, write_arrays
 from vkpte.output import note, print_json, print_table, progress, say, size_text, warnings_as_notes
 
-_PREVIEW = 5
-
 
 @warnings_as_notes()
 def run(
     file: Pte,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz or .npy.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="Write arrays to this .npz or .npy, or draw this .png."
+        ),
     ] = None,
     method: Method = "forward",
     data: Data = None,
@@ -82,6 +85,15 @@ def run(
         typer.Option(help="Cut a long text, or refuse it. Default: as the model's library does."),
     ] = None,
     exact: Exact = False,
+    threshold: Annotated[
+        float | None, typer.Option(help="The score that an object must pass. Default: 0.5.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="A text to score for the image. Repeatable.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(help="The sentence in which each label takes the place of {}.")
+    ] = None,
 ) -> None:
     """Run a .pte file on a text, an image or audio, or on arrays from .npy or .npz files."""
     loading: dict[str, Any] = {
@@ -100,6 +112,9 @@ def run(
         "max_tokens": max_tokens,
         "language": language,
         "truncation": truncation,
+        "threshold": threshold,
+        "labels": label or None,
+        "template": template,
     }
     items = {"text": _texts(text or [], text_pair or []), "image": image, "audio": audio}
     if debug_buffer and not etdump:
@@ -107,14 +122,14 @@ def run(
     if given := {kind: list(values) for kind, values in items.items() if values}:
         for_arrays = {"--inputs": inputs, "--method": method != "forward", "--capture": capture}
         for_arrays["--etdump"] = etdump
-        flags = [f"--{kind}" for kind in given] + [name for name in for_arrays if for_arrays[name]]
-        if len(flags) > 1:
-            raise InputError(f"{flags[0]} and {flags[1]} cannot be given together")
-        check_writable([output], [file, *(data or ())])
-        _answer(file, loading, *given.popitem(), choices, output, as_json)
+        for flag in (flag for flag in for_arrays if for_arrays[flag]):
+            raise InputError(f"--{next(iter(given))} and {flag} cannot be given together")
+        check_writable([output], [file, *(data or ()), *(image or ())])
+        _answer(file, loading, given, choices, output, as_json)
         return
     for name in (name for name, value in choices.items() if value is not None):
-        raise InputError(f"--{name.replace('_', '-')} needs --text, --image or --audio")
+        flag = "label" if name == "labels" else name.replace("_", "-")
+        raise InputError(f"--{flag} needs --text, --image or --audio")
 
     # The inputs are read first, so --output may replace one.
     check_writable([output], [file, *(data or ())])
@@ -122,10 +137,8 @@ def run(
     check_writable([capture, etdump, debug_buffer], taken)
     with runtime_shim.load(file, **loading) as program:
         signature = program.signature(method)
-        if not inputs and (kind := _kind_taken(program, file)):
-            raise InputError(
-                f"{file} has nothing to run on; give --{kind}, or arrays with --inputs"
-            )
+        if not inputs and (flags := _flags_taken(program, file)):
+            raise InputError(f"{file} has nothing to run on; give {flags}, or arrays with --inputs")
         arguments = read_arguments(program, method, inputs or [], file)
         if output:
             check_destination(output, len(signature.outputs))
@@ -155,31 +168,30 @@ def run(
                 "device": dataclasses.asdict(chosen) if chosen else None,
                 "seconds": seconds,
                 "stats": dataclasses.asdict(stats),
-                "outputs": [
-                    {"name": name, "dtype": a.dtype.name, "shape": a.shape, "first": _first(a)}
-                    for name, a in outputs.items()
-                ],
+                "outputs": summaries(outputs),
             }
         )
         return
     if chosen and chosen.kind == "software":
         note(f"{chosen.name} is a software device; a GPU is much faster")
-    print_table(
-        ["Output", "Type", "First values"],
-        [(name, f"{a.dtype.name}{list(a.shape)}", _preview(a)) for name, a in outputs.items()],
-    )
+    print_table(*output_table(outputs))
     say(
         f"{seconds:.2f} s on {chosen.name if chosen else 'the CPU'}, loading included; "
         f"{size_text(stats.peak_device_bytes)} of device memory"
     )
 
 
-def _kind_taken(program: runtime_shim.Program, file: Path) -> str | None:
-    from vkpte.tasks.record import TAKES, TASK, TaskRecord
+def _flags_taken(program: runtime_shim.Program, file: Path) -> str:
+    from vkpte.tasks.record import TASK, TaskRecord
 
     if TASK not in program.objects:
-        return None
-    return TAKES.get(TaskRecord.from_bytes(program.objects[TASK], str(file)).name)
+        return ""
+    task = TaskRecord.from_bytes(program.objects[TASK], str(file))
+    return _flags(task.name, task.takes)
+
+
+def _flags(task: str, kinds: tuple[str, ...]) -> str:
+    return (" or " if task else " and ").join(f"--{kind}" for kind in kinds)
 
 
 def _texts(texts: list[str], pairs: list[str]) -> list[Any]:
@@ -197,45 +209,78 @@ def _texts(texts: list[str], pairs: list[str]) -> list[Any]:
 def _answer(
     file: Path,
     loading: dict[str, Any],
-    kind: str,
-    items: list[Any],
+    given: dict[str, list[Any]],
     choices: dict[str, Any],
     output: Path | None,
     as_json: bool,
 ) -> None:
-    from vkpte.cli.answers import print_answers
-    from vkpte.tasks import TaskPipeline
-    from vkpte.tasks.record import EMBEDDING
+    from vkpte.tasks import TaskPipeline, drawing
 
     with TaskPipeline(file, **loading) as pipeline:
-        if kind != pipeline.takes:
-            raise InputError(
-                f"{file} is for {pipeline.task}; give --{pipeline.takes}, not --{kind}"
-            )
-        if output and pipeline.task != EMBEDDING:
-            raise InputError(f"--output writes embeddings, and {file} gives none; use --json")
-        if output:
-            check_destination(output, 1)
+        task, kinds = pipeline.task, pipeline.kinds
+        names, items = _items(file, task, kinds, given)
+        draws = output is not None and output.suffix.lower() in drawing.FORMATS
+        if output and draws:
+            if task not in drawing.DRAWN:
+                raise InputError(f"{output}: only objects, masks and depth can be drawn")
+            if len(items) > 1:
+                raise InputError(f"{output} shows one image, and {len(items)} are given")
+            check_target(output)
+        elif output:
+            count = _count_arrays(file, pipeline, choices)
+            check_destination(output, count)
         with progress(f"Running {file.name}"):
             answers = pipeline(items, **choices)
-    if output:
-        write_arrays(output, {EMBEDDING: np.stack([answer[EMBEDDING] for answer in answers])})
+    if output and draws:
+        drawing.draw(items[0], answers[0], output)
+    elif output:
+        write_arrays(output, _stacked(answers, output))
     if not as_json:
-        print_answers(items, answers, is_cut=choices["top_k"] is not None)
+        print_answers(names, answers, is_cut=choices["top_k"] is not None, has_task=bool(task))
         return
-    if EMBEDDING in answers[0]:
-        answers = [{EMBEDDING: answer[EMBEDDING].tolist()} for answer in answers]
-    print_json(answers if len(answers) > 1 else answers[0])
+    plain = [as_plain(answer) if task else {"outputs": summaries(answer)} for answer in answers]
+    print_json(plain if len(plain) > 1 else plain[0])
 
 
-def _first(array: np.ndarray) -> list[Any]:
-    """JSON has no infinity or NaN, so those are text."""
-    return [
-        str(value) if isinstance(value, float) and not np.isfinite(value) else value
-        for value in array.flat[:_PREVIEW].tolist()
+def _items(
+    file: Path, task: str, kinds: tuple[str, ...], given: dict[str, list[Any]]
+) -> tuple[list[Any], list[Any]]:
+    """What to call each item in a table, and the items as the pipeline takes them."""
+    extra = [f"--{kind}" for kind in given if kind not in kinds]
+    if extra or (not task and len(given) < len(kinds)):
+        purpose = f"is for {task}" if task else "has no task"
+        others = f", not {extra[0]}" if extra else ""
+        raise InputError(f"{file} {purpose}; give {_flags(task, kinds)}{others}")
+    names = [item for items in given.values() for item in items]
+    if len(kinds) == 1:
+        return names, names
+    if task:
+        return names, [{kind: item} for kind, items in given.items() for item in items]
+    if len(set(map(len, given.values()))) > 1:
+        raise InputError(f"{file} needs as many of each of {_flags(task, kinds)}")
+    rows = zip(*given.values(), strict=True)
+    return given[kinds[0]], [dict(zip(given, row, strict=True)) for row in rows]
+
+
+def _count_arrays(file: Path, pipeline: Any, choices: dict[str, Any]) -> int:
+    from vkpte.tasks import record
+
+    if not pipeline.task:
+        return len(pipeline.program.signature().outputs)
+    embeds = record.EMBEDDING, record.IMAGE_EMBEDDING, record.IMAGE_AND_TEXT
+    if pipeline.task not in (*embeds, record.SEGMENTS, record.DEPTH) or choices["labels"]:
+        remedy = "--json, or a .png" if pipeline.task == record.OBJECTS else "--json"
+        raise InputError(
+            f"--output writes embeddings and maps, and {file} gives none; use {remedy}"
+        )
+    return 1
+
+
+def _stacked(answers: list[dict[str, Any]], output: Path) -> dict[str, np.ndarray]:
+    """The answers' arrays, with a first axis for the items."""
+    names = [
+        name for name, value in answers[0].items() if isinstance(value, np.ndarray | np.generic)
     ]
-
-
-def _preview(array: np.ndarray) -> str:
-    values = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in _first(array)]
-    return " ".join(values + ["..."] * (array.size > _PREVIEW))
+    for name in (name for name in names if len({each[name].shape for each in answers}) > 1):
+        raise InputError(f"{output} is not written: the items' {name!r} differ in size; give one")
+    return {name: np.stack([each[name] for each in answers]) for name in names}

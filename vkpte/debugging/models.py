@@ -14,7 +14,7 @@ from vkpte.debugging.eager import EagerReference, as_tensor
 from vkpte.debugging.nesting import is_nested
 from vkpte.debugging.reference import Subject
 from vkpte.sources import load_source
-from vkpte.tasks.record import EMBED_METHOD
+from vkpte.tasks.record import TASK_METHODS
 from vulkan_backend.compat import pytree
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.frontend.capture import capture
@@ -29,7 +29,7 @@ def eager_reference(model: Any, subject: Subject, structure: Any = None) -> Eage
         raise InputError(f"{name}: the model comes first, and the .pte file second")
     method = subject.table.method
     inputs: Any = None if name.endswith(".pt2") else {}
-    source = load_source(name, inputs=inputs, task=method == EMBED_METHOD)
+    source = load_source(name, inputs=inputs, task=method in TASK_METHODS)
     reference = _reference(name, source.module(method), subject, structure)
     reference.notes += source.notes
     return reference

@@ -23,7 +23,8 @@ from vkpte.seq2seq.methods import TEXT, Conditioned, Encode, EncoderMemory, firs
 from vkpte.seq2seq.readers import SourceReader, reader_of
 from vkpte.sources.preprocessors import Preprocessors
 from vkpte.sources.pretrained import Checkpoint
-from vkpte.sources.pretrained.marian import as_fast
+from vkpte.sources.pretrained.adapter import merged
+from vkpte.sources.pretrained.fast_tokenizers import as_fast
 
 _SPARE_SLOTS = 2  # The probe leaves these empty, to show that the decoder does not look at them.
 
@@ -51,7 +52,7 @@ def export_seq2seq(
         getattr(processor, "tokenizer", processor),
         next(filter(None, parts), None),
     )
-    pair = EncoderDecoder.of(model, as_fast(tokenizer), preprocessor, max_context)
+    pair = EncoderDecoder.of(merged(model), as_fast(tokenizer), preprocessor, max_context)
     return pair.export({}, {}, path, objects=objects, lora_rank=lora_rank, **options)
 
 

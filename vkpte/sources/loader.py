@@ -14,14 +14,22 @@ from torch.export import Dim
 from serialization.errors import FileError, InputError
 from serialization.io.byte_range import StrPath
 from vkpte.sources.examples import Examples, make_examples
-from vkpte.sources.made_up import Tensors, is_sequence
+from vkpte.sources.last_token import read_last_token
+from vkpte.sources.made_up import (
+    SAMPLE_TOKENS,
+    Tensors,
+    accepted_inputs,
+    is_sequence,
+    reads_its_end,
+)
 from vkpte.sources.preprocessors import Preprocessors
 from vkpte.sources.pretrained import Checkpoint
 from vkpte.sources.pretrained.checkpoint import towers_left_out
 from vkpte.sources.pretrained.files import HubError
 from vkpte.sources.pt2 import load_program
 from vkpte.sources.tasks.finding import FoundTask, find_task, no_task
-from vkpte.sources.tasks.sentence_modules import is_embedder, unapplied_modules
+from vkpte.sources.tasks.sentence_modules import is_embedder, static_folder, unapplied_modules
+from vkpte.sources.tasks.static import load_static
 from vkpte.tasks.record import EMBED_METHOD
 from vulkan_backend import optional
 
@@ -50,14 +58,29 @@ class Source:
     """What the file must store to know its task. Pass it on as `objects`."""
     fallback: "Source | None" = None
     """The same with only the dynamic sizes that were asked for, in case the task's do not trace."""
-    embedder: Any = None
-    """For an embedding model, the module of the method `embed`. It takes the same inputs."""
+    methods: Mapping[str, Any] = field(default_factory=dict)
+    """The modules of the methods that its task needs besides `forward`."""
+    task_inputs: frozenset[str] = frozenset()
+    """The inputs that its task gives to those."""
     checkpoint: Checkpoint | None = None
     """Where the model came from. None for a .pt2."""
 
+    @property
+    def embedder(self) -> Any:
+        """For an embedding model, the module of the method `embed`. It takes the same inputs."""
+        return self.methods.get(EMBED_METHOD)
+
     def module(self, method: str) -> Any:
         """The module that a method of the file computes."""
-        return self.embedder if self.embedder and method == EMBED_METHOD else self.model
+        return self.methods.get(method, self.model)
+
+    def inputs_of(self, method: str) -> Tensors:
+        """Those of the inputs that a method takes."""
+        inputs = self.inputs or {}
+        if method == EMBED_METHOD:
+            return inputs
+        taken = self.task_inputs & accepted_inputs(self.module(method)).keys()
+        return {name: inputs[name] for name in inputs if name in taken}
 
 
 def load_source(
@@ -112,9 +135,13 @@ def load_source(
         raise InputError("give example inputs, or batch and length, but not both")
 
     checkpoint, name = source, source.name
+    if (folder := static_folder(checkpoint)) is not None:
+        return _static(checkpoint, folder, inputs, dynamic, **sizes)
     fit = checkpoint.model_with_head(headless_will_do=is_embedder(checkpoint))
     model, notes = fit.model, checkpoint.take_notes()
-    found, bounds = None, (max_batch, max_length)
+    if reads_its_end(model):
+        read_last_token(model)
+    found, bounds, max_side = None, (max_batch, max_length), None
     if inputs is None:
         preprocessors = Preprocessors(checkpoint, model)
         if task:
@@ -124,6 +151,8 @@ def load_source(
                 max_batch or (None if batch else found.max_batch),
                 max_length or (None if length else found.max_length),
             )
+            max_side = found.max_side
+            preprocessors.sides_vary = bool(max_side)
         examples = make_examples(name, model, preprocessors, batch or 1, length, *bounds)
     else:
         examples = Examples([name_inputs(model, inputs)], "the given inputs")
@@ -146,14 +175,47 @@ def load_source(
         notes = [*unapplied_modules(checkpoint), *notes]
     else:
         if first := examples.samples[0]:
-            found = found.for_inputs(first, bounds[1])
+            found = found.for_inputs(first, bounds[1], bool(max_side))
         notes += [f"{name}: {line}" for line in found.notes]
-        loaded = replace(loaded, objects=found.objects, embedder=found.embedder)
+        loaded = replace(
+            loaded,
+            objects=found.objects,
+            methods=found.methods,
+            task_inputs=frozenset(found.inputs),
+        )
     loaded = replace(loaded, notes=tuple(notes))
     asked = _traced(loaded, examples, max_batch, max_length)
-    if bounds == (max_batch, max_length) or not (found and found.task.name):
+    if (bounds == (max_batch, max_length) and not max_side) or not (found and found.task.takes):
         return asked
-    return replace(_traced(loaded, examples, *bounds), fallback=asked)
+    return replace(_traced(loaded, examples, *bounds, max_side), fallback=asked)
+
+
+def _static(
+    checkpoint: Checkpoint, folder: str, inputs: Any, dynamic: bool, **sizes: int | None
+) -> Source:
+    """It is no transformers model, so it is of use only with its task."""
+    model, found = load_static(checkpoint, folder)
+    batch, length, max_batch, max_length = sizes.values()
+    if dynamic and inputs is None:
+        max_batch = max_batch or (None if batch else found.max_batch)
+        max_length = max_length or (None if length else found.max_length)
+    shape = batch or 1, length or min(SAMPLE_TOKENS, max_length or SAMPLE_TOKENS)
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(model.embedding.num_embeddings, shape, generator=random)
+    sample = {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(shape[1]) % 5 < 4).long().expand(shape).clone(),
+    }
+    examples = Examples([sample], "made-up tokens")
+    if inputs is not None:
+        examples = Examples([name_inputs(model, inputs)], "the given inputs")
+    found = found.for_inputs(examples.samples[0], max_length, False)
+    notes = tuple(f"{checkpoint}: {line}" for line in found.notes)
+    source = Source(
+        model, None, None, notes, tuple(examples.samples), examples.origin, found.objects
+    )
+    source = replace(source, methods=found.methods, checkpoint=checkpoint)
+    return _traced(source, examples, max_batch, max_length)
 
 
 def open_checkpoint(
@@ -165,12 +227,31 @@ def open_checkpoint(
 
 
 def _traced(
-    source: Source, examples: Examples, max_batch: int | None, max_length: int | None
+    source: Source,
+    examples: Examples,
+    max_batch: int | None,
+    max_length: int | None,
+    max_side: int | None = None,
 ) -> Source:
     inputs, shapes = _with_dynamic_sizes(examples.samples[0], max_batch, max_length)
+    if max_side:
+        shapes = shapes or {name: {} for name in inputs}
+        for name in inputs.keys() & {"pixel_values", "pixel_mask"}:
+            sides = range(inputs[name].dim())[-2:]
+            shapes[name] |= dict.fromkeys(sides, Dim.DYNAMIC(max=max_side))
+        if "pixel_mask" in inputs:
+            source.model.register_forward_pre_hook(_mask_fits_image, with_kwargs=True)
     for name, fill in examples.fills.items():
-        inputs[name] = optional(inputs[name], fill, like=next(iter(inputs)))
+        like = None if max_side and name == "pixel_mask" else next(iter(inputs))
+        inputs[name] = optional(inputs[name], fill, like=like)
     return replace(source, inputs=inputs, dynamic_shapes=shapes)
+
+
+def _mask_fits_image(_: Any, __: Any, inputs: Tensors) -> None:
+    """This test ties the two in tracing, so that an omitted mask gets the image's sides."""
+    mask, pixels = inputs.get("pixel_mask"), inputs.get("pixel_values")
+    if mask is not None and pixels is not None and mask.shape[-2:] != pixels.shape[-2:]:
+        raise InputError("pixel_mask must have the height and the width of pixel_values")
 
 
 def _task_beside_inputs(checkpoint: Checkpoint, model: Any) -> FoundTask:

@@ -52,9 +52,9 @@ def made_up_inputs(model: Any, batch: int, length: int | None, max_length: int |
     elif main == "input_features" and {"num_mel_bins", "max_source_positions"} <= set(dir(config)):
         frames = 2 * config.max_source_positions
         made[main] = torch.randn(batch, config.num_mel_bins, frames, generator=random)
-    if main == "pixel_values" or (main == "input_ids" and _is_two_tower(config, accepted)):
+    if main == "pixel_values" or is_two_tower(model):
         made["pixel_values"] = torch.randn(batch, *image_shape(config), generator=random)
-    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted and not reads_its_end(model):
         wanted = None if main in _SEQUENCES else length
         made["decoder_input_ids"] = tokens(wanted or at_most(_DECODER_TOKENS))
     elif length and main not in _SEQUENCES:
@@ -62,8 +62,14 @@ def made_up_inputs(model: Any, batch: int, length: int | None, max_length: int |
     return made
 
 
-def _is_two_tower(config: Any, accepted: Mapping[str, Any]) -> bool:
-    return "pixel_values" in accepted and "return_loss" in accepted and config.sub_configs
+def is_two_tower(model: Any) -> bool:
+    takes_both = {"pixel_values", "return_loss"} <= accepted_inputs(model).keys()
+    return bool(model.main_input_name == "input_ids" and takes_both and model.config.sub_configs)
+
+
+def reads_its_end(model: Any) -> bool:
+    """Whether it is a classifier like BART's, whose decoder reads the encoder's own text."""
+    return bool(model.config.is_encoder_decoder and hasattr(model, "classification_head"))
 
 
 def image_shape(config: Any) -> tuple[int, ...]:

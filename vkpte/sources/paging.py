@@ -28,7 +28,8 @@ class PagingOut(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(args) if isinstance(result, torch.Tensor) else ():
-            if isinstance(tensor, torch.Tensor):
+            # A small tensor may be a mask's index under vmap, whose storage cannot be asked for.
+            if isinstance(tensor, torch.Tensor) and tensor.numel() * tensor.itemsize >= LARGE_BYTES:
                 page_out(tensor)
         self._made += result.nbytes if type(result) is torch.Tensor and not result.is_sparse else 0
         if self._made > _TRIM_BYTES:

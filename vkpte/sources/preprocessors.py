@@ -30,6 +30,8 @@ class Preprocessors:
         self._source, self._config = checkpoint.name, model.config
         self._accepted = accepted_inputs(model)
         self._is_timm = bool(getattr(model.config, "pretrained_cfg", None))
+        self.sides_vary = False
+        """Whether the file takes any size that the image processor makes."""
         self.parts: dict[str, Any] = {}
         for kind, (load, inputs) in _KINDS.items():
             if inputs & self._accepted.keys() and (part := load(checkpoint)) is not None:
@@ -44,11 +46,12 @@ class Preprocessors:
     def run(self, template: Tensors, batch: int, *, padded: bool = False) -> Tensors:
         """The preprocessors' outputs that the model takes, with the lengths that `template` has.
 
-        Every row of text but the first ends in padding. With `padded`, the first does too.
+        Every row of text but the first ends in padding. With `padded`, the first does too, and
+        images whose sides vary are tall.
         """
         steps: dict[str, Callable[[Any], Mapping[str, Any]]] = {
             TEXT: lambda part: self._text(part, template, batch, padded),
-            IMAGES: lambda part: self._images(part, batch),
+            IMAGES: lambda part: self._images(part, batch, tall=padded),
             AUDIO: lambda part: _audio(part, template, batch),
         }
         made: Tensors = {}
@@ -88,22 +91,24 @@ class Preprocessors:
             raise ValueError(f"it gives the token {largest}, and the model has {known} tokens")
         return made
 
-    def _images(self, processor: Any, batch: int) -> Mapping[str, Any]:
+    def _images(self, processor: Any, batch: int, tall: bool) -> Mapping[str, Any]:
         from PIL import Image
 
         channels, *usual = image_shape(self._config)
 
-        def process(count: int, height: int, width: int, **options: Any) -> Any:
+        def process(count: int, height: int, width: int) -> Any:
             arrays = [media.image(row, height, width) for row in range(count)]
             images = [Image.fromarray(a).convert("L" if channels == 1 else "RGB") for a in arrays]
-            return processor(images=images, return_tensors="pt", **options)
+            return processor(images=images, return_tensors="pt")
 
+        if self.sides_vary:
+            return dict(process(batch, *((640, 480) if tall else (480, 640))))
         made = process(batch, 480, 640)
         if "pixel_values" not in made:
             return dict(made)
         size = list(made["pixel_values"].shape[-2:])
         if size != list(process(1, 640, 480)["pixel_values"].shape[-2:]):
-            made = process(batch, *usual, do_resize=False)
+            made = process(batch, *usual)
             self._note(
                 "its image processor's size depends on the image, and the file takes "
                 f"{list(made['pixel_values'].shape[-2:])}; for another size, give example inputs"

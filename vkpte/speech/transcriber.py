@@ -12,8 +12,8 @@ import numpy as np
 
 from runtime_shim.generation import Completion, EncoderInput, Generator
 from runtime_shim.generation.sampling import check_sampling
+from runtime_shim.media.audio import read_audio
 from serialization import InputError
-from vkpte.media.audio import read_audio
 from vkpte.speech.fallback import Likelihood, compression_ratio, log_softmax
 from vkpte.speech.settings import OBJECT, SpeechSettings
 from vkpte.speech.spectrogram import log_mel

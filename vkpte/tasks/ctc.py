@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from vkpte.media.audio import HIGHEST_RATE, read_audio
+from runtime_shim.media.audio import HIGHEST_RATE, read_audio
 
 _LEAST_VARIANCE = 1e-7
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -19,9 +19,9 @@ class SpeechSteps:
     rate: Annotated[int, Meta(gt=0, le=HIGHEST_RATE)]
     normalises: bool
     """Each recording gets a mean of 0 and a variance of 1."""
-    blank: str
+    blank: str = ""
     """The token that stands for nothing, and separates a letter from its repetition."""
-    delimiter: str
+    delimiter: str = ""
     """The token between words."""
     space: str = " "
     """What that token is written as."""

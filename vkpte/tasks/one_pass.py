@@ -1,123 +1,164 @@
 """Answers with one run of the model: prepares items, batches them, and reads the outputs."""
 
-import dataclasses
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from runtime_shim import Program
 from serialization.errors import FormatError, InputError
-from serialization.extras.generation import TOKENIZER
+from vkpte.tasks import images, record
 from vkpte.tasks.batching import Batcher, Row
-from vkpte.tasks.choices import Choices
+from vkpte.tasks.choices import LABEL_TEMPLATE, Choices
 from vkpte.tasks.entities import as_labels, find_entities
-from vkpte.tasks.record import EMBEDDING, SPEECH, TAKES, TASK, TEXT_LABELS, TOKEN_LABELS, TaskRecord
+from vkpte.tasks.preparing import Prepared, Preparer
+from vkpte.tasks.record import BOXES, EMBEDDING, MAIN_INPUTS, TASK, TASKS, TaskRecord
 from vkpte.tasks.scores import best_first, scores_of
-from vkpte.tasks.texts import TextEncoder, read_texts, token_inputs
 
 Answer = dict[str, Any]
-_Prepared = tuple[Row, Callable[[np.ndarray], Answer]]
-"""An item's inputs, and what turns its output into its answer."""
+Items = Sequence[tuple[str, Any]]
+"""Each item comes after what to call it in a message."""
 
-_MAIN_INPUTS = {"text": "input_ids", "image": "pixel_values", "audio": "input_values"}
 _WINDOW = 128
 """How many items are prepared at a time, so that a long list of images fits in memory."""
 
 
 class OnePass:
+    """For a file with one kind of item and a task. Its subclasses serve the others."""
+
     def __init__(self, program: Program, task: TaskRecord, origin: str) -> None:
         self.program, self._task, self._origin = program, task, origin
-        self.task, self.takes = task.name, TAKES[task.name]
+        self.task, self.kinds = task.name, task.takes
         self.prompts = task.text.prompts if task.text else {}
-        self._batcher = Batcher(program, _MAIN_INPUTS[self.takes], task.output, origin)
-        self._require_fit()
-        if task.text:
-            content, steps = program.objects[TOKENIZER], task.text
-            if steps.cuts is None:
-                steps = dataclasses.replace(steps, cuts=task.name != TEXT_LABELS)
-            self._encoder = TextEncoder(content, steps, self._batcher.longest, origin)
+        outputs = [task.output, *[BOXES] * (task.name == record.OBJECTS)] if task.name else None
+        self._batchers = {
+            kind: Batcher(program, self._method(kind), MAIN_INPUTS[kind], outputs, origin)
+            for kind in self.kinds
+        }
+        for batcher in self._batchers.values() if task.name else ():
+            self._require_fit(batcher)
+        self._preparer = Preparer(task, self._batchers, program.objects, origin)
 
-    def answer(self, items: Sequence[tuple[str, Any]], choices: Choices) -> list[Answer]:
-        """Each item comes after what to call it in a message."""
-        prepare = {"text": self._text, "image": self._image, "audio": self._audio}[self.takes]
-        pad_id = self._task.text.pad_id if self._task.text else None
-        answers = []
-        for first in range(0, len(items), _WINDOW):
-            prepared = [prepare(*item, choices) for item in items[first : first + _WINDOW]]
-            outputs = self._batcher.run([row for row, _ in prepared], pad_id)
-            answers += [read(output) for (_, read), output in zip(prepared, outputs, strict=True)]
-        return answers
+    def answer(self, items: Items, choices: Choices) -> list[Answer]:
+        (kind,) = self.kinds
+        return self._answers(kind, items, choices)
 
     def close(self) -> None:
         self.program.close()
 
-    def _require_fit(self) -> None:
-        task, shape = self._task, self._batcher.output_shape
-        problem = ""
-        if task.text and TOKENIZER not in self.program.objects:
-            problem = f"needs the object {TOKENIZER!r}"
-        elif len(shape) != (3 if task.name in (TOKEN_LABELS, SPEECH) else 2):
+    def _method(self, kind: str) -> str:
+        if self._task.output == EMBEDDING:
+            return record.EMBED_METHOD
+        return record.FULL_METHOD if record.FULL_METHOD in self.program.methods else "forward"
+
+    def _require_fit(self, batcher: Batcher) -> None:
+        task, row = self._task, TASKS[self.task]
+        shape, problem = batcher.output(task.output).shape or (), ""
+        spare = self.task == record.OBJECTS and not task.most_objects
+        if len(shape) not in row.ranks or (spare and shape[-1] < 2):
             problem = f"is for {task.name}, and the output {task.output!r} is {list(shape)}"
-        elif task.name != EMBEDDING and len(task.labels) != shape[-1]:
-            problem = f"has {len(task.labels)} labels for {shape[-1]} scores"
+        elif row.label_axis and len(task.labels) + spare != shape[row.label_axis]:
+            problem = f"has {len(task.labels)} labels for {shape[row.label_axis]} scores"
+        elif self.task == record.OBJECTS and batcher.output(BOXES).shape != (*shape[:2], 4):
+            problem = f"needs four numbers for each box in {BOXES!r}"
         if problem:
             raise FormatError(
                 f"{self._origin}: the object {TASK!r} {problem}; export the model again"
             )
 
-    def _text(self, name: str, item: Any, choices: Choices) -> _Prepared:
-        steps = self._encoder.steps
-        text, *pair = read_texts(item, name, steps.keeps_empty_pair)
-        if pair and self.task != TEXT_LABELS:
-            raise InputError(
-                f"{name} is a pair, and {self._origin} is for {self.task}, which takes single "
-                "texts; several go in a list"
-            )
-        chosen = choices.prompt_name
-        prompt = steps.default_prompt if chosen is None else steps.prompts[chosen]
-        encoding = self._encoder.encode((prompt + text, *pair), name, choices.truncation)
-        if steps.pad_id is None and len(encoding) < self._batcher.shortest:
-            raise InputError(
-                f"{name} has {len(encoding)} tokens, and {self._origin} takes no fewer than "
-                f"{self._batcher.shortest}; padding would change this model's answer, so export "
-                "it with --max-length"
-            )
+    def _answers(self, kind: str, items: Items, choices: Choices) -> list[Answer]:
+        pad_id = self._task.text.pad_id if self._task.text and kind == "text" else None
+        answers = []
+        for first in range(0, len(items), _WINDOW):
+            window = items[first : first + _WINDOW]
+            prepared = [self._preparer.prepare(kind, *item, choices) for item in window]
+            results = self._batchers[kind].run([each.row for each in prepared], pad_id)
+            if not all(np.isfinite(array).all() for row in results for array in row.values()):
+                raise InputError("the model's answer to this input is not finite")
+            answers += [self._read(*pair, choices) for pair in zip(prepared, results, strict=True)]
+        return answers
 
-        def read(output: np.ndarray) -> Answer:
-            if self.task == EMBEDDING:
-                return {"embedding": output}
-            if self.task == TEXT_LABELS:
-                return self._labels(output, choices)
-            scores, labels = scores_of(output, self._task.activation), self._task.labels
-            aggregation = choices.aggregation or "none"
-            found = find_entities(self._encoder, text, encoding, scores, labels, aggregation)
-            return {"labels": as_labels(found), "entities": found}
+    def _read(self, item: Prepared, outputs: Row, choices: Choices) -> Answer:
+        task, output = self._task, outputs[self._task.output]
+        match task.name:
+            case record.TEXT_LABELS | record.IMAGE_LABELS:
+                return self._labels(output, task.labels, choices)
+            case record.TOKEN_LABELS:
+                scores, joining = scores_of(output, task.activation), choices.aggregation or "none"
+                tokens = self._preparer.encoder, item.text, item.encoding
+                found = find_entities(*tokens, scores, task.labels, joining)
+                return {"labels": as_labels(found), "entities": found}
+            case record.SPEECH if task.audio:
+                return {"text": task.audio.transcript(output.argmax(-1), task.labels)}
+            case record.OBJECTS:
+                least = images.THRESHOLD if choices.threshold is None else choices.threshold
+                return images.objects_in(outputs, task, item.size, least)
+            case record.SEGMENTS:
+                return images.segments_in(outputs, task, item.size)
+            case record.DEPTH:
+                return images.depth_in(outputs, task, item.size)
+        return {EMBEDDING: output.ravel()}
 
-        return token_inputs(encoding), read
-
-    def _image(self, name: str, item: Any, choices: Choices) -> _Prepared:
-        assert self._task.image
-        pixels = self._task.image.apply(item)
-        return {"pixel_values": pixels}, lambda output: self._labels(output, choices)
-
-    def _audio(self, name: str, item: Any, choices: Choices) -> _Prepared:
-        steps, shortest, longest = self._task.audio, self._batcher.shortest, self._batcher.longest
-        assert steps
-        samples = steps.samples(item)
-        if not shortest <= len(samples) <= longest:
-            name = os.fspath(item) if isinstance(item, str | os.PathLike) else name
-            has, low, high = (f"{n / steps.rate:g}" for n in (len(samples), shortest, longest))
-            takes = f"exactly {low}" if shortest == longest else f"from {low} to {high}"
-            remedy = f"; export it with --max-length {max(len(samples), longest)}"
-            raise InputError(
-                f"{name} lasts {has} s, and {self._origin} takes {takes} s"
-                + remedy * (len(samples) > longest or shortest == longest)
-            )
-        row = {"input_values": samples, "attention_mask": np.ones(len(samples), np.int32)}
-        return row, lambda output: {"text": steps.transcript(output.argmax(-1), self._task.labels)}
-
-    def _labels(self, logits: np.ndarray, choices: Choices) -> Answer:
+    def _labels(self, logits: np.ndarray, labels: Sequence[str], choices: Choices) -> Answer:
         scores = scores_of(logits, choices.activation or self._task.activation)
-        return {"labels": best_first(scores, self._task.labels, choices.top_k)}
+        return {"labels": best_first(scores, labels, choices.top_k)}
+
+
+class TwoTowers(OnePass):
+    """Embeds an image or a text, or scores labels for an image by their embeddings."""
+
+    def answer(self, items: Items, choices: Choices) -> list[Answer]:
+        by_kind: dict[str, dict[int, tuple[str, Any]]] = {kind: {} for kind in self.kinds}
+        for at, (name, item) in enumerate(items):
+            kind = "text" if isinstance(item, str) and choices.labels is None else "image"
+            if isinstance(item, Mapping):
+                if len(item) != 1 or not item.keys() <= by_kind.keys():
+                    raise InputError(f"{name} is a dict, so it must hold one 'image' or one 'text'")
+                ((kind, item),) = item.items()
+            if kind == "text" and choices.labels is not None:
+                raise InputError(f"labels are for images, and {name} is a text")
+            by_kind[kind][at] = name, item
+        found: dict[int, Answer] = {}
+        for kind, own in by_kind.items():
+            found.update(zip(own, self._answers(kind, list(own.values()), choices), strict=True))
+        answers = [found[at] for at in range(len(items))]
+        return answers if choices.labels is None else self._scored(answers, choices)
+
+    def _method(self, kind: str) -> str:
+        return record.TOWER_METHODS[kind]
+
+    def _scored(self, embedded: list[Answer], choices: Choices) -> list[Answer]:
+        task, labels, template = (
+            self._task,
+            choices.labels or (),
+            choices.template or LABEL_TEMPLATE,
+        )
+        texts = [(f"the label {label!r:.40}", template.replace("{}", label)) for label in labels]
+        table = np.stack([each[EMBEDDING] for each in self._answers("text", texts, choices)])
+        return [
+            self._labels(
+                table @ each[EMBEDDING] * task.logit_scale + task.logit_bias, labels, choices
+            )
+            for each in embedded
+        ]
+
+
+class NamedOutputs(OnePass):
+    """For a file with no task. Items run alone, since nothing says which outputs mix a batch."""
+
+    def answer(self, items: Items, choices: Choices) -> list[Answer]:
+        answers: list[Answer] = []
+        for name, item in items:
+            parts = item if len(self.kinds) > 1 else {self.kinds[0]: item}
+            if not isinstance(parts, Mapping) or parts.keys() != set(self.kinds):
+                raise InputError(f"{name} must be a dict of {' and '.join(map(repr, self.kinds))}")
+            row: dict[str, np.ndarray] = {}
+            for kind in reversed(self.kinds):  # A text's attention mask comes before audio's.
+                row |= self._preparer.prepare(kind, name, parts[kind], choices).row
+            answers += map(dict, self._batchers[self.kinds[0]].run([row], None))
+        return answers
+
+
+def answerer_for(program: Program, task: TaskRecord, origin: str) -> OnePass:
+    kinds = {"": NamedOutputs, record.IMAGE_AND_TEXT: TwoTowers}
+    return kinds.get(task.name, OnePass)(program, task, origin)

@@ -11,8 +11,8 @@ from msgspec import Meta
 from tokenizers import Encoding, Tokenizer
 
 from runtime_shim.generation.text import load_tokenizer
+from runtime_shim.notes import InputNote
 from serialization.errors import InputError
-from vkpte.notes import InputNote
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class TextSteps:
     """Whether the model's library cuts a text at `max_tokens`. None leaves that to the task."""
     keeps_empty_pair: bool = False
     """An empty second text still gets its separator, as in a CrossEncoder."""
+    always_pads: bool = False
+    """The model was trained on texts padded to `max_tokens` with `pad_id`, as SigLIP was."""
 
 
 class TextEncoder:

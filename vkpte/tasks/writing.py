@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from runtime_shim.generation import Completion, EncoderInput, Generator
+from runtime_shim.notes import InputNote
 from serialization.errors import InputError
 from serialization.extras.generation import TOKENIZER
 from vkpte import picture_prompts, speech
-from vkpte.notes import InputNote
 from vkpte.speech.settings import OBJECT as SPEECH
 from vkpte.tasks.choices import IMAGE_TO_TEXT, SPEECH_TO_TEXT, TEXT_TO_TEXT, Choices
 from vkpte.tasks.texts import TextEncoder, TextSteps, read_texts, token_inputs
@@ -28,11 +28,11 @@ class TextWriter:
 
     def __init__(self, generator: Generator) -> None:
         self._generator, self.program = generator, generator.program
-        self.task, self.takes = TEXT_TO_TEXT, "text"
+        self.task, self.kinds = TEXT_TO_TEXT, ("text",)
         if SPEECH in self.program.objects:
-            self.task, self.takes = SPEECH_TO_TEXT, "audio"
+            self.task, self.kinds = SPEECH_TO_TEXT, ("audio",)
         elif picture_prompts.OBJECT in self.program.objects:
-            self.task, self.takes = IMAGE_TO_TEXT, "image"
+            self.task, self.kinds = IMAGE_TO_TEXT, ("image",)
 
     def answer(self, items: Sequence[tuple[str, Any]], choices: Choices) -> list[dict[str, Any]]:
         return [{"text": self._write(name, item, choices)} for name, item in items]
@@ -48,12 +48,12 @@ class TextWriter:
 
     def _write(self, name: str, item: Any, choices: Choices) -> str:
         generator, most = self._generator, choices.max_tokens
-        if self.takes == "audio":
+        if self.task == SPEECH_TO_TEXT:
             heard = speech.transcribe(generator, item, language=choices.language, max_tokens=most)
             _note_cut(name, heard.windows)
             return heard.text
         prompt: Any
-        if self.takes == "image":
+        if self.task == IMAGE_TO_TEXT:
             prompt = picture_prompts.picture_prompt(generator, item)
         else:
             prompt, *pair = read_texts(item, name)

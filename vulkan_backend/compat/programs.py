@@ -151,7 +151,9 @@ def attributes_restored(*models: torch.nn.Module) -> Iterator[None]:
     """
     saved = []
     for module in {id(each): each for model in models for each in model.modules()}.values():
-        tables = vars(module), module._modules, module._buffers
+        # transformers marks a model once it has hooked it, so the mark and the hooks go together.
+        hooks = module._forward_hooks, module._forward_hooks_with_kwargs, module._forward_pre_hooks
+        tables = vars(module), module._modules, module._buffers, *hooks
         saved += [(table, dict(table)) for table in tables if isinstance(table, dict)]
     try:
         yield

@@ -24,6 +24,8 @@ _VOCABULARIES = (
     *("vocab.txt", "vocab.json", "merges.txt"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
+_FIRST_FILES = "config.json", "adapter_config.json", "modules.json"
+"""A model, an adapter and a static embedding model each have one of these."""
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
@@ -33,7 +35,7 @@ class HubError(FileError):
 
 class CheckpointFiles:
     def __init__(self, source: str, revision: str | None) -> None:
-        self._source, self._revision = source, revision
+        self.source, self._revision = source, revision
         self._is_local = os.path.isdir(source)
         self._found: dict[str, Path | None] = {}
         if self._is_local and revision is not None:
@@ -43,12 +45,13 @@ class CheckpointFiles:
     def folder(self) -> Path:
         """For a model on the hub, the snapshot of the files that are downloaded so far."""
         if self._is_local:
-            return Path(self._source)
-        if (config := self._download("config.json", self._revision)) is None:
+            return Path(self.source)
+        found = (self._download(name, self._revision) for name in _FIRST_FILES)
+        if (config := next(filter(None, found), None)) is None:
             at = f" at the revision {self._revision!r}" if self._revision else ""
             offline = "; HF_HUB_OFFLINE is set" if hub.is_offline_mode() else ""
             raise FileError(
-                f"{self._source}: no such folder here, and Hugging Face has no such model with a "
+                f"{self.source}: no such folder here, and Hugging Face has no such model with a "
                 f"config.json{at}{offline}"
             )
         return config.parent
@@ -79,7 +82,7 @@ class CheckpointFiles:
         if not self.get("chat_template.jinja") or self._is_local or hub.is_offline_mode():
             return
         try:
-            listed = list(hub.list_repo_tree(self._source, _NAMED_TEMPLATES, revision=self.commit))
+            listed = list(hub.list_repo_tree(self.source, _NAMED_TEMPLATES, revision=self.commit))
         except Exception as error:  # The HTTP client's own errors come through too.
             if not _is_absence(error):
                 raise self._failure(_NAMED_TEMPLATES, error) from error
@@ -116,20 +119,20 @@ class CheckpointFiles:
 
     def _download(self, name: str, revision: str | None) -> Path | None:
         try:
-            known = hub.try_to_load_from_cache(self._source, name, revision=revision)
+            known = hub.try_to_load_from_cache(self.source, name, revision=revision)
             if known is hub._CACHED_NO_EXIST and name != "config.json":
                 return None
             with quiet(), hub.utils.disable_progress_bars():
-                return Path(hub.hf_hub_download(self._source, name, revision=revision))
+                return Path(hub.hf_hub_download(self.source, name, revision=revision))
         except errors.HFValidationError:
-            raise FileError(f"{self._source}: no such file or folder") from None
+            raise FileError(f"{self.source}: no such file or folder") from None
         except Exception as error:  # The HTTP client's own errors come through too.
             if _is_absence(error):
                 return None
             raise self._failure(name, error) from error
 
     def _failure(self, name: str, error: Exception) -> HubError:
-        source, causes = self._source, list(_causes(error))
+        source, causes = self.source, list(_causes(error))
 
         def caused_by(kind: type) -> bool:
             return any(isinstance(cause, kind) for cause in causes)

@@ -1,12 +1,12 @@
 """Makes a sentence's embedding from its tokens' vectors, in modules that export can trace."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vkpte.sources.sharing import shallow_twin
 from vkpte.tasks.record import EMBEDDING
 
 
@@ -70,13 +70,8 @@ class UnitLength(nn.Module):
 
 
 def make_embedder(base_model: Any, head: SentenceHead) -> Any:
-    """A model with the same layers and inputs, whose one output is the embedding.
-
-    It is a shallow copy with a hook, since a wrapper would give each weight a second name.
-    """
-    twin = copy.copy(base_model)
-    # A module keeps its layers and its hooks in dicts, which the two must not share.
-    vars(twin).update({k: copy.copy(v) for k, v in vars(twin).items() if isinstance(v, dict)})
+    """A model with the same layers and inputs, whose one output is the embedding."""
+    twin = shallow_twin(base_model)
     twin.sentence_head = head.eval().requires_grad_(False)
 
     def pool(module: Any, _: Any, inputs: dict[str, Any], outputs: Any) -> dict[str, Tensor]:

@@ -100,6 +100,21 @@ def read_modules(checkpoint: Checkpoint) -> SentenceModules:
         return _read_modules(checkpoint)
 
 
+def static_folder(checkpoint: Checkpoint) -> str | None:
+    """Where the table of a static embedding model is. None for any other model."""
+    with contextlib.suppress(ExportError, LookupError, TypeError, AttributeError):
+        first = _json(checkpoint, "modules.json")[0]
+        if _short(first["type"]) == "StaticEmbedding":
+            return posixpath.normpath(first.get("path") or ".").removeprefix(".")
+    return None
+
+
+def read_static_modules(checkpoint: Checkpoint) -> SentenceModules:
+    with _checking_settings():
+        layers = [(_short(kind), folder) for kind, folder in later_modules(checkpoint)]
+        return _with_layers(checkpoint, SentenceModules(["mean"], True, steps=["mean"]), layers)
+
+
 def read_cross_encoder(checkpoint: Checkpoint, config: Any) -> CrossEncoderSettings | None:
     """None for a classifier that sentence-transformers did not save."""
     with _checking_settings():
@@ -136,8 +151,15 @@ def _read_modules(checkpoint: Checkpoint) -> SentenceModules:
     ]
     if first != "Pooling":
         raise ExportError(f"sentence-transformers goes on with {first}, which is not handled")
-    found = _pooling(checkpoint, posixpath.join(folder, "config.json"))
-    for kind, folder in others:
+    return _with_layers(
+        checkpoint, _pooling(checkpoint, posixpath.join(folder, "config.json")), others
+    )
+
+
+def _with_layers(
+    checkpoint: Checkpoint, found: SentenceModules, layers: Iterable[tuple[str, str]]
+) -> SentenceModules:
+    for kind, folder in layers:
         if kind != "Dropout":
             found.layers.append(_layer(checkpoint, kind, folder))
             found.steps.append(kind.lower())
@@ -206,19 +228,26 @@ def _layer(checkpoint: Checkpoint, kind: str, folder: str) -> nn.Module:
     return dense
 
 
-def _load_weights(layer: nn.Module, checkpoint: Checkpoint, folder: str) -> None:
+def read_weights(checkpoint: Checkpoint, folder: str) -> dict[str, torch.Tensor]:
     safe, pickled = (posixpath.join(folder, n) for n in ("model.safetensors", "pytorch_model.bin"))
     if not (path := checkpoint.files.get(safe) or checkpoint.files.get(pickled)):
         raise ExportError(f"{safe} is missing")
     try:
         if path.suffix == ".bin":
-            layer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-        else:
-            layer.load_state_dict(safetensors.torch.load_file(path))
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
+        return dict(safetensors.torch.load_file(path))
     except MemoryError:
         raise
     except Exception as error:
-        raise ExportError(f"cannot load {folder}/{path.name}: {first_line(error)}") from error
+        name = posixpath.join(folder, path.name)
+        raise ExportError(f"cannot load {name}: {first_line(error)}") from error
+
+
+def _load_weights(layer: nn.Module, checkpoint: Checkpoint, folder: str) -> None:
+    try:
+        layer.load_state_dict(read_weights(checkpoint, folder))
+    except RuntimeError as error:
+        raise ExportError(f"cannot load the weights of {folder}: {first_line(error)}") from error
 
 
 def _settings(

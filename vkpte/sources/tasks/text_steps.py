@@ -9,6 +9,7 @@ from serialization.errors import ExportError
 from vkpte.sources import media
 from vkpte.sources.examples import agree
 from vkpte.sources.made_up import Tensors, accepted_inputs
+from vkpte.sources.pretrained.fast_tokenizers import as_fast
 from vkpte.tasks.texts import TextEncoder, TextSteps, token_inputs
 from vulkan_backend.compat.programs import attributes_restored
 
@@ -38,9 +39,9 @@ def token_limit(model: Any, wanted: int | None) -> int | None:
 def stored_tokenizer(tokenizer: Any, steps: TextSteps, lower_case: bool) -> bytes:
     """The tokenizer's JSON, once it is seen to give by itself what transformers gives."""
     kind = type(tokenizer).__name__
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    if (fast := as_fast(tokenizer)) is None:
         raise ExportError(f"its {kind} is written in Python, and cannot be stored")
-    content = tokenizer.backend_tokenizer.to_str().encode()
+    content = fast.backend_tokenizer.to_str().encode()
     encoder = TextEncoder(content, steps, _NO_LIMIT, kind)
     for texts in _TEXTS:
         ours = token_inputs(encoder.tokenizer.encode(*texts))
@@ -57,7 +58,7 @@ def stored_tokenizer(tokenizer: Any, steps: TextSteps, lower_case: bool) -> byte
 def sample_row(model: Any, tokenizer: Any) -> Tensors:
     """A short text's inputs, with room left for padding."""
     length = max(min(positions(model) or _NO_LIMIT, 32) // 2, 1)
-    row = tokenizer(media.question(0), return_tensors="pt")
+    row = tokenizer(media.question(0), truncation=True, max_length=length, return_tensors="pt")
     return {name: row[name][:, :length] for name in row if name in accepted_inputs(model)}
 
 

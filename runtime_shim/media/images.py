@@ -1,17 +1,18 @@
 """Reads an image, and prepares it as a model's image processor would."""
 
+import io
 import math
 import os
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from runtime_shim.media.reading import library, opened
+from runtime_shim.media.sizing import Sizing
+from runtime_shim.notes import InputNote
 from serialization.errors import FormatError, InputError, first_line
-from serialization.io.byte_range import StrPath
-from vkpte.media.reading import library, opened
-from vkpte.notes import InputNote
 
 RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """Pillow's filters, in the order of the numbers that configurations give them."""
@@ -26,7 +27,8 @@ class ImageSteps:
     """Resize, crop the middle, then turn each channel's bytes into `byte * scale + offset`."""
 
     size: list[int]
-    """The result's height and width. An image that is smaller after resizing gets black edges."""
+    """The result's height and width, or nothing to keep the resized image's. An image that is
+    smaller after resizing gets black edges."""
     resize: list[int]
     """A height and a width, or one length for the shorter side, or nothing."""
     scale: list[float]
@@ -37,11 +39,13 @@ class ImageSteps:
     """The result's channels: RGB, BGR, or L for grey."""
     rounds_margin: bool = False
     """An odd margin is halved to the nearest even number, as in torchvision, and not downwards."""
+    sizing: Sizing | None = None
+    """In place of `resize`, a rule by which the size depends on the image's."""
 
     def __post_init__(self) -> None:
         channels = _COLOURS.get(self.colours)
         valid = {
-            "size": len(self.size) == 2 and all(0 < side <= _LONGEST_SIDE for side in self.size),
+            "size": len(self.size) in (0, 2) and all(0 < s <= _LONGEST_SIDE for s in self.size),
             "resize": len(self.resize) <= 2 and all(0 < s <= _LONGEST_SIDE for s in self.resize),
             "resample": self.resample in RESAMPLINGS,
             "colours": channels is not None,
@@ -53,30 +57,45 @@ class ImageSteps:
 
     def apply(self, item: Any) -> np.ndarray:
         """float32 [channels, height, width], from whatever `read_image` takes."""
+        image = self.resized(item)
+        if self.size:
+            height, width = self.size
+            left, top = self._margin(image.width - width), self._margin(image.height - height)
+            image = image.crop((left, top, left + width, top + height))
+        return self.normalise(image)
+
+    def resized(self, item: Any) -> Any:
+        """The PIL image, before the crop."""
         image = read_image(item)
         if self.colours == "L":
             image = image.convert("L")
-        if self.resize:
-            image = image.resize(self._resized(*image.size), RESAMPLINGS.index(self.resample))
-        height, width = self.size
-        left, top = self._margin(image.width - width), self._margin(image.height - height)
-        pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + width, top + height))))
+        return self.resample_to(image, *self.resized_size(image.height, image.width))
+
+    def resample_to(self, image: Any, height: int, width: int) -> Any:
+        return image.resize((width, height), RESAMPLINGS.index(self.resample))
+
+    def normalise(self, image: Any) -> np.ndarray:
+        pixels = np.atleast_3d(np.asarray(image))
         if self.colours == "BGR":
             pixels = pixels[..., ::-1]
         values = pixels * np.array(self.scale) + np.array(self.offset)
         return np.ascontiguousarray(values.transpose(2, 0, 1), np.float32)
 
-    def _resized(self, width: int, height: int) -> tuple[int, int]:
-        if len(self.resize) == 2:
-            return self.resize[1], self.resize[0]
-        short = self.resize[0]
-        long = int(short * max(width, height) / min(width, height))
-        if short * long > _MOST_PIXELS:
+    def resized_size(self, height: int, width: int) -> tuple[int, int]:
+        if self.sizing:
+            size = self.sizing.size_for(height, width)
+        elif len(self.resize) == 1:
+            short = self.resize[0]
+            long = int(short * max(width, height) / min(width, height))
+            size = (long, short) if width <= height else (short, long)
+        else:
+            return (self.resize[0], self.resize[1]) if self.resize else (height, width)
+        if not 0 < math.prod(size) <= _MOST_PIXELS:
             raise InputError(
-                f"an image of {width} by {height} pixels is too narrow to have its shorter side "
-                f"resized to {short}; crop it"
+                f"an image of {width} by {height} pixels is too narrow to be resized to "
+                f"{size[1]} by {size[0]}; crop it"
             )
-        return (short, long) if width <= height else (long, short)
+        return size
 
     def _margin(self, spare: int) -> int:
         if not self.rounds_margin:
@@ -88,26 +107,30 @@ def read_image(item: Any) -> Any:
     """An upright RGB image. As in transformers' pipelines, transparency is left out.
 
     Args:
-        item: a path, a PIL image, or uint8 [height, width] or [height, width, channels].
+        item: a path, a file in a BytesIO, a PIL image, or uint8 [height, width] or
+            [height, width, channels].
     """
+    pillow = library("PIL.Image")
     if isinstance(item, str | os.PathLike):
-        return _decode(item)
-    if not isinstance(item, library("PIL.Image").Image):
+        with opened(item) as file:
+            return _decode(file, os.fspath(item))
+    if isinstance(item, io.BytesIO):
+        return _decode(item, "the image")
+    if not isinstance(item, pillow.Image):
         item = _from_array(item)
     return _upright_rgb(item, "the image")
 
 
-def _decode(path: StrPath) -> Any:
-    pillow, name = library("PIL.Image"), os.fspath(path)
+def _decode(file: BinaryIO, name: str) -> Any:
+    pillow = library("PIL.Image")
     library("pillow_heif").register_heif_opener()
-    with opened(path) as file:
-        try:
-            image = pillow.open(file)
-        except pillow.UnidentifiedImageError:
-            raise FormatError(f"{name}: not an image in a format that Pillow reads") from None
-        except (OSError, ValueError, pillow.DecompressionBombError) as error:
-            raise FormatError(f"{name}: cannot read the image: {first_line(error)}") from None
-        return _upright_rgb(image, name)
+    try:
+        image = pillow.open(file)
+    except pillow.UnidentifiedImageError:
+        raise FormatError(f"{name}: not an image in a format that Pillow reads") from None
+    except (OSError, ValueError, pillow.DecompressionBombError) as error:
+        raise FormatError(f"{name}: cannot read the image: {first_line(error)}") from None
+    return _upright_rgb(image, name)
 
 
 def _upright_rgb(image: Any, name: str) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from runtime_shim.media.reading import library, opened
 from serialization.errors import FormatError, InputError
 from serialization.io.byte_range import StrPath
-from vkpte.media.reading import library, opened
 
 _MOST_CHANNELS = 8
 HIGHEST_RATE = 768_000
