@@ -304,7 +304,8 @@ class Generator:
             raise InputError(
                 f"{self.origin} has no room for an adapter; export it with --lora-rank"
             )
-        weights = {} if folder is None else read_adapter(Path(folder), room)
+        objects = self.program.objects
+        weights = {} if folder is None else read_adapter(Path(folder), room, objects)
         with self._lock:
             self._bind(weights)
             self._adapter = weights

@@ -99,7 +99,7 @@ class Replacements:
                 if blob in changes and not np.array_equal(changes[blob], new):  # type: ignore[arg-type]
                     raise InputError(f"{name!r} is tied to a weight that is given other values")
                 changes[blob] = new
-        self.stale.update(changes)
+        self.stale.update(b for b, new in changes.items() if new is not None or b in self.values)
         self._digest = None
         self.values = {b: new for b, new in (self.values | changes).items() if new is not None}
 

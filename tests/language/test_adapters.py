@@ -7,11 +7,12 @@ import threading
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from runtime_shim.generation import Generator
 from serialization import FileError, InputError, UnsupportedError
 from tests.comparing import assert_within
-from tests.language import pairs, tiny
+from tests.language import decoders, pairs, tiny
 from vkpte.causal import export_causal
 from vkpte.causal.widening import in_float32
 from vkpte.debugging.stored_weights import dequantised
@@ -29,7 +30,7 @@ CONFIGS = {
 def adapted(base, folder, dtype=torch.float32, **config):
     model = peft.get_peft_model(base, peft.LoraConfig(**config)).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding_A" in name:
             parameter.normal_(0, 0.1)
         if "lora_" in name:
             parameter.data = parameter.data.to(dtype)
@@ -60,6 +61,76 @@ def test_two_adapters_over_one_file(folder):
             # The other switches read the zeros of the layers that they leave out.
             assert name != "all" or generator.program.stats.weight_bytes_read == read
     assert len(replies) == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("tying", [False, True])
+def test_the_head_and_the_embedding(folder, tmp_path, tying):
+    config = {"target_modules": ["embed_tokens", "lm_head", "q_proj"], "ensure_weight_tying": tying}
+    expected = adapted(tiny.model(), tmp_path, r=3, **config)(torch.tensor([IDS])).logits[0, -1]
+    with Generator(folder / "m.pte") as generator:
+        generator.set_adapter(tmp_path)
+        assert_within([generator.logits(PROMPT, raw=True)], expected, 1e-4)
+        assert generator._decoder.draft_room(0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_scaled_embedding_of_a_quantised_model(tmp_path):
+    options = {"max_context": 64, "forward": False, "lora_rank": 2, "cache_precision": "fp32"}
+    export_causal(
+        decoders.model_of("gemma", vocab_size=258),
+        tiny.tokenizer(),
+        tmp_path / "m.pte",
+        quantize="int8",
+        **options,
+    )
+    model = adapted(
+        decoders.model_of("gemma", vocab_size=258),
+        tmp_path / "a",
+        r=2,
+        target_modules=["embed_tokens"],
+    )
+    with Generator(tmp_path / "m.pte") as generator:
+        generator.set_adapter(tmp_path / "a")
+        found = generator.logits(PROMPT, raw=True)
+    assert_within([found], model(torch.tensor([IDS])).logits[0, -1], 0.05)
+
+
+def test_a_multimodal_adapter_serves_the_text_half(folder, tmp_path):
+    model = adapted(tiny.model(), tmp_path, **CONFIGS["some"])
+    saved = load_file(path := tmp_path / "adapter_model.safetensors")
+    tower = {n.replace(".layers", ".vision_tower.layers"): w.clone() for n, w in saved.items()}
+    save_file(
+        {n.replace(".layers", ".language_model.layers"): w for n, w in saved.items()} | tower, path
+    )
+    with Generator(folder / "m.pte") as generator:
+        generator.set_adapter(tmp_path)
+        assert generator.generate(PROMPT, raw=True, max_tokens=6).tokens == tiny.greedy(
+            model, IDS, 6
+        )
+        save_file(tower, path)
+        with pytest.raises(InputError, match="no weights for the layers"):
+            generator.set_adapter(tmp_path)
+
+
+def test_a_conversation_belongs_to_its_adapter(folder, tmp_path):
+    model = adapted(tiny.model(), tmp_path, **CONFIGS["some"])
+    with Generator(folder / "m.pte") as generator, generator.conversation() as chat:
+        chat.generate(PROMPT, raw=True, max_tokens=1)
+        generator.set_adapter(tmp_path)
+        reply = chat.generate(PROMPT, raw=True, max_tokens=6)
+        assert (reply.tokens, reply.cached_tokens) == (tiny.greedy(model, IDS, 6), 0)
+        generator.set_adapter(None)
+        chat.save(tmp_path / "saved")
+        with pytest.raises(InputError, match="another adapter"):
+            generator.conversation(tmp_path / "saved")
+        generator.set_adapter(tmp_path)
+        assert (
+            generator.conversation(tmp_path / "saved")
+            .generate(PROMPT, raw=True, max_tokens=1)
+            .cached_tokens
+        )
 
 
 def test_a_reply_has_one_adapter(folder):
@@ -116,7 +187,12 @@ def test_the_encoder_runs_again_with_an_adapter(tmp_path):
         ({}, {"use_dora": True}, UnsupportedError, "use_dora=True"),
         ({}, {"init_lora_weights": "olora"}, UnsupportedError, "init_lora_weights='olora'"),
         ({}, {"modules_to_save": ["norm"]}, UnsupportedError, "modules_to_save"),
-        ({}, {"target_modules": ["embed_tokens"]}, UnsupportedError, "embed_tokens"),
+        (
+            {"initializer_range": 0.2},
+            {"target_modules": ["lm_head"]},
+            UnsupportedError,
+            "own weight",
+        ),
         ({}, {"r": 9}, InputError, "q_proj' has rank 9.*--lora-rank 9"),
         ({"hidden_size": 32}, {}, InputError, r"q_proj' has 64 inputs.*\[4, 32\]"),
         ({"num_hidden_layers": 3}, {}, InputError, "layers.2.*has no room there"),

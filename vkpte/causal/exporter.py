@@ -14,7 +14,7 @@ from serialization import ExportError, InputError
 from serialization.extras.generation import METHOD, RUNNER_METHOD, SETTINGS, CacheRules, Settings
 from serialization.io.byte_range import StrPath
 from serialization.vk.operator_names import WITH_KV_CACHE
-from vkpte.causal.adapters import replaceable_in
+from vkpte.causal.adapters import replaceable_in, row_norms
 from vkpte.causal.calibration import Progress, own_text
 from vkpte.causal.methods import Decode, Forward, Recipe, metadata_methods
 from vkpte.causal.objects import check_dropped, generation_objects
@@ -238,6 +238,7 @@ class Cached:
             (),
             check_dropped(drop_settings),
         )
+        stored |= row_norms(self.model, lora_rank)
         if llm_runner:
             settings = Settings.from_bytes(stored[SETTINGS], "objects")
             metadata = metadata_methods(self.model, settings, self.recipe.chunk)

@@ -12,7 +12,7 @@ import vulkan_backend
 from serialization import ExportError, InputError
 from serialization.extras.generation import ENCODER, METHOD, CacheRules
 from serialization.io.byte_range import StrPath
-from vkpte.causal.adapters import replaceable_in
+from vkpte.causal.adapters import replaceable_in, row_norms
 from vkpte.causal.cache import LayerLayout
 from vkpte.causal.exporter import choose_context
 from vkpte.causal.methods import Decode, Recipe
@@ -142,6 +142,7 @@ class EncoderDecoder:
         stored, notes = generation_objects(
             model, self.tokenizer, context, given, rules, [self.start], unread
         )
+        stored |= row_norms(model, lora_rank)
         report = vulkan_backend.export(
             methods, inputs, path, dynamic_shapes=shapes, objects=stored, **options
         )
