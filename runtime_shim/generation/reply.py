@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from runtime_shim.generation.beams import search
 from runtime_shim.generation.predictor import Predictor
-from runtime_shim.generation.responses import Parts, ResponseReader
+from runtime_shim.generation.responses import ReplyParts, ResponseReader
 from runtime_shim.generation.sampling import Sampler
 from runtime_shim.generation.stream import StopFilter, TextStream, ends_a_stop_string
 from runtime_shim.generation.text import hidden_tokens
@@ -90,8 +90,8 @@ class ReplyWriter:
         )
         yield pieces[-1], completion
 
-    def parts(self, text: str, is_whole: bool) -> Parts:
-        return self.reader.parts(text, is_whole) if self.reader else Parts(text)
+    def parts(self, text: str, is_whole: bool) -> ReplyParts:
+        return self.reader.parts(text, is_whole) if self.reader else ReplyParts(text)
 
     def _sampled(self, started: float) -> Iterator[tuple[int, str]]:
         """Each token, with why the reply ends at it, or nothing."""
@@ -162,7 +162,7 @@ class Reply(Iterator[str]):
         """Empty until the reply has ended."""
         return self.completion.tool_calls if self.completion else []
 
-    def _parts(self) -> Completion | Parts:
+    def _parts(self) -> Completion | ReplyParts:
         return self.completion or self._writer.parts(self._text, is_whole=False)
 
     def close(self) -> None:

@@ -56,7 +56,7 @@ class _Template(msgspec.Struct, forbid_unknown_fields=True):
     start_anchor_pattern: str | None = None
 
 
-class Parts(NamedTuple):
+class ReplyParts(NamedTuple):
     content: str
     reasoning: str = ""
     tool_calls: Sequence[dict[str, Any]] = ()
@@ -227,7 +227,7 @@ class ResponseReader:
         else:
             self._runs[-1] += piece
 
-    def parts(self, text: str, is_whole: bool) -> Parts:
+    def parts(self, text: str, is_whole: bool) -> ReplyParts:
         """A whole reply that does not suit the template has all of `text` as its content."""
         if is_whole:
             self._runs[-1] += self._stream.flush()
@@ -240,10 +240,12 @@ class ResponseReader:
             message = template.message(joined, self._tools, is_whole)
             reasoning = next((message[key] for key in REASONING if message.get(key)), "")
             calls = message.get("tool_calls") or []
-            return Parts(_as_text(message.get("content") or ""), _as_text(reasoning), _flat(calls))
+            return ReplyParts(
+                _as_text(message.get("content") or ""), _as_text(reasoning), _flat(calls)
+            )
         except _FAULTS as error:
             problem = f"the reply does not suit the model's response template: {first_line(error)}"
-            return Parts(text if is_whole else "", parse_error=problem)
+            return ReplyParts(text if is_whole else "", parse_error=problem)
 
     def _text(self) -> _Text:
         searched, spelled = list(self._runs), self._template.spelled

@@ -223,3 +223,17 @@ def test_a_file_for_the_stock_runtime(path, options):
     for name in "014":
         with changed(model.get_submodule(name).weight, lambda weight: weight * 1.2):
             assert first(program, path, x) == name
+
+
+def test_noise_masks_and_linear_systems(tmp_path):
+    def body(m, x):
+        y = m.layer(x + torch.randn_like(x))
+        y[x > 0] += 1
+        return torch.linalg.inv(y + 9 * torch.eye(3))
+
+    model, x = Model(body, layer=nn.Linear(3, 3)), rn(3, 3)
+    result = compare(model, export(model, (x,), tmp_path / "m.pte").path, (x,))
+    assert result.first_divergence is None
+    assert {"vkpte.solve.default", "aten.linear.default"} <= {
+        row.operator for row in result.operators
+    }

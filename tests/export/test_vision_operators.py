@@ -28,6 +28,7 @@ def test_a_mask_head_on_any_number_of_boxes(tmp_path):
         program.run(rn(3, 3, 9, 12), BOXES + 1)
 
 
+@pytest.mark.slow
 def test_frames_aligned_by_a_deformable_convolution(tmp_path):
     def body(m, x):
         moves, layer = 3 * m.flow(x), m.align

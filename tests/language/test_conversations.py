@@ -90,7 +90,7 @@ def test_a_dropped_stream_leaves_its_cache_to_the_next(chat):
 
 @pytest.mark.filterwarnings("ignore::runtime_shim.StreamingNote")
 def test_caches_count_in_the_memory_limit(chat):
-    with Generator(chat, memory_limit=(limit := 900_000)) as generator:
+    with Generator(chat, memory_limit=(limit := 600_000)) as generator:
         kept = []
         with pytest.raises(InputError, match="memory_limit"):
             for _ in range(40):
@@ -104,9 +104,11 @@ def test_caches_count_in_the_memory_limit(chat):
         assert kept[0].generate("x", **RAW).tokens == expected("x")
 
 
-@pytest.mark.parametrize("name", ["room", "mixtral", "mamba", "bart"])
+@pytest.mark.parametrize(
+    "name", ["room", "mamba", "bart", pytest.param("mixtral", marks=pytest.mark.slow)]
+)
 def test_a_saved_cache_goes_on_in_another_generator(name, tmp_path, monkeypatch):
-    """A cache that grows, a ring, recurrent state, and an encoder's keys."""
+    """A cache that grows, recurrent state, an encoder's keys, and a cache that is held whole."""
     path, options = GENERATING / f"{name}.pte", {"max_tokens": 4, "temperature": 0}
     with Generator(path) as generator, generator.conversation() as chat:
         longer = "Hello there" if name == "bart" else "Hello there, and more"

@@ -25,6 +25,7 @@ from vkpte.debugging.stored_weights import rounded_again, stored_rows
 from vkpte.files.stored_matrices import stored_matrices
 from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit import provenance
+from vulkan_backend.frontend import linear_systems
 from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.interface import describe
 from vulkan_backend.fx import nodes
@@ -67,7 +68,10 @@ class EagerReference:
         self.name, self.notes = name, list[str]()
         with quiet(), torch.no_grad():
             names = [item.name for item in describe(program).inputs]
-            program = decompose(program)
+            called = set(map(nodes.overload, nodes.all_calls(program.graph_module)))
+            # torch's own checks of a matrix would give the program one more input.
+            solvers = {op: rule for op, rule in linear_systems.RULES.items() if op in called}
+            program = decompose(program, own=solvers)
             self._module = prepared(program, target_for(Options()))
         signature = read_signature(program, self._module.graph)
         self._weights = signature.weights

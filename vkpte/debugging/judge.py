@@ -14,6 +14,7 @@ from runtime_shim.debugging.calls import Call
 from runtime_shim.debugging.probe import LiveRun, Stop
 from serialization import InputError
 from serialization.operator_table import Trait, has_trait
+from serialization.vk.operator_names import RANDOM
 from vkpte.debugging import tolerances
 from vkpte.debugging.metrics import Error, comparable, is_float, measure
 from vkpte.debugging.overlap import Handles, map_outputs
@@ -80,6 +81,11 @@ class Judge:
 
         def visit(stop: Stop) -> Mapping[int, np.ndarray] | None:
             pairs = self._pairs(stop, other.values(stop))
+            operators = [self._calls[stop.delegate, index].operator for index in stop.calls]
+            if operators == [RANDOM] and self._reference.can_follow:
+                # Any draw is right, so the reference goes on with the subject's.
+                pairs = {index: (drawn, drawn) for index, (drawn, _) in pairs.items()}
+                other.replace(stop, {index: drawn for index, (drawn, _) in pairs.items()})
             self._note(stop, pairs, known, mode)
             if not own:
                 return None
