@@ -1,13 +1,17 @@
 """Fails the import, by name, when a user's own `serialization` module hides ours."""
 
 import importlib.util
-import os
+import sys
+from importlib.machinery import PathFinder
 
 _spec = importlib.util.find_spec("serialization")
-_found = _spec.origin if _spec else None
-if _found and not os.path.exists(os.path.join(os.path.dirname(_found), "vk", "delegate_blob.py")):
-    raise ImportError(
-        f"{_found} hides vkpte's `serialization` package; rename it, or run from another folder",
-        name="serialization",
-        path=_found,
-    )
+# A frozen app has its modules in an archive, where only its own importer need find them.
+if _spec and _spec.origin and not getattr(sys, "frozen", False):
+    _folders = _spec.submodule_search_locations or []
+    if not PathFinder.find_spec("serialization.inline_layout", _folders):
+        raise ImportError(
+            f"{_spec.origin} hides vkpte's `serialization` package; rename it, or run from another "
+            "folder",
+            name="serialization",
+            path=_spec.origin,
+        )

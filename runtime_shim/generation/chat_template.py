@@ -4,18 +4,13 @@ The template is untrusted code from the file, so it runs in a separate process w
 memory.
 """
 
-import contextlib
 import json
-import os
-import subprocess
-import sys
 import time
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from runtime_shim.generation.template_processes import Renderer, start_renderer
 from serialization import FormatError, InputError, UnsupportedError
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -36,7 +31,7 @@ class ChatTemplate:
         except UnicodeDecodeError as error:
             raise self._fault(f"cannot be read: {error}") from None
         self._variables = dict(variables, add_generation_prompt=True, tools=None, documents=None)
-        self._worker: _Worker | None = None
+        self._worker: Renderer | None = None
 
     def render(
         self,
@@ -75,7 +70,7 @@ class ChatTemplate:
                 raise self._fault(f"{verb}: {reason}")
         if time.monotonic() - started >= MAX_TEMPLATE_SECONDS:
             raise self._fault(f"takes longer than its {MAX_TEMPLATE_SECONDS:g} seconds")
-        raise self._fault(f"failed: the process of {sys.executable} that renders it has ended")
+        raise self._fault("failed: the process that renders it has ended")
 
     def close(self) -> None:
         if self._worker:
@@ -87,12 +82,12 @@ class ChatTemplate:
         answer = None
         try:
             if not (self._worker and self._worker.is_running()):
-                self._worker = _Worker()
+                self._worker = start_renderer(MAX_TEMPLATE_SECONDS, MAX_TEMPLATE_MEMORY)
             answer = self._worker.ask(request)
         except OSError as error:
             raise UnsupportedError(
-                f"{self._label} needs a Python process, and {sys.executable!r} does not start: "
-                f"{error.strerror}; try a raw prompt"
+                f"{self._label} needs a process of its own, which does not start: {error}; try a "
+                "raw prompt"
             ) from None
         finally:
             # Stop the worker after Ctrl-C too, or the next call would get this call's answer.
@@ -102,34 +97,3 @@ class ChatTemplate:
 
     def _fault(self, problem: str) -> FormatError:
         return FormatError(f"{self._label} {problem}; try a raw prompt")
-
-
-class _Worker:
-    def __init__(self) -> None:
-        script = Path(__file__).with_name("template_worker.py")
-        limits = map(str, (MAX_TEMPLATE_SECONDS, MAX_TEMPLATE_MEMORY))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", script, *limits],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            # The worker must find Jinja wherever this process would.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        )
-        self.stop = weakref.finalize(self, _stop, self._process)
-
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, request: str) -> list[str] | None:
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(request.encode() + b"\n")
-            self._process.stdin.flush()
-        line = self._process.stdout.readline()
-        return json.loads(line) if line.endswith(b"\n") else None
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()

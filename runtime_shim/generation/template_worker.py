@@ -83,7 +83,11 @@ def _answer(source: str, variables: dict[str, Any], limit: int) -> tuple[str, st
         ]
 
 
-def _limit_memory(extra: int) -> None:
+def answer_line(request: str | bytes) -> str:
+    return json.dumps(_answer(*json.loads(request)))
+
+
+def limit_memory(extra: int) -> None:
     if sys.platform == "linux":
         import resource
 
@@ -95,13 +99,13 @@ def _limit_memory(extra: int) -> None:
 
 def main(seconds: float, memory: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    _limit_memory(memory)
+    limit_memory(memory)
     for line in sys.stdin.buffer:
         # This timer ends the process even if the template holds the GIL, or the parent has died.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        answer = _answer(*json.loads(line))
+        answer = answer_line(line)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(answer), flush=True)
+        print(answer, flush=True)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,14 @@ def test_a_message_cannot_write_special_tokens_or_template_code():
     assert codec.encode("<|end|>") == [tiny.END]
 
 
+@pytest.fixture(params=["python", "frozen"])
+def host(request, monkeypatch):
+    """A frozen app's executable must never be started, so here there is none."""
+    if request.param == "frozen":
+        monkeypatch.setattr("sys.frozen", True, raising=False)
+        monkeypatch.setattr("sys.executable", "no such app")
+
+
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
@@ -45,7 +53,7 @@ def test_a_message_cannot_write_special_tokens_or_template_code():
         ("{{ raise_exception('roles must alternate') }}", InputError, "roles must alternate"),
     ],
 )
-def test_templates_that_fail(source, error, message):
+def test_templates_that_fail(source, error, message, host):
     with pytest.raises(error, match=message):
         ChatTemplate(source.encode(), {}, "test").render([])
 
@@ -57,7 +65,7 @@ def test_templates_that_fail(source, error, message):
         "{{ 9 ** (9 ** (8 + messages | length)) > 0 }}",
     ],
 )
-def test_a_template_that_never_ends_spoils_no_later_call(endless, monkeypatch):
+def test_a_template_that_never_ends_spoils_no_later_call(endless, monkeypatch, host):
     monkeypatch.setattr(chat_template, "MAX_TEMPLATE_SECONDS", 1.0)
     template = ChatTemplate(f"{{% if messages %}}{endless}{{% endif %}}ok".encode(), {}, "test")
     with pytest.raises(FormatError, match="takes longer than its 1 seconds"):

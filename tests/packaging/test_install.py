@@ -122,3 +122,27 @@ def test_development_uses_the_oldest_executorch_that_is_declared():
     ]
     (oldest,) = re.findall(r"executorch>=([\d.]+)", " ".join(extras["export"]))
     assert f"executorch=={oldest}" in (ROOT / "constraints.txt").read_text().split()
+
+
+APP = """
+import os, sys
+with open("starts", "a") as log:
+    log.write("x")
+if "cannot-fork" in sys.argv:
+    del os.fork
+from runtime_shim.generation import Generator
+with Generator(sys.argv[1]) as generator:
+    print(generator.generate("Hi", max_tokens=4, temperature=0).tokens)
+"""
+
+
+@pytest.mark.slow
+def test_a_plain_pyinstaller_app_chats(wheel, tmp_path):
+    scripts = install(tmp_path, wheel, "pyinstaller")
+    (tmp_path / "app.py").write_text(APP)
+    call(scripts / "pyinstaller", "app.py", cwd=tmp_path)
+    model = ROOT / "tests/compatibility/releases/0.2.0/chat.pte"
+    expected = call(scripts / "python", "app.py", model, cwd=tmp_path)
+    for way in "forks", "cannot-fork":
+        assert call(tmp_path / "dist/app/app", model, way, cwd=tmp_path) == expected
+    assert (tmp_path / "starts").read_text() == "xxx"
