@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.language import decoders, pairs, tiny
 from tests.language.test_adapters import CONFIGS, adapted
+from tests.language.test_responses import CASES
 from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
 from vkpte.seq2seq import export_seq2seq
@@ -18,8 +19,25 @@ from vulkan_backend.quantise.quantiser import Quantiser
 PROMPT, STEPS = "Longer than a window.", 8
 
 
+def write_searching(folder):
+    """A file that asks for beams and has a response template, with an adapter on its head."""
+    tokenizer, model = tiny.tokenizer(), tiny.model(num_hidden_layers=1, hidden_size=16)
+    tokenizer.response_template = CASES["tags"][0]
+    model.generation_config.update(num_beams=2, length_penalty=2.0, early_stopping="never")
+    options = {"max_context": 32, "forward": False, "lora_rank": 2}
+    export_causal(model, tokenizer, folder / "searching.pte", **options)
+    tuned = adapted(model, folder / "head", r=2, target_modules=["lm_head", "embed_tokens"])
+    (folder / "head" / "README.md").unlink()
+    chat = [{"role": "user", "content": "Hi"}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    flags = "--prompt", "Hi", "--max-tokens", 3, "--adapter", "head"
+    record = {"flags": flags, "tokens": tiny.greedy(tuned, ids, 3)}
+    (folder / "searching.json").write_text(json.dumps(record) + "\n")
+
+
 def write(folder):
     folder.mkdir()
+    write_searching(folder)
 
     def record(name, tokens, *flags):
         (folder / f"{name}.json").write_text(json.dumps({"flags": flags, "tokens": tokens}) + "\n")

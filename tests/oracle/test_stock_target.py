@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import runtime_shim
+from serialization import ExportError
 from serialization.operator_table import OPERATORS, Trait, base_name
 from serialization.stock.operators import CPU_KERNELS
 from serialization.stock.verdict import stock_verdict
@@ -94,8 +95,12 @@ def test_the_table_on_the_shim(name, tmp_path):
 @pytest.mark.parametrize("operator", ABSENT)
 def test_an_operator_that_cpp_lacks_is_named(operator, tmp_path):
     case = CASES[f"{operator}-0"]
-    report = export(Function(case.function), case.inputs, tmp_path / "m.pte", target="stock")
-    assert f"stops: aten::{operator}." in str(report)
+    arguments = Function(case.function), case.inputs, tmp_path / "m.pte"
+    if operator == "roi_align":  # No file can even call it on the CPU.
+        with pytest.raises(ExportError, match=r"roi_align.* no GPU kernel"):
+            export(*arguments, target="stock")
+    else:
+        assert f"stops: aten::{operator}." in str(export(*arguments, target="stock"))
 
 
 @pytest.mark.parametrize("name", REFUSED)
