@@ -15,6 +15,7 @@
 enum { TEXT_ERROR, TEXT_DEVICE, TEXT_PROFILE };
 enum { RANGE_WORDS = 3, LAYOUT_WORDS = 2 + VKPTE_MAX_RANK };
 
+// Java holds a pointer as a long. NOLINTNEXTLINE(performance-no-int-to-ptr)
 static void *pointer(jlong address) { return (void *)(uintptr_t)address; }
 
 static void store_pointer(JNIEnv *env, jlongArray cell, const void *value) {
@@ -138,8 +139,8 @@ NATIVE(jint, Run)
             (*env)->DeleteLocalRef(env, buffer);
         }
         const vkpte_tensor *results = NULL;
-        status = outputs ? vkpte_run(pointer(program), method, inputs, count, &results)
-                         : vkpte_warm_up(pointer(program), method, inputs, count);
+        status = (jint)(outputs ? vkpte_run(pointer(program), method, inputs, count, &results)
+                                : vkpte_warm_up(pointer(program), method, inputs, count));
         if (outputs) store_pointer(env, outputs, results);
     }
     free(method), free(inputs);
