@@ -13,7 +13,7 @@ from runtime_shim.size_conditions import SizeConditions
 from serialization import InputError, pte
 from serialization.dtypes import ScalarType, kind_of
 from serialization.errors import first_line
-from serialization.extras.metadata import InputDefault, InputInfo, MethodInfo
+from serialization.extras.metadata import InputDefault, InputInfo, MethodInfo, outer_shape
 
 UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError, OverflowError)
 _OVERLAP_WORK = 100_000  # Deciding exactly whether two strided arrays overlap can take very long.
@@ -68,6 +68,27 @@ def signature_of(method: pte.PteMethod, info: MethodInfo | None) -> Signature:
             for name, index in zip(outputs, method.outputs, strict=True)
         ),
     )
+
+
+def joint_signature(signatures: Sequence[Signature]) -> Signature:
+    """That of a method with several graphs: the widest of their bounds."""
+
+    def joined(*specs: ValueSpec) -> ValueSpec:
+        low = outer_shape(min, [each.min_shape for each in specs])
+        high = outer_shape(max, [each.shape for each in specs])
+        if low is None or high is None:
+            return specs[0]
+        default = max((each.default for each in specs), key=_followed_axes)
+        return replace(specs[0], shape=tuple(high), min_shape=tuple(low), default=default)
+
+    return Signature(
+        tuple(map(joined, *(each.inputs for each in signatures))),
+        tuple(map(joined, *(each.outputs for each in signatures))),
+    )
+
+
+def _followed_axes(default: InputDefault | None) -> int:
+    return sum(map(bool, default.sizes)) if default else -1
 
 
 def spec_of(name: str, value: pte.Value, lower: Sequence[int] | None = None) -> ValueSpec:

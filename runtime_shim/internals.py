@@ -9,6 +9,7 @@ import numpy as np
 from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.interpreter import Interpreter
 from runtime_shim.inputs import Binder, as_array
+from serialization import InputError
 from serialization.model import Model, find_method
 
 if TYPE_CHECKING:
@@ -30,6 +31,22 @@ class Internals:
     engine: "Engine | None" = None
     """None if the program has no Vulkan delegate."""
     methods: dict[str, tuple[Binder, Interpreter]] = field(default_factory=dict)
+    """Each graph, by its name in the file."""
+
+    def graph_for(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> str:
+        """The name of the first of the method's graphs that takes these inputs' sizes."""
+        names = [each.name for each in self.model.graphs_of(method)]
+        if len(names) == 1:
+            return method
+        refusals = []
+        for name in names:
+            binder, _ = self.methods[name]
+            try:
+                binder.convert(binder.arrange(inputs, named))
+                return name
+            except InputError as error:
+                refusals.append(error)
+        raise InputError(f"{refusals[0]} (none of its {len(names)} graphs takes these inputs)")
 
     def interpreter(self, method: str) -> Interpreter:
         return self._find(method)[1]
@@ -44,7 +61,7 @@ class Internals:
 
     def bind(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """The method's flat inputs, checked and converted to its own dtypes."""
-        binder, _ = self._find(method)
+        binder, _ = self._find(self.graph_for(method, inputs, named))
         return binder.convert(binder.arrange(inputs, named))
 
     def run(
@@ -67,7 +84,7 @@ class Internals:
             shortlist: read only the output's largest values where that is possible.
             interpreter: an instrumented one, in place of the method's own.
         """
-        binder, usual = self._find(method)
+        binder, usual = self._find(self.graph_for(method, inputs, named))
         interpreter = interpreter or usual
         arguments = binder.arrange(inputs, named)
         converted = binder.convert(arguments, by_capacity)

@@ -15,7 +15,15 @@ from runtime_shim.host.cpu_values import HostData
 from runtime_shim.host.foreign import ForeignDelegates
 from runtime_shim.host.interpreter import Interpreter, check_operators
 from runtime_shim.host.named_tensors import read_named_tensors
-from runtime_shim.inputs import UNREADABLE, Binder, Signature, ValueSpec, as_array, signature_of
+from runtime_shim.inputs import (
+    UNREADABLE,
+    Binder,
+    Signature,
+    ValueSpec,
+    as_array,
+    joint_signature,
+    signature_of,
+)
 from runtime_shim.internals import Internals
 from runtime_shim.player.device_array import DeviceArray
 from runtime_shim.player.memory_limit import MemoryLimit
@@ -106,7 +114,9 @@ class Program:
         """Grows with each call that may change state or weights, such as `run` and `reset`."""
         self._host = HostData(model, verify)
         self._internals = Internals(model, self._host)
+        self._methods: dict[str, Signature] = {}
         self._signatures: dict[str, Signature] = {}
+        """Those of the methods, and of their variants too."""
         self._objects = _Objects(model, verify)
         self._foreign: ForeignDelegates | None = None
         try:
@@ -131,6 +141,9 @@ class Program:
                 )
             for method in model.program.methods.values():
                 self._add_method(method)
+            for name in model.method_names():
+                graphs = [self._signatures[each.name] for each in model.graphs_of(name)]
+                self._methods[name] = self._signatures[name] = joint_signature(graphs)
             if self._engine:
                 layouts = (interpreter.layout for interpreter in self._select(None))
                 self._engine.shrink_caches({key for x in layouts for key, _ in x.state.values()})
@@ -142,7 +155,7 @@ class Program:
     @property
     def methods(self) -> Mapping[str, Signature]:
         """Each method's inputs and outputs, by its name."""
-        return MappingProxyType(self._signatures)
+        return MappingProxyType(self._methods)
 
     @property
     def objects(self) -> Mapping[str, bytes]:
@@ -279,15 +292,16 @@ class Program:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Program {self._model.origin!r} with methods {list(self._signatures)}>"
+        return f"<Program {self._model.origin!r} with methods {list(self._methods)}>"
 
     @property
     def _engine(self) -> "Engine | None":
         return self._internals.engine
 
     def _select(self, method: str | None) -> list[Interpreter]:
-        names = self._signatures if method is None else [method]
-        return [self._internals.interpreter(name) for name in names]
+        names = self._methods if method is None else [method]
+        graphs = (each for name in names for each in self._model.graphs_of(name))
+        return [self._internals.interpreter(each.name) for each in graphs]
 
     def _add_method(self, method: pte.PteMethod) -> None:
         label = f"{self._model.origin}: method {method.name!r}"

@@ -5,7 +5,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from serialization import pte
@@ -18,7 +18,7 @@ from serialization.errors import (
     VkpteError,
 )
 from serialization.extras.conditions import GRAPH_PREFIX
-from serialization.extras.metadata import METADATA_KEY, Metadata
+from serialization.extras.metadata import METADATA_KEY, METADATA_PREFIX, Metadata
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.io.flatbuffer import Reader
 from serialization.limits import MAX_METADATA_BYTES, MAX_VALUES
@@ -69,6 +69,8 @@ class Model:
                 )
             self.data = NamedDataMap(self.program.named_data)
             self._read_methods()
+            if METADATA_KEY not in self.program.named_data:
+                self._gather_metadata()
             for item in data:
                 self._attach(read_ptd(self._open(item)))
             if isinstance(source, str | os.PathLike):
@@ -108,11 +110,7 @@ class Model:
 
     def check_shared_buffers(self) -> None:
         """Refuse a file in which a delegate could not see what a host writes to their buffer."""
-        texts = (
-            v for each in self.graphs.values() for v in each.graph.values if isinstance(v, str)
-        )
-        prefix = HOST_BUFFER_PREFIX
-        needed = {text.removeprefix(prefix) for text in texts if text.startswith(prefix)}
+        needed = set(self._remarks(HOST_BUFFER_PREFIX, self.program.methods.values()))
         values = (value for method in self.program.methods.values() for value in method.values)
         named = {value.name for value in values if isinstance(value, pte.PteTensor)}
         if missing := needed - named:
@@ -122,14 +120,22 @@ class Model:
                 "ExecutorchBackendConfig(emit_mutable_buffer_names=True)"
             )
 
+    def graphs_of(self, name: str) -> list[pte.PteMethod]:
+        """A method, and then its variants for other sizes."""
+        first = find_method(self, name)
+        info = self.metadata.methods.get(name)
+        return [first, *(find_method(self, each) for each in (info.variants if info else ()))]
+
+    def method_names(self) -> list[str]:
+        """Those that are no variant of another."""
+        variants = {name for each in self.metadata.methods.values() for name in each.variants}
+        return [name for name in self.program.methods if name not in variants]
+
     def conditions(self, method: pte.PteMethod) -> list[str]:
         """The conditions on the sizes of the method's inputs."""
         if info := self.metadata.methods.get(method.name):
             return info.conditions
-        blobs = dict.fromkeys(self.delegate_blobs(method).values())
-        texts = (v for blob in blobs for v in self.graphs[blob].graph.values if isinstance(v, str))
-        found = (text.removeprefix(GRAPH_PREFIX) for text in texts if text.startswith(GRAPH_PREFIX))
-        return list(dict.fromkeys(found))
+        return self._remarks(GRAPH_PREFIX, [method])
 
     def missing(self) -> list[str]:
         return [key for key in self.needed if key not in self.data]
@@ -209,6 +215,25 @@ class Model:
                 f"{self.origin}: {blob.size} bytes of metadata; the limit is {MAX_METADATA_BYTES}"
             )
         return Metadata.from_bytes(blob.read(), self.origin)
+
+    def _remarks(self, prefix: str, methods: Iterable[pte.PteMethod]) -> list[str]:
+        """The strings with this prefix in the methods' graphs, without it."""
+        blobs = dict.fromkeys(b for each in methods for b in self.delegate_blobs(each).values())
+        texts = (v for blob in blobs for v in self.graphs[blob].graph.values if isinstance(v, str))
+        return list(dict.fromkeys(t.removeprefix(prefix) for t in texts if t.startswith(prefix)))
+
+    def _gather_metadata(self) -> None:
+        whole, rounds = self.metadata, []
+        for method in self.program.methods.values():
+            for text in self._remarks(METADATA_PREFIX, [method]):
+                part = Metadata.from_bytes(text.encode(), self.origin)
+                if (info := part.methods.get("")) and method.name not in whole.methods:
+                    conditions = self.conditions(method)
+                    whole.methods[method.name] = replace(info, conditions=conditions, variants=[])
+                whole.weights |= part.weights
+                whole.data_files = list(dict.fromkeys([*whole.data_files, *part.data_files]))
+                rounds.append(part.int8_activations)
+        whole.int8_activations = bool(rounds) and all(rounds)
 
     def _read_methods(self) -> None:
         needs = [(info.key, 0) for info in self.metadata.objects.values()]

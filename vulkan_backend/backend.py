@@ -2,26 +2,38 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+import torch
 from torch.export import ExportedProgram
 
-from serialization.debug_info import DebugInfo
-from serialization.extras.conditions import GRAPH_PREFIX
-from serialization.vk.delegate_blob import BACKEND_ID
+from serialization.debug_info import CALIBRATED, DebugInfo
+from serialization.errors import ExportError
+from serialization.extras.conditions import GRAPH_PREFIX, in_names, is_tie
+from serialization.extras.metadata import METADATA_PREFIX, InputInfo, Metadata
+from serialization.vk import delegate_blob
 from serialization.vk.graph import HOST_BUFFER_PREFIX
 from vulkan_backend.compat.executorch_api import (
     BackendDetails,
     CompileSpec,
     PreprocessResult,
+    attached,
     named_data,
 )
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.emit.blob import HashedConstant
 from vulkan_backend.emit.provenance import describe_method
 from vulkan_backend.frontend.aliases import refuse_overlaps
 from vulkan_backend.frontend.half_ranges import share_states
+from vulkan_backend.frontend.interface import input_names
+from vulkan_backend.frontend.size_conditions import size_conditions
+from vulkan_backend.fx import nodes
 from vulkan_backend.fx.reader import Partition
-from vulkan_backend.fx.signature import FxSignature, read_signature, state_names
+from vulkan_backend.fx.signature import FxSignature, read_signature, state_names, with_tied_names
 from vulkan_backend.options import Options
+from vulkan_backend.partition.batch import Batch, Findings
 from vulkan_backend.partition.compiler import compile_partition
-from vulkan_backend.partition.findings import Findings, written_by_hosts
+from vulkan_backend.partition.shared_buffers import written_by_hosts
+from vulkan_backend.partition.stages import Selection
+from vulkan_backend.partition.target import Target
 from vulkan_backend.targets import target_for
 
 
@@ -61,7 +73,7 @@ class BackendId(str):
     is called VulkanBackend. Sharing that name would let import order decide who compiles.
     """
 
-    def __new__(cls, text: str = BACKEND_ID) -> "BackendId":
+    def __new__(cls, text: str = delegate_blob.BACKEND_ID) -> "BackendId":
         return super().__new__(cls, text)
 
     def __eq__(self, other: object) -> bool:
@@ -74,13 +86,17 @@ class BackendId(str):
         return hash(VkpteBackend.__name__)
 
 
+BACKEND_ID = BackendId()
+"""For `to_backend(BACKEND_ID, program, [])`, which lowers a whole edge program."""
+
+
 def _compile_all(
     jobs: Sequence[tuple[ExportedProgram, list[CompileSpec], str | None]],
 ) -> list[PreprocessResult]:
     """All methods at once, because a buffer that one mutates is state in the others too."""
     refuse_overlaps((method or "forward", program) for program, _, method in jobs)
     signatures = [read_signature(program) for program, _, _ in jobs]
-    findings = [Findings.from_specs(specs) for _, specs, _ in jobs]
+    findings = [attached(specs) or _unpartitioned(program, specs) for program, specs, _ in jobs]
     owned = state_names(signatures)
     uses = (each.buffers for each in findings)
     from_hosts = written_by_hosts(list(zip(signatures, uses, strict=True)), owned)
@@ -89,41 +105,81 @@ def _compile_all(
     needed = {*from_hosts.values()}
     needed |= {name for each in findings for name in each.buffers.host_writes} & {*owned.values()}
     methods: dict[str, FxSignature] = {}
-    for (_, _, method), signature in zip(jobs, signatures, strict=True):
-        methods.setdefault(method or "forward", FxSignature()).weights |= signature.weights
-    if jobs:
-        target_for(Options.from_specs(jobs[0][1])).check_buffers(methods, names, needed)
+    for (_, _, method), signature, found in zip(jobs, signatures, findings, strict=True):
+        found.name = method or found.name
+        methods.setdefault(found.name, FxSignature()).weights |= signature.weights
+    batches = dict.fromkeys(each.batch for each in findings)
+    with quiet(), torch.no_grad():
+        targets = {batch: target_for(batch.planned_options()) for batch in batches}
+    for target in targets.values():
+        target.check_buffers(methods, names, needed)
     share_states(zip((each.float32 for each in findings), signatures, strict=True), names)
     remarks = [HOST_BUFFER_PREFIX + name for name in sorted(needed)]
     return [
-        _compile(*job, found, names, remarks) for job, found in zip(jobs, findings, strict=True)
+        _compile(program, method, found, targets[found.batch], names, remarks)
+        for (program, _, method), found in zip(jobs, findings, strict=True)
     ]
+
+
+def _unpartitioned(program: ExportedProgram, specs: list[CompileSpec]) -> Findings:
+    """For a program that comes whole, so that nothing has seen yet whether the GPU can run it."""
+    options, remedy = Options.from_specs(specs), "lower the model with VulkanPartitioner"
+    refusals, _ = Selection(target_for(options)).refusals(
+        program.graph, read_signature(program).weights
+    )
+    for node, reason in refusals.items():
+        raise ExportError(
+            f"{nodes.operator_name(node)} in {nodes.origin(node)} cannot run on the GPU "
+            f"({reason}); {remedy}"
+        )
+    names = input_names(program)
+    for text in size_conditions(program, list(map(InputInfo, names))):
+        if not is_tie(text):
+            raise ExportError(
+                f"the module was traced only for {in_names(text, names)}, which a part of a larger "
+                f"model cannot check; {remedy}"
+            )
+    return Findings(Batch(options))
 
 
 def _compile(
     program: ExportedProgram,
-    specs: list[CompileSpec],
     method: str | None,
     findings: Findings,
+    target: Target,
     names: Mapping[Hashable, str],
     remarks: list[str],
 ) -> PreprocessResult:
-    signature, graph = read_signature(program), program.graph
+    signature, graph, options = read_signature(program), program.graph, target.options
     partition = Partition(
         calls=[node for node in graph.nodes if node.op == "call_function"],
         inputs=[n for n in graph.find_nodes(op="placeholder") if n not in signature.weights],
         outputs=signature.outputs,
         updates=signature.updates,
     )
-    options = Options.from_specs(specs)
-    remarks = [*(GRAPH_PREFIX + text for text in findings.conditions), *remarks]
+    tag = findings.batch.weights
+
+    def describe(blobs: Sequence[HashedConstant]) -> list[str]:
+        weights: dict[str, list[str]] = {}
+        for blob in blobs:
+            weights.setdefault(blob.key, []).extend(blob.constant.names)
+        metadata = Metadata(
+            {"": findings.info} if findings.info else {},
+            with_tied_names(weights, [signature]),
+            data_files=[f"{tag}.ptd"] if tag else [],
+            int8_activations=options.int8_activations,
+        )
+        conditions = (GRAPH_PREFIX + text for text in findings.conditions)
+        return [*conditions, *remarks, METADATA_PREFIX + metadata.to_bytes().decode()]
+
     compiled = compile_partition(
-        partition, signature.weights, names, target_for(options), findings.float32, remarks
+        partition, signature.weights, names, target, findings.float32, describe
     )
+    findings.partitions.append(compiled)
     objects = []
     if options.debug_info:
         described = describe_method(method, partition.calls, [compiled.provenance])
-        objects.append(DebugInfo([described], options.quantize, options.group_size).to_bytes())
-    data = named_data(compiled.blobs, objects)
+        kind = CALIBRATED if findings.batch.calibration else options.quantize
+        objects.append(DebugInfo([described], kind, options.group_size).to_bytes())
     handles = compiled.debug_handles(len(graph.output_node().args[0]))
-    return PreprocessResult(compiled.payload, handles, data)
+    return PreprocessResult(compiled.payload, handles, named_data(compiled.blobs, objects, tag))

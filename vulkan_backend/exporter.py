@@ -1,19 +1,18 @@
 """`export()`: capture, decompose, lower, emit, write."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from serialization.debug_info import CALIBRATED, DEBUG_KEY, DebugInfo
-from serialization.errors import ExportError, InputError, VkpteError, first_line
-from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata, MethodInfo
+from serialization.errors import InputError
+from serialization.extras.metadata import METADATA_KEY, CpuOperator, Metadata
 from serialization.io.atomic import AtomicGroup, check_target
 from serialization.io.byte_range import ByteRange, StrPath
 from serialization.pte import PteFile
@@ -26,62 +25,38 @@ from vulkan_backend.compat.quiet import quiet
 from vulkan_backend.emit.host_program import host_program
 from vulkan_backend.emit.named_data import NamedData
 from vulkan_backend.emit.provenance import describe_method
-from vulkan_backend.frontend.aliases import refuse_overlaps, refuse_replaced_views
-from vulkan_backend.frontend.capture import as_arguments, capture, without_traps
+from vulkan_backend.frontend.aliases import refuse_replaced_views
+from vulkan_backend.frontend.capture import as_arguments, without_traps
 from vulkan_backend.frontend.data_sizes import bound_new_size
-from vulkan_backend.frontend.decompose import decompose
+from vulkan_backend.frontend.declared_sizes import takes
 from vulkan_backend.frontend.half_ranges import Float32Values, find_float32_values, share_states
-from vulkan_backend.frontend.interface import describe
-from vulkan_backend.frontend.size_conditions import (
-    branches_that_matter,
-    recorded_branches,
-    size_conditions,
-)
-from vulkan_backend.fx import nodes
+from vulkan_backend.frontend.methods import Frontend, Traced
+from vulkan_backend.frontend.predicted_sizes import MAX_PREDICTED_SIZE, checked_bound
+from vulkan_backend.fx.failures import export_step
 from vulkan_backend.fx.signature import (
     FxWeight,
     Replaceable,
+    changing_weights,
     embedding_tables,
     read_signature,
     replaceable_names,
     state_names,
     with_tied_names,
 )
-from vulkan_backend.fx.user_operators import overloads
+from vulkan_backend.fx.user_operators import decomposition_rules
 from vulkan_backend.ir.constant import identity
 from vulkan_backend.ir.paging import Spill
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.etrecord import write_etrecord
-from vulkan_backend.partition.lowering import Lowered, lower
-from vulkan_backend.partition.stages import Selection
+from vulkan_backend.partition.lowering import Lowered, decomposed, lower
 from vulkan_backend.partition.target import Target
 from vulkan_backend.quantise.calibration import ModelPlan, plan_model
-from vulkan_backend.quantise.pt2e import dequantises
+from vulkan_backend.quantise.pt2e import is_quantised
 from vulkan_backend.quantise.quantiser import RoundedOnce
 from vulkan_backend.quantise.samples import Calibration
-from vulkan_backend.report import (
-    ExportReport,
-    QuantisedSize,
-    bits_notes,
-    half_notes,
-    quantisation_notes,
-    training_notes,
-)
+from vulkan_backend.report import ExportReport, lowering_report, training_notes
 from vulkan_backend.targets import target_for
-
-
-@dataclass
-class _Traced:
-    """One method as the frontend leaves it."""
-
-    model: Any
-    examples: Any
-    """The example inputs as the caller gave them."""
-    original: ExportedProgram
-    program: ExportedProgram
-    """Functional, and decomposed to the operators of the table."""
-    info: MethodInfo
 
 
 def export(
@@ -107,6 +82,7 @@ def export(
     on_stage: Callable[[str], object] | None = None,
     etrecord: StrPath | Mapping[str, StrPath] | None = None,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    max_predicted_size: int = MAX_PREDICTED_SIZE,
 ) -> ExportReport:
     """Write `model` to the .pte file `path`, with all that the GPU can run delegated to Vulkan.
 
@@ -114,7 +90,8 @@ def export(
         model: an nn.Module, an ExportedProgram, or a dict of either by method name.
         example_inputs: a tuple of positional arguments or a dict of keyword arguments; None for
             an ExportedProgram. With several methods, a dict of those by method name. Mark
-            with `optional()` those that callers may omit.
+            with `optional()` those that callers may omit. A list of such examples gives a graph
+            for each of their sizes.
         dynamic_shapes: as for `torch.export.export`; by method name with several methods.
             Every dynamic size needs a `max`.
         weights: a .ptd file for the weights. None keeps them in the .pte.
@@ -143,6 +120,8 @@ def export(
             of the weights. For other methods, give a path by each one's name.
         decompositions: by torch operator, a function of the same arguments that computes it from
             other operators.
+        max_predicted_size: the bound for a length that the model computes from its data, and does
+            not bound itself. A run that passes it is an error.
     """
     # The arguments are checked before tracing, which may take minutes.
     options = Options(
@@ -158,7 +137,10 @@ def export(
     )
     if replaceable and target == "stock":
         raise InputError("the C++ runtime cannot replace weights; leave out target='stock'")
-    calibration = _checked_calibration(calibration, model, options)
+    calibration = Calibration.of(calibration, options.quantize)
+    if calibration:
+        is_several = isinstance(model, Mapping) and calibration.model is None
+        calibration.by_method(list(model) if is_several else ["forward"])
     runtime = target_for(options)
     path = _destination("path", path)
     weights = None if weights is None else _destination("weights", weights)
@@ -168,7 +150,9 @@ def export(
     metadata = Metadata(objects=data.add_objects(objects), sealed=True)
 
     announce = on_stage or (lambda stage: None)
-    rules = _decomposition_rules(decompositions)
+    rules = decomposition_rules(decompositions)
+    decompose = partial(decomposed, target=runtime, rules=rules)
+    frontend = Frontend(decompose, runtime.has_variants, checked_bound(max_predicted_size))
     models = model.values() if isinstance(model, Mapping) else [model]
 
     with (
@@ -179,9 +163,9 @@ def export(
         AtomicGroup() as record_files,
     ):
         announce("tracing")
-        methods = _trace(model, example_inputs, dynamic_shapes, runtime, rules)
-        if any(map(_is_quantised, methods.values())):
-            # The model rounds where its own quantiser chose to, and must round nowhere else.
+        changing = partial(changing_weights, replaceable=replaceable)
+        methods = frontend.trace(model, example_inputs, dynamic_shapes, changing)
+        if any(is_quantised(method.program) for method in methods.values()):
             options = replace(options, exact=True)
         if calibration or bits:
             announce("calibrating" if calibration else "sharing out the bits")
@@ -192,57 +176,39 @@ def export(
             replace(options, plan=plan.matrices, rounded=RoundedOnce(spill)), spill
         )
         lowered, float32 = _lower(methods, planned, replaceable)
-        partitions = _partitions(lowered)
-        quantised = QuantisedSize.of(pair for part in partitions for pair in part.quantised)
-        metadata.int8_activations = options.int8_activations and quantised is not None
         metadata.methods = {name: method.info for name, method in methods.items()}
         metadata.cpu_operators = [op for each in lowered.values() for op in each.cpu_operators]
-        with _step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
+        calls = _own_names(methods), metadata.cpu_operators
+        report = lowering_report(_partitions(lowered), options, plan, float32, *calls)
+        metadata.int8_activations = options.int8_activations and report.quantised is not None
+        with export_step(f"write the host's program{_suspects(metadata.cpu_operators)}"):
             emitted = _emit(methods, lowered, data)
             skeleton = read_pte(ByteRange.from_bytes(emitted.content))
         for name, record in records.items():
-            with record_files.write(record) as file, _step(f"write the ETRecord of '{name}'"):
+            with (
+                record_files.write(record) as file,
+                export_step(f"write the ETRecord of '{name}'"),
+            ):
                 written = lowered[name], skeleton.methods[name], emitted.handles[name]
-                write_etrecord(
-                    file, methods[name].program, _examples(name, methods[name]), *written
-                )
+                write_etrecord(file, methods[name].program, methods[name].examples, *written)
         signatures = (read_signature(method.program) for method in methods.values())
         metadata.weights = with_tied_names(data.names, signatures)
         debug = _debug_info(lowered, options, calibration is not None) if debug_info else None
         announce("writing")
         data_files = _write(path, weights, shard_bytes, skeleton, data, metadata, debug)
 
-    return ExportReport(
-        path=path,
-        data_files=data_files,
-        methods=tuple(methods),
-        partitions=len(partitions),
-        delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
-        cpu_operators=tuple(metadata.cpu_operators),
+    trained = training_notes({name: methods[name].model for name in report.methods})
+    report = replace(
+        report,
         weight_bytes=sum(data.entries[key].size for key in data.names),
-        stock=stock_verdict(skeleton.methods.values()),
-        notes=(
-            *training_notes({name: method.model for name, method in methods.items()}),
-            *quantisation_notes(partitions, options),
-            *plan.notes,
-            *bits_notes(quantised, bits),
-            *half_notes(partitions, float32, options),
-            *runtime.notes(metadata.methods),
-        ),
-        target=target,
-        quantised=quantised,
-        cost=plan.cost,
+        notes=(*trained, *frontend.notes, *report.notes, *runtime.notes(metadata.methods)),
     )
-
-
-def _is_quantised(method: _Traced) -> bool:
-    """Whether PT2E or torchao has been at the model."""
-    calls = nodes.all_calls(method.program.graph_module)
-    return any(dequantises(nodes.operator_name(node)) for node in calls)
+    stock = stock_verdict(skeleton.methods.values())
+    return ExportReport(**vars(report), path=path, data_files=data_files, stock=stock)
 
 
 def _plan(
-    methods: Mapping[str, _Traced],
+    methods: Mapping[str, Traced],
     options: Options,
     calibration: Calibration | None,
     replaceable: Replaceable,
@@ -250,47 +216,33 @@ def _plan(
     if not (options.bits or calibration):
         return ModelPlan()
     programs = {name: method.program for name, method in methods.items()}
-    signatures = [read_signature(program) for program in programs.values()]
-    states = state_names(signatures)
-    changing = {*states, *replaceable_names(signatures, replaceable, states)}
-    with _step("calibrate the model" if calibration else "share out the bits"):
+    changing = changing_weights(programs.values(), replaceable)
+    if calibration and calibration.model is None:
+        calibration = replace(calibration, samples=_samples_by_graph(calibration, methods))
+    with export_step("calibrate the model" if calibration else "share out the bits"):
         return plan_model(programs, changing, options.quantiser, options.bits, calibration)
 
 
-def _trace(
-    model: Any, examples: Any, dynamic_shapes: Any, target: Target, rules: Mapping[Any, Any]
-) -> dict[str, _Traced]:
-    """Capture and decompose each method, and find what that assumed of the inputs' sizes."""
-    with recorded_branches() as branches:
-        originals = capture(model, examples, dynamic_shapes)
-    models, given = {"forward": model}, {"forward": examples}
-    if isinstance(model, Mapping):
-        models, given = dict(model), examples or {}
-    refusal = Selection(target, data_sizes=target.takes_data_sizes).refusal
-    with _step("decompose the model"):
-        infos = {name: describe(original) for name, original in originals.items()}
-        refuse_overlaps(originals.items())
-        programs = {
-            name: decompose(original, refusal, target.decompositions(original) | dict(rules))
-            for name, original in originals.items()
-        }
-        refuse_overlaps(programs.items())  # Only now do the writes inside nested graphs show.
-    with _step("find the conditions on its sizes"):
-        # This comes after decomposing, which makes assumptions of its own.
-        for name, info in infos.items():
-            taken = branches_that_matter(models[name], originals[name], info.inputs, branches)
-            info.conditions = size_conditions(originals[name], info.inputs, taken)
-    return {
-        name: _Traced(models[name], given.get(name), original, programs[name], infos[name])
-        for name, original in originals.items()
-    }
+def _samples_by_graph(calibration: Calibration, methods: Mapping[str, Traced]) -> dict[str, Any]:
+    """A sample goes to the graph that takes its sizes. If none does, the first says why."""
+    found = defaultdict(list)
+    for name, samples in calibration.by_method(_own_names(methods)).items():
+        for sample in samples:
+            inputs, graphs = as_arguments(name, sample), [name, *methods[name].info.variants]
+            found[next((n for n in graphs if takes(methods[n].info, inputs)), name)].append(sample)
+    return found
+
+
+def _own_names(methods: Mapping[str, Traced]) -> tuple[str, ...]:
+    variants = {name for each in methods.values() for name in each.info.variants}
+    return tuple(name for name in methods if name not in variants)
 
 
 def _lower(
-    methods: Mapping[str, _Traced], target: Target, replaceable: Replaceable
+    methods: Mapping[str, Traced], target: Target, replaceable: Replaceable
 ) -> tuple[dict[str, Lowered], dict[str, Float32Values]]:
     """Partition and compile each method. Also returns what stays float32 in each."""
-    with _step("lower the model"):
+    with export_step("lower the model"):
         signatures = {name: read_signature(method.program) for name, method in methods.items()}
         states = state_names(signatures.values())
         target.check_buffers(signatures, states)
@@ -311,27 +263,19 @@ def _lower(
     return lowered, float32
 
 
-def _float32_values(methods: Mapping[str, _Traced], options: Options) -> dict[str, Float32Values]:
+def _float32_values(methods: Mapping[str, Traced], options: Options) -> dict[str, Float32Values]:
     """The methods run in their order, so that a decoder is seen with its encoder's results."""
     if options.precision != "fp16":
         return {name: Float32Values() for name in methods}
     found: dict[str, Float32Values] = {}
     written: dict[Any, Any] = {}
     for name, method in methods.items():
-        examples = _examples(name, method)
-        found[name] = find_float32_values(method.program, examples, method.model, written)
+        found[name] = find_float32_values(method.program, method.examples, method.model, written)
     return found
 
 
-def _examples(name: str, method: _Traced) -> Any:
-    """The positional and the keyword arguments, or None if an exported program has lost them."""
-    if isinstance(method.model, ExportedProgram) and method.examples is not None:
-        return as_arguments(name, method.examples)
-    return method.original.example_inputs
-
-
 def _emit(
-    methods: Mapping[str, _Traced], lowered: Mapping[str, Lowered], data: NamedData
+    methods: Mapping[str, Traced], lowered: Mapping[str, Lowered], data: NamedData
 ) -> executorch_api.Emitted:
     """The .pte without its named data. The weights that it refers to are added to `data`."""
     for partition in _partitions(lowered):
@@ -385,34 +329,6 @@ def _suspects(calls: list[CpuOperator]) -> str:
     places = (f"{call.operator} in '{call.layer or call.method}'" for call in calls)
     named = list(dict.fromkeys(places))[:4]
     return f", which calls {', '.join(named)}" if named else ""
-
-
-@contextmanager
-def _step(action: str) -> Iterator[None]:
-    try:
-        yield
-    except (VkpteError, MemoryError):
-        raise
-    except Exception as error:
-        raise ExportError(f"cannot {action}: {first_line(error)}") from error
-
-
-def _decomposition_rules(given: Any) -> dict[Any, Any]:
-    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
-        raise InputError("decompositions must be a dict of functions, by torch operator")
-    pairs = (given or {}).items()
-    return {op: rule for key, rule in pairs for op in overloads(key, "decompositions")}
-
-
-def _checked_calibration(given: Any, model: Any, options: Options) -> Calibration | None:
-    if given is None:
-        return None
-    if not options.quantize:
-        raise InputError("calibration improves quantised weights; give quantize or bits too")
-    calibration = given if isinstance(given, Calibration) else Calibration(given)
-    is_several = isinstance(model, Mapping) and calibration.model is None
-    calibration.by_method(list(model) if is_several else ["forward"])
-    return calibration
 
 
 def _destination(what: str, given: Any) -> Path:

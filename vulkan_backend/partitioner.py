@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,25 +10,43 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from serialization.errors import InputError, UnsupportedError
+from serialization.errors import ExportError, InputError, UnsupportedError
+from serialization.extras.metadata import InputInfo, MethodInfo
 from serialization.operator_table import OPERATORS
-from vulkan_backend.backend import BackendId
+from vulkan_backend.backend import BACKEND_ID
 from vulkan_backend.compat import programs, schemas
 from vulkan_backend.compat.executorch_api import (
     DelegationSpec,
     Partitioner,
     PartitionResult,
     alignment_spec,
+    attach,
 )
-from vulkan_backend.frontend.checks import ASSERTIONS, CHECK_RULES, insert_checks
+from vulkan_backend.compat.quiet import quiet
+from vulkan_backend.frontend.complex_numbers import real_constant
 from vulkan_backend.frontend.decompose import kept_operators
-from vulkan_backend.frontend.half_ranges import Float32Values
+from vulkan_backend.frontend.half_ranges import find_float32_values
+from vulkan_backend.frontend.interface import describe, input_names
+from vulkan_backend.frontend.predicted_sizes import (
+    MAX_PREDICTED_SIZE,
+    bound_predicted_sizes,
+    checked_bound,
+)
+from vulkan_backend.frontend.size_conditions import size_conditions
 from vulkan_backend.fx import nodes
-from vulkan_backend.fx.signature import FxSignature, read_signature, user_inputs
+from vulkan_backend.fx.failures import export_step
+from vulkan_backend.fx.signature import FxSignature, read_signature
+from vulkan_backend.fx.user_operators import decomposition_rules
 from vulkan_backend.options import TEXTURE_LIMITS, Options
-from vulkan_backend.partition.findings import Findings, SeenBuffers, observe_by_source
-from vulkan_backend.partition.float64 import is_float64, keep_scalars_wide
-from vulkan_backend.partition.stages import Selection, assign_stages, is_gpu, is_size
+from vulkan_backend.partition.batch import Batch, Findings
+from vulkan_backend.partition.float64 import keep_scalars_wide
+from vulkan_backend.partition.lowering import cpu_call, decomposed, flat_examples, ready_to_cut
+from vulkan_backend.partition.stages import Selection, Stages, assign_stages, is_gpu, is_size
+from vulkan_backend.partition.target import Target
+from vulkan_backend.quantise.calibration import ModelPlan
+from vulkan_backend.quantise.pt2e import is_quantised
+from vulkan_backend.quantise.samples import Calibration
+from vulkan_backend.report import LoweringReport, lowering_report
 from vulkan_backend.targets import target_for
 
 _TAG = "delegation_tag"
@@ -49,6 +67,7 @@ class VulkanPartitioner(Partitioner):
 
     Pass it to `to_edge_transform_and_lower` or `to_backend`. The arguments are `export()`'s, and
     the three of ExecuTorch's own partitioner. As there, `compile_options` may come first.
+    `weights` is the name of the .ptd that `write_tensor_data_to_file` then writes.
     """
 
     def __init__(
@@ -60,6 +79,13 @@ class VulkanPartitioner(Partitioner):
         group_size: int | None = None,
         fast_math: bool = False,
         debug_info: bool = True,
+        cache_precision: str | None = None,
+        bits: float | None = None,
+        calibration: Any = None,
+        exact: bool = False,
+        decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+        weights: str | None = None,
+        max_predicted_size: int = MAX_PREDICTED_SIZE,
         compile_options: Mapping[str, Any] | None = None,
         operator_blocklist: Iterable[Any] | None = None,
         operator_allowlist: Iterable[Any] | None = None,
@@ -79,49 +105,71 @@ class VulkanPartitioner(Partitioner):
             target=target,
             fast_math=bool(fast_math),
             debug_info=bool(debug_info),
+            cache_precision=cache_precision,
+            bits=bits,
+            exact=bool(exact),
         )
         lists = operator_blocklist, operator_allowlist
         self._selection = read_selection(options, compile_options, *lists)
-        self._observed: dict[str, Float32Values] = {}
-        self._buffers = SeenBuffers()
+        self._rules = decomposition_rules(decompositions)
+        self._calibration = Calibration.of(calibration, options.quantize)
+        self._weights = None if weights is None else _file_stem(weights)
+        self._max_predicted_size = checked_bound(max_predicted_size)
+        self._batch = self._new_batch()
+
+    @property
+    def report(self) -> LoweringReport:
+        """What the last lowering did. Its CPU calls include those that other partitioners took."""
+        batch, methods = self._batch, self._batch.methods
+        if not methods:
+            raise InputError("there is no report until the partitioner has lowered a model")
+        report = lowering_report(
+            [partition for each in methods for partition in each.partitions],
+            batch.options,
+            batch.plan or ModelPlan(),
+            {each.name: each.float32 for each in methods},
+            (each.name for each in methods),
+            (replace(call, method=each.name) for each in methods for call in each.cpu_operators),
+        )
+        return replace(report, notes=(*batch.notes, *report.notes))
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Secures what ExecuTorch's own passes would lose: checks, and float64's constants."""
-        program, target = exported_program, self._selection.target
-        calls = nodes.all_calls(program.graph_module)
-        targets = {node.target for node in calls} if target.keeps_checks else set()
-        if hidden := targets.intersection(CHECK_RULES):
-            program = program.run_decompositions({op: CHECK_RULES[op] for op in hidden})
-        elif targets.isdisjoint(ASSERTIONS) and not any(map(is_float64, calls)):
-            return program
-        module = nodes.copy_module(program.graph_module)
-        for part in nodes.graph_modules(module):
-            if target.keeps_checks:
-                insert_checks(part.graph)
-                part.graph.eliminate_dead_code()
-                target.prepare(part.graph)
-            keep_scalars_wide(part.graph)
-            part.recompile()
-        signature = copy.deepcopy(program.graph_signature)
-        return programs.with_graph(
-            program, module, signature, program.state_dict, program.constants
-        )
+        """Takes the program through `export()`'s own steps, up to where that cuts it."""
+        if self._batch.is_cut:
+            self._batch = self._new_batch()
+        batch, target = self._batch, self._selection.target
+        with quiet(), torch.no_grad(), export_step("decompose the model"):
+            program = exported_program
+            if target.takes_data_sizes:
+                program, notes = bound_predicted_sizes(program, self._max_predicted_size)
+                batch.notes += notes
+            program = decomposed(program, target, self._rules, self._selection)
+            findings = batch.add(_described(exported_program), program)
+            batch.buffers.add(findings.key, program)
+            if is_quantised(program):
+                batch.options = replace(batch.options, exact=True)
+            if batch.options.precision == "fp16":
+                findings.float32 = find_float32_values(program, program.example_inputs)
+            return _for_executorch(program, target, findings)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
-        self._buffers.add(_method_key(ep), ep)
-        if ep.example_inputs is not None and self._selection.target.options.precision == "fp16":
-            # By the time it calls `partition`, ExecuTorch has dropped the examples and the weights.
-            self._observed[_method_key(ep)] = observe_by_source(ep)
+        if self._batch.is_cut:  # ExecuTorch asks again, and refuses any of these that is left.
+            return [], None
         # No per-node filter: with one, ExecuTorch traces attention twice and its strides differ.
         kept = kept_operators(ep.graph_module, self._selection.refusal)
         return [op for op in kept if not op.is_view], None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        findings = self._findings(exported_program)
         signature = read_signature(exported_program)
         constants = signature.weights.keys() - signature.updates.keys()
+        selection = replace(self._selection, wide=set(findings.marked(exported_program, "int64")))
         tags: list[str] = []
         for index, module in enumerate(nodes.graph_modules(exported_program.graph_module)):
-            tags += _tag_calls(module.graph, constants, self._selection, f"vkpte_{index}")
+            stages = assign_stages(module.graph, constants, selection)
+            tags += _tag_calls(module.graph, stages, f"vkpte_{index}")
+            calls = (cpu_call(*refusal, findings.name) for refusal in stages.refusals.items())
+            findings.cpu_operators += filter(None, calls)
         for node, weight in signature.weights.items():
             is_narrow = weight.tensor.dtype != torch.float64
             if node in signature.updates and not (
@@ -132,27 +180,91 @@ class VulkanPartitioner(Partitioner):
                 _tag_state(node, signature)
             else:
                 _tag_constant(node)
-        options = self._selection.target.options
-        observed = self._observed.get(_method_key(exported_program), Float32Values())
-        findings = Findings.of(exported_program, observed, options)
         on_host = {node for node in signature.weights if _is_on_host(node, signature)}
-        findings.buffers = self._buffers.use(
-            _method_key(exported_program), exported_program, on_host
-        )
-        specs = [*options.to_specs(), *findings.to_specs(), alignment_spec()]
-        spec = DelegationSpec(BackendId(), specs)
+        findings.buffers = self._batch.buffers.use(findings.key, exported_program, on_host)
+        specs = [*self._batch.options.to_specs(), attach(alignment_spec(), findings)]
+        spec = DelegationSpec(BACKEND_ID, specs)
         return PartitionResult(exported_program, dict.fromkeys(tags, spec))
 
+    def _new_batch(self) -> Batch:
+        return Batch(self._selection.target.options, self._calibration, self._weights)
 
-def _method_key(program: ExportedProgram) -> str:
-    """Tells one method from another, before and after ExecuTorch has transformed it."""
-    return str((nodes.example(user_inputs(program)), program.graph_signature.parameters))
+    def _findings(self, program: ExportedProgram) -> Findings:
+        """Those of the method that this edge program was made from, by the names it has now."""
+        if self._batch.plan is not None:
+            self._batch = self._new_batch()
+        batch = self._batch
+        batch.is_cut = True
+        if not (findings := batch.find(program)):
+            if self._rules and nodes.all_calls(program.graph_module):
+                raise InputError(
+                    "ExecuTorch lets a partitioner apply decompositions only in "
+                    "to_edge_transform_and_lower"
+                )
+            findings = batch.add(_described(program))
+            if is_quantised(program):
+                batch.options = replace(batch.options, exact=True)
+        inputs = list(map(InputInfo, input_names(program)))
+        findings.conditions = size_conditions(program, inputs)
+        if batch.options.precision == "fp16":
+            seen, values = findings.float32, find_float32_values(program, None)
+            values.wide |= {node.name for node in findings.marked(program, "wide")}
+            values.exact |= {node.name for node in findings.marked(program, "exact")}
+            values.weights |= seen.weights
+            findings.float32 = replace(
+                values, problem=(seen if findings.program else values).problem
+            )
+        return findings
 
 
-def _tag_calls(
-    graph: Graph, constants: Collection[Node], selection: Selection, prefix: str
-) -> list[str]:
-    stages = assign_stages(graph, constants, selection)
+def _described(program: ExportedProgram) -> MethodInfo:
+    try:
+        return describe(program)
+    except ExportError:  # ExecuTorch itself allows a size with no bound, on the CPU.
+        return MethodInfo(list(map(InputInfo, input_names(program))))
+
+
+def _for_executorch(
+    program: ExportedProgram, target: Target, findings: Findings
+) -> ExportedProgram:
+    """The program as `export()` would cut it, with marks for what only real values show."""
+    module = ready_to_cut(program, target)
+    signature = read_signature(program, module.graph)
+    state_dict, constants = dict(program.state_dict), dict(program.constants)
+    tensors = {n: w.tensor for n, w in signature.weights.items() if n not in signature.updates}
+    for node in (node for node, tensor in tensors.items() if tensor.is_complex()):
+        name, pairs = signature.weights[node].name, real_constant(node, tensors[node])
+        if isinstance(tensors[node], torch.nn.Parameter):
+            pairs = torch.nn.Parameter(pairs, requires_grad=False)
+        tensors[node] = (state_dict if name in state_dict else constants)[name] = pairs
+    examples = flat_examples(program, module.graph, signature.weights)
+    marks = {"wide": findings.float32.wide, "exact": findings.float32.exact}
+    marks["int64"] = {node.name for node in target.wide_calls(module.graph, examples, tensors)}
+    for part in nodes.graph_modules(module):
+        keep_scalars_wide(part.graph)
+        part.recompile()
+    findings.mark(nodes.all_calls(module), marks)
+    specs = copy.deepcopy(program.graph_signature)
+    for spec, result in zip(specs.output_specs, module.graph.output_node().args[0], strict=True):
+        if isinstance(result, Node):
+            spec.arg = replace(spec.arg, name=result.name)
+    return programs.with_graph(program, module, specs, state_dict, constants)
+
+
+def _file_stem(given: Any) -> str:
+    if (
+        not isinstance(given, str)
+        or not (stem := given.removesuffix(".ptd"))
+        or set(stem) & {*"/\\:\0"}
+    ):
+        raise InputError(
+            f"weights is {given!r}; give a plain file name, and its folder to "
+            "write_tensor_data_to_file"
+        )
+    return stem
+
+
+def _tag_calls(graph: Graph, stages: Stages, prefix: str) -> list[str]:
     stage = dict(stages.stage)
     # A tag cannot put a floating node in several partitions, so it joins its first user.
     for node in reversed(graph.nodes):
@@ -230,10 +342,11 @@ def read_selection(
         plan_memory=not given.get("skip_memory_planning"),
     )
     return Selection(
-        target_for(options),
+        target := target_for(options),
         _names("operator_blocklist", () if blocklist is None else blocklist),
         None if allowlist is None else _names("operator_allowlist", allowlist),
         given.get("skip_bool_tensors", False),
+        target.takes_data_sizes,
     )
 
 

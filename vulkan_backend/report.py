@@ -19,6 +19,7 @@ from vulkan_backend.ir.graph import IrTensor
 from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.quantise.blocks import GROUP_STEP, Quantised
+from vulkan_backend.quantise.calibration import ModelPlan
 from vulkan_backend.quantise.convolutions import CONVOLUTION, QUANTISED_CONVOLUTION
 from vulkan_backend.quantise.cost import QuantisationCost
 from vulkan_backend.quantise.pt2e import dequantises
@@ -55,12 +56,10 @@ class QuantisedSize:
         return f"quantised: {self.bits_per_weight:.2f} bits a weight ({shares})"
 
 
-@dataclass(frozen=True)
-class ExportReport:
+@dataclass(frozen=True, kw_only=True)
+class LoweringReport:
     """`print(report)` gives a summary. Counts are over all methods."""
 
-    path: Path
-    data_files: tuple[Path, ...]
     methods: tuple[str, ...]
     partitions: int
     delegated: dict[str, int]
@@ -68,8 +67,6 @@ class ExportReport:
     cpu_operators: tuple[CpuOperator, ...]
     """Each call that stayed on the CPU, with its method, its layer and the reason."""
     weight_bytes: int
-    stock: StockVerdict
-    """Whether ExecuTorch's C++ runtime can run the file, and which calls stop it."""
     notes: tuple[str, ...] = ()
     """What the user may not expect of the file, such as an option that changed nothing."""
     target: str = "shim"
@@ -78,29 +75,74 @@ class ExportReport:
     """What quantisation loses. Calibration measures it, and so does the check of `vkpte export`."""
 
     def __str__(self) -> str:
+        return "\n  ".join(self.lines())
+
+    def lines(self) -> list[str]:
         lines = [
-            f"{self.path}: {_count(sum(self.delegated.values()), 'GPU call')} in "
+            f"{_count(sum(self.delegated.values()), 'GPU call')} in "
             f"{_count(self.partitions, 'partition')}, {_count(len(self.cpu_operators), 'CPU call')}"
             f", {self.weight_bytes / 2**20:.1f} MiB of weights"
         ]
-        lines += [f"  weights: {path}" for path in self.data_files]
         if self.quantised:
-            lines.append(f"  {self.quantised}")
-        lines += [f"  {line}" for line in (self.cost.lines() if self.cost else ())]
+            lines.append(str(self.quantised))
+        lines += self.cost.lines() if self.cost else []
         calls = Counter((c.operator, c.method, c.layer, c.reason) for c in self.cpu_operators)
         for (operator, method, layer, reason), count in calls.items():
             place = f"layer '{layer}' of {method}" if layer else method
             times = f" x{count}" if count > 1 else ""
-            lines.append(f"  CPU: {operator}{times} in {place}: {reason}")
-        lines += [f"  note: {note}" for note in self.notes]
-        return "\n".join([*lines, *(f"  {line}" for line in self._stock_lines())])
+            lines.append(f"CPU: {operator}{times} in {place}: {reason}")
+        return [*lines, *(f"note: {note}" for note in self.notes)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(LoweringReport):
+    """With what only a whole file shows."""
+
+    path: Path
+    data_files: tuple[Path, ...]
+    stock: StockVerdict
+    """Whether ExecuTorch's C++ runtime can run the file, and which calls stop it."""
+
+    def lines(self) -> list[str]:
+        first, *rest = super().lines()
+        files = (f"weights: {path}" for path in self.data_files)
+        return [f"{self.path}: {first}", *files, *rest, *self._stock_lines()]
 
     def _stock_lines(self) -> list[str]:
         if self.target == "stock":
             return self.stock.lines(everything=False)
         if self.stock.runs and not self.stock.differences:
             return ["for runtime_shim; ExecuTorch's C++ runtime can run it too"]
-        return ["for runtime_shim; for ExecuTorch's C++ runtime, export with target='stock'"]
+        return [
+            "for runtime_shim and `vkpte compile`; ExecuTorch's own backend needs target='stock'"
+        ]
+
+
+def lowering_report(
+    partitions: Sequence[Compiled],
+    options: Options,
+    plan: ModelPlan,
+    float32: Mapping[str, Float32Values],
+    methods: Iterable[str],
+    cpu_operators: Iterable[CpuOperator],
+) -> LoweringReport:
+    quantised = QuantisedSize.of(pair for part in partitions for pair in part.quantised)
+    return LoweringReport(
+        methods=tuple(methods),
+        partitions=len(partitions),
+        delegated=dict(Counter(call.name for part in partitions for call in part.chain)),
+        cpu_operators=tuple(cpu_operators),
+        weight_bytes=sum({b.key: b.size for part in partitions for b in part.blobs}.values()),
+        notes=(
+            *_quantisation_notes(partitions, options),
+            *plan.notes,
+            *_bits_notes(quantised, options.bits),
+            *_half_notes(partitions, float32, options),
+        ),
+        target=options.target,
+        quantised=quantised,
+        cost=plan.cost,
+    )
 
 
 def _count(number: int, noun: str) -> str:
@@ -120,7 +162,7 @@ def training_notes(models: Mapping[str, Any]) -> Iterator[str]:
             yield f"{subject} of {method} is in training mode; if not meant, call model.eval()"
 
 
-def quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iterator[str]:
+def _quantisation_notes(partitions: Sequence[Compiled], options: Options) -> Iterator[str]:
     stored = [pair for part in partitions for pair in part.quantised]
     calls = [call for part in partitions for call in part.chain]
     sources = (node for part in partitions for node in part.sources)
@@ -163,7 +205,7 @@ def _wanted_narrow(node: Node, options: Options) -> bool:
     return bool(options.quantize) or dequantises(nodes.operator_name(weight))
 
 
-def half_notes(
+def _half_notes(
     partitions: Sequence[Compiled], seen: Mapping[str, Float32Values], options: Options
 ) -> Iterator[str]:
     if options.precision != "fp16":
@@ -202,7 +244,7 @@ def _listed(weights: Sequence[IrTensor]) -> str:
     return text + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
-def bits_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[str]:
+def _bits_notes(size: QuantisedSize | None, bits: float | None) -> Iterator[str]:
     if size and bits and round(size.bits_per_weight, 2) > bits:
         yield (
             f"bits={bits:g} is not met, since some weights cannot be that narrow: convolutions are "

@@ -41,7 +41,7 @@ _ROW_STEP = 64  # Whole panels, at offsets that any device can bind.
 
 
 class ShimTarget(Target):
-    takes_data_sizes = keeps_checks = lowers_all_complex = True
+    takes_data_sizes = has_variants = keeps_checks = lowers_all_complex = True
 
     def tracing(self) -> AbstractContextManager[object]:
         return recurrent.kept_recurrent()

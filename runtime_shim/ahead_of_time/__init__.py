@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from runtime_shim.ahead_of_time.targets import (
 from runtime_shim.compiler.graph import cache_sizes
 from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.compiler.subgroup_trial import expected_results, trial_plan
-from runtime_shim.inputs import ValueSpec
+from runtime_shim.inputs import Signature, ValueSpec, joint_signature
 from runtime_shim.limits import Limits
 from serialization import InputError, UnsupportedError
 from serialization.dtypes import ScalarType
@@ -88,7 +89,8 @@ def compile_model(
             return CompileReport(output, len(content), tuple(model.program.methods), plans)
     with atomic_write(output) as file:
         file.write(content)
-    return CompileReport(output, len(content), tuple(each.name for each in entries.found), plans)
+    names = tuple(dict.fromkeys(each.name for each in entries.found))
+    return CompileReport(output, len(content), names, plans)
 
 
 def _check_output(path: Path, model: Model, embed: bool) -> None:
@@ -124,7 +126,7 @@ def compile_entries(
         with contextlib.suppress(*[UnsupportedError] if is_optional else []):
             profile = DeviceProfile(limits, int8_activations=rounds)
             plans = [list(cover(entry, profile)) for entry in entries.found]
-            made.append(_target(tables, limits, entries.found, plans))
+            made.append(_target(tables, limits, entries, plans))
             for own, found in zip(calls, plans, strict=True):
                 own.update(call for each in found for call in each.plan.calls)
     index = compiled.StoredIndex(
@@ -134,7 +136,10 @@ def compile_entries(
         weights=tuple(tables.weights),
         states=tuple(state for _, state in tables.states),
         errors=tuple(tables.errors.items()),
-        methods=tuple(map(_method, entries.found, calls)),
+        methods=tuple(
+            _method([entries.found[at] for at in own], [calls[at] for at in own])
+            for own in entries.by_method()
+        ),
         targets=tuple(made),
     )
     counts = dict.fromkeys((each.profile for each in made), 0)
@@ -146,7 +151,7 @@ def compile_entries(
 def _target(
     tables: Tables,
     limits: Limits,
-    entries: Sequence[EntryPoint],
+    entries: Entries,
     plans: Sequence[Sequence[Covered]],
 ) -> compiled.StoredTarget:
     pipelines = {pipeline for found in plans for each in found for pipeline in each.plan.pipelines}
@@ -170,12 +175,20 @@ def _target(
         trial,
         digest,
         tuple(
-            tuple(choice(e, each) for each in own) for e, own in zip(entries, plans, strict=True)
+            tuple(choice(entries.found[at], each) for at in own for each in plans[at])
+            for own in entries.by_method()
         ),
     )
 
 
-def _method(entry: EntryPoint, calls: set[int]) -> compiled.StoredMethod:
+def _method(graphs: Sequence[EntryPoint], calls: Sequence[set[int]]) -> compiled.StoredMethod:
+    """`calls` has those of each graph that can fail."""
+    entry, places = graphs[0], defaultdict[int, dict[str, None]](dict)
+    for graph, own in zip(graphs, calls, strict=True):
+        for call in own:
+            places[call][graph.place(call)] = None
+    whole = joint_signature([Signature(tuple(e.inputs), tuple(e.outputs)) for e in graphs])
+    sides = (" and ".join(in_names(c.text, e.input_names) for c in e.conditions) for e in graphs)
     starts = dict(zip((spec.name for spec in entry.inputs), first_axes(entry.inputs), strict=False))
 
     def port(spec: ValueSpec) -> compiled.StoredPort:
@@ -188,10 +201,10 @@ def _method(entry: EntryPoint, calls: set[int]) -> compiled.StoredMethod:
 
     return compiled.StoredMethod(
         entry.name,
-        tuple(map(port, entry.inputs)),
-        tuple(map(port, entry.outputs)),
+        tuple(map(port, whole.inputs)),
+        tuple(map(port, whole.outputs)),
         NONE if entry.positions is None else entry.sources[entry.positions],
         tuple(cache_sizes(entry.graph.caches)) if entry.graph.caches else (),
-        " and ".join(in_names(each.text, entry.input_names) for each in entry.conditions),
-        tuple((call, entry.place(call)) for call in sorted(calls)),
+        next(sides) if len(graphs) == 1 else f"the sizes of its {len(graphs)} graphs",
+        tuple((call, " or ".join(places[call])) for call in sorted(places)),
     )

@@ -5,7 +5,6 @@ that meet the plan's guards, and repeats.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -19,6 +18,7 @@ from runtime_shim.compiler.graph import cache_sizes
 from runtime_shim.compiler.planner import DeviceProfile
 from runtime_shim.compiler.symbolic import Symbols, pinned
 from serialization import InputError, UnsupportedError, VkpteError
+from serialization.extras.conditions import is_tie
 from serialization.plan import Plan
 from serialization.plan.expressions import FUNCTIONS, Expression, Ref
 
@@ -26,7 +26,6 @@ MAX_SIZES = 1 << 24
 MAX_PLANS = 2048
 _MAX_PINNED = 64  # Values of one axis that each have plans of their own.
 _BLOCK = 1 << 15  # Sizes at a time. Each expression holds an array of this length.
-_TIE = re.compile(r"s\d+_\d+ == s\d+_\d+")
 _GUARDS = "eq", "ne", "lt", "le"
 
 _ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = FUNCTIONS | {
@@ -62,7 +61,7 @@ class Domain:
         self._values: list[Sequence[int]] = [slots, *ranges]
         leader = list(range(len(self._values)))
         for condition in entry.conditions:
-            if _TIE.fullmatch(condition.text):
+            if is_tie(condition.text):
                 tied = {leader[entry.axes[size]] for size in condition.sizes}
                 leader = [min(tied) if each in tied else each for each in leader]
         self._free = [at for at in sorted(set(leader)) if len(self._values[at]) > 1]

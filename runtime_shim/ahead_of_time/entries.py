@@ -19,7 +19,7 @@ from serialization.vk.graph import VkBytes, VkTensor
 
 @dataclass
 class EntryPoint:
-    """One graph, as a method of the compiled file. Its inputs and outputs are all tensors."""
+    """One graph, whose inputs and outputs are all tensors. Those of one name are one method."""
 
     name: str
     graph: Graph
@@ -53,16 +53,22 @@ class Entries:
 
     def add_methods(self, names: Collection[str]) -> None:
         """With no names, every method that computes anything."""
-        methods = [find_method(self.model, name) for name in dict.fromkeys(names)]
-        for method in methods or [m for m in self.model.program.methods.values() if m.instructions]:
+        every = [n for n in self.model.method_names() if find_method(self.model, n).instructions]
+        graphs = [(n, g) for n in dict.fromkeys(names or every) for g in self.model.graphs_of(n)]
+        for name, method in graphs:
             step = self._only_call(method)
             signature = signature_of(method, self.model.metadata.methods.get(method.name))
             # Export writes a plain scalar's value into the graph, and leaves the input unused.
             inputs = zip(method.inputs, signature.inputs, strict=True)
             tensors = [(index, spec) for index, spec in inputs if spec.shape is not None]
             outputs = list(zip(method.outputs, signature.outputs, strict=True))
-            self._add(method.name, method, step, tensors, outputs)
+            self._add(name, method, step, tensors, outputs)
         self._finish()
+
+    def by_method(self) -> list[list[int]]:
+        """The positions in `found` of each method's graphs."""
+        names = dict.fromkeys(each.name for each in self.found)
+        return [[at for at, each in enumerate(self.found) if each.name == name] for name in names]
 
     def add_delegates(self) -> None:
         """Each is named by the SHA256 of its blob, which is all that a backend is told of it."""

@@ -55,6 +55,7 @@ class ETDumpRecorder:
     ) -> list[np.ndarray]:
         """Run the method once, as `Program.run` does, and add its events."""
         with self._program.internals() as internals:
+            method = internals.graph_for(method, inputs, {})
             found, table = internals.interpreter(method).method, call_table(internals.model, method)
             room = None if self._limit is None else self._limit - len(self._buffer)
             log = _Log(found, delegate_graphs(internals.model, found), self._limit != 0, room)

@@ -163,10 +163,11 @@ class LiveRun:
         flat = bind(program, method, inputs)
         self.inputs = [np.asarray(v) if hasattr(v, "shape") else v for v in flat]
         with program.internals() as internals:
+            method = internals.graph_for(method, flat, {})
             self.table = call_table(internals.model, method)
             self.model, self.origin = internals.model, internals.model.origin
             delegates = internals.interpreter(method).delegates
-        info, signature = program.device, program.methods[method]
+        info, signature = program.device, program.signature(method)
         self.device = f"{info.name}, {info.driver}" if info else "CPU"
         self.input_names = [spec.name for spec in signature.inputs]
         self.output_names = [spec.name for spec in signature.outputs]

@@ -130,6 +130,7 @@ def profile(
         raise InputError(f"runs is {runs!r}; give a whole number of at least 1")
     flat = bind(program, method, inputs)
     with program.internals() as internals:
+        method = internals.graph_for(method, flat, {})
         engine, table = internals.engine, call_table(internals.model, method)
     clock = "gpu" if engine and engine.device.physical.timestamp_ns else "host"
     result = Profile(method, engine.device_info.name if engine else "CPU", clock, runs)

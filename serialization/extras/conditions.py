@@ -73,6 +73,11 @@ class Condition:
             return False
 
 
+def is_tie(text: str) -> bool:
+    """Whether the condition only says that two sizes are equal."""
+    return bool(re.fullmatch(r"s\d+_\d+ == s\d+_\d+", text))
+
+
 def in_names(text: str, inputs: Sequence[str]) -> str:
     """The condition as the model's author would write it: `x.shape[1] % 4 == 0`."""
 

@@ -6,7 +6,7 @@ pytestmark = pytest.mark.usefixtures("folder")
 def test_the_stock_target(vkpte, assert_runs):
     usual = vkpte("export", "base.pt2", "-o", "m.pte")
     (advice,) = [line for line in usual.out.splitlines() if "C++" in line]
-    assert "export with target='stock'" in advice
+    assert "needs target='stock'" in advice
     stops = vkpte("export", "base.pt2", "-o", "m.pte", "--json").json["stock"]["stops"]
     assert "vkpte.aten.relu.default" in [calls["operator"] for calls in stops]
     options = "-o", "m.pte", "--target", "stock", "--json"

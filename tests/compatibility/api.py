@@ -36,7 +36,7 @@ DOCUMENTED = {
         Generator.{prepack,conversation} Conversation.{generate,stream,save,close}
         Reply.{completion,content,reasoning,tool_calls,close}""",
     "vulkan_backend": """
-        export optional register_operator VulkanPartitioner VulkanPartitioner.partition
+        export optional register_operator VulkanPartitioner VulkanPartitioner.{partition,report}
         Calibration Calibration.{model,logits,progress}
         ExportReport.{notes,target,quantised,cost}""",
     "vkpte": "InputNote pipeline read_audio read_image",

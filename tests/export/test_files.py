@@ -220,7 +220,7 @@ MISTAKES = [
     ({"model": nn.Linear(32, 2, device="meta")}, InputError, "'weight' is on the meta device"),
     ({"example_inputs": None}, InputError, "give a tuple"),
     ({"example_inputs": (rn(2, 5),)}, ExportError, "cannot trace 'forward'"),
-    ({"model": Model(lambda m, x: x if x.sum() > 0 else -x)}, ExportError, "data-dependent"),
+    ({"model": Model(lambda m, x: x if x.sum() > 0 else -x)}, ExportError, "tensor's values"),
     ({"path": "absent/model.pte"}, FileError, "absent does not exist"),
     ({"path": "."}, FileError, "is a folder"),
     ({"weights": "model.pte"}, InputError, "their own file"),

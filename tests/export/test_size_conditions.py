@@ -80,12 +80,14 @@ BRANCHES = {
         (kind, route) for kind in ("order", "ratio") for route in (through_pt2, through_partitioner)
     ],
 )
-def test_only_the_traced_branchs_sizes_run(kind, route, tmp_path):
+def test_only_the_traced_branches_sizes_run(kind, route, tmp_path):
+    """A module is traced on both sides, and an exported program holds only one."""
     taken = BRANCHES[kind]
     model = Model(lambda m, x: x * 2 if taken(*x.shape) else x * 3)
     source = route(tmp_path, model, (rn(6, 4),), [{0: free(), 1: free()}])
     shapes = [[shape] for shape in itertools.product(range(2, 9), repeat=2)]
-    assert accepted(source, model, shapes) == [each for each in shapes if taken(*each[0])]
+    expected = [each for each in shapes if route is exported or taken(*each[0])]
+    assert accepted(source, model, shapes) == expected
 
 
 def test_a_refusal_uses_the_models_own_names(tmp_path):
@@ -131,7 +133,7 @@ def counted(m, x):
 
 
 @pytest.mark.parametrize(
-    ("body", "takes_one"),
+    ("body", "is_alike"),
     [
         (lambda m, x: x * 2 if x.shape[0] > 1 else x * 3, False),
         (lambda m, x: x if x.shape[0] == 1 else x - x.mean(0), False),
@@ -139,11 +141,12 @@ def counted(m, x):
         (lambda m, x: x.mean(0) if x.shape[0] > 1 else x[0], True),
     ],
 )
-def test_a_branch_for_size_one_is_refused_only_if_it_differs(body, takes_one, tmp_path):
+def test_a_branch_for_size_one_gets_a_graph_only_if_it_differs(body, is_alike, tmp_path):
     model = Model(body, calls=torch.zeros(1))
     path = exported(tmp_path, model, (torch.zeros(4, 3),), [{0: free()}])
     assert model.calls == 0
-    assert accepted(path, model, [[(1, 3)], [(2, 3)]]) == [[(1, 3)]] * takes_one + [[(2, 3)]]
+    assert accepted(path, model, [[(1, 3)], [(2, 3)]]) == [[(1, 3)], [(2, 3)]]
+    assert metadata(path).methods["forward"].variants == ([] if is_alike else ["forward#1"])
 
 
 def test_torchs_questions_about_layout_refuse_nothing(tmp_path):

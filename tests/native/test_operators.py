@@ -1,5 +1,6 @@
 """The operator table from C: the same bytes as from Python's player."""
 
+import contextlib
 import dataclasses
 import zlib
 
@@ -10,6 +11,7 @@ import torch
 import vulkan_backend
 from runtime_shim.ahead_of_time import compile_entries, compile_model
 from runtime_shim.ahead_of_time.entries import Entries
+from serialization import UnsupportedError
 from serialization.model import Model
 from tests.harness import Function, load
 from tests.native.building import assert_same_bytes
@@ -52,7 +54,10 @@ def test_a_sample(name, play):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_case(name, play):
-    compare(name, ["baseline", [*WAYS][1 + zlib.crc32(name.encode()) % 3]], play)
+    returns_its_input = name == "_to_copy-1"
+    refusal = pytest.raises(UnsupportedError, match="goes round its delegate")
+    with refusal if returns_its_input else contextlib.nullcontext():
+        compare(name, ["baseline", [*WAYS][1 + zlib.crc32(name.encode()) % 3]], play)
 
 
 def test_random_numbers_are_pythons_for_a_seed_and_new_without_one(play):

@@ -282,3 +282,11 @@ def test_a_stored_plan_of_version_1_still_runs(play):
     model = RELEASES.parent / "plans/version-1.pte"
     (stored,) = load_calls(model)
     assert_within(play(model, model.with_suffix(".plan"), stored.inputs), stored.outputs, 1e-5)
+
+
+def test_each_side_of_a_branch_on_a_size_is_played(play, tmp_path):
+    model = Function(lambda x: x.cumsum(0) if x.shape[0] % 3 else x[1:] * 2)
+    axes = ({0: Dim("n", min=2, max=12)},)
+    files = compiled(tmp_path, model, (torch.ones(4),), dynamic_shapes=(axes,))
+    for length in 2, 6, 11, 12:
+        assert_as_python(play, files, floats(length))

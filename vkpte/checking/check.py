@@ -93,7 +93,8 @@ class Check:
             budget, is_quantised = _budget(weights), any(map(is_codes, weights))
             is_quantised &= bool(self._options.quantize)
             rounding = self._rounding(reference, model, weights) if is_quantised else None
-            runs = self._runs(reference, model.metadata.methods, rounding)
+            methods = {name: model.metadata.whole(name) for name in model.metadata.methods}
+            runs = self._runs(reference, methods, rounding)
             if rounding and rounding.seen and model.metadata.int8_activations:
                 with contextlib.suppress(_Unchecked):
                     runs[0] = runs[0]._replace(drift=self._drift(reference, runs[0], rounding))

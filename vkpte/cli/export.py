@@ -96,6 +96,10 @@ def export(
     trust_code: TrustCode = False,
     exact: Exact = False,
     vision: Annotated[bool, typer.Option(help="Keep a chat model's vision tower.")] = True,
+    max_predicted_size: Annotated[
+        int | None,
+        typer.Option(min=2, help="Bound a length that the model predicts. Default: 4096."),
+    ] = None,
 ) -> None:
     """Export a model to a .pte file, and check the file against the model."""
     # Loading a model takes a while, so the cheap mistakes are caught first.
@@ -173,6 +177,7 @@ def export(
         options |= {**places, "shard_bytes": shard_size, "objects": stored}
         options |= {"lora_rank": lora_rank} if lora_rank else {}
         options |= {"drop_settings": drop_setting} if drop_setting else {}
+        options |= {"max_predicted_size": max_predicted_size} if max_predicted_size else {}
 
         def attempt(job: Job) -> tuple["Check | None", "ExportReport"]:
             samples = job.calibration(data) if calibrate else None

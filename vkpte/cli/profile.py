@@ -64,7 +64,8 @@ def profile(
         write_trace(trace, result)
     if html:
         with Model(file, data or ()) as model:
-            table, footprint = call_table(model, method), debugging.predict_memory(model, method)
+            table = call_table(model, result.method)
+            footprint = debugging.predict_memory(model, result.method)
         section = Section(table, lines + memory_lines(footprint), None, result, footprint)
         write_page(html, Page(f"Profile {file.name}", [section]))
     if as_json:

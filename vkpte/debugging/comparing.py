@@ -46,7 +46,7 @@ def compare(
     with contextlib.ExitStack() as stack:
         theirs, ours = _open_capture(model, stack), _open_capture(file, stack)
         for capture in filter(None, (theirs, ours)):
-            if method not in (None, capture.table.method):
+            if method not in (None, capture.table.method, capture.table.method.partition("#")[0]):
                 raise InputError(f"{capture.origin} is of the method {capture.table.method!r}")
         subject: Subject
         if ours:

@@ -56,7 +56,7 @@ def _reference(name: str, model: Any, subject: Subject, structure: Any) -> Eager
     else:
         inputs = _arguments(model, dict(zip(subject.input_names, tensors, strict=True)), structure)
     with quiet(), torch.no_grad():
-        (program,) = capture(model, inputs, None).values()
+        program = capture(model, inputs)
     return EagerReference(name, program, subject, prefix)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, Protocol
@@ -49,6 +50,7 @@ _generate_edge_program = shortcut("executorch.exir.program._program", "_generate
 _decomposition_table = shortcut("executorch.exir.tracer", "_default_decomposition_table")
 
 _ALIGN, _pack = "align", _CompileSpecT and _CompileSpecT.Pack
+_attached: dict[int, object] = {}
 _FileLike: Any = _FileBackedData or object
 
 __all__ = [
@@ -113,12 +115,15 @@ class _BlobData(_FileLike):
         self._blob.write(outfile)
 
 
-def named_data(blobs: Iterable[_Hashed], objects: Iterable[bytes] = ()) -> Any:
-    """The blobs in the form that `preprocess` returns them, without a copy if that can be."""
+def named_data(blobs: Iterable[_Hashed], objects: Iterable[bytes], tag: str | None) -> Any:
+    """The blobs in the form that `preprocess` returns them, without a copy if that can be.
+
+    `tag` names the .ptd for those that have no tag of their own.
+    """
     store = NamedDataStore()
     for blob in blobs:
         data = _BlobData(blob) if _FileBackedData else _BlobData(blob).to_bytes()
-        store.add_named_data(blob.key, data, ALIGNMENT, blob.tag)
+        store.add_named_data(blob.key, data, ALIGNMENT, blob.tag or tag)
     for content in objects:
         store.add_named_data(hashlib.sha256(content).hexdigest(), content, ALIGNMENT)
     return store.get_named_data_store_output()
@@ -134,6 +139,18 @@ def alignment_spec() -> CompileSpec:
     if _CompileSpecT:
         _CompileSpecT.Pack = _pack_aligned
     return CompileSpec(_ALIGN, b"")
+
+
+def attach(spec: CompileSpec, value: object) -> CompileSpec:
+    """Sends `value` to the backend with the spec, and not into the file with it."""
+    _attached[id(spec)] = value
+    weakref.finalize(spec, _attached.pop, id(spec))
+    return spec
+
+
+def attached(given: Iterable[CompileSpec]) -> Any:
+    """What was attached to one of these specs, or None."""
+    return next((_attached[id(spec)] for spec in given if id(spec) in _attached), None)
 
 
 def _pack_aligned(spec: Any, builder: Any) -> Any:

@@ -116,24 +116,38 @@ def recorded_branches(is_ignored: Callable[[str], bool]) -> Iterator[list[Branch
 
 @contextmanager
 def recorded_pins(is_model_code: Callable[[str], bool]) -> Iterator[Pins]:
-    """Record the model's line each time that tracing replaces an input's size with a number."""
-    pins: Pins = []
-    replace = ShapeEnv._set_replacement
+    """Record the model's line each time that tracing replaces an input's size with a number.
 
-    def record(env: Any, symbol: Any, value: Any, *more: Any, **named: Any) -> None:
+    If it finds such a number only afterwards, the lines are those that equated a size with one.
+    """
+    pins: Pins = []
+    equations: Pins = []
+    replace, guard = ShapeEnv._set_replacement, ShapeEnv._maybe_guard_rel
+
+    def model_line() -> Pins:
+        for frame, line in traceback.walk_stack(None):
+            filename = frame.f_code.co_filename
+            if frame.f_code is torch.export.export.__code__:
+                break
+            if is_model_code(filename) and not filename.startswith(_STANDARD_LIBRARY):
+                return [f"{os.path.basename(filename)}:{line}"]
+        return []
+
+    def replaced(env: Any, symbol: Any, value: Any, *more: Any, **named: Any) -> None:
         if value.is_number and symbol in env.backed_var_to_val and symbol not in env.replacements:
-            for frame, line in traceback.walk_stack(None):
-                filename = frame.f_code.co_filename
-                if frame.f_code is torch.export.export.__code__:
-                    break
-                if is_model_code(filename) and not filename.startswith(_STANDARD_LIBRARY):
-                    pins.append(f"{os.path.basename(filename)}:{line}")
-                    break
+            pins.extend(model_line())
         replace(env, symbol, value, *more, **named)
 
-    record.__code__ = record.__code__.replace(co_filename=replace.__code__.co_filename)
-    with mock.patch.object(ShapeEnv, "_set_replacement", record):
+    def guarded(env: Any, expr: Any) -> None:
+        if isinstance(expr, sympy.Eq) and expr.rhs.is_number and expr.rhs != 0:
+            equations.extend(model_line())
+        guard(env, expr)
+
+    for ours in replaced, guarded:
+        ours.__code__ = ours.__code__.replace(co_filename=replace.__code__.co_filename)
+    with mock.patch.multiple(ShapeEnv, _set_replacement=replaced, _maybe_guard_rel=guarded):
         yield pins
+    pins += [] if pins else equations
 
 
 def is_pinned_size(error: BaseException) -> bool:

@@ -142,7 +142,9 @@ def overloads_of(given: Any) -> list[Any]:
     op = getattr(given, "_opoverload", given)
     if isinstance(op, torch._ops.OpOverloadPacket):
         found = [getattr(op, name) for name in op.overloads()]
-        return [each for each in found if not each._schema.is_mutable]
+        # Some overloads, such as `lgamma.int`, exist only for TorchScript.
+        real = [each for each in found if torch._C._dispatch_has_kernel(each.name())]
+        return [each for each in real if not each._schema.is_mutable]
     return [op] if isinstance(op, torch._ops.OpOverload) else []
 
 

@@ -10,11 +10,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import ExportedProgram, dynamic_shapes
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import NodeSource, NodeSourceAction
-from torch.utils._pytree import tree_leaves
 
 from vulkan_backend.compat.sizes import depends_on_data
 
@@ -38,29 +37,6 @@ def unchecked_module(program: ExportedProgram) -> torch.nn.Module:
     module = program.module(check_guards=False)
     module.validate_inputs = False
     return module
-
-
-def dynamic_axes(model: torch.nn.Module, inputs: Any, shapes: Any) -> list[list[int]]:
-    """For each flat input, the axes that `shapes` requires to be dynamic. `Dim.AUTO` does not."""
-    args, kwargs = inputs
-    if hasattr(shapes, "dynamic_shapes"):  # A ShapesCollection, or AdditionalInputs.
-        shapes = shapes.dynamic_shapes(model, args, kwargs)
-    combined = dynamic_shapes._combine_args(model, args, kwargs)
-    combined = combined if isinstance(shapes, dict) else type(shapes)(combined.values())
-    found: dict[int, list[int]] = {}
-
-    def is_required(dim: Any) -> bool:
-        if isinstance(dim, dynamic_shapes._DimHint):
-            return dim.type == dynamic_shapes._DimHintType.DYNAMIC
-        return isinstance(dim, torch.export.Dim) and dim.min != dim.max
-
-    def visit(_: Any, value: Any, dims: Any) -> None:
-        if torch.is_tensor(value) and dims is not None:
-            pairs = dims.items() if isinstance(dims, dict) else enumerate(dims)
-            found[id(value)] = [axis for axis, dim in pairs if is_required(dim)]
-
-    dynamic_shapes._tree_map_with_path(visit, combined, shapes, tree_name="inputs")
-    return [found.get(id(leaf), []) for leaf in tree_leaves(inputs)]
 
 
 def trace_function(

@@ -1,9 +1,15 @@
 """Symbolic sizes: their expressions and their bounds."""
 
+import contextlib
+import math
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
+import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import Max, Min, Mod, PythonMod
+from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 
 def expression(size: Any) -> Any:
@@ -65,6 +71,14 @@ def depends_on_data(size: Any) -> bool:
     return not isinstance(size, int) and bool(free_unbacked_symbols(size))
 
 
+def open_symbols(size: Any) -> set[Any]:
+    """The numbers from data that leave this size with no upper bound."""
+    if not depends_on_data(size) or bounds(size)[1] is not None:
+        return set()
+    ranges = size.node.shape_env.var_to_range
+    return {each for each in free_unbacked_symbols(size) if not ranges[each].upper.is_Integer}
+
+
 def divisibility_guard(size: Any) -> str | None:
     """A condition such as `n % 4 == 0` that tracing assumed, and the size's bounds do not say."""
     if is_static(size):
@@ -81,6 +95,32 @@ def divisibility_guard(size: Any) -> str | None:
             ):
                 return f"size % {term.args[1]} {condition.rel_op} {condition.rhs}"
     return None
+
+
+def symbolic_roots() -> AbstractContextManager[Any]:
+    """Inside, `math.sqrt` of a size is traced. By itself it would fix the size."""
+    plain = math.sqrt
+
+    def root(number: Any) -> Any:
+        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+        return torch.sym_sqrt(torch.sym_float(number)) if is_symbolic else plain(number)
+
+    return mock.patch.object(math, "sqrt", root)
+
+
+def _power_range(base: ValueRanges[Any], exponent: ValueRanges[Any]) -> ValueRanges[Any]:
+    ends = [float(end) for each in (base, exponent) for end in (each.lower, each.upper)]
+    with contextlib.suppress(ArithmeticError):
+        if ends[0] >= 0 and all(map(math.isfinite, ends)):
+            corners = [x**y for x in ends[:2] for y in ends[2:]]
+            return ValueRanges(min(corners), max(corners))
+    return ValueRanges.unknown()
+
+
+# torch gives `n ** 0.5` no bounds, and ExecuTorch needs them whenever it plans a file's memory.
+SymPyValueRangeAnalysis.pow = staticmethod(
+    lambda base, exponent: _power_range(ValueRanges.wrap(base), ValueRanges.wrap(exponent))
+)
 
 
 def _finite(bound: Any) -> int | None:

@@ -1,6 +1,7 @@
-"""From what the user gave `export()` to one ExportedProgram for each method."""
+"""From what the user gave `export()` to an ExportedProgram, with errors that name the place."""
 
 import contextlib
+import copy
 import dataclasses
 import io
 import os
@@ -11,29 +12,46 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.func import functional_call
 
-from serialization.errors import ExportError, InputError, first_line
-from vulkan_backend.compat import guards, programs, pytree, sizes
+from serialization.errors import ExportError, InputError
+from serialization.extras.conditions import Size
+from vulkan_backend.compat import dims, guards, items, programs, pytree, sizes
 from vulkan_backend.compat.programs import masks_taken_as_they_are
+from vulkan_backend.frontend.declared_sizes import shapes_of
 from vulkan_backend.frontend.interface import input_names
+from vulkan_backend.frontend.scalars import Scalars
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.failures import DEPENDS_ON_DATA, called_function, cause_of, export_step
 from vulkan_backend.fx.signature import user_inputs
 from vulkan_backend.ir.graph import Origin
 
 _NO_CUSTOM_CLASSES = "which no .pte can call; take the call out, and store it with objects="
 
 
-def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
-    if not isinstance(model, Mapping):
-        return {"forward": _capture_method("forward", model, example_inputs, dynamic_shapes)}
-    if not model or not all(isinstance(name, str) and name for name in model):
-        raise InputError("model must map one or more method names to modules or exported programs")
-    inputs = _by_method("example_inputs", example_inputs, model)
-    shapes = _by_method("dynamic_shapes", dynamic_shapes, model)
-    return {
-        name: _capture_method(name, method, inputs.get(name), shapes.get(name))
-        for name, method in model.items()
-    }
+def by_method(model: Any, examples: Any, dynamic_shapes: Any) -> dict[str, tuple[Any, Any, Any]]:
+    """Each method's model, examples and dynamic shapes."""
+    methods = {"forward": (model, examples, dynamic_shapes)}
+    if isinstance(model, Mapping):
+        if not model or not all(isinstance(name, str) and name for name in model):
+            raise InputError(
+                "model must map one or more method names to modules or exported programs"
+            )
+        inputs = _by_method("example_inputs", examples, model)
+        shapes = _by_method("dynamic_shapes", dynamic_shapes, model)
+        methods = {name: (each, inputs.get(name), shapes.get(name)) for name, each in model.items()}
+    for name, (each, _, shapes) in methods.items():
+        _check_model(name, each, shapes)
+    return methods
+
+
+def capture(model: Any, inputs: Any) -> ExportedProgram:
+    """A module's program for these very sizes. An exported program is returned as it is."""
+    _check_model("forward", model, None)
+    if not isinstance(model, ExportedProgram):
+        model, _ = trace("forward", model, _distinct(as_arguments("forward", inputs)))
+    refuse_custom_classes(model)
+    return model
 
 
 def _by_method(what: str, given: Any, methods: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -44,23 +62,19 @@ def _by_method(what: str, given: Any, methods: Mapping[str, Any]) -> Mapping[str
     return given
 
 
-def _capture_method(name: str, model: Any, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def _check_model(name: str, model: Any, dynamic_shapes: Any) -> None:
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError(
                 f"method '{name}' is already exported; give dynamic_shapes to torch.export.export"
             )
         _require_cpu((*model.state_dict.items(), *model.constants.items()))
-        program = model
     elif isinstance(model, torch.nn.Module):
         _require_cpu((*model.named_parameters(), *model.named_buffers()))
-        program = _trace(name, model, inputs, dynamic_shapes)
     else:
         raise InputError(
             f"method '{name}' is a {type(model).__name__}; give an nn.Module or an ExportedProgram"
         )
-    _refuse_custom_classes(program)
-    return program
 
 
 def _require_cpu(weights: Iterable[tuple[str, Any]]) -> None:
@@ -80,37 +94,71 @@ def as_arguments(name: str, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any
     return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
 
 
-def _trace(name: str, model: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    args, kwargs = _distinct(as_arguments(name, inputs))
+def listed_examples(name: str, given: Any) -> list[Any]:
+    """The positional and the keyword arguments of one example, or of each in a list."""
+    is_list = isinstance(given, list) and all(isinstance(x, tuple | Mapping) for x in given)
+    return [_distinct(as_arguments(name, x)) for x in (given if is_list and given else [given])]
+
+
+def declared_axes(
+    name: str, model: torch.nn.Module, inputs: Any, shapes: Any
+) -> dict[Size, dims.Declared]:
+    with export_step(f"read the dynamic_shapes of '{name}'"):
+        found = dims.declared_axes(model, inputs, shapes) if shapes else {}
+    known = shapes_of(inputs)
+    for position, axis in found.keys() - known.keys():
+        raise ExportError(
+            f"dynamic_shapes names axis {axis!r}, which input {position} of '{name}' lacks"
+        )
+    return found
+
+
+def runs(model: torch.nn.Module, inputs: Any) -> bool:
+    """Whether the model itself takes these inputs. Its buffers and the inputs stay as they are."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        with programs.attributes_restored(model), torch.random.fork_rng(devices=[]):
+            functional_call(model, buffers, *copy.deepcopy(inputs))
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return True
+
+
+def trace(
+    name: str,
+    model: torch.nn.Module,
+    inputs: Any,
+    dynamic_shapes: Any = None,
+    scalars: Scalars | None = None,
+    proves_guards: bool = True,
+) -> tuple[ExportedProgram, guards.Pins]:
+    """With `proves_guards`, all that tracing assumes must hold for every size of a named Dim."""
     try:
         with (
             torch.no_grad(),
             contextlib.redirect_stderr(io.StringIO()),  # On a failure, torch prints the graph.
+            contextlib.nullcontext() if proves_guards else dims.unproven_guards_kept(),
             programs.traced_checks(),
             programs.attributes_restored(model),
+            sizes.symbolic_roots(),
+            items.known_items(model, (scalars or Scalars()).number),
             guards.recorded_pins(nodes.is_model_code) as pins,
         ):
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+            return torch.export.export(model, *inputs, dynamic_shapes=dynamic_shapes), pins
     except Exception as error:
-        cause = first_line(error)
+        cause = cause_of(error)
         if "Cache'>" in cause:
             cause += " Set model.config.use_cache = False."
         if "__torch__.torch.classes" in cause or "fake class" in cause:
             held = ", ".join(_custom_objects(model))
             cause = f"it uses the custom-class object '{held}', {_NO_CUSTOM_CLASSES}"
         if guards.is_data_dependent(error):
-            cause = (
-                "a branch or a size depends on a tensor's values; use torch.where or torch.cond, "
-                f"or bound the number with torch._check. {cause}"
-            )
+            cause = DEPENDS_ON_DATA
         elif pins and guards.is_pinned_size(error):
             cause = f"a size that is declared dynamic is fixed{describe_pins(pins)}. {cause}"
-        place = _place_of(error, model)
+        place, function = _place_of(error, model), called_function(error)
+        cause += f" (in the call of {function})" if function else ""
         raise ExportError(f"torch.export cannot trace '{name}'{place}: {cause}") from error
-    if dynamic_shapes:
-        declared = programs.dynamic_axes(model, (args, kwargs), dynamic_shapes)
-        refuse_pinned_sizes(name, program, declared, pins)
-    return program
 
 
 def _place_of(error: BaseException, model: torch.nn.Module) -> str:
@@ -154,7 +202,7 @@ def _distinct(inputs: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, own, inputs)
 
 
-def _refuse_custom_classes(program: ExportedProgram) -> None:
+def refuse_custom_classes(program: ExportedProgram) -> None:
     objects = program.graph_signature.inputs_to_lifted_custom_objs
     for node in program.graph.find_nodes(op="placeholder"):
         if node.name in objects and node.users:
@@ -165,32 +213,30 @@ def _refuse_custom_classes(program: ExportedProgram) -> None:
             )
 
 
-def refuse_pinned_sizes(
-    method: str, program: ExportedProgram, declared: list[list[int]], pins: guards.Pins
-) -> None:
-    """Refuse a size that was declared dynamic, but that the model's code fixed in tracing.
-
-    `declared` has each flat input's dynamic axes.
-    """
-    inputs = zip(input_names(program), user_inputs(program), declared, strict=True)
-    for name, node, axes in inputs:
-        for axis in axes:
-            size, places = nodes.example(node).shape[axis], pins
-            if not sizes.is_static(size):
-                if (place := guards.TraceGuards(size).pinning_guard(size)) is None:
-                    continue
-                places = [place]
-            raise ExportError(
-                f"axis {axis} of '{name}' is declared dynamic, but {method} fixes it to its "
-                f"example's size{describe_pins(places)}"
-            )
+def pinned_size(
+    method: str, program: ExportedProgram, declared: Iterable[Size], pins: guards.Pins
+) -> ExportError | None:
+    """The error for the first of these dynamic axes that the model's code fixed in tracing."""
+    names, inputs = input_names(program), user_inputs(program)
+    for position, axis in declared:
+        size, places = nodes.example(inputs[position]).shape[axis], pins
+        if not sizes.is_static(size):
+            if (place := guards.TraceGuards(size).pinning_guard(size)) is None:
+                continue
+            places = pins or [place]
+        return ExportError(
+            f"axis {axis} of '{names[position]}' is declared dynamic, but {method} fixes it to its "
+            f"example's size{describe_pins(places)}"
+        )
+    return None
 
 
 def describe_pins(pins: guards.Pins) -> str:
     """The end of a message about a size that got fixed: where that happened, and what to do."""
     places = f" at {' and '.join(dict.fromkeys(pins))}" if pins else ""
     return (
-        f"{places}; keep it from becoming a Python number, as int() makes it, or declare it static"
+        f"{places}; keep it from becoming a Python number, as int() makes it, or give a list of "
+        "examples, one for each size"
     )
 
 

@@ -61,7 +61,7 @@ CHECK_RULES: dict[Any, Any] = {
 
 
 def is_check(node: Node) -> bool:
-    return node.target in (CHECK, CHECK_NUMBER)
+    return nodes.overload(node) in (CHECK, CHECK_NUMBER)
 
 
 def is_inferred(assertion: Node) -> bool:

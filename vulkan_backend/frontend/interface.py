@@ -36,6 +36,18 @@ def describe(program: ExportedProgram) -> MethodInfo:
     return MethodInfo(described, _unique(outputs))
 
 
+def refuse_multiples(program: ExportedProgram) -> None:
+    """For a runtime that checks no conditions: a size that tracing took for a multiple."""
+    for name, node in zip(input_names(program), user_inputs(program), strict=True):
+        for axis, size in enumerate(getattr(nodes.example(node), "shape", ())):
+            if guard := sizes.divisibility_guard(size):
+                raise ExportError(
+                    f"axis {axis} of input '{name}' was traced only for {guard}, and other sizes "
+                    "could give wrong answers; declare it as a multiple, such as "
+                    "4 * Dim('n', max=8)"
+                )
+
+
 def input_names(program: ExportedProgram) -> list[str]:
     given = program.module_call_graph[0].signature.forward_arg_names or []
     names = []
@@ -61,11 +73,6 @@ def _input(name: str, example: Any, declared: Mapping[Any, Any]) -> InputInfo:
         if high is None:
             raise ExportError(
                 f"axis {axis} of input '{name}' is dynamic with no upper bound; give its Dim a max"
-            )
-        if guard := sizes.divisibility_guard(size):
-            raise ExportError(
-                f"axis {axis} of input '{name}' was traced only for {guard}, and other sizes could "
-                "give wrong answers; declare it as a multiple, such as 4 * Dim('n', max=8)"
             )
         # Tracing assumes that each Dim is at least 2, so it gives `4 * Dim(min=1)` a lower bound
         # of 8. The declared bound is used instead, and a bound of 2 may stand for a lower one.

@@ -23,7 +23,7 @@ _CLONE = torch.ops.aten.clone.default
 
 
 def is_loop_marker(node: Node) -> bool:
-    return node.target in (own_operators.LOOP_START, own_operators.LOOP_END)
+    return nodes.overload(node) in (own_operators.LOOP_START, own_operators.LOOP_END)
 
 
 def while_loops(module: GraphModule) -> list[Node]:

@@ -1,7 +1,5 @@
 """The few changes to an FX graph that come before partitioning. They work on our own copy."""
 
-import functools
-import math
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +12,7 @@ from vulkan_backend.frontend.checks import ITEMS, insert_checks, is_check
 from vulkan_backend.frontend.complex_numbers import lower_complex
 from vulkan_backend.frontend.data_sizes import bound_new_size, keep_data_axes
 from vulkan_backend.frontend.masked_updates import update_with_where
+from vulkan_backend.frontend.size_functions import respell_size_function
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.nodes import insert_call
 from vulkan_backend.fx.support import refusal, value_refusal
@@ -170,28 +169,3 @@ def _as_tensor(arg: Any, user: Node, dtype: torch.dtype) -> Node:
         return insert_call(user, aten.scalar_tensor.default, arg, dtype=dtype)
     operands = [_as_tensor(operand, user, dtype) for operand in arg.args]
     return insert_call(user, _TENSOR_FORMS[arg.target], *operands)
-
-
-def respell_size_function(node: Node) -> None:
-    """Spells the functions of a size that a file cannot name with those that it can."""
-    is_integer = isinstance(nodes.example(node), torch.SymInt)
-    if is_integer and (spelled := _spelled(node)) is not None:
-        node.replace_all_uses_with(spelled)
-
-
-def _spelled(node: Node) -> Any:
-    call = functools.partial(insert_call, node)
-    match node.target, *node.args:
-        case operator.pow, size, int(power) if power > 0:
-            return functools.reduce(functools.partial(call, operator.mul), [size] * power)
-        case operator.lshift, size, int(bits):
-            return call(operator.mul, size, 1 << bits)
-        case operator.rshift, size, int(bits):
-            return call(operator.floordiv, size, 1 << bits)
-        case operator.and_, size, int(mask) if mask >= 0 and not mask & mask + 1:
-            return call(operator.mod, size, mask + 1)
-        case operator.abs, size:
-            return call(torch.sym_max, size, call(operator.neg, size))
-        case math.floor, number:
-            return call(operator.neg, call(math.ceil, call(operator.neg, number)))
-    return None

@@ -162,3 +162,12 @@ def replaceable_names(
             raise InputError(f"{name!r} cannot be replaceable, because the model writes to it")
         names[key] = (*names.get(key, ()), name)
     return names
+
+
+def changing_weights(
+    programs: Iterable[ExportedProgram], replaceable: Replaceable = ()
+) -> set[Hashable]:
+    """The identities of the weights that a method writes, or that a caller may replace."""
+    signatures = [read_signature(program) for program in programs]
+    states = state_names(signatures)
+    return {*states, *replaceable_names(signatures, replaceable, states)}

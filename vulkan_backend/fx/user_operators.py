@@ -1,5 +1,6 @@
 """Users' own operators: which of them a file may name, and where each runs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from serialization.errors import InputError
@@ -50,3 +51,11 @@ def _problem(op: Any) -> str | None:
         if kind.replace("Optional[", "").replace("List[", "").rstrip("]") not in _PLAIN_TYPES:
             return f"it takes a {kind}; a file can hold tensors, numbers, strings and lists"
     return None
+
+
+def decomposition_rules(given: Any) -> dict[Any, Any]:
+    """The argument `decompositions`, by overload."""
+    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
+        raise InputError("decompositions must be a dict of functions, by torch operator")
+    pairs = (given or {}).items()
+    return {op: rule for key, rule in pairs for op in overloads(key, "decompositions")}

@@ -1,6 +1,6 @@
 """Compile one partition from FX nodes to a delegate blob: read it, run the passes, build it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -41,10 +41,10 @@ def compile_partition(
     state_names: Mapping[Hashable, str],
     target: Target,
     float32: Float32Values,
-    remarks: Sequence[str] = (),
+    remarks: Callable[[Sequence[HashedConstant]], Sequence[str]] = lambda blobs: (),
 ) -> Compiled:
+    """`remarks` gives further strings for the graph to hold, once its weights have their keys."""
     graph = read_graph(partition, weights, state_names)
-    graph.remarks += remarks
     # Nothing is known of what the host or another partition does with a result.
     inside = set(partition.calls)
     handed_on = {
@@ -55,6 +55,7 @@ def compile_partition(
     quantised = target.passes(graph, replace(float32, exact=float32.exact | handed_on))
     target.divide(graph, {weight.name for weight in weights.values() if weight.is_table})
     built, blobs = target.build(graph, partition.calls)
+    built.values += remarks(blobs)
     chain = builder.chain(graph)
     payload = write_delegate(built)
     provenance = trace_partition(partition, weights, chain, built, payload)

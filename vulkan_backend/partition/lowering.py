@@ -1,12 +1,12 @@
 """Lower one method: compile its partitions, and leave a small program for the host."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from serialization.errors import ExportError
 from serialization.extras.metadata import CpuOperator
@@ -15,9 +15,11 @@ from vulkan_backend.compat import executorch_api, own_operators, pytree, schemas
 from vulkan_backend.frontend import rewrites
 from vulkan_backend.frontend.checks import is_check
 from vulkan_backend.frontend.complex_numbers import real_constant
+from vulkan_backend.frontend.decompose import decompose
 from vulkan_backend.frontend.half_ranges import Float32Values
 from vulkan_backend.frontend.loops import is_loop_marker
 from vulkan_backend.fx import nodes
+from vulkan_backend.fx.failures import written_call
 from vulkan_backend.fx.reader import Partition
 from vulkan_backend.fx.signature import FxSignature, FxWeight, read_signature
 from vulkan_backend.fx.support import value_refusal
@@ -54,13 +56,37 @@ def lower(
     return _Lowering(method, state_names, target, float32).lower(program, annotate)
 
 
+def decomposed(
+    program: ExportedProgram, target: Target, rules: Mapping[Any, Any], selection: Any = None
+) -> ExportedProgram:
+    """The program in the operators that the target runs. `rules` are the user's own."""
+    selection = selection or Selection(target, data_sizes=target.takes_data_sizes)
+    return decompose(program, selection.refusal, target.decompositions(program) | dict(rules))
+
+
 def prepared(program: ExportedProgram, target: Target) -> GraphModule:
-    """Our own copy of a decomposed program's graph, with debug handles, ready to be cut."""
+    """Our own copy of a decomposed program's graph, with debug handles, simplified."""
     module = nodes.copy_module(program.graph_module)
     nodes.assign_debug_handles(module)
     for part in reversed(nodes.graph_modules(module)):
         rewrites.simplify(part, all_complex=target.lowers_all_complex, checks=target.keeps_checks)
     return module
+
+
+def ready_to_cut(program: ExportedProgram, target: Target) -> GraphModule:
+    module = prepared(program, target)
+    for part in nodes.graph_modules(module):
+        target.prepare(part.graph)
+    target.rewrite_loops(module)
+    return module
+
+
+def flat_examples(
+    program: ExportedProgram, graph: Graph, weights: Collection[Node]
+) -> dict[Node, Any]:
+    """The example inputs by their nodes in `graph`, which is a copy of the program's."""
+    inputs = [node for node in graph.find_nodes(op="placeholder") if node not in weights]
+    return dict(zip(inputs, pytree.tree_leaves(program.example_inputs or ()), strict=False))
 
 
 class _Lowering:
@@ -78,10 +104,7 @@ class _Lowering:
         self.cpu_operators: list[CpuOperator] = []
 
     def lower(self, program: ExportedProgram, annotate: Callable[[FxWeight], FxWeight]) -> Lowered:
-        module = prepared(program, self.target)
-        for part in nodes.graph_modules(module):
-            self.target.prepare(part.graph)
-        self.target.rewrite_loops(module)
+        module = ready_to_cut(program, self.target)
         signature, calls = read_signature(program, module.graph), nodes.all_calls(module)
 
         weights = {node: annotate(weight) for node, weight in signature.weights.items()}
@@ -90,8 +113,7 @@ class _Lowering:
             if weight.tensor.is_complex() and node not in mutable and not weight.replaceable_as:
                 weights[node] = replace(weight, tensor=real_constant(node, weight.tensor))
         constants = {node: weights[node] for node in weights if node not in mutable}
-        inputs = [n for n in module.graph.find_nodes(op="placeholder") if n not in weights]
-        examples = dict(zip(inputs, pytree.tree_leaves(program.example_inputs or ()), strict=False))
+        examples = flat_examples(program, module.graph, weights)
         tensors = {node: weight.tensor for node, weight in constants.items()}
         self.wide = self.target.wide_calls(module.graph, examples, tensors)
         narrow = {node for node in weights if weights[node].tensor.dtype != torch.float64}
@@ -162,6 +184,11 @@ class _Lowering:
         self, module: GraphModule, node: Node, constants: Mapping[Node, FxWeight]
     ) -> dict[str, GraphModule]:
         """Lower a branch or a loop. Its last argument lists its bodies' last placeholders."""
+        if node.target.name() == "with_effects":
+            raise ExportError(
+                f"{written_call(node)} has a side effect, such as raising an error, which a .pte "
+                "cannot hold; leave it out, or give export() its decompositions="
+            )
         if node.target.name() not in ("cond", "map_impl", "scan"):
             raise ExportError(
                 f"{node.target.name()} in {nodes.origin(node)} cannot be written to a .pte; "
@@ -193,24 +220,38 @@ class _Lowering:
         return bodies
 
     def _note_cpu_call(self, node: Node, reason: str) -> None:
-        op, origin = nodes.overload(node), nodes.origin(node)
-        if op is None or is_loop_marker(node) or is_check(node):
-            return  # Control flow, checks and size arithmetic need no kernel.
-        name = nodes.operator_name(node)
-        gives_tensors = any(isinstance(v, torch.Tensor) for v in nodes.leaves(nodes.example(node)))
-        if not gives_tensors:
+        if not (call := cpu_call(node, reason, self.method)):
             return
-        namespace, base, _ = schemas.name_parts(op)
-        if places.get(op) != "cpu" and f"{namespace}::{base}" not in OWN_FUNCTIONS:
+        if not _has_own_kernel(op := nodes.overload(node)):
             self.target.check_cpu_call(node, reason)
-        elif not executorch_api.can_emit(op):
-            own_operators.define_out_variant(op)
         if not executorch_api.can_emit(op):
             raise ExportError(
-                f"{name} in {origin} cannot run on the GPU ({reason}), and a .pte cannot call it "
-                "on the CPU, since it has no out= variant; give export() its decompositions="
+                f"{written_call(node)} cannot run on the GPU ({reason}), and a .pte cannot call "
+                f"{call.operator} on the CPU, since it has no out= variant; give export() its "
+                "decompositions="
             )
-        self.cpu_operators.append(CpuOperator(name, reason, self.method, origin.module))
+        self.cpu_operators.append(call)
+
+
+def cpu_call(node: Node, reason: str, method: str) -> CpuOperator | None:
+    """The record of a call that stays on the CPU, or None if it needs no kernel there."""
+    op, values = nodes.overload(node), nodes.leaves(nodes.example(node))
+    if (
+        op is None
+        or is_loop_marker(node)
+        or is_check(node)
+        or not any(map(torch.is_tensor, values))
+    ):
+        return None
+    if _has_own_kernel(op) and not executorch_api.can_emit(op):
+        own_operators.define_out_variant(op)
+    return CpuOperator(nodes.operator_name(node), reason, method, nodes.origin(node).module)
+
+
+def _has_own_kernel(op: Any) -> bool:
+    """Whether the runtime calls a function of ours or a user's for it, and not torch."""
+    namespace, base, _ = schemas.name_parts(op)
+    return places.get(op) == "cpu" or f"{namespace}::{base}" in OWN_FUNCTIONS
 
 
 def _last(body: GraphModule, operands: list[Any]) -> list[Node]:

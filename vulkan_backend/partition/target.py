@@ -31,6 +31,8 @@ class Target(ABC):
     hashes: Hashes = field(default_factory=Hashes)
     takes_data_sizes: ClassVar[bool] = False
     """Whether a delegate may be given sizes that depend on data."""
+    has_variants: ClassVar[bool] = False
+    """Whether the runtime checks conditions on sizes, and picks a graph by them."""
     keeps_checks: ClassVar[bool] = False
     """Whether the runtime has `vkpte.check`, for the model's own assertions."""
     lowers_all_complex: ClassVar[bool] = False

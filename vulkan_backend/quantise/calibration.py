@@ -86,7 +86,7 @@ def _runs(
 ) -> _Runs:
     if given.model is not None:
         (samples,) = given.by_method(["forward"]).values()
-        programs = {"forward": decompose(capture(given.model, samples[0], None)["forward"])}
+        programs = {"forward": decompose(capture(given.model, samples[0]))}
         replays = {"forward": Replay(programs["forward"], changing)}
     return [
         (replays[name], [flat_inputs(programs[name], each, at) for at, each in enumerate(samples)])

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from serialization.operator_table import DEQUANTISE, base_name
+from vulkan_backend.fx import nodes
 from vulkan_backend.ir.constant import Constant
 from vulkan_backend.ir.graph import IrCall, IrTensor, derived, is_constant
 
@@ -67,3 +69,9 @@ def _as_tensor(value: Any) -> IrTensor:
         return value
     tensor = torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else torch.int32)
     return IrTensor(tensor.dtype, (), constant=Constant.of(tensor))
+
+
+def is_quantised(program: ExportedProgram) -> bool:
+    """Whether PT2E or torchao has been at the model. It must then round nowhere else."""
+    calls = nodes.all_calls(program.graph_module)
+    return any(dequantises(nodes.operator_name(node)) for node in calls)

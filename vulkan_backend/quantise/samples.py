@@ -32,6 +32,13 @@ class Calibration:
     logits: bool = False
     progress: Callable[[int, int], None] | None = None
 
+    @classmethod
+    def of(cls, given: Any, quantize: str | None) -> "Calibration | None":
+        """From the argument `calibration`."""
+        if given is not None and not quantize:
+            raise InputError("calibration improves quantised weights; give quantize or bits too")
+        return given if given is None or isinstance(given, cls) else cls(given)
+
     def by_method(self, methods: Collection[str]) -> dict[str, Sequence[Any]]:
         given = self.samples
         if not isinstance(given, Mapping):
