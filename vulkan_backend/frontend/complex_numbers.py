@@ -26,56 +26,60 @@ _LARGEST_POWER = 16  # A whole power up to this is a few exact products.
 
 
 @dataclass(frozen=True)
-class Parts:
+class ComplexParts:
     """Like a Python number, it has `real` and `imag`."""
 
     real: Any
     imag: Any
 
 
-def _parts(x: Any) -> Parts:
+def _parts(x: Any) -> ComplexParts:
     if isinstance(x, Tensor):
-        return Parts(x, torch.zeros_like(x))
-    return Parts(x.real, x.imag) if isinstance(x, Parts | complex) else Parts(x, 0)
+        return ComplexParts(x, torch.zeros_like(x))
+    return (
+        ComplexParts(x.real, x.imag)
+        if isinstance(x, ComplexParts | complex)
+        else ComplexParts(x, 0)
+    )
 
 
 def _is_real(x: Any) -> bool:
-    return not isinstance(x, Parts | complex)
+    return not isinstance(x, ComplexParts | complex)
 
 
-def _sum(sign: int, x: Any, y: Any, *, alpha: Any = 1) -> Parts:
+def _sum(sign: int, x: Any, y: Any, *, alpha: Any = 1) -> ComplexParts:
     x, y = _parts(x), _parts(y if alpha == 1 else _mul(y, alpha))
     combine = operator.add if sign > 0 else operator.sub
-    return Parts(combine(x.real, y.real), combine(x.imag, y.imag))
+    return ComplexParts(combine(x.real, y.real), combine(x.imag, y.imag))
 
 
 def _product(times: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
     if _is_real(x):
-        return times(x, y) if _is_real(y) else Parts(times(x, y.real), times(x, y.imag))
+        return times(x, y) if _is_real(y) else ComplexParts(times(x, y.real), times(x, y.imag))
     if _is_real(y):
-        return Parts(times(x.real, y), times(x.imag, y))
+        return ComplexParts(times(x.real, y), times(x.imag, y))
     real = times(x.real, y.real) - times(x.imag, y.imag)
-    return Parts(real, times(x.real, y.imag) + times(x.imag, y.real))
+    return ComplexParts(real, times(x.real, y.imag) + times(x.imag, y.real))
 
 
 _mul = partial(_product, operator.mul)
 
 
-def _scaled(x: Parts) -> tuple[Parts, Tensor]:
+def _scaled(x: ComplexParts) -> tuple[ComplexParts, Tensor]:
     """Over its larger part, so that no square leaves float32's range; and that part."""
     peak = torch.maximum(x.real.abs(), x.imag.abs())
     peak = torch.where((peak == 0) | peak.isinf(), 1, peak)
-    return Parts(x.real / peak, x.imag / peak), peak
+    return ComplexParts(x.real / peak, x.imag / peak), peak
 
 
-def _abs(x: Parts) -> Tensor:
+def _abs(x: ComplexParts) -> Tensor:
     unit, peak = _scaled(x)
     return (unit.real * unit.real + unit.imag * unit.imag).sqrt() * peak
 
 
-def _div(x: Any, y: Any) -> Parts:
+def _div(x: Any, y: Any) -> ComplexParts:
     if _is_real(y):
-        return Parts(x.real / y, x.imag / y)
+        return ComplexParts(x.real / y, x.imag / y)
     if isinstance(y, complex):
         return _parts(_mul(x, 1 / y))
     unit, peak = _scaled(y)
@@ -83,16 +87,16 @@ def _div(x: Any, y: Any) -> Parts:
     return _div(_mul(x, _conj(unit)), length)
 
 
-def _conj(x: Parts) -> Parts:
-    return Parts(x.real, -x.imag)
+def _conj(x: ComplexParts) -> ComplexParts:
+    return ComplexParts(x.real, -x.imag)
 
 
-def _angle(x: Parts) -> Tensor:
+def _angle(x: ComplexParts) -> Tensor:
     return torch.atan2(x.imag, x.real)
 
 
-def _polar(length: Tensor, angle: Tensor) -> Parts:
-    return Parts(length * angle.cos(), length * angle.sin())
+def _polar(length: Tensor, angle: Tensor) -> ComplexParts:
+    return ComplexParts(length * angle.cos(), length * angle.sin())
 
 
 def _pow(x: Any, exponent: Any) -> Any:
@@ -109,7 +113,7 @@ def _equal(x: Any, y: Any) -> Tensor:
     return (x.real == y.real) & (x.imag == y.imag)
 
 
-def _linear(op: Any, positions: tuple[int, ...], *args: Any, **kwargs: Any) -> Parts:
+def _linear(op: Any, positions: tuple[int, ...], *args: Any, **kwargs: Any) -> ComplexParts:
     """The rule for an operator that only moves or adds up its arguments at these positions."""
     if kwargs.get("dtype"):
         kwargs = kwargs | {"dtype": kwargs["dtype"].to_real()}
@@ -122,31 +126,31 @@ def _linear(op: Any, positions: tuple[int, ...], *args: Any, **kwargs: Any) -> P
     def side(name: str) -> Tensor:
         return op(*(pick(name, a) if at in positions else a for at, a in enumerate(args)), **kwargs)
 
-    return Parts(side("real"), side("imag"))
+    return ComplexParts(side("real"), side("imag"))
 
 
 def _cast(x: Any, *, dtype: Any = None, **_layout: Any) -> Any:
     return (x.real != 0) | (x.imag != 0) if dtype == torch.bool else _parts(x)
 
 
-def _fourier(x: Parts, dims: list[int], normalization: int, forward: bool) -> Parts:
+def _fourier(x: ComplexParts, dims: list[int], normalization: int, forward: bool) -> ComplexParts:
     """Normalisations 0, 1 and 2 divide by nothing, by the root of the length, and by the length."""
     for dim in dims:
         last = (part.movedim(dim, -1) for part in (x.real, x.imag))
         real, imaginary = own_operators.FFT(*last, not forward, normalization / 2)
-        x = Parts(real.movedim(-1, dim), imaginary.movedim(-1, dim))
+        x = ComplexParts(real.movedim(-1, dim), imaginary.movedim(-1, dim))
     return x
 
 
-def _of_real(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Parts:
+def _of_real(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> ComplexParts:
     first = _fourier(_parts(x), dims[-1:], normalization, True)
     if onesided:
         half = x.shape[dims[-1]] // 2 + 1
-        first = Parts(*(part.narrow(dims[-1], 0, half) for part in (first.real, first.imag)))
+        first = ComplexParts(*(part.narrow(dims[-1], 0, half) for part in (first.real, first.imag)))
     return _fourier(first, dims[:-1], normalization, True)
 
 
-def _to_real(x: Parts, dims: list[int], normalization: int, size: int) -> Tensor:
+def _to_real(x: ComplexParts, dims: list[int], normalization: int, size: int) -> Tensor:
     """The half that is left out mirrors the other, and so counts that one twice."""
     x, dim = _fourier(x, dims[:-1], normalization, False), dims[-1]
     at = torch.arange(size // 2 + 1)
@@ -156,9 +160,9 @@ def _to_real(x: Parts, dims: list[int], normalization: int, size: int) -> Tensor
         half = part.movedim(dim, -1)[..., : size // 2 + 1] * times.to(part.dtype)
         return aten.constant_pad_nd(half, [0, size - size // 2 - 1])
 
-    return _fourier(Parts(whole(x.real), whole(x.imag)), [-1], normalization, False).real.movedim(
-        -1, dim
-    )
+    return _fourier(
+        ComplexParts(whole(x.real), whole(x.imag)), [-1], normalization, False
+    ).real.movedim(-1, dim)
 
 
 FOURIER = {
@@ -192,9 +196,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     },
     aten.view.default: partial(_linear, aten.reshape.default, (0,)),
     aten._to_copy.default: _cast,
-    aten.view_as_complex.default: lambda x: Parts(x[..., 0], x[..., 1]),
+    aten.view_as_complex.default: lambda x: ComplexParts(x[..., 0], x[..., 1]),
     aten.view_as_real.default: lambda x: torch.stack([x.real, x.imag], -1),
-    aten.complex.default: Parts,
+    aten.complex.default: ComplexParts,
     aten.polar.default: _polar,
     aten._conj.default: _conj,
     aten._conj_physical.default: _conj,
@@ -210,7 +214,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: partial(_product, torch.mm),
     aten.bmm.default: partial(_product, torch.bmm),
     aten.exp.default: lambda x: _polar(x.real.exp(), x.imag),
-    aten.log.default: lambda x: Parts(_abs(x).log(), _angle(x)),
+    aten.log.default: lambda x: ComplexParts(_abs(x).log(), _angle(x)),
     aten.sqrt.default: partial(_pow, exponent=0.5),
     aten.pow.Tensor_Scalar: _pow,
     aten.eq.Tensor: _equal,
@@ -277,10 +281,13 @@ def _traced(node: Node, parts: dict[Node, tuple[Node, Node]], trace: Callable[..
 
     def call(*values: Any) -> Any:
         left = iter(values)
-        given = {old: Parts(next(left), next(left)) if old in parts else next(left) for old in olds}
+        given = {
+            old: ComplexParts(next(left), next(left)) if old in parts else next(left)
+            for old in olds
+        }
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         result = RULES[node.target](*args, **kwargs)
-        if isinstance(result, Parts):
+        if isinstance(result, ComplexParts):
             both = torch.broadcast_tensors(result.real, result.imag)
             return (
                 [part.to(dtype.to_real()) for part in both]
