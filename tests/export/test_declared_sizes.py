@@ -128,6 +128,13 @@ def test_a_side_that_cannot_be_traced_is_refused_and_noted(tmp_path):
     assert re.search(r"as when inputs_0.shape\[0\] is 8: .*depends on a tensor's values", note)
 
 
+def test_a_loop_over_blocks_gets_no_graph_for_each_count(tmp_path):
+    model = Model(lambda m, x: sum(block.sum() * at for at, block in enumerate(x.split(4))) + x)
+    report = check_without_torch(tmp_path, model, rn(7), dynamic=[{0: Dim("n", max=200)}])
+    (note,) = report.notes
+    assert graphs(report) == 1 and "more than 8 graphs" in note
+
+
 def test_an_example_of_size_one_still_gives_a_dynamic_size(tmp_path):
     model, dynamic = Model(lambda m, x: x - x.mean()), [{0: Dim("n", max=9)}]
     report = check_without_torch(tmp_path, model, rn(1), later=lengths(2, 9), dynamic=dynamic)

@@ -78,6 +78,11 @@ class DeclaredSizes:
                 groups[results].append(point)
         return sorted(groups.values(), key=len, reverse=True)
 
+    def count(self, graph: MethodInfo, points: Sequence[Point]) -> int:
+        """How many of these points the graph takes."""
+        tests = _tests(graph)
+        return sum(all(test.holds(sizes) for test in tests) for sizes in map(self.sizes, points))
+
     def always_holds(self, text: str) -> bool:
         """Whether the condition holds at every point, if there are few enough to try."""
         # A file takes a size of 1 wherever its least may have been raised to 2 by tracing.

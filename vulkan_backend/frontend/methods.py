@@ -118,30 +118,34 @@ class Frontend:
         first, limit = graphs[0], max(MAX_GRAPHS, len(graphs))
         declared = DeclaredSizes(axes, first.examples, InputSizes(first.original).axes)
         tried: set[Point] = set()
-        failures: list[Exception] = []
-        while len(failures) < _MAX_FAILURES:
+        failures = narrow = 0
+        while failures < _MAX_FAILURES:
             gaps = declared.gaps([each.info for each in graphs])
-            point = next((p for gap in gaps for p in _choices(gap, tried)), None)
-            if point is None:
+            choices = ((gap, point) for gap in gaps for point in _choices(gap, tried))
+            if (choice := next(choices, None)) is None:
                 break
+            gap, point = choice
             tried.add(point)
-            inputs, ones = declared.inputs(point), declared.ones(point)
+            inputs, sizes = declared.inputs(point), declared.sizes(point)
             try:
-                graph = self._graph(name, first.model, inputs, shapes, axes, ones)
+                graph = self._graph(name, first.model, inputs, shapes, axes, declared.ones(point))
                 _require_one_signature(name, [first, graph])
             except ExportError as error:
                 # Most often the model itself refuses these sizes, and then so may the file.
                 if capture.runs(first.model, inputs):
-                    self._note_gap(name, first, declared.sizes(point), axes, str(error))
-                    tried.update(*(gap for gap in gaps if point in gap))
-                failures.append(error)
+                    self._note_gap(name, first, sizes, axes, str(error))
+                    tried.update(gap)
+                failures += 1
                 continue
             # A branch may fix a size on one side. If every side does, the model needs a number.
-            if graph.pinned and (len(graphs) == limit or all(each.pinned for each in graphs)):
+            if graph.pinned and all(each.pinned for each in graphs):
                 raise graph.pinned
-            if len(graphs) == limit:
-                cause = f"it has {limit} graphs already; list the examples that it must take"
-                self._note_gap(name, first, declared.sizes(point), axes, cause)
+            room = limit - len(graphs)
+            narrow = narrow + 1 if declared.count(graph.info, gap) * room < len(gap) else 0
+            if narrow == 2 or not room:  # Twice, graphs like it were too narrow to close the gap.
+                del graphs[len(graphs) - (narrow == 2) :]
+                cause = f"they need more than {limit} graphs; list the examples that it must take"
+                self._note_gap(name, first, sizes, axes, str(graph.pinned or cause))
                 break
             graphs.append(graph)
         if first.pinned and all(each.pinned for each in graphs):
