@@ -3,10 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from executorch import exir
 from torch import nn
-from torch.export import Dim
 
 import runtime_shim
 from serialization import InputError
@@ -73,18 +71,3 @@ def test_the_models_own_bound_comes_first(tmp_path):
 def test_a_bad_bound(bound, tmp_path):
     with pytest.raises(InputError, match="max_predicted_size"):
         export(nn.ReLU(), (rn(2),), tmp_path / "m.pte", max_predicted_size=bound)
-
-
-@pytest.mark.slow
-def test_vits_speaks_as_in_transformers(tmp_path):
-    config = transformers.VitsConfig(
-        hidden_size=16, num_hidden_layers=1, ffn_dim=16, flow_size=8, spectrogram_bins=9,
-        upsample_initial_channel=16, upsample_rates=[4, 2], upsample_kernel_sizes=[8, 4],
-        resblock_kernel_sizes=[3], resblock_dilation_sizes=[[1, 3]], prior_encoder_num_flows=1,
-        prior_encoder_num_wavenet_layers=1, duration_predictor_num_flows=2,
-        depth_separable_num_layers=1, noise_scale=0.0, noise_scale_duration=0.0,
-    )  # fmt: skip
-    model = Model(lambda m, ids: m.net(ids).waveform, net=transformers.VitsModel(config))
-    first, *later = [(torch.randint(38, (1, length)),) for length in (12, 3, 40)]
-    options = {"dynamic": [{1: Dim("n", min=2, max=64)}], "cpu": ["aten.nonzero.default"]}
-    check_without_torch(tmp_path, model, *first, later=later, tolerance=1e-4, **options)

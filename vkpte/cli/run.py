@@ -28,8 +28,10 @@ from vkpte.cli.options import (
     check_writable,
     parse_limit,
 )
-from vkpte.files.arrays import check_destination, read_arguments, write_arrays
+from vkpte.files.arrays import check_destination, read_arguments, write_arrays, write_wav
 from vkpte.output import note, print_json, print_table, progress, say, size_text, warnings_as_notes
+
+_WAVEFORM = "waveform"
 
 
 @warnings_as_notes()
@@ -39,7 +41,9 @@ def run(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="Write arrays to this .npz or .npy, or draw this .png."
+            "--output",
+            "-o",
+            help="Write arrays to .npz or .npy, a drawing to .png, speech to .wav.",
         ),
     ] = None,
     method: Method = "forward",
@@ -220,7 +224,11 @@ def _answer(
         task, kinds = pipeline.task, pipeline.kinds
         names, items = _items(file, task, kinds, given)
         draws = output is not None and output.suffix.lower() in drawing.FORMATS
-        if output and draws:
+        speaks = output is not None and output.suffix.lower() == ".wav"
+        if output and speaks:
+            rate = _waveform_rate(file, pipeline.program)
+            check_target(output)
+        elif output and draws:
             if task not in drawing.DRAWN:
                 raise InputError(f"{output}: only objects, masks and depth can be drawn")
             if len(items) > 1:
@@ -231,7 +239,9 @@ def _answer(
             check_destination(output, count)
         with progress(f"Running {file.name}"):
             answers = pipeline(items, **choices)
-    if output and draws:
+    if output and speaks:
+        write_wav(output, np.concatenate([answer[_WAVEFORM].ravel() for answer in answers]), rate)
+    elif output and draws:
         drawing.draw(items[0], answers[0], output)
     elif output:
         write_arrays(output, _stacked(answers, output))
@@ -240,6 +250,16 @@ def _answer(
         return
     plain = [as_plain(answer) if task else {"outputs": summaries(answer)} for answer in answers]
     print_json(plain if len(plain) > 1 else plain[0])
+
+
+def _waveform_rate(file: Path, program: runtime_shim.Program) -> int:
+    from vkpte.tasks.record import TASK, TaskRecord
+
+    stored = program.objects.get(TASK)
+    rate = stored and TaskRecord.from_bytes(stored, str(file)).waveform_rate
+    if rate and any(spec.name == _WAVEFORM for spec in program.signature().outputs):
+        return rate
+    raise InputError(f"{file} gives no waveform to write as a .wav")
 
 
 def _items(

@@ -1,6 +1,7 @@
 """Model inputs and outputs as .npy and .npz files. Nothing is pickled or unpickled."""
 
 import os
+import wave
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -109,3 +110,10 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             for name, array in stored.items():
                 member = name.replace("/", "_").replace("\\", "_")
                 npy.add_array(archive, f"{member}.npy", array)
+
+
+def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
+    """One channel of 16 bits, from floats between -1 and 1."""
+    with atomic_write(path) as file, wave.open(file, "wb") as audio:
+        audio.setparams((1, 2, rate, len(samples), "NONE", ""))
+        audio.writeframes(np.round(np.clip(samples, -1, 1) * 32767).astype(np.int16).tobytes())

@@ -89,6 +89,9 @@ class TaskRecord(JsonRecord):
     logit_bias: _Finite = 0.0
     """With `logit_scale`, it turns the cosine of an image and a text into their logit."""
 
+    waveform_rate: Annotated[int, Meta(gt=0, le=768_000)] | None = None
+    """The samples a second of the output `waveform`, in a model that speaks."""
+
     @property
     def takes(self) -> tuple[str, ...]:
         """The kinds of item. A file with no task needs one of each, and may take only arrays."""

@@ -1,10 +1,10 @@
-"""Marian's and SigLIP's tokenizers, which transformers runs in Python, for `tokenizers`."""
+"""Marian's, SigLIP's and VITS's tokenizers, which transformers runs in Python, for `tokenizers`."""
 
 import re
 import string
 from typing import Any
 
-from tokenizers import AddedToken, Regex, normalizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from serialization import ExportError
 
@@ -24,6 +24,11 @@ def as_fast(tokenizer: Any) -> Any:
         fast = _converted(tokenizer, tokenizer.spm_source)
         fast.backend_tokenizer.add_tokens([AddedToken(code, normalized=False) for code in codes])
         more = [f"{code} {_SAMPLES[0]}" for code in codes[:1]]
+    elif getattr(tokenizer, "add_blank", False) and not (
+        tokenizer.phonemize or tokenizer.is_uroman
+    ):
+        letters = "".join(tokenizer.encoder)
+        fast, more = _between_blanks(tokenizer), [letters, letters[::-1].upper(), letters[0] * 2]
     else:
         return None
     for text in (*_SAMPLES, *more):
@@ -49,6 +54,30 @@ def _without_punctuation(tokenizer: Any) -> Any:
     )
     fast.model_input_names = tokenizer.model_input_names
     return fast
+
+
+def _between_blanks(tokenizer: Any) -> Any:
+    """Each letter that the vocabulary has, with token 0 on both sides. That may be a letter too."""
+    import transformers
+
+    blank, mark = tokenizer.convert_ids_to_tokens(0), "\U000f0000"
+    codes = {letter: f"\\x{{{ord(letter):x}}}" for letter in tokenizer.encoder if len(letter) == 1}
+    steps: list[Any] = [
+        normalizers.Lowercase(),
+        normalizers.Replace(Regex(f"[^{''.join(codes.values())}]"), ""),
+        normalizers.Strip(),
+    ]
+    # A special token gets no blanks, and parts the text into runs that each start with one.
+    special = codes.pop(blank, "") if blank in tokenizer.all_special_tokens else ""
+    start = f"(?<![^{special}])" if special else r"\A"
+    steps += [normalizers.Replace(Regex(start + code), mark + at) for at, code in codes.items()]
+    steps += [normalizers.Replace(letter, letter + mark) for letter in codes]
+    core = Tokenizer(models.WordLevel(tokenizer.encoder, unk_token=blank))
+    core.normalizer = normalizers.Sequence(steps)  # The mark is unknown, and so becomes the blank.
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=tokenizer.model_input_names
+    )
 
 
 def _converted(tokenizer: Any, splitter: Any) -> Any:

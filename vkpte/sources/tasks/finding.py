@@ -173,6 +173,7 @@ def _preprocessing(reason: str, model: Any, preprocessors: Preprocessors) -> Fou
         found.tokenizer = text_steps.stored_tokenizer(tokenizer, steps, False)
         found.inputs = set(text_steps.sample_row(model, tokenizer))
         found.max_length = _length_bound(model, steps, _TASKLESS_TOKENS)
+        found.task.waveform_rate = getattr(model.config, "sampling_rate", None)
     if main == "pixel_values" or is_two_tower(model):
         found.task.image = _image_steps(model, preprocessors)
         found.inputs.add("pixel_values")
