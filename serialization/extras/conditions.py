@@ -55,10 +55,10 @@ def size_name(position: int, axis: int) -> str:
 
 
 class Condition:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, limit: int = MAX_CONDITION_LENGTH) -> None:
         """Raises ValueError if the text is no condition."""
-        if len(text) > MAX_CONDITION_LENGTH:
-            raise ValueError(f"it has {len(text)} characters; the limit is {MAX_CONDITION_LENGTH}")
+        if len(text) > limit:
+            raise ValueError(f"it has {len(text)} characters; the limit is {limit}")
         self.text = text
         self.sizes = list(dict.fromkeys(map(_size, _SIZE.finditer(text))))
         try:

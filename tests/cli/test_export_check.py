@@ -121,6 +121,7 @@ def test_a_fault_at_only_the_smallest_or_largest_size_is_caught(rows, cause, vkp
     assert_refused(vkpte, f"with an input of {cause}", "sized.pt2")
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_its_path_for_long_texts_is_refused_past_that_length(vkpte):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BigBirdConfig(

@@ -35,7 +35,8 @@ class AllowedSizes:
 
     def __init__(self, info: MethodInfo, sample: Sequence[Any]) -> None:
         self._inputs, self._sample = info.inputs, sample
-        self._conditions = [Condition(text) for text in info.conditions]
+        # One condition joins those of all the method's graphs, so it may be longer than a file's.
+        self._conditions = [Condition(text, len(text)) for text in info.conditions]
         self._own: Sizes = {}
         groups: dict[tuple[int, int], list[Size]] = defaultdict(list)
         for position, value in enumerate(sample):

@@ -90,7 +90,7 @@ class Frontend:
 
     def _graphs(self, name: str, model: Any, examples: Any, shapes: Any) -> list[Traced]:
         if isinstance(model, ExportedProgram):
-            graph = self._finish(name, model, model, [])
+            graph = self._decomposed(name, self._described(model, model, []))
             if examples is not None:
                 graph.examples = capture.as_arguments(name, examples)
             return [graph]
@@ -103,7 +103,8 @@ class Frontend:
             if not any(
                 takes(each.info, inputs) and _alike(each.examples, inputs) for each in graphs
             ):
-                graphs.append(self._graph(name, model, _past_one(inputs, axes), shapes, axes))
+                graph = self._graph(name, model, _past_one(inputs, axes), shapes, axes)
+                graphs.append(self._decomposed(name, graph))
                 _require_one_signature(name, graphs)
         pinned = next((each.pinned for each in graphs if each.pinned), None)
         if axes and self.has_variants and not (pinned and len(listed) > 1):
@@ -118,36 +119,39 @@ class Frontend:
         first, limit = graphs[0], max(MAX_GRAPHS, len(graphs))
         declared = DeclaredSizes(axes, first.examples, InputSizes(first.original).axes)
         tried: set[Point] = set()
-        failures = narrow = 0
+        narrow: set[Point] = set()  # Their graphs would close too little of the present gap.
+        failures = 0
         while failures < _MAX_FAILURES:
             gaps = declared.gaps([each.info for each in graphs])
-            choices = ((gap, point) for gap in gaps for point in _choices(gap, tried))
+            choices = ((gap, point) for gap in gaps for point in _choices(gap, tried | narrow))
             if (choice := next(choices, None)) is None:
                 break
             gap, point = choice
-            tried.add(point)
             inputs, sizes = declared.inputs(point), declared.sizes(point)
             try:
                 graph = self._graph(name, first.model, inputs, shapes, axes, declared.ones(point))
                 _require_one_signature(name, [first, graph])
+                if declared.count(graph.info, gap) * (limit - len(graphs)) >= len(gap):
+                    graphs.append(self._decomposed(name, graph))
+                    tried.add(point)
+                    narrow.clear()
+                else:
+                    narrow.add(point)
             except ExportError as error:
                 # Most often the model itself refuses these sizes, and then so may the file.
                 if capture.runs(first.model, inputs):
                     self._note_gap(name, first, sizes, axes, str(error))
                     tried.update(gap)
+                tried.add(point)
                 failures += 1
                 continue
             # A branch may fix a size on one side. If every side does, the model needs a number.
             if graph.pinned and all(each.pinned for each in graphs):
                 raise graph.pinned
-            room = limit - len(graphs)
-            narrow = narrow + 1 if declared.count(graph.info, gap) * room < len(gap) else 0
-            if narrow == 2 or not room:  # Twice, graphs like it were too narrow to close the gap.
-                del graphs[len(graphs) - (narrow == 2) :]
+            if len(narrow) == 2 or (narrow and len(graphs) == limit):
                 cause = f"they need more than {limit} graphs; list the examples that it must take"
                 self._note_gap(name, first, sizes, axes, str(graph.pinned or cause))
                 break
-            graphs.append(graph)
         if first.pinned and all(each.pinned for each in graphs):
             raise first.pinned
         if len(graphs) == 1:  # What torch could not prove may yet be true of every declared size.
@@ -178,28 +182,33 @@ class Frontend:
             original, pins = capture.trace(
                 name, model, inputs, shapes, self._scalars, proves_guards=not self.has_variants
             )
-        graph = self._finish(name, model, original, branches)
+        graph = self._described(model, original, branches)
         required = [a for a, each in axes.items() if not each.may_be_static and a not in static]
         graph.pinned = capture.pinned_size(name, original, required, pins)
         return graph
 
-    def _finish(self, name: str, model: Any, original: ExportedProgram, branches: Any) -> Traced:
+    def _described(self, model: Any, original: ExportedProgram, branches: Any) -> Traced:
+        """With the conditions so far. Its program is not decomposed yet, which takes longer."""
         capture.refuse_custom_classes(original)
-        with export_step("decompose the model"):
+        with export_step("find the conditions on its sizes"):
             info = describe(original)
             if not self.has_variants:
                 refuse_multiples(original)
-            refuse_overlaps([(name, original)])
-            bounded, notes = original, list[str]()
-            if self.has_variants:
-                bounded, notes = bound_predicted_sizes(original, self.max_predicted_size)
-            self.notes += [note for note in notes if note not in self.notes]
-            program = self.decompose(bounded)
-        with export_step("find the conditions on its sizes"):
-            # This comes after decomposing, which makes assumptions of its own.
             taken = branches_that_matter(model, original, info.inputs, branches)
             info.conditions = size_conditions(original, info.inputs, taken)
-        return Traced(model, original.example_inputs, original, program, info)
+        return Traced(model, original.example_inputs, original, original, info)
+
+    def _decomposed(self, name: str, graph: Traced) -> Traced:
+        with export_step("decompose the model"):
+            refuse_overlaps([(name, program := graph.original)])
+            if self.has_variants:
+                program, notes = bound_predicted_sizes(program, self.max_predicted_size)
+                self.notes += [note for note in notes if note not in self.notes]
+            graph.program = self.decompose(program)
+            # Decomposing makes assumptions of its own.
+            more = size_conditions(graph.original, graph.info.inputs)
+            graph.info.conditions = list(dict.fromkeys([*graph.info.conditions, *more]))
+        return graph
 
 
 def _past_one(inputs: Any, axes: Mapping[Size, dims.Declared]) -> Any:
