@@ -114,7 +114,7 @@ class ExportReport(LoweringReport):
         if self.stock.runs and not self.stock.differences:
             return ["for runtime_shim; ExecuTorch's C++ runtime can run it too"]
         return [
-            "for runtime_shim and `vkpte compile`; ExecuTorch's own backend needs target='stock'"
+            "for runtime_shim and `vkpte compile`; ExecuTorch's C++ backend needs target='stock'"
         ]
 
 
