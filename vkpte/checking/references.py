@@ -20,6 +20,7 @@ from vkpte.causal.tower import embeddings_of
 from vkpte.checking.sizes import AllowedSizes, affordable_tokens
 from vkpte.debugging import tolerances
 from vkpte.sources import Source, media
+from vkpte.tasks.record import TOWER_METHODS
 from vulkan_backend.compat import pytree, sizes
 from vulkan_backend.compat.programs import attributes_restored
 from vulkan_backend.frontend.interface import is_optional
@@ -85,7 +86,8 @@ def for_module(source: Source, methods: Mapping[str, Mapping[str, Any]]) -> Chec
     omissible = {name for name, example in (source.inputs or {}).items() if is_optional(example)}
     calls = []
     for method, examples in methods.items():
-        absent = first.keys() - examples.keys()
+        # A tower takes only its own inputs. Any other method must lack none that is required.
+        absent = (first.keys() if method in TOWER_METHODS.values() else omissible) - examples.keys()
         calls.append(CheckCall(method, _without(first, absent)))
         for sample in others:
             is_resized = any(sample[name].shape != first[name].shape for name in sample)
