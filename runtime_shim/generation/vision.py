@@ -100,7 +100,11 @@ class Vision(JsonRecord):
             if self.two_way or self.steps.size:
                 raise ValueError("its patches go neither with a crop nor with two-way attention")
             sizing = self.steps.sizing
-            if not sizing or sizing.rule != "area" or sizing.step != patching.side * patching.merge:
+            if (
+                not sizing
+                or "area" not in sizing.rule
+                or sizing.step != patching.side * patching.merge
+            ):
                 raise ValueError("its images are not resized to whole tokens")
 
     def cut(self, item: Any) -> tuple[str, list[Tile]]:

@@ -45,6 +45,12 @@ def _within_area(height: int, width: int, least: int, most: int, step: int) -> S
     return rows * step, columns * step
 
 
+def _enlarged_within_area(height: int, width: int, least: int, most: int, step: int) -> Size:
+    """As for GLM-4V: the same, once a side that is under one step has been brought up to that."""
+    scale = max(step / height, step / width, 1)
+    return _within_area(int(height * scale), int(width * scale), least, most, step)
+
+
 def _longer_side(height: int, width: int, _: int, longer: int, step: int) -> Size:
     """As for SmolVLM: the longer side becomes `longer`, and the other is rounded up to a step."""
     other = max(math.ceil(other_side(height, width, longer) / step) * step, 1)
@@ -61,13 +67,14 @@ _RULES: dict[str, Callable[[int, int, int, int, int], Size]] = {
     "edges": _within_edges,
     "scale": _least_scaled,
     "area": _within_area,
+    "enlarged-area": _enlarged_within_area,
     "longer": _longer_side,
 }
 
 
 @dataclass(frozen=True)
 class Sizing:
-    rule: Literal["edges", "scale", "area", "longer"]
+    rule: Literal["edges", "scale", "area", "enlarged-area", "longer"]
     bounds: tuple[_Bound, _Bound]
     """The rule's two numbers."""
     step: Side = 1

@@ -33,7 +33,7 @@ DOCUMENTED = {
         Profile.{compile_seconds,prepack_seconds,gpu_seconds,setup,dispatches,shaders}""",
     "runtime_shim.generation": """
         Generator Generator.{context,settings,generate,stream,logits,set_adapter,text_of,close}
-        Generator.{prepack,conversation} Conversation.{generate,stream,save,close}
+        Generator.{prepack,conversation,takes_images} Conversation.{generate,stream,save,close}
         Reply.{completion,content,reasoning,tool_calls,close}""",
     "vulkan_backend": """
         export optional register_operator VulkanPartitioner VulkanPartitioner.{partition,report}

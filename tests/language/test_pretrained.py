@@ -3,10 +3,11 @@
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from runtime_shim.generation import Generator
 from tests.comparing import assert_within
-from tests.language import tiny
+from tests.language import tiny, vision_models
 from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
 from vkpte.sources.pretrained import Checkpoint
@@ -56,3 +57,21 @@ def test_quantised_logits(kind, tmp_path):
                 ids[:, start:end], torch.arange(start, end), method="decode"
             )
             assert_within(got, expected[:, end - 1], 1e-3)
+
+
+def test_smolvlm_says_what_transformers_says_of_a_photograph(vkpte, tmp_path):
+    from sklearn.datasets import load_sample_images
+
+    name, path, photo = (
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        tmp_path / "m.pte",
+        tmp_path / "a.png",
+    )
+    Image.fromarray(load_sample_images().images[0][:300]).save(photo)
+    assert vkpte("export", name, "-o", path, "--json").json["check"]["checked"]
+    flags = "--image", photo, "--prompt", "Describe this.", "--max-tokens", 24, "--json"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
+    messages = [vision_models.user({"type": "image", "image": Image.open(photo)}, "Describe this.")]
+    expected, _ = vision_models.expected_of(model, processor, messages, 24)
+    assert vkpte("generate", path, *flags).json["tokens"] == expected

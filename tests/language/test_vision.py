@@ -7,7 +7,7 @@ import json
 
 import numpy as np
 import pytest
-import torch
+from PIL import Image
 
 from runtime_shim.generation import Generator
 from runtime_shim.generation.decoder import Decoder
@@ -17,6 +17,7 @@ from tests.language import vision_models as tiny
 from tests.language.vision_models import conversations, expected_of, gap_of, image_part, user
 from vkpte.causal import export_causal, tower
 from vkpte.files.weight_files import open_weights
+from vkpte.sources.vision_steps import chat_inputs, vision_steps
 
 QUICK = "idefics3", "gemma3", "qwen2_5_vl"
 """Tiles, two-way attention, and positions in three axes with a tower that has windows."""
@@ -48,9 +49,20 @@ def test_replies_are_transformers(name, seeing):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(tiny.FAMILIES.keys() - {*QUICK, "mistral3"}))
 def test_every_family(name, tmp_path):
-    outcome, detail = tiny.verdict(name, tmp_path, torch.bfloat16)
+    outcome, detail = tiny.verdict(name, tmp_path)
     assert outcome == ("text only" if name in TEXT_ONLY else "right"), detail
     assert TEXT_ONLY.get(name, "checked") in detail
+
+
+@pytest.mark.parametrize("name", ["idefics3", "internvl", "qwen2_vl", "glm4v"])
+def test_images_of_any_shape_are_cut_as_the_processor_cuts_them(name):
+    model, processor = tiny.build(name)
+    vision, random = vision_steps(processor, model.config), np.random.default_rng(1)
+    for shape in [(6, 70), (64, 64), (32, 64), *random.integers(5, 200, (30, 2))]:
+        image = Image.fromarray(random.integers(256, size=(*shape, 3), dtype=np.uint8))
+        expected = chat_inputs(processor, [user({"type": "image", "image": image})])["pixel_values"]
+        got = np.concatenate([tile.inputs[0] for tile in vision.prepare([image], 999)[1]])
+        np.testing.assert_allclose(got.ravel(), expected.ravel(), atol=1e-5)
 
 
 def test_the_tower_runs_only_for_new_images(seeing, monkeypatch):

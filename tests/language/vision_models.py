@@ -292,7 +292,7 @@ def exported(folder, *options):
     return json.loads(out.getvalue() or "null"), err.getvalue()
 
 
-def verdict(name, folder, dtype=torch.float32):
+def verdict(name, folder, dtype=torch.bfloat16):
     try:
         model, processor = build(name)
         save(folder, model.to(dtype), processor)
@@ -320,7 +320,7 @@ def verdict(name, folder, dtype=torch.float32):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(FAMILIES))
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16"])
     options, groups = parser.parse_args(), collections.defaultdict(list)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

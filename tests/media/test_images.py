@@ -128,3 +128,23 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(UnsupportedError, match=r"install vkpte's \[media\] extra"):
         STEPS.apply("p.png")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Detr", {}),
+        ("Yolos", {}),
+        ("DPT", {"keep_aspect_ratio": True, "ensure_multiple_of": 14}),
+    ],
+)
+def test_a_size_that_keeps_the_aspect_ratio(kind, settings):
+    sizes = {"DPT": {"height": 70, "width": 84}}.get(
+        kind, {"shortest_edge": 80, "longest_edge": 133}
+    )
+    theirs = getattr(transformers, f"{kind}ImageProcessorPil")(size=sizes, **settings)
+    steps, random = image_steps(theirs), np.random.default_rng(1)
+    for height, width in random.integers(60, 300, (60, 2)):
+        image = random.integers(256, size=(height, width, 3), dtype=np.uint8)
+        expected = theirs(Image.fromarray(image), return_tensors="np")["pixel_values"][0]
+        np.testing.assert_allclose(steps.apply(image), expected, atol=1e-5)

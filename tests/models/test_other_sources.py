@@ -146,3 +146,17 @@ def test_a_quantised_checkpoint_that_does_not_load_has_advice(settings, vkpte, t
     error = vkpte("export", folder, "-o", tmp_path / "m.pte").err
     assert f"quantised with {settings['quant_method']}" in error
     assert "export the original model instead" in error
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_torchao_quantised_exports(vkpte, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    base, path = save(tmp_path / "base", tiny.model()), tmp_path / "m.pte"
+    settings = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=settings)
+    result = vkpte("export", save(tmp_path / "hf", model, tiny.tokenizer()), "-o", path, "--json")
+    assert result.json["check"]["checked"]
+    with Generator(path) as generator:
+        tokens = generator.generate("hello", raw=True, max_tokens=8).tokens
+    assert tokens == tiny.greedy(model, tiny.tokenizer().encode("hello"), 8)

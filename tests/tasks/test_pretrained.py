@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import soundfile
+import torch
 import transformers
 from PIL import Image
 
-from tests.tasks.judging import embedding_gap, entity_gap, label_gap
+from tests.tasks.judging import embedding_gap, entity_gap, label_gap, object_gap
 from vkpte import InputNote, pipeline, read_audio
 from vkpte.sources import media
 
@@ -95,6 +97,49 @@ def test_pictures(name, exported, tmp_path):
     theirs = transformers.pipeline("image-classification", name, image_processor=processor)
     with exported(name) as ours:
         assert label_gap(ours(paths, top_k=5), theirs(paths)) < 1e-4
+
+
+def photographs():
+    """A wide one and a tall one."""
+    from sklearn.datasets import load_sample_images
+
+    temple, flower = map(Image.fromarray, load_sample_images().images)
+    return [temple, flower.crop((170, 0, 470, 427))]
+
+
+def their_pipeline(task, name, **options):
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    return transformers.pipeline(task, name, image_processor=processor, **options)
+
+
+def test_objects(exported):
+    pytest.importorskip("timm")
+    name, images = "facebook/detr-resnet-50", photographs()
+    expected = their_pipeline("object-detection", name)(images, threshold=0.2)
+    with exported(name) as ours:
+        assert object_gap(ours(images, threshold=0.2), expected) < 1e-3
+
+
+def test_image_embeddings(exported):
+    name, images = "facebook/dinov2-small", photographs()
+    expected = their_pipeline("image-feature-extraction", name, pool=True)(images)
+    with exported(name) as ours:
+        assert embedding_gap(ours(images), np.reshape(expected, (2, -1))) < 1e-3
+
+
+def test_images_and_text(exported):
+    name, images = "google/siglip-base-patch16-224", photographs()
+    labels = ["a Chinese temple", "an orange flower", "a B/W café <sign>, isn't it?"]
+    theirs = their_pipeline("zero-shot-image-classification", name)
+    inputs = theirs.tokenizer(labels, padding="max_length", return_tensors="pt")
+    with torch.no_grad():
+        own = theirs.model(**inputs, **theirs.image_processor(images, return_tensors="pt"))
+    with exported(name) as ours:
+        assert (
+            label_gap(ours(images, labels=labels), theirs(images, candidate_labels=labels)) < 1e-4
+        )
+        expected = torch.cat([own.text_embeds, own.image_embeds]).numpy()
+        assert embedding_gap(ours([*labels, *images]), expected) < 1e-4
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")

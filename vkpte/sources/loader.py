@@ -14,7 +14,6 @@ from torch.export import Dim
 from serialization.errors import FileError, InputError
 from serialization.io.byte_range import StrPath
 from vkpte.sources.examples import Examples, make_examples
-from vkpte.sources.last_token import read_last_token
 from vkpte.sources.made_up import (
     SAMPLE_TOKENS,
     Tensors,
@@ -30,6 +29,7 @@ from vkpte.sources.pt2 import load_program
 from vkpte.sources.tasks.finding import FoundTask, find_task, no_task
 from vkpte.sources.tasks.sentence_modules import is_embedder, static_folder, unapplied_modules
 from vkpte.sources.tasks.static import load_static
+from vkpte.sources.traceable import keep_sizes_symbolic, read_last_token
 from vkpte.tasks.record import EMBED_METHOD
 from vulkan_backend import optional
 
@@ -141,7 +141,7 @@ def load_source(
     model, notes = fit.model, checkpoint.take_notes()
     if reads_its_end(model):
         read_last_token(model)
-    found, bounds, max_side = None, (max_batch, max_length), None
+    found, bounds, sides = None, (max_batch, max_length), None
     if inputs is None:
         preprocessors = Preprocessors(checkpoint, model)
         if task:
@@ -151,8 +151,9 @@ def load_source(
                 max_batch or (None if batch else found.max_batch),
                 max_length or (None if length else found.max_length),
             )
-            max_side = found.max_side
-            preprocessors.sides_vary = bool(max_side)
+            if sides := found.sides:
+                preprocessors.sides_vary = True
+                keep_sizes_symbolic(model)
         examples = make_examples(name, model, preprocessors, batch or 1, length, *bounds)
     else:
         examples = Examples([name_inputs(model, inputs)], "the given inputs")
@@ -175,7 +176,7 @@ def load_source(
         notes = [*unapplied_modules(checkpoint), *notes]
     else:
         if first := examples.samples[0]:
-            found = found.for_inputs(first, bounds[1], bool(max_side))
+            found = found.for_inputs(first, bounds[1], bool(sides))
         notes += [f"{name}: {line}" for line in found.notes]
         loaded = replace(
             loaded,
@@ -185,9 +186,9 @@ def load_source(
         )
     loaded = replace(loaded, notes=tuple(notes))
     asked = _traced(loaded, examples, max_batch, max_length)
-    if (bounds == (max_batch, max_length) and not max_side) or not (found and found.task.takes):
+    if (bounds == (max_batch, max_length) and not sides) or not (found and found.task.takes):
         return asked
-    return replace(_traced(loaded, examples, *bounds, max_side), fallback=asked)
+    return replace(_traced(loaded, examples, *bounds, sides), fallback=asked)
 
 
 def _static(
@@ -231,27 +232,20 @@ def _traced(
     examples: Examples,
     max_batch: int | None,
     max_length: int | None,
-    max_side: int | None = None,
+    sides: range | None = None,
 ) -> Source:
     inputs, shapes = _with_dynamic_sizes(examples.samples[0], max_batch, max_length)
-    if max_side:
+    if sides:
         shapes = shapes or {name: {} for name in inputs}
+        least, most = sides[0] // sides.step, sides[-1] // sides.step
+        dims = [Dim(name, min=least, max=most) for name in ("height", "width")]
+        dims = [sides.step * dim if sides.step > 1 else dim for dim in dims]
         for name in inputs.keys() & {"pixel_values", "pixel_mask"}:
-            sides = range(inputs[name].dim())[-2:]
-            shapes[name] |= dict.fromkeys(sides, Dim.DYNAMIC(max=max_side))
-        if "pixel_mask" in inputs:
-            source.model.register_forward_pre_hook(_mask_fits_image, with_kwargs=True)
+            shapes[name] |= zip(range(inputs[name].dim())[-2:], dims, strict=True)
     for name, fill in examples.fills.items():
-        like = None if max_side and name == "pixel_mask" else next(iter(inputs))
+        like = None if sides and name == "pixel_mask" else next(iter(inputs))
         inputs[name] = optional(inputs[name], fill, like=like)
     return replace(source, inputs=inputs, dynamic_shapes=shapes)
-
-
-def _mask_fits_image(_: Any, __: Any, inputs: Tensors) -> None:
-    """This test ties the two in tracing, so that an omitted mask gets the image's sides."""
-    mask, pixels = inputs.get("pixel_mask"), inputs.get("pixel_values")
-    if mask is not None and pixels is not None and mask.shape[-2:] != pixels.shape[-2:]:
-        raise InputError("pixel_mask must have the height and the width of pixel_values")
 
 
 def _task_beside_inputs(checkpoint: Checkpoint, model: Any) -> FoundTask:

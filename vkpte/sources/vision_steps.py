@@ -18,6 +18,8 @@ from vkpte.sources import image_steps
 from vulkan_backend.compat.quiet import quiet
 
 GRID = "image_grid_thw"
+_THIN = 5, 53
+"""An image that is lower than one token."""
 _NARROWEST = 64
 """The aspect ratios up to this are searched for the arrangements that tiles can have."""
 
@@ -82,7 +84,7 @@ def _with_pixels(processor: Any, token: int, placeholder: str) -> Vision:
     base = image_steps.colour_steps(kind, values_of)
     ways = _grids(settings, base) if is_grid else _tilings(settings, base, tile[1:])
     candidates = (Vision(steps, token, placeholder, {}, **fields) for steps, fields in ways)
-    images = image_steps.noise((*image_steps.SHAPES, *image_steps.MORE_SHAPES))
+    images = image_steps.noise((*image_steps.SHAPES, *image_steps.MORE_SHAPES, *[_THIN] * is_grid))
     return image_steps.nearest(kind, candidates, apply, images, list(map(process, images)), base)
 
 
@@ -94,8 +96,9 @@ def _grids(settings: Mapping[str, Any], base: ImageSteps) -> Iterator[_Way]:
     names = "patch_size", "merge_size", "temporal_patch_size"
     patching = Patching(*(settings.get(name) or 1 for name in names))
     least, most = (settings["size"].get(name) for name in ("shortest_edge", "longest_edge"))
-    for frames in {1, patching.frames} if least and most else ():
-        sizing = Sizing("area", (least // frames, most // frames), patching.side * patching.merge)
+    rules: Any = ("area", "enlarged-area") if least and most else ()
+    for rule, frames in itertools.product(rules, {1, patching.frames}):
+        sizing = Sizing(rule, (least // frames, most // frames), patching.side * patching.merge)
         for resample in image_steps.resamplings(settings):
             steps = dataclasses.replace(base, sizing=sizing, resample=resample)
             yield steps, {"patching": patching}

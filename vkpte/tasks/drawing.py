@@ -16,6 +16,8 @@ from vkpte.tasks.record import DEPTH, OBJECTS, SEGMENTS
 DRAWN = OBJECTS, SEGMENTS, DEPTH
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _Colour = tuple[int, ...]
+_Tag = tuple[str, float, float, _Colour]
+"""A text, its place, and the colour behind it."""
 _GOLDEN = 0.618034
 _DEPTH_COLOURS = (10, 5, 40), (110, 25, 110), (220, 80, 60), (250, 190, 50), (255, 255, 215)
 _NAMED_SHARE = 0.005
@@ -35,34 +37,39 @@ def draw(item: Any, answer: Mapping[str, Any], path: Path) -> None:
 
 def _colour(number: int) -> _Colour:
     """Light, so that black text reads on it, and far from its neighbours in hue."""
-    rgb = colorsys.hsv_to_rgb(number * _GOLDEN % 1, 0.85 - 0.25 * (number // 5 % 2), 1)
+    rgb = colorsys.hsv_to_rgb(number * _GOLDEN % 1, 0.65 - 0.25 * (number // 5 % 2), 1)
     return tuple(round(255 * value) for value in rgb)
 
 
-def _tag(image: Any, text: str, x: float, y: float, colour: _Colour, anchor: str) -> None:
-    """Black text on the colour, moved to lie within the image."""
+def _write(image: Any, tags: Sequence[_Tag], anchor: str) -> None:
+    """Each tag moves into the image, and down past the earlier ones that it would cover."""
     pen = library("PIL.ImageDraw").Draw(image)
     font = library("PIL.ImageFont").load_default(max(12, max(image.size) // 50))
-    text = " ".join(text.split()).join("  ")
-    left, top, right, bottom = pen.textbbox((x, y), text, font, anchor)
-    dx = max(-left, min(0, image.width - right))
-    dy = max(2 - top, min(0, image.height - bottom - 2))
-    pen.rectangle((left + dx, top + dy - 2, right + dx, bottom + dy + 2), colour)
-    pen.text((x + dx, y + dy), text, "black", font, anchor)
+    taken: list[tuple[float, ...]] = []
+    for label, x, y, colour in tags:
+        text = f" {' '.join(label.split())} "
+        left, top, right, bottom = np.add(pen.textbbox((x, y), text, font, anchor), (0, -2, 0, 2))
+        dx = max(-left, min(0, image.width - right))
+        dy = max(-top, min(0, image.height - bottom))
+        for x0, y0, x1, y1 in sorted(taken, key=lambda box: box[1]):
+            if left + dx < x1 and x0 < right + dx and top + dy < y1 and y0 < bottom + dy:
+                dy = y1 - top
+        taken.append((left + dx, top + dy, right + dx, bottom + dy))
+        pen.rectangle(taken[-1], colour)
+        pen.text((x + dx, y + dy), text, "black", font, anchor)
 
 
 def _boxes(image: Any, objects: Sequence[Mapping[str, Any]]) -> Any:
     names = list(dict.fromkeys(each["label"] for each in objects))
     pen, width = library("PIL.ImageDraw").Draw(image), max(2, max(image.size) // 300)
-    tags = []
+    tags: list[_Tag] = []
     for each in reversed(objects):  # The best are drawn last, on top.
         corners = np.reshape([each["box"][name] for name in CORNERS], (2, 2))
         left, top, right, bottom = np.sort(corners, 0).clip(0, np.subtract(image.size, 1)).flat
         colour = _colour(names.index(each["label"]))
         pen.rectangle((left, top, right, bottom), outline=colour, width=width)
         tags.append((f"{each['label']} {each['score']:.2f}", left, top, colour))
-    for tag in tags:
-        _tag(image, *tag, "lb")
+    _write(image, tags[::-1], "lb")
     return image
 
 
@@ -70,6 +77,7 @@ def _mask(image: Any, mask: np.ndarray, labels: Sequence[Mapping[str, Any]]) -> 
     pillow, palette = library("PIL.Image"), np.zeros((mask.max() + 1, 3), np.uint8)
     palette[[each["id"] for each in labels]] = [_colour(at) for at in range(len(labels))]
     image = pillow.blend(image, pillow.fromarray(palette[mask]), 0.55)
+    tags: list[_Tag] = []
     for at, each in enumerate(labels):
         if each["share"] >= _NAMED_SHARE:
             # The middle of the label's longest run lies inside it, which its centroid may not.
@@ -77,7 +85,8 @@ def _mask(image: Any, mask: np.ndarray, labels: Sequence[Mapping[str, Any]]) -> 
             y = int(np.median(np.nonzero(inside)[0]).round())
             y = y if inside[y].any() else int(inside.sum(axis=1).argmax())
             runs = np.flatnonzero(np.diff(inside[y], prepend=False, append=False)).reshape(-1, 2)
-            _tag(image, each["label"], runs[np.diff(runs).argmax()].mean(), y, _colour(at), "mm")
+            tags.append((each["label"], runs[np.diff(runs).argmax()].mean(), y, _colour(at)))
+    _write(image, tags, "mm")
     return image
 
 

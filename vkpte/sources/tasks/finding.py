@@ -86,11 +86,13 @@ class FoundTask:
     """The modules of the methods that the task needs besides `forward`."""
 
     @property
-    def max_side(self) -> int | None:
-        """The bound of an image's sides, if those depend on the image."""
+    def sides(self) -> range | None:
+        """The sides that an image may have once it is resized, if those depend on the image."""
         if not (sizing := self.task.image and self.task.image.sizing):
             return None
-        return sizing.bounds[1] if sizing.rule == "edges" else _WIDEST * max(sizing.bounds)
+        most = sizing.bounds[1] if sizing.rule == "edges" else _WIDEST * max(sizing.bounds)
+        least = max(min(most // _WIDEST**2, sizing.bounds[0] // 2) // sizing.step, 2)
+        return range(least * sizing.step, most + 1, sizing.step)
 
     @property
     def objects(self) -> dict[str, bytes]:

@@ -1,15 +1,43 @@
-"""Lets a classifier such as BART's trace, which reads each text at its last end-of-text token.
+"""Changes two habits of transformers' code that keep a model from tracing at any size."""
 
-Its code picks those tokens with a boolean mask, which gives a size that depends on the data.
-"""
-
+import contextlib
+import sys
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vulkan_backend.compat.programs import attributes_restored
+
+
+def _around_forward(model: Any, context: Callable[[], Any]) -> None:
+    stack = contextlib.ExitStack()
+
+    def enter(*_: Any) -> None:
+        stack.enter_context(context())
+
+    model.register_forward_pre_hook(enter)
+    model.register_forward_hook(lambda *_: stack.close(), always_call=True)
+
+
+class _KeepsSizes(type):
+    """Stands in for `int`, but leaves a symbolic size as it is."""
+
+    def __call__(cls, value: Any = 0, *base: Any) -> Any:
+        return value if isinstance(value, torch.SymInt) else int(value, *base)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+
+def keep_sizes_symbolic(model: Any) -> None:
+    """Depth Anything, for one, calls `int()` on a size, which would fix it at the example's."""
+    code = sys.modules[type(model).__module__]
+    stand_in = _KeepsSizes("int", (), {})
+    _around_forward(model, lambda: mock.patch.object(code, "int", stand_in, create=True))
 
 
 class _LastOfEachRow(TorchFunctionMode):
@@ -31,23 +59,20 @@ class _LastOfEachRow(TorchFunctionMode):
 
 
 def read_last_token(model: Any) -> None:
-    """Changes the model, unless that changes its answer."""
-    end, mode = model.config.eos_token_id, _LastOfEachRow()
+    """For a classifier such as BART's, which reads each text at its last end-of-text token.
+
+    Its code picks those with a boolean mask, which gives a size that depends on the data. The model
+    stays as it is if the other way changes its answer.
+    """
+    end = model.config.eos_token_id
     if not isinstance(end, int):
         return
     word = model.config.vocab_size // 2
     ids = torch.tensor([[word, end, word + 1, end, word], [word + 1, word, end, word, end]])
 
-    def enter(*_: Any) -> None:
-        mode.__enter__()
-
-    def leave(*_: Any) -> None:
-        mode.__exit__(None, None, None)
-
     with torch.no_grad(), attributes_restored(model):
         expected = model(input_ids=ids).logits
-        with mode:
+        with _LastOfEachRow():
             is_same = torch.equal(model(input_ids=ids).logits, expected)
     if is_same:
-        model.register_forward_pre_hook(enter)
-        model.register_forward_hook(leave, always_call=True)
+        _around_forward(model, _LastOfEachRow)
