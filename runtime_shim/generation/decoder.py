@@ -152,8 +152,9 @@ class Decoder:
     @contextlib.contextmanager
     def overwriting(self, text: CachedText) -> Iterator[Internals]:
         """The block gives the state the values that stand for this text."""
-        count, self._held, self._source, self.user = len(text.tokens), [], "", None
-        if self._furthest < count:
+        count, held = len(text.tokens), len(self._held)
+        self._held, self._source, self.user = [], "", None
+        if held < count:
             # A run grows the cache within the memory limit.
             lengths = [np.array([count])] if self._rules.plain_length else []
             with self.internals() as internals:

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,11 @@ import torch
 import runtime_shim
 from runtime_shim.generation import Generator
 from serialization import InputError
-from tests.language import tiny
+from tests.language import pairs, tiny
+from vkpte.causal import export_causal
+from vkpte.seq2seq import export_seq2seq
+from vkpte.sources import media
+from vkpte.speech import transcribe
 
 GENERATING = Path(__file__).parents[1] / "compatibility/releases/0.2.0/generating"
 EAGER, TOKENIZER = tiny.model(), tiny.tokenizer()
@@ -121,3 +126,24 @@ def test_a_setting_that_is_lacking_is_refused_unless_it_is_dropped(tmp_path, vkp
     assert not vkpte(*command, "--drop-setting", "guidance_scale").status
     with runtime_shim.load(tmp_path / "m.pte") as program:
         assert json.loads(program.objects["generation.json"])["num_beams"] == 4
+
+
+@pytest.mark.slow
+def test_beams_follow_a_cache_that_grows(tmp_path):
+    export_causal(EAGER, TOKENIZER, tmp_path / "m.pte", max_context=512, forward=False)
+    prompt, settings = "one two three " * 18, {"num_beams": 3}  # The cache grows at 256 tokens.
+    with Generator(tmp_path / "m.pte") as generator:
+        found = generator.generate(prompt, raw=True, max_tokens=10, **settings).tokens
+    assert found == theirs(prompt, max_new_tokens=10, **settings)
+
+
+@pytest.mark.slow
+def test_whisper_searches_as_transformers_does(tmp_path):
+    model, extractor = pairs.whisper()
+    model.generation_config.num_beams = 3
+    processor = types.SimpleNamespace(tokenizer=TOKENIZER, feature_extractor=extractor)
+    export_seq2seq(model, processor, tmp_path / "m.pte")
+    samples = media.audio(0, 8000, 16000)
+    wanted = model.generate(**extractor(samples, sampling_rate=16000, return_tensors="pt"))
+    with Generator(tmp_path / "m.pte") as generator:
+        assert transcribe(generator, samples, logprob_threshold=-99).tokens == wanted[0].tolist()
