@@ -14,7 +14,7 @@ _PAGE = """\
 
 Export puts these {count} operators on the GPU. It decomposes other operators into them where it
 can: einsum, instance norm, complex arithmetic and bicubic upsampling, for example. What is
-left runs on the CPU, and the [export report](export.md#the-report) gives the reason.
+left runs on the CPU, and the [export report](export.md) gives the reason.
 
 | Family | Operators (`aten.` and `.default` are left out) |
 |---|---|

@@ -9,7 +9,7 @@ import typer.main
 
 from tests.compatibility import api
 from tests.compatibility.manuals import PAGES, blocks, downloads, python_of, stored
-from vkpte.cli import app
+from vkpte.cli import app, reference
 
 
 def with_python():
@@ -25,6 +25,11 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     exec(compile(python_of(page.read_text()), page.name, "exec"), names)
     if page.name == "README.md":
         np.testing.assert_allclose(names["y"], names["model"](names["x"]).detach(), atol=1e-5)
+
+
+def test_the_command_reference_is_current():
+    (page,) = (page for page in PAGES if page.name == "cli.md")
+    assert page.read_text() == reference.render(), "see the comment at the top of the page"
 
 
 def test_whatever_a_manual_imports_is_pinned():
