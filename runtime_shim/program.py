@@ -108,6 +108,7 @@ class Program:
         self._model = model
         self._lock = threading.RLock()
         self._closed = False
+        self._states: StateSet | None = None
         self.binds = 0
         """Grows with each `bind`, so that a caller can tell when its kept results are stale."""
         self.changes = 0
@@ -266,10 +267,21 @@ class Program:
         with self._lock:
             if self._closed:
                 raise InputError(f"{self._model.origin}: the program is closed; load it again")
+            states = states or self._states
             if not (keeps_state or states):
                 self.changes += 1
             self._internals.select(states)
             yield self._internals
+
+    @contextlib.contextmanager
+    def using(self, states: "StateSet | None") -> Iterator[None]:
+        """Inside, `run` works on this set of mutable buffers. Other threads wait until the end."""
+        with self._lock:
+            before, self._states = self._states, states
+            try:
+                yield
+            finally:
+                self._states = before
 
     def close(self) -> None:
         """Release the device memory and the files. Closing twice is harmless."""

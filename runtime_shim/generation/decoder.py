@@ -157,8 +157,7 @@ class Decoder:
         if held < count:
             # A run grows the cache within the memory limit.
             lengths = [np.array([count])] if self._rules.plain_length else []
-            with self.internals() as internals:
-                internals.run(self._method, [[[0]], [count - 1], *lengths], {})
+            self._call(self._method, np.array([[0]]), np.array([count - 1]), *lengths)
         with self.internals() as internals:
             yield internals
         self._held, self._furthest = list(text.tokens), text.furthest
@@ -197,8 +196,7 @@ class Decoder:
         if digest.hexdigest() != self._source:
             self._source = ""
             self._held.clear()
-            with self.internals() as internals:
-                internals.run(ENCODER, [source], {})
+            self._call(ENCODER, source)
             self._source = digest.hexdigest()
 
     def rewind(self, tokens: Sequence[int]) -> int:
@@ -264,14 +262,17 @@ class Decoder:
         return logits
 
     def _embed(self, tile: Tile) -> np.ndarray:
-        with self.internals() as internals:
-            embeddings: np.ndarray = internals.run(TOWER, tile.inputs, {})[0]
+        embeddings = self._call(TOWER, *tile.inputs)[0]
         if embeddings.shape[:-1] != (tile.tokens,):
             raise FormatError(
                 f"{TOWER!r} gives {list(embeddings.shape)} for {tile.tokens} tokens; export the "
                 "model again"
             )
         return embeddings
+
+    def _call(self, method: str, *inputs: Any, **named: Any) -> list[np.ndarray]:
+        with self.internals(keeps_state=True), self._program.using(self._states):
+            return self._program.run(*inputs, method=method, **named)
 
     def _run(
         self,
@@ -284,6 +285,8 @@ class Decoder:
             # A CPU driver's logits are in the host's memory already, where numpy sorts faster.
             if not (internals.engine and internals.engine.player.limits.gpu):
                 shortlist = None
+            if not (every or shortlist):
+                return self._call(self._method, *inputs, **named)[0][0]
             how: dict[str, Any] = (
                 {"interpreter": self._checker()} if every else {"shortlist": shortlist}
             )
