@@ -43,6 +43,14 @@ def load_tokenizer(content: bytes, origin: str) -> Tokenizer:
         raise FormatError(f"{origin}: cannot read the object {TOKENIZER!r}: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    try:
+        with contextlib.suppress(Exception):  # A text's own faults are reported with the text.
+            tokenizer.encode("")
+            tokenizer.encode("", "")
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library panics if a template names an unknown token.
+        raise FormatError(f"{origin}: the object {TOKENIZER!r} is damaged: {error}") from None
     return tokenizer
 
 

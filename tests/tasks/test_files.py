@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import runtime_shim
+from runtime_shim.generation.text import load_tokenizer
 from serialization import FormatError, UnsupportedError
 from tests.compatibility.samples import RELEASES
 from tests.models.checkpoints import VOCABULARY, bert, save, tokenizer
@@ -76,6 +77,13 @@ def test_a_record_that_does_not_fit_is_refused(changes, error, cause, made, monk
     monkeypatch.setattr(runtime_shim.Program, "objects", objects)
     with pytest.raises(error, match=cause):
         pipeline(path)
+
+
+def test_a_tokenizer_whose_template_names_no_token_is_refused():
+    content = json.loads(tokenizer().backend_tokenizer.to_str())
+    del content["post_processor"]["special_tokens"]["[SEP]"]
+    with pytest.raises(FormatError, match=r"'tokenizer\.json' is damaged"):
+        load_tokenizer(json.dumps(content).encode(), "m.pte")
 
 
 def test_sizes_stay_fixed_if_others_do_not_trace(made, vkpte, tmp_path, monkeypatch):
