@@ -152,3 +152,18 @@ def test_audio_with_no_task(made):
     expected = transformers.AutoModel.from_pretrained(folder)(**inputs).last_hidden_state[0]
     with pipeline(path) as ours:
         np.testing.assert_allclose(ours(sound)["last_hidden_state"], expected.detach(), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_text_and_an_image_with_no_task(vkpte, photo, tmp_path, monkeypatch):
+    monkeypatch.setattr("vkpte.sources.tasks.two_towers.has_two_towers", lambda _: False)
+    folder, path = checkpoints.clip(tmp_path / "hf"), tmp_path / "m.pte"
+    assert "--text and --image gives its outputs" in vkpte("export", folder, "-o", path).err
+    theirs = transformers.pipeline("zero-shot-image-classification", str(folder))
+    inputs = theirs.tokenizer(["a hill"], return_token_type_ids=False, return_tensors="pt")
+    own = theirs.model(**inputs, **theirs.image_processor(IMAGES[:1], return_tensors="pt"))
+    result = vkpte("run", path, "--image", photo, "--text", "a hill", "-o", tmp_path / "o.npz")
+    assert "logits_per_image" in result.out
+    got = np.load(tmp_path / "o.npz")["logits_per_image"]
+    np.testing.assert_allclose(got, own.logits_per_image.detach(), atol=1e-4)
+    assert "give --text and --image" in vkpte("run", path, "--image", photo).err
