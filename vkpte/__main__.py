@@ -85,7 +85,8 @@ class _Signals:
 def _collect_garbage_seldom() -> None:
     """Tracing keeps millions of objects, which each full collection and the exit would walk."""
     gc.set_threshold(50_000, 10, 20)
-    atexit.register(gc.freeze)
+    # triton's bindings print a page of leaks unless the last collection frees their objects.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
 
 
 def _prepare_streams() -> None:

@@ -145,11 +145,12 @@ def test_a_dynamic_size_needs_a_bound(tmp_path):
         export(nn.ReLU(), (rn(2, 3),), tmp_path / "model.pte", dynamic_shapes=({1: Dim("n")},))
 
 
-def test_a_branch_on_divisibility_must_be_declared(tmp_path):
+def test_for_cpp_a_branch_on_divisibility_must_be_declared(tmp_path):
     model = Model(lambda m, x: x + 1 if x.shape[0] % 2 == 0 else x - 1)
     with pytest.raises(ExportError, match="traced only for size % 2 == 0"):
-        check(tmp_path, model, rn(4), dynamic=[{0: Dim.DYNAMIC(max=8)}])
-    check(tmp_path, model, rn(4), later=[(rn(8),)], dynamic=[{0: 2 * Dim("n", max=4)}])
+        check(tmp_path, model, rn(4), dynamic=[{0: Dim.DYNAMIC(max=8)}], target="stock")
+    even = [{0: 2 * Dim("n", max=4)}]
+    check(tmp_path, model, rn(4), later=[(rn(8),)], dynamic=even, target="stock")
 
 
 def test_branches_are_delegated_with_their_weights(tmp_path):

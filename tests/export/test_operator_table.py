@@ -45,6 +45,7 @@ def test_the_runtime_has_no_aten_operator_that_no_exporter_writes():
 def test_every_name_that_the_stock_exporter_writes_is_known_or_listed_as_absent():
     names = {getattr(op, "__name__", op) for op in vulkan_supported_ops} - {"getitem"}
     names = {name.replace("::", ".") + (".default" if "::" in name else "") for name in names}
+    names -= {"scalar_tensor.default"}  # ExecuTorch 1.6 writes it with "aten." in front.
     # These serve training, which vkpte does not do.
     absent = "adamw_step fused_ce linear_dW linear_q4gsw_backward q4gsw_requant"
     assert sorted(names - set(IMPLEMENTED)) == [f"et_vk.{name}.default" for name in absent.split()]
