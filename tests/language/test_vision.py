@@ -104,6 +104,18 @@ def test_an_image_that_sees_itself_is_never_split(seeing):
         assert gap_of(model, processor, generator, messages) < 1e-4
 
 
+@pytest.mark.slow
+def test_an_image_of_more_tokens_than_a_chunk(tmp_path):
+    """As in Gemma 3 itself. Its rings must then have room for the whole image."""
+    sizes = {"mm_tokens_per_image": 256, "image_seq_length": 256, "tower": {"image_size": 128}}
+    model, processor = tiny.build("gemma3", **sizes, images={"size": {"height": 128, "width": 128}})
+    report, _ = tiny.exported(tiny.save(tmp_path, model, processor))
+    messages = [user("Look:", image_part(0, 40, 70), "and", image_part(1, 70, 40), "?")]
+    with Generator(report["path"]) as generator:
+        assert generator.settings.cache.rewind == 255
+        assert gap_of(model, processor, generator, messages) < 1e-4
+
+
 def test_image_tokens_are_equal_only_for_equal_pixels():
     a, same, other = (Tile.of((1, 2), np.full((1, 3, 2, 2), v, np.float32)) for v in (0, 0, 1))
     token = ImageToken.of(7, a, 0)

@@ -51,7 +51,7 @@ def test_a_task_that_cannot_be_done_is_noted(parts, inputs, cause, tmp_path):
     source = load_source(save(tmp_path, bert(), *parts), inputs=inputs, task=True)
     assert cause in source.notes[-1]
     assert cause in TaskRecord.from_bytes(source.objects[TASK], "m.pte").reason
-    assert source.dynamic_shapes is None
+    assert source.dynamic_shapes is None and ("tokenizer.json" in source.objects) == bool(parts)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ class FoundTask:
         """This, or a record that takes only arrays if a file with these inputs could not do it."""
         task, spare = self.task, _FILLED - self.inputs
         if task.takes and sample.keys() - spare != self.inputs:
-            return no_task(
+            return self._for_arrays(
                 f"{task.name or 'its preprocessing'} gives the model "
                 f"{', '.join(sorted(self.inputs))}, and the file takes {', '.join(sorted(sample))}",
             )
@@ -111,7 +111,9 @@ class FoundTask:
         if steps := task.image:
             size = list(sample["pixel_values"].shape[1:])
             if size != [len(steps.scale), *(steps.size or size[1:])]:
-                return no_task(f"its image processor makes images of {steps.size}, and not {size}")
+                return self._for_arrays(
+                    f"its image processor makes images of {steps.size}, and not {size}"
+                )
             if not (steps.size or sides_vary):
                 notes.append(f"its file takes only images that its processor resizes to {size[1:]}")
         if self.task.text:
@@ -120,6 +122,10 @@ class FoundTask:
             seconds = sample["input_values"].shape[-1] / self.task.audio.rate
             notes.append(f"its file takes audio of exactly {seconds:g} s; see --max-length")
         return dataclasses.replace(self, notes=notes)
+
+    def _for_arrays(self, reason: str) -> "FoundTask":
+        """The tokenizer stays, for the caller who makes those."""
+        return dataclasses.replace(no_task(reason), tokenizer=self.tokenizer)
 
 
 def find_task(checkpoint: Checkpoint, model: Any, preprocessors: Preprocessors) -> FoundTask:
