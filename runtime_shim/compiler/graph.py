@@ -320,6 +320,12 @@ def find_caches(graph: Graph) -> list[CachePair]:
             index = step.args[0]
         return index
 
+    def bound(index: int) -> int:
+        """The value whose elements this one's do not pass: itself, or a minimum's second."""
+        step = producers.get(index := source(index))
+        is_minimum = step and step.name == "aten.minimum.default" and len(step.args) > 1
+        return source(step.args[1]) if step and is_minimum else index
+
     def written(index: int, positions: int) -> State | None:
         """The buffer, if `index` is its new value after a write at `positions`."""
         step = producers.get(index)
@@ -335,7 +341,7 @@ def find_caches(graph: Graph) -> list[CachePair]:
         for step in graph.steps:
             if len(step.args) <= (at := _LAST.get(step.name, len(step.args))):
                 continue
-            positions, both = source(step.args[at]), step.args[1:3]
+            positions, both = bound(step.args[at]), step.args[1:3]
             keys, values = (written(index, positions) for index in both)
             # Each is read by this call and by its write-back, and by nothing else.
             alone = all(graph.readers[index] == 2 for index in both)

@@ -99,9 +99,12 @@ def test_a_saved_conversation_knows_its_images(seeing, tmp_path):
 def test_an_image_that_sees_itself_is_never_split(seeing):
     model, processor, path = seeing("gemma3")
     with Generator(path) as generator:
+        generator.generate("Hi", max_tokens=1)
+        at_first = generator.program.stats.state_bytes
         # The first chunk of 128 tokens would end inside the image.
         messages = [user("x" * 110, image_part(0, 40, 40), "y" * 100, image_part(1, 9, 9), "?")]
         assert gap_of(model, processor, generator, messages) < 1e-4
+        assert generator.program.stats.state_bytes > at_first  # The cache grows with the text.
 
 
 @pytest.mark.slow

@@ -106,7 +106,9 @@ class ImageFeed:
             return states + plane
 
         def visible(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-            return key <= torch.maximum(query, ends[:, None])  # type: ignore[index]
+            # The minimum shows the runtime that no later slot is read, so the cache may grow.
+            last = torch.maximum(query, ends[:, None])  # type: ignore[index]
+            return key <= torch.minimum(last, query[..., -1:, :])
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(model.get_input_embeddings().register_forward_hook(replaced))
