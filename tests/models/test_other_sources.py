@@ -113,6 +113,7 @@ def test_a_static_embedding_model(as_model2vec, vkpte, tmp_path):
         assert embedding_gap(ours(texts[:1], prompt_name="query"), expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_barts_classifier(vkpte, tmp_path):
     words = tokenizer()
     words.model_input_names, words.model_max_length = ["input_ids", "attention_mask"], 40

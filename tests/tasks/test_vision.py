@@ -107,6 +107,7 @@ def test_post_processing_that_differs_costs_the_task(tmp_path, monkeypatch):
     assert "no task, so --image gives its outputs by name: post_process_semantic" in notes[-1]
 
 
+@pytest.mark.slow
 def test_a_backbone_embeds(made):
     folder, path = made("backbone")
     expected = transformers.pipeline("image-feature-extraction", folder, pool=True)(IMAGES)
