@@ -113,6 +113,14 @@ def test_a_guard_that_always_holds_leaves_one_graph(tmp_path):
     assert metadata(report.path).methods["forward"].conditions == []
 
 
+def test_torchs_choice_of_a_convolutions_backend_divides_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("vulkan_backend.frontend.decompose._MANY_NODES", 0)
+    model = Model(lambda m, x: m.conv(x), conv=nn.Conv2d(4, 2, 3, padding=1))
+    dynamic = [{2: Dim("h", min=8, max=200), 3: Dim("w", min=8, max=200)}]
+    report = check_without_torch(tmp_path, model, rn(1, 4, 9, 9), dynamic=dynamic)
+    assert graphs(report) == 1
+
+
 def test_sizes_that_the_model_refuses_are_refused_with_no_note(tmp_path):
     model, dynamic = Model(lambda m, x: x.view(-1, 4).sum(1)), [{0: Dim("n", max=40)}]
     report = check_without_torch(tmp_path, model, rn(12), later=lengths(4, 40), dynamic=dynamic)

@@ -51,8 +51,8 @@ def test_the_bound_is_stated_and_checked(body, route, tmp_path):
     with runtime_shim.load(file) as program:
         for durations in torch.tensor([[1, 0, 0], [9, 1, 10]]):
             assert_within(program.run(x, durations), model(x, durations))
-        # ExecuTorch puts the check after the delegate, which then refuses the size by itself.
-        words = r"above 20.*max_predicted_size" if route is through_export else r"at most \[20\]"
+        # ExecuTorch 1.5 puts the check after the delegate, which then refuses the size by itself.
+        words = r"above 20.*max_predicted_size" + r"|at most \[20\]" * (route is not through_export)
         with pytest.raises(InputError, match=words):
             program.run(x, torch.tensor([9, 2, 10]))
 

@@ -7,7 +7,7 @@ Where torch lacks the private names that this takes, the public method is used a
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 from unittest import mock
@@ -32,6 +32,7 @@ _FIXED_ARGUMENTS = {"joint_loss_index": None, "decompose_custom_triton_ops": Fal
 _COPY_PASS = "_remove_unnecessary_copy_op_pass"
 
 _python_dispatcher = shortcut("torch._dispatch.python", "enable_python_dispatcher")
+_without_cpu_backends = shortcut("torch.export._trace", "_ignore_backend_decomps") or nullcontext
 _is_composite = shortcut("torch._export.utils", "_is_cia_op")
 _FunctionalMode = shortcut("torch._subclasses.functional_tensor", "FunctionalTensorMode")
 _functionalize = shortcut("torch._subclasses.functional_tensor", "dispatch_functionalize")
@@ -95,7 +96,8 @@ class Retracer:
 
         def trace(call: Callable[..., Any], examples: list[Any]) -> GraphModule:
             functional = _functionalize(call, _FunctionalMode(export=True))
-            with mode, _python_dispatcher():
+            # As torch.export does. Choosing among the CPU's kernels would put guards on sizes.
+            with mode, _python_dispatcher(), _without_cpu_backends():
                 # Tracing tells its inputs apart as objects.
                 own = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
                 return make_fx(lambda *values: functional(*values), plain)(*own)
