@@ -93,13 +93,17 @@ def run_once(path, **options):
         assert_matches(program.run(X), MODEL(X))
 
 
-@pytest.mark.parametrize("budget", [None, 60_000])
 @pytest.mark.parametrize(
-    ("fault", "raised"),
+    ("fault", "raised", "budget"),
     [
-        (vk.VkErrorOutOfDeviceMemory, DeviceMemoryError),
-        (vk.VkErrorDeviceLost, DeviceLostError),
-        (KeyboardInterrupt, KeyboardInterrupt),
+        (vk.VkErrorOutOfDeviceMemory, DeviceMemoryError, None),
+        (vk.VkErrorDeviceLost, DeviceLostError, 60_000),
+        (KeyboardInterrupt, KeyboardInterrupt, 60_000),
+        pytest.param(
+            vk.VkErrorOutOfDeviceMemory, DeviceMemoryError, 60_000, marks=pytest.mark.slow
+        ),
+        pytest.param(vk.VkErrorDeviceLost, DeviceLostError, None, marks=pytest.mark.slow),
+        pytest.param(KeyboardInterrupt, KeyboardInterrupt, None, marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_at_each_step_is_caught_and_leaks_nothing(path, monkeypatch, budget, fault, raised):

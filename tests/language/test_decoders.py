@@ -146,7 +146,7 @@ def test_two_commands_give_transformers_tokens(name, vkpte, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in ("llama4", "mistral3") else pytest.mark.slow)
+        pytest.param(name, marks=[] if name == "mistral3" else pytest.mark.slow)
         for name in decoders.MULTIMODAL
     ],
 )

@@ -141,7 +141,8 @@ def test_the_runtime_checks_a_block_format(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "share"), [("llama", "int4", 0.2), ("gpt2", "int8", 0.3)]
+    ("family", "kind", "share"),
+    [("llama", "int4", 0.2), pytest.param("gpt2", "int8", 0.3, marks=pytest.mark.slow)],
 )
 def test_a_language_model_stores_its_tied_pair_once(family, kind, share, tmp_path):
     model = tiny.model(family, vocab_size=4099)

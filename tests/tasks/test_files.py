@@ -93,7 +93,7 @@ def test_sizes_stay_fixed_if_others_do_not_trace(made, vkpte, tmp_path, monkeypa
         kind, "forward", lambda self, hidden: plain(self, torch.stack(list(hidden)))
     )
     result = vkpte("export", folder, "-o", tmp_path / "m.pte")
-    assert "sizes are fixed unless" in result.err and "cannot trace" in result.err
+    assert "sizes are fixed unless" in result.err and "at test_files.py:" in result.err
     theirs = transformers.pipeline("text-classification", folder, top_k=None)
     with pipeline(tmp_path / "m.pte") as ours:
         assert ours.program.signature().inputs[0].shape == (1, LIMIT)
