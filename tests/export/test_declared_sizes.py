@@ -143,6 +143,30 @@ def test_a_loop_over_blocks_gets_no_graph_for_each_count(tmp_path):
     assert graphs(report) == 1 and "more than 8 graphs" in note
 
 
+def test_a_ratio_that_fixes_a_size_names_its_line(tmp_path):
+    class Stretch(nn.Module):
+        def forward(self, x):
+            return F.interpolate(torch.ones(1, 1, 8), scale_factor=x.shape[0] / 8, mode="linear")
+
+    line, shapes = Stretch.forward.__code__.co_firstlineno + 1, {"x": {0: Dim("n", max=40)}}
+    with pytest.raises(ExportError, match=rf"declared dynamic.*test_declared_sizes.py:{line}"):
+        export(Stretch(), (rn(12),), tmp_path / "m.pte", dynamic_shapes=shapes)
+
+
+def test_sampling_heads_take_any_batch(tmp_path):
+    """Deformable attention folds its heads into the batch."""
+
+    def body(m, x):
+        maps = x.view(-1, 2, 3, 4, 4).flatten(0, 1)
+        places = m.offsets(x.mean((2, 3))).view(-1, 5, 1, 2).tanh()
+        return F.grid_sample(maps, places, align_corners=False).view(x.shape[0], 6, 5).mT
+
+    model, later = Model(body, offsets=nn.Linear(6, 20)), [(rn(n, 6, 4, 4),) for n in (1, 4)]
+    check_without_torch(
+        tmp_path, model, rn(2, 6, 4, 4), later=later, dynamic=[{0: Dim("n", max=4)}]
+    )
+
+
 def test_an_example_of_size_one_still_gives_a_dynamic_size(tmp_path):
     model, dynamic = Model(lambda m, x: x - x.mean()), [{0: Dim("n", max=9)}]
     report = check_without_torch(tmp_path, model, rn(1), later=lengths(2, 9), dynamic=dynamic)
