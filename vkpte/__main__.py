@@ -85,8 +85,13 @@ class _Signals:
 def _collect_garbage_seldom() -> None:
     """Tracing keeps millions of objects, which each full collection and the exit would walk."""
     gc.set_threshold(50_000, 10, 20)
-    # triton's bindings print a page of leaks unless the last collection frees their objects.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    # triton's bindings print a page of leaks unless that collection frees their objects.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _prepare_streams() -> None:
