@@ -160,7 +160,7 @@ def test_names_a_weights_file_and_the_report(tmp_path):
         assert sorted(file.metadata.weights.values()) == [["head.bias"], ["head.weight"]]
         assert file.metadata.data_files == ["shared.ptd"]
     with pytest.raises(InputError, match="plain file name"):
-        VulkanPartitioner(weights="../shared")
+        VulkanPartitioner(weights="../outside")
 
 
 def lowered_whole(model, *inputs, dynamic=None):

@@ -9,6 +9,7 @@ import torch
 
 from serialization.extras.conditions import Condition, Size
 from serialization.extras.metadata import MethodInfo
+from vulkan_backend.frontend.declared_sizes import resized
 
 _FLOPS = 10**11
 """The arithmetic that one more call may cost: some ten seconds on a software driver."""
@@ -60,7 +61,7 @@ class AllowedSizes:
         if self._tokens(largest) > affordable_tokens(weights, _BATCH_SHARE):
             chosen = [smallest, *(self._grown_alone(group, weights) for group in self._groups)]
         distinct = {tuple(sizes.values()): sizes for sizes in chosen if sizes != self._own}
-        return [self._resized(sizes) for sizes in distinct.values()]
+        return [list(resized(self._sample, sizes)) for sizes in distinct.values()]
 
     def largest(self, size: Size) -> int | None:
         """The largest that the file allows on a dynamic axis, or None for a fixed one."""
@@ -73,7 +74,7 @@ class AllowedSizes:
     def with_size(self, size: Size, value: int) -> list[Any]:
         """The sample with this on a dynamic axis, whether the file allows it or not."""
         group = next(group for group in self._groups if size in group)
-        return self._resized(self._own | dict.fromkeys(group, value))
+        return list(resized(self._sample, self._own | dict.fromkeys(group, value)))
 
     def _bounds(self, size: Size) -> tuple[int, int]:
         item, axis = self._inputs[size[0]], size[1]
@@ -115,11 +116,3 @@ class AllowedSizes:
             if is_within and all(condition.holds(changed) for condition in self._conditions):
                 return changed
         return sizes
-
-    def _resized(self, sizes: Sizes) -> list[Any]:
-        """Each axis is cut, or goes on from its start again."""
-        values = list(self._sample)
-        for (position, axis), size in sizes.items():
-            if size != (own := self._own[position, axis]):
-                values[position] = values[position].index_select(axis, torch.arange(size) % own)
-        return values

@@ -36,13 +36,12 @@ class DeclaredSizes:
         self._leaves, self._spec = pytree.tree_flatten(inputs)
         self._own = shapes_of(inputs)
         groups: dict[Any, dict[Size, Declared]] = defaultdict(dict)
-        by_symbol = {ties[axis]: each.root for axis, each in axes.items() if axis in ties}
-        by_symbol |= {ties[a]: each.root for a, each in axes.items() if a in ties and each.root}
+        roots = {ties[a]: each.root for a, each in axes.items() if a in ties and each.root}
         for axis, each in axes.items():
             if each.root:
                 groups[each.root][axis] = each
             elif axis in ties:
-                groups[by_symbol[ties[axis]] or ties[axis]][axis] = each
+                groups[roots.get(ties[axis], ties[axis])][axis] = each
             elif not each.may_be_static:
                 groups[axis][axis] = each
         self._variables = [self._variable(group) for group in groups.values()]

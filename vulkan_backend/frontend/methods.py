@@ -117,7 +117,8 @@ class Frontend:
         self, name: str, graphs: list[Traced], shapes: Any, axes: Mapping[Size, dims.Declared]
     ) -> None:
         first, limit = graphs[0], max(MAX_GRAPHS, len(graphs))
-        declared = DeclaredSizes(axes, first.examples, InputSizes(first.original).axes)
+        traced = InputSizes(first.original)
+        declared = DeclaredSizes(axes, first.examples, traced.axes)
         tried: set[Point] = set()
         narrow: set[Point] = set()  # Their graphs would close too little of the present gap.
         failures = 0
@@ -155,7 +156,7 @@ class Frontend:
         if first.pinned and all(each.pinned for each in graphs):
             raise first.pinned
         if len(graphs) == 1:  # What torch could not prove may yet be true of every declared size.
-            relations, texts = InputSizes(first.original).relations, first.info.conditions
+            relations, texts = traced.relations, first.info.conditions
             texts[:] = [
                 text for text in texts if text in relations or not declared.always_holds(text)
             ]
