@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from runtime_shim.delegate import Shortlist
     from runtime_shim.engine import Engine
     from runtime_shim.player.state import StateSet
+
+
+class _Bound(NamedTuple):
+    graph: str
+    arguments: Sequence[Any]
+    """The flat inputs as they were given."""
+    converted: list[Any]
 
 
 @dataclass
@@ -35,21 +42,11 @@ class Internals:
 
     def graph_for(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> str:
         """The name of the first of the method's graphs that takes these inputs' sizes."""
-        names = [each.name for each in self.model.graphs_of(method)]
-        if len(names) == 1:
-            return method
-        refusals = []
-        for name in names:
-            binder, _ = self.methods[name]
-            try:
-                binder.convert(binder.arrange(inputs, named))
-                return name
-            except InputError as error:
-                refusals.append(error)
-        raise InputError(f"{refusals[0]} (none of its {len(names)} graphs takes these inputs)")
+        has_variants = len(self.model.graphs_of(method)) > 1
+        return self._bound(method, inputs, named).graph if has_variants else method
 
     def interpreter(self, method: str) -> Interpreter:
-        return self._find(method)[1]
+        return self.methods[find_method(self.model, method).name][1]
 
     def select(self, states: "StateSet | None") -> None:
         """What follows in this block works on this set of state. None is the program's own."""
@@ -61,8 +58,7 @@ class Internals:
 
     def bind(self, method: str, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """The method's flat inputs, checked and converted to its own dtypes."""
-        binder, _ = self._find(self.graph_for(method, inputs, named))
-        return binder.convert(binder.arrange(inputs, named))
+        return self._bound(method, inputs, named).converted
 
     def run(
         self,
@@ -84,10 +80,9 @@ class Internals:
             shortlist: read only the output's largest values where that is possible.
             interpreter: an instrumented one, in place of the method's own.
         """
-        binder, usual = self._find(self.graph_for(method, inputs, named))
+        graph, arguments, converted = self._bound(method, inputs, named, by_capacity)
+        binder, usual = self.methods[graph]
         interpreter = interpreter or usual
-        arguments = binder.arrange(inputs, named)
-        converted = binder.convert(arguments, by_capacity)
         changed_inputs = interpreter.layout.changed_inputs
         if changed_inputs:
             binder.refuse_aliases(changed_inputs, arguments)
@@ -98,5 +93,23 @@ class Internals:
                 np.copyto(target, value, casting="unsafe")
         return outputs
 
-    def _find(self, method: str) -> tuple[Binder, Interpreter]:
-        return self.methods[find_method(self.model, method).name]
+    def _bound(
+        self,
+        method: str,
+        inputs: Sequence[Any],
+        named: Mapping[str, Any],
+        by_capacity: bool = False,
+    ) -> _Bound:
+        """For the first graph that takes the inputs. Among several, only exact sizes can decide."""
+        graphs, refusals = self.model.graphs_of(method), []
+        for graph in graphs:
+            binder, _ = self.methods[graph.name]
+            try:
+                arguments = binder.arrange(inputs, named)
+                converted = binder.convert(arguments, by_capacity and len(graphs) == 1)
+                return _Bound(graph.name, arguments, converted)
+            except InputError as error:
+                if len(graphs) == 1:
+                    raise
+                refusals.append(error)
+        raise InputError(f"{refusals[0]} (none of its {len(graphs)} graphs takes these inputs)")

@@ -44,7 +44,6 @@ from vulkan_backend.partition.lowering import cpu_call, decomposed, flat_example
 from vulkan_backend.partition.stages import Selection, Stages, assign_stages, is_gpu, is_size
 from vulkan_backend.partition.target import Target
 from vulkan_backend.quantise.calibration import ModelPlan
-from vulkan_backend.quantise.pt2e import is_quantised
 from vulkan_backend.quantise.samples import Calibration
 from vulkan_backend.report import LoweringReport, lowering_report
 from vulkan_backend.targets import target_for
@@ -144,10 +143,8 @@ class VulkanPartitioner(Partitioner):
                 program, notes = bound_predicted_sizes(program, self._max_predicted_size)
                 batch.notes += notes
             program = decomposed(program, target, self._rules, self._selection)
-            findings = batch.add(_described(exported_program), program)
+            findings = batch.add(_described(exported_program), program, has_weights=True)
             batch.buffers.add(findings.key, program)
-            if is_quantised(program):
-                batch.options = replace(batch.options, exact=True)
             if batch.options.precision == "fp16":
                 findings.float32 = find_float32_values(program, program.example_inputs)
             return _for_executorch(program, target, findings)
@@ -201,9 +198,7 @@ class VulkanPartitioner(Partitioner):
                     "ExecuTorch lets a partitioner apply decompositions only in "
                     "to_edge_transform_and_lower"
                 )
-            findings = batch.add(_described(program))
-            if is_quantised(program):
-                batch.options = replace(batch.options, exact=True)
+            findings = batch.add(_described(program), program, has_weights=False)
         inputs = list(map(InputInfo, input_names(program)))
         findings.conditions = size_conditions(program, inputs)
         if batch.options.precision == "fp16":

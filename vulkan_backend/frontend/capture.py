@@ -113,12 +113,21 @@ def declared_axes(
     return found
 
 
-def runs(model: torch.nn.Module, inputs: Any) -> bool:
-    """Whether the model itself takes these inputs. Its buffers and the inputs stay as they are."""
+def try_out(model: torch.nn.Module, inputs: Any, stand_in: torch.nn.Module | None = None) -> Any:
+    """The outputs, buffers and inputs after a call that leaves the model and the inputs unchanged.
+
+    `stand_in` is called in the model's place, with the model's buffers.
+    """
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    inputs, called = copy.deepcopy(inputs), model if stand_in is None else stand_in
+    with programs.attributes_restored(model), torch.random.fork_rng(devices=[]):
+        return functional_call(called, buffers, *inputs), buffers, inputs
+
+
+def runs(model: torch.nn.Module, inputs: Any) -> bool:
+    """Whether the model itself takes these inputs."""
     try:
-        with programs.attributes_restored(model), torch.random.fork_rng(devices=[]):
-            functional_call(model, buffers, *copy.deepcopy(inputs))
+        try_out(model, inputs)
     except Exception:  # The model's own code may raise anything.
         return False
     return True

@@ -5,7 +5,6 @@ sizes that break those run rightly here, so they are left out.
 """
 
 import ast
-import copy
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,13 +14,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.func import functional_call
 
 from serialization.errors import ExportError
 from serialization.extras.conditions import Condition, Size, in_names, size_name
 from serialization.extras.metadata import InputInfo
 from vulkan_backend.compat import guards, programs, pytree
 from vulkan_backend.compat.sizes import expression
+from vulkan_backend.frontend.capture import try_out
 from vulkan_backend.fx import nodes
 from vulkan_backend.fx.signature import user_inputs
 
@@ -209,19 +208,10 @@ def _examples(program: ExportedProgram, sizes: InputSizes, values: Mapping[Any, 
 
 
 def _agree(model: torch.nn.Module, program: ExportedProgram, examples: Any) -> bool:
-    def results(module: torch.nn.Module) -> list[Any]:
-        # The call gets its own buffers and inputs, since it may write to them.
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        args, kwargs = copy.deepcopy(examples)
-        with torch.random.fork_rng(devices=[]):
-            outputs = functional_call(module, buffers, args, kwargs)
-        return pytree.tree_leaves((outputs, buffers, args, kwargs))
-
     try:
-        traced = programs.unchecked_module(program)
-        torch.testing.assert_close(
-            results(traced), results(model), rtol=1e-4, atol=1e-5, equal_nan=True
-        )
+        traced = pytree.tree_leaves(try_out(model, examples, programs.unchecked_module(program)))
+        own = pytree.tree_leaves(try_out(model, examples))
+        torch.testing.assert_close(traced, own, rtol=1e-4, atol=1e-5, equal_nan=True)
     except Exception:  # The model's own code may raise anything at this size.
         return False
     return True

@@ -16,6 +16,7 @@ from vulkan_backend.options import Options
 from vulkan_backend.partition.compiler import Compiled
 from vulkan_backend.partition.shared_buffers import BufferUse, SeenBuffers
 from vulkan_backend.quantise.calibration import ModelPlan, plan_model
+from vulkan_backend.quantise.pt2e import is_quantised
 from vulkan_backend.quantise.samples import Calibration
 
 _numbers = itertools.count()
@@ -67,8 +68,11 @@ class Batch:
     plan: ModelPlan | None = None
     """None until the backend starts to compile."""
 
-    def add(self, info: MethodInfo, program: ExportedProgram | None = None) -> Findings:
-        self.methods.append(Findings(self, info, program))
+    def add(self, info: MethodInfo, program: ExportedProgram, has_weights: bool) -> Findings:
+        """A method that rounds its own activations gets no other rounding."""
+        if is_quantised(program):
+            self.options = replace(self.options, exact=True)
+        self.methods.append(Findings(self, info, program if has_weights else None))
         return self.methods[-1]
 
     def find(self, program: ExportedProgram) -> Findings | None:
