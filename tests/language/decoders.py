@@ -4,15 +4,9 @@
 `vkpte export`, and prints the manual's table.
 """
 
-import argparse
-import collections
-import contextlib
 import copy
-import io
 import json
 import shutil
-import tempfile
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +17,7 @@ from transformers.models.auto import modeling_auto
 import runtime_shim
 from runtime_shim.generation.decoder import Decoder
 from serialization.errors import first_line
-from vkpte.cli import run_app
+from tests.language import sweeps
 from vkpte.files.weight_files import open_weights
 
 VOCABULARY, WIDTH, HEADS, DEPTH, WINDOW = 96, 64, 4, 16, 12
@@ -171,14 +165,8 @@ def exported(model, folder):
     """What `vkpte export` reports of the saved model, or its error."""
     shutil.rmtree(folder / "hf", ignore_errors=True)
     model.save_pretrained(folder / "hf")
-    command = "export", folder / "hf", "-o", folder / "m.pte", "--max-context", CONTEXT, "--json"
-    with (
-        contextlib.redirect_stdout(io.StringIO()) as out,
-        contextlib.redirect_stderr(io.StringIO()) as err,
-        contextlib.suppress(SystemExit),
-    ):
-        run_app(list(map(str, command)))
-    return json.loads(out.getvalue()) if out.getvalue() else err.getvalue().splitlines()[-1]
+    report, said = sweeps.export(folder / "hf", "-o", folder / "m.pte", "--max-context", CONTEXT)
+    return report or said.splitlines()[-1]
 
 
 def verdict(name, folder, dtype=torch.float32):
@@ -202,23 +190,5 @@ def verdict(name, folder, dtype=torch.float32):
     return "right", f"{gap:.1e} off, {growth:.2f} times the checkpoint's bytes"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(architectures()))
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    options, groups = parser.parse_args(), collections.defaultdict(list)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.names:
-            dtype = getattr(torch, options.dtype)
-            outcome, detail = verdict(name, Path(folder), dtype)
-            groups[outcome].append(name)
-            print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
-    print("\n| Outcome | Count | `model_type` |\n|---|---|---|")
-    for outcome, names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        print(f"| {outcome[0].upper() + outcome[1:]} | {len(names)} | {', '.join(names)} |")
-
-
 if __name__ == "__main__":
-    main()
+    sweeps.main(__doc__, architectures(), verdict, "float32")

@@ -4,16 +4,8 @@
 `vkpte export`, and prints the manual's table.
 """
 
-import argparse
-import collections
-import contextlib
 import copy
 import inspect
-import io
-import json
-import tempfile
-import textwrap
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from runtime_shim.generation import Generator
 from serialization.errors import first_line
 from tests.language import decoders as text_models
-from vkpte.cli import run_app
+from tests.language import sweeps
 from vkpte.sources import media
 from vkpte.sources.pretrained.checkpoint import without_video
 from vkpte.sources.vision_steps import chat_inputs
@@ -281,15 +273,7 @@ def gap_of(model, processor, generator, messages):
 
 
 def exported(folder, *options):
-    """What `vkpte export` reports of the folder, or None, and its notes."""
-    command = "export", folder, "-o", folder / "m.pte", "--max-context", CONTEXT, "--json", *options
-    with (
-        contextlib.redirect_stdout(io.StringIO()) as out,
-        contextlib.redirect_stderr(io.StringIO()) as err,
-        contextlib.suppress(SystemExit),
-    ):
-        run_app(list(map(str, command)))
-    return json.loads(out.getvalue() or "null"), err.getvalue()
+    return sweeps.export(folder, "-o", folder / "m.pte", "--max-context", CONTEXT, *options)
 
 
 def verdict(name, folder, dtype=torch.bfloat16):
@@ -317,22 +301,5 @@ def verdict(name, folder, dtype=torch.bfloat16):
     return "right", f"{gap:.1e} off; {report['check']['reason'] or 'checked'}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(FAMILIES))
-    parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16"])
-    options, groups = parser.parse_args(), collections.defaultdict(list)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    for name in options.names:
-        with tempfile.TemporaryDirectory() as folder:
-            outcome, detail = verdict(name, Path(folder), getattr(torch, options.dtype))
-        groups[outcome].append(name)
-        print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
-    print("\n| Outcome | Count | `model_type` |\n|---|---|---|")
-    for outcome, names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        print(f"| {outcome[0].upper() + outcome[1:]} | {len(names)} | {', '.join(names)} |")
-
-
 if __name__ == "__main__":
-    main()
+    sweeps.main(__doc__, FAMILIES, verdict, "bfloat16")
