@@ -56,7 +56,9 @@ def test_minilm_with_dynamic_batch_and_length(tmp_path):
 def test_half_precision(name, tmp_path):
     source = load_source(name)
     report = check_model(tmp_path, source.model, source.inputs, precision="fp16", tolerance=1e-2)
-    assert report.weight_bytes <= 0.51 * sum(p.nbytes for p in source.model.parameters())
+    # T5 asks that its `wo` layers stay float32.
+    sizes = (p.nbytes * (1 if ".wo." in n else 0.5) for n, p in source.model.named_parameters())
+    assert report.weight_bytes <= 1.02 * sum(sizes)
 
 
 @slow
