@@ -1,49 +1,77 @@
-"""A release's files that know their task, each with its flags and the reference's answer."""
+"""A release's files for `vkpte run`, each with its flags and the reference's answer."""
 
-import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import soundfile
 import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
+from tests.compatibility.samples import save_record
+from tests.language import sweeps
 from tests.tasks import checkpoints
 from vkpte.sources import media
 
-TEXT = "who is it?"
+TEXT, LABELS = "who is it?", ["a hill", "the sun"]
 
 
 def write(folder):
     folder.mkdir()
-    Image.fromarray(media.image(1, 20, 50)).save(folder / "hill.png")
+    picture = Image.fromarray(media.image(1, 20, 50))
+    picture.save(folder / "hill.png")
     soundfile.write(folder / "hum.flac", media.audio(0, 8000, 16000), 16000)
+    sound, _ = soundfile.read(folder / "hum.flac", dtype="float32")
 
-    def record(name, flags, answer):
+    def record(name, flags, answer, **more):
         with tempfile.TemporaryDirectory() as scratch:
             source = str(getattr(checkpoints, name)(Path(scratch, "hf")))
-            export = "export", source, "-o", folder / f"{name}.pte", "--no-debug-info"
-            subprocess.run([sys.executable, "-m", "vkpte", *export], check=True)
-            content = {"flags": flags, **answer(source)}
-        (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
+            report, said = sweeps.export(source, "-o", folder / f"{name}.pte", "--no-debug-info")
+            assert report, said
+            save_record(folder / name, flags=flags, **answer(source), **more)
 
     def embed(source):
         return {"embedding": SentenceTransformer(source).encode(TEXT).tolist()}
 
-    def classify(source):
-        return {
-            "labels": transformers.pipeline("image-classification", source)(
-                str(folder / "hill.png")
-            )
-        }
-
     def transcribe(source):
-        samples, _ = soundfile.read(folder / "hum.flac", dtype="float32")
-        return transformers.pipeline("automatic-speech-recognition", source)(samples)
+        return transformers.pipeline("automatic-speech-recognition", source)(sound)
 
+    def speak(source):
+        return {"values": transformers.pipeline("text-to-audio", source)(TEXT)["audio"].tolist()}
+
+    def classify(source):
+        return {"labels": transformers.pipeline("image-classification", source)(picture)}
+
+    def match(source):
+        theirs = transformers.pipeline("zero-shot-image-classification", source)
+        return {"labels": theirs(picture, candidate_labels=LABELS)}
+
+    def embed_image(source):
+        theirs = transformers.pipeline("image-feature-extraction", source, pool=True)
+        return {"embedding": np.ravel(theirs(picture)).tolist()}
+
+    def detect(source):
+        return {"objects": transformers.pipeline("object-detection", source)(picture, threshold=0)}
+
+    def segment(source):
+        theirs = transformers.pipeline("image-segmentation", source)
+        ids = {label: id for id, label in theirs.model.config.id2label.items()}
+        mask = sum(ids[each["label"]] * (np.asarray(each["mask"]) > 0) for each in theirs(picture))
+        return {"values": mask.tolist()}
+
+    def measure(source):
+        theirs = transformers.pipeline("depth-estimation", source)
+        return {"values": theirs(picture)["predicted_depth"].tolist()}
+
+    image = ["--image", "hill.png"]
     record("embedding", ["--text", TEXT], embed)
-    record("pictures", ["--image", "hill.png"], classify)
     record("speech", ["--audio", "hum.flac"], transcribe)
+    record("speaking", ["--text", TEXT], speak, output="speech.wav")
+    record("pictures", image, classify)
+    record("clip", [*image, *(word for label in LABELS for word in ("--label", label))], match)
+    record("backbone", image, embed_image)
+    record("detr", [*image, "--threshold", 0], detect, output="boxes.png")
+    record("rt_detr", [*image, "--threshold", 0], detect)
+    record("segformer", image, segment, output="mask.npy")
+    record("depth_anything", image, measure, output="depth.npy")

@@ -5,8 +5,10 @@ from torch import nn
 from torch.export import Dim
 from torchao.quantization.pt2e import allow_exported_model_train_eval
 
+from tests import vision
 from tests.export import test_complex, test_control, test_pt2e, test_sequences
 from tests.export.checks import Model
+from tests.operators.cases import BOXES
 from vkpte.debugging.stored_weights import dequantised
 
 rn = torch.randn
@@ -15,6 +17,23 @@ rn = torch.randn
 def checked(_, ids):
     torch._assert_async((ids != 1).all(), "1 is reserved")
     return nn.functional.one_hot(ids, 4) * 0.5
+
+
+def systems(_, x):
+    matrix = x @ x.T + torch.eye(4)
+    return torch.linalg.solve(matrix, x), torch.linalg.cholesky(matrix), x.cumprod(0)
+
+
+def branching(m, x):
+    """Each side gets a graph. The random numbers are drawn, but change no answer."""
+    drawn = (torch.rand_like(x) < 2).float()
+    return m.layer(x * drawn).relu() if x.shape[0] > 4 else m.layer(x) + 1
+
+
+def regions(m, x):
+    layer, numbers = m.align, (1, 1, 1, 1, 1, 1, 1, 1, False)
+    x = vision.deform_conv2d(x, layer.weight, m.flow(x), x.new_zeros(3, 1), layer.bias, *numbers)
+    return vision.roi_align(x, m.boxes, 0.5, 2, 2, -1, True)
 
 
 def write(sample):
@@ -39,6 +58,11 @@ def write(sample):
     sample("detector", model, torch.cat([corners, corners + 1, rn(9, 1)], 1))
     sample("rounded", Model(lambda m, x: (x * 3).bfloat16().float() + 1), rn(5))
     sample("checked", Model(checked), torch.tensor([2, 0, 3]))
+    sample("systems", Model(systems), rn(4, 4))
+    model, shapes = Model(branching, layer=nn.Linear(4, 3)), {"inputs": ({0: Dim("n", max=9)},)}
+    sample("variants", model, rn(6, 4), rn(2, 4), dynamic_shapes=shapes)
+    layers = {"flow": nn.Conv2d(2, 18, 1), "align": nn.Conv2d(2, 2, 3)}
+    sample("regions", Model(regions, boxes=BOXES, **layers), rn(3, 2, 5, 6))
 
     sample("replaceable", nn.Sequential(nn.Linear(4, 3)), rn(2, 4), replaceable=["0.weight"])
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ConvTranspose2d(4, 2, 2))

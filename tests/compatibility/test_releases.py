@@ -2,27 +2,35 @@
 
 import json
 
+import numpy as np
 import pytest
+import soundfile
 
 import runtime_shim
 from runtime_shim.generation import Generator
 from tests.comparing import assert_matches
 from tests.compatibility import api, manuals
-from tests.compatibility.samples import RELEASES, load_calls
-from tests.tasks.judging import label_gap
-
-SAMPLES = sorted(RELEASES.glob("*/*.pte"))
+from tests.compatibility.samples import RELEASES, flags_of, load_calls, load_record, resume
+from tests.tasks.judging import label_gap, object_gap
 
 
 def label(path):
     return f"{path.parent.name}/{path.stem}"
 
 
-def test_the_samples_are_there():
-    assert len(SAMPLES) >= 10 and len(manuals.stored()) >= 10
+def each(pattern):
+    """Runs a test on these files of every release."""
+    paths = sorted(RELEASES.glob(f"*/{pattern}"))
+    assert paths, pattern
+    names = [f"{path.relative_to(RELEASES).parts[0]}/{path.stem}" for path in paths]
+    return pytest.mark.parametrize("path", paths, ids=names)
 
 
-@pytest.mark.parametrize("path", SAMPLES, ids=label)
+def test_the_manuals_are_there():
+    assert len(manuals.stored()) >= 10
+
+
+@each("*.pte")
 def test_a_released_file_gives_eagers_answers(path):
     with runtime_shim.load(path) as program:
         for method, inputs, expected in load_calls(path):
@@ -32,40 +40,49 @@ def test_a_released_file_gives_eagers_answers(path):
             assert dict(program.objects) == {"labels": b"cat dog"}
 
 
-@pytest.mark.parametrize("path", sorted(RELEASES.glob("*/chat.pte")), ids=label)
+@each("chat.pte")
 def test_a_released_language_model_generates(path):
-    expected = json.loads(path.with_suffix(".json").read_text())
+    expected = load_record(path)
     with Generator(path) as generator:
         result = generator.generate(expected["prompt"], raw=True, temperature=0, max_tokens=8)
     assert result.tokens == expected["tokens"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(RELEASES.glob("*/generating/*.pte")), ids=lambda p: f"{p.parts[-3]}/{p.stem}"
-)
-def test_a_released_model_gives_transformers_tokens(path, vkpte, monkeypatch):
+@each("generating/*.pte")
+def test_a_released_model_gives_transformers_tokens(path, vkpte, monkeypatch, tmp_path):
     monkeypatch.chdir(path.parent)
-    expected = json.loads(path.with_suffix(".json").read_text())
-    reply = vkpte("generate", path, *expected["flags"], "--json")
-    assert reply.json["tokens"] == expected["tokens"]
+    reply = vkpte("generate", path, *flags_of(path, tmp_path), "--json")
+    assert reply.json["tokens"] == load_record(path)["tokens"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(RELEASES.glob("*/answering/*.pte")), ids=lambda p: f"{p.parts[-3]}/{p.stem}"
-)
-def test_a_released_file_still_knows_its_task(path, vkpte, monkeypatch):
+@each("generating/*.conversation")
+def test_a_released_conversation_goes_on(path, monkeypatch):
     monkeypatch.chdir(path.parent)
-    expected = json.loads(path.with_suffix(".json").read_text())
-    answer = vkpte("run", path, *expected["flags"], "--json").json
-    if "embedding" in expected:
-        assert answer["embedding"] == pytest.approx(expected["embedding"], abs=1e-4)
-    elif "labels" in expected:
-        assert label_gap([answer], [expected["labels"]]) < 1e-4
-    else:
-        assert answer["text"] == expected["text"]
+    reply, expected = resume(path, path), load_record(path)
+    assert reply.tokens == expected["tokens"]
+    assert reply.cached_tokens >= expected["cached_tokens"]
 
 
-@pytest.mark.parametrize("path", sorted(RELEASES.glob("*/api.json")), ids=label)
+@each("answering/*.pte")
+def test_a_released_file_still_knows_its_task(path, vkpte, monkeypatch, tmp_path):
+    monkeypatch.chdir(path.parent)
+    answer = vkpte("run", path, *flags_of(path, tmp_path), "--json").json
+    match expected := load_record(path):
+        case {"embedding": embedding}:
+            assert answer["embedding"] == pytest.approx(embedding, abs=1e-4)
+        case {"labels": labels}:
+            assert label_gap([answer], [labels]) < 1e-4
+        case {"objects": objects}:
+            assert object_gap([answer], [objects]) < 1e-4
+        case {"values": values, "output": name}:
+            file = tmp_path / name
+            written = np.load(file) if file.suffix == ".npy" else soundfile.read(file)[0]
+            np.testing.assert_allclose(written.squeeze(), np.squeeze(values), atol=2e-4)
+        case _:
+            assert answer["text"] == expected["text"]
+
+
+@each("api.json")
 def test_a_released_api_still_stands(path):
     """The earlier releases recorded every name by reflection, but promised only the documented."""
     now = api.describe()

@@ -6,16 +6,19 @@ Run it when export writes something new or the API grows. Earlier folders are ne
 import sys
 
 import torch
+from executorch import exir
 from torch import nn
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import vulkan_backend
+from runtime_shim.ahead_of_time import compile_model
 from serialization.inline_layout import write_inline
 from serialization.model import Model
 from tests.comparing import as_numpy
 from tests.compatibility import answering, api, generating, manuals, own_calls
-from tests.compatibility.samples import RELEASES, Call, save_calls
+from tests.compatibility.samples import RELEASES, Call, save_calls, save_record
+from tests.export import checks
 from tests.language import tiny
 from vkpte.causal import export_causal
 from vkpte.debugging.stored_weights import dequantised
@@ -88,6 +91,18 @@ def record(path, steps):
     save_calls(path, calls)
 
 
+def write_partitioned(path):
+    """Its metadata and its conditions on sizes are remarks in the delegate."""
+    pairs = {1: 2 * Dim("pairs", min=1, max=8)}
+    model = checks.Model(lambda m, x: m.layer(x.unflatten(1, (-1, 2))), layer=nn.Linear(2, 3))
+    program = torch.export.export(model, (torch.randn(1, 6),), dynamic_shapes={"inputs": (pairs,)})
+    edge = exir.to_edge_transform_and_lower(
+        program, partitioner=[vulkan_backend.VulkanPartitioner()]
+    )
+    path.write_bytes(edge.to_executorch().buffer)
+    record(path, [("forward", model, (torch.randn(1, 4),))])
+
+
 def write(folder):
     torch.manual_seed(0)
 
@@ -120,6 +135,12 @@ def write(folder):
         sample(kind, model, ids[0], reference=dequantised(model, kind), quantize=kind)
 
     own_calls.write(sample)
+    write_partitioned(folder / "partitioned.pte")
+
+    compile_model(folder / "encoder.pte", folder / "encoder.plan", profiles=["adreno"])
+    compile_model(folder / "variants.pte", folder / "variants.plan", profiles=[])
+    compile_model(folder / "vision.pte", folder / "embedded.pte", profiles=[], embed=True)
+    record(folder / "embedded", [("forward", vision, (pixels,))])
 
     # Conditions on sizes, and an input that the recorded call omits.
     x, pairs = torch.randn(1, 6), {1: 2 * Dim("pairs", min=1, max=8)}
@@ -141,7 +162,7 @@ def write(folder):
     ]
     record(folder / "chat", steps)
     reply = tiny.greedy(reference, prompt[0].tolist(), 8)
-    (folder / "chat.json").write_text(f'{{"prompt": "Why?", "tokens": {reply}}}\n')
+    save_record(folder / "chat", prompt="Why?", tokens=reply)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 A mutant is a function of its number. Half are loaded with the digest on, and must then be refused
 or answer exactly as the whole file does. All must end soon, in an answer or a VkpteError.
-A sample with flags in place of calls goes through the command line, as text, picture or sound.
-They run in a child process, so a crash or a hang is a finding like any other.
+A sample with flags in place of calls goes through the command line, as text, picture or sound, and
+a saved conversation goes on. They run in a child process, so a crash or a hang is a finding too.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import contextlib
 import faulthandler
 import functools
 import io
+import itertools
 import json
 import random
 import subprocess
@@ -25,88 +26,94 @@ import numpy as np
 import runtime_shim
 from runtime_shim.player.device.instance import validation_messages
 from serialization import VkpteError
-from tests.compatibility.samples import RELEASES, Call, load_calls, save_calls
-from tests.damage.mutations import Victim
+from tests.compatibility.samples import (
+    RELEASES,
+    Call,
+    flags_of,
+    load_calls,
+    load_record,
+    resume,
+    save_calls,
+)
+from tests.damage.mutations import ConversationVictim, ModelVictim
 from vkpte.cli import app
 
 STORED = RELEASES.parent
-"""The releases' samples, and in `unreleased/`, those of what no release has written yet."""
 PATIENCE_S = 60
 GOOD = ("refused by its digest or a check", "unchanged", "refused unverified", "ran unverified")
-_BLIND = [Victim.flip_a_bit, Victim.truncate, Victim.overwrite_a_block]
 
 
 def samples(folder=STORED):
-    found = sorted(folder.rglob("*.pte"))
-    return [path for path in found if path.with_suffix(".npz").exists() or _flags(path)]
+    """The models that have calls or flags, and the saved conversations."""
+    models = sorted(folder.rglob("*.pte"))
+    usable = [p for p in models if p.with_suffix(".npz").exists() or "flags" in load_record(p)]
+    return usable + sorted(folder.rglob("*.conversation"))
 
 
-def _flags(path):
-    record = path.with_suffix(".json")
-    return json.loads(record.read_text()).get("flags") if record.exists() else None
+@contextlib.contextmanager
+def _on_disk(path, content):
+    """A scratch file, while the sample's folder is the current one."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(path.parent):
+        (file := Path(scratch, path.name)).write_bytes(content)
+        yield file
 
 
 def printed(path, files, _):
     """The command line always verifies, so only a file that was written again gets past it."""
     command = "run" if path.parent.name == "answering" else "generate"
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.chdir(path.parent),
-        contextlib.redirect_stdout(io.StringIO()) as text,
-    ):
-        Path(scratch, "m.pte").write_bytes(files[0])
-        app([command, f"{scratch}/m.pte", *map(str, _flags(path))], standalone_mode=False)
-    return [], text.getvalue()
+    with _on_disk(path, files[0]) as file, contextlib.redirect_stdout(io.StringIO()) as text:
+        app([command, str(file), *flags_of(path, file.parent)], standalone_mode=False)
+    return text.getvalue().replace(str(file.parent), "")
+
+
+def resumed(path, files, _):
+    with _on_disk(path, files[0]) as file:
+        return resume(path, file).tokens
 
 
 def answers(calls, files, verify):
     with runtime_shim.load(files[0], data=files[1:], verify=verify) as program:
         outputs = [program.run(*call.inputs, method=call.method) for call in calls]
-        return [array for arrays in outputs for array in arrays], dict(program.objects)
+        arrays = [(each.shape, each.dtype, each.tobytes()) for own in outputs for each in own]
+        return arrays, dict(program.objects)
 
 
 @functools.cache
 def _sample(path):
-    victim, use = Victim(path), functools.partial(printed, path)
-    if not _flags(path):
-        use = functools.partial(answers, load_calls(path))
-    return victim, use, functools.cache(lambda: use(victim.files, True))
+    if path.suffix == ".conversation":
+        victim, use = ConversationVictim(path), functools.partial(resumed, path)
+    elif "flags" in load_record(path):
+        victim, use = ModelVictim(path), functools.partial(printed, path)
+    else:
+        victim, use = ModelVictim(path), functools.partial(answers, load_calls(path))
+    return victim, use
 
 
 def try_mutant(number, paths):
     """What became of it, and what it was."""
     generator = random.Random(number)
-    victim, use, expected = _sample(path := generator.choice(paths))
+    victim, use = _sample(path := generator.choice(paths))
     verify = number % 2 == 0 and victim.sealed
-    # A graph that was written again is another file, not a damaged one.
-    rewritten = [Victim.change_a_graph, Victim.change_a_record] * 2 * (not verify)
-    structured = [Victim.change_fields, *rewritten]
-    mutation = generator.choice(generator.choice([_BLIND, structured, structured]))
-    if _flags(path) and rewritten:
-        mutation = generator.choice([*rewritten, *[Victim.change_a_record] * 4])
-    what = f"{path.stem}, {mutation.__name__}"
-    files = mutation(victim, generator)
+    choices = [victim.accidents()] if verify or use.func is answers else []
+    mutation = generator.choice(generator.choice([*choices, *[victim.rewrites()] * (not verify)]))
+    what = f"{path.relative_to(path.parents[1])}, {mutation.__name__}"
+    files = mutation(generator)
     try:
-        arrays, objects = use(files, verify)
+        answer = use(files, verify)
     except VkpteError:
         outcome = GOOD[0 if verify else 2]
     except Exception:
         return "another kind of error", f"{what}\n{traceback.format_exc(-3)}"
     else:
         outcome = GOOD[1 if verify else 3]
-        if verify and (objects != expected()[1] or not _same(arrays, expected()[0])):
+        # A scatter adds floats in no fixed order, so even a whole file's last bits may vary.
+        tries = itertools.chain([answer], (use(files, True) for _ in range(4)))
+        if verify and all(each != use(victim.files, True) for each in tries):
             outcome = "a wrong answer"
     if validation_messages:
         outcome, what = "a misuse of Vulkan", f"{what}\n{validation_messages[0]}"
         validation_messages.clear()
     return outcome, what
-
-
-def _same(arrays, expected):
-    def content(items):
-        return [(item.shape, item.dtype, item.tobytes()) for item in items]
-
-    return content(arrays) == content(expected)
 
 
 def run(numbers, folder=STORED):

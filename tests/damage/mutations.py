@@ -1,4 +1,4 @@
-"""Ways to damage a .pte and its .ptd. Each takes a random generator and returns the new pair."""
+"""Ways to damage a sample's files. Each takes a random generator and returns the new contents."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,9 @@ from functools import cached_property
 from unittest import mock
 
 from runtime_shim.compiler.operators import OPERATORS
-from serialization.extras.metadata import METADATA_KEY, Metadata
+from serialization import ByteRange
+from serialization.extras.conversation import read_conversation, write_conversation
+from serialization.extras.metadata import METADATA_KEY, METADATA_PREFIX, Metadata
 from serialization.io.flatbuffer import Reader
 from serialization.model import Model
 from serialization.pte.writer import rewrite_pte
@@ -24,9 +26,61 @@ _FLOATS = [0.0, -1.0, 1e-30, 1e300, math.inf, -math.inf, math.nan]
 
 
 class Victim:
+    sealed = True
+
+    def __init__(self, *paths):
+        self.files = [path.read_bytes() for path in paths if path.exists()]
+
+    def accidents(self):
+        """The mutations that a digest must catch."""
+        return [self.flip_a_bit, self.truncate, self.overwrite_a_block]
+
+    def flip_a_bit(self, random):
+        files = [bytearray(item) for item in self.files]
+        file = random.choice(files)
+        file[random.randrange(len(file))] ^= 1 << random.randrange(8)
+        return files
+
+    def truncate(self, random):
+        files, at = list(self.files), random.randrange(len(self.files))
+        files[at] = files[at][: random.randrange(len(files[at]))]
+        return files
+
+    def overwrite_a_block(self, random):
+        files = [bytearray(item) for item in self.files]
+        file, size = random.choice(files), random.randint(1, 200)
+        source, target = (random.randrange(len(file) - size) for _ in range(2))
+        file[target : target + size] = random.choice([file[source : source + size], bytes(size)])
+        return files
+
+
+class ConversationVictim(Victim):
+    def rewrites(self):
+        """The mutations that give a well-formed file which says something else."""
+        return [self.change_the_record]
+
+    def change_the_record(self, random):
+        record, buffers = read_conversation(ByteRange.from_bytes(self.files[0]))
+        content = _changed_text(random, record.to_bytes())
+        with mock.patch.object(record, "to_bytes", return_value=content):
+            write_conversation(file := io.BytesIO(), record, (b.read() for b in buffers.values()))
+        return [file.getvalue()]
+
+
+class ModelVictim(Victim):
     def __init__(self, path):
-        paths = [path, path.with_suffix(".ptd")]
-        self.files = [item.read_bytes() for item in paths if item.exists()]
+        super().__init__(path, path.with_suffix(".ptd"))
+
+    def accidents(self):
+        return [*super().accidents(), *[self.change_fields] * 3]
+
+    def rewrites(self):
+        model = self._model()
+        has_metadata = METADATA_KEY in model.program.named_data
+        found = [self.change_a_graph, self.change_metadata if has_metadata else self.change_remarks]
+        names = model.metadata.objects
+        found += [self.change_a_record] * 4 * any(name.endswith(".json") for name in names)
+        return found + [self.change_an_object] * any(not name.endswith(".json") for name in names)
 
     def _model(self):
         return Model(self.files[0], self.files[1:], verify=False)
@@ -61,24 +115,6 @@ class Victim:
         found.update((file, at + step, 2) for file, at in headers for step in range(0, 40, 2))
         return sorted(found)
 
-    def flip_a_bit(self, random):
-        files = [bytearray(item) for item in self.files]
-        file = random.choice(files)
-        file[random.randrange(len(file))] ^= 1 << random.randrange(8)
-        return files
-
-    def truncate(self, random):
-        files, at = list(self.files), random.randrange(len(self.files))
-        files[at] = files[at][: random.randrange(len(files[at]))]
-        return files
-
-    def overwrite_a_block(self, random):
-        files = [bytearray(item) for item in self.files]
-        file, size = random.choice(files), random.randint(1, 200)
-        source, target = (random.randrange(len(file) - size) for _ in range(2))
-        file[target : target + size] = random.choice([file[source : source + size], bytes(size)])
-        return files
-
     def change_fields(self, random):
         files = [bytearray(item) for item in self.files]
         for file, at, size in random.sample(self.fields, random.choice([1, 1, 2, 3])):
@@ -88,41 +124,75 @@ class Victim:
         return files
 
     def change_a_graph(self, random):
-        """The result is well-formed, and says something else."""
+        def change(graph):
+            for _ in range(random.choice([1, 1, 2])):
+                random.choice([_change_value, _change_value, _change_call])(random, graph)
+
+        return self._with_graph(random, change)
+
+    def change_remarks(self, random):
+        """The partitioner keeps its metadata in its delegates."""
+
+        def change(graph):
+            for at, value in enumerate(graph.values):
+                if isinstance(value, str) and value.startswith(METADATA_PREFIX):
+                    content = _changed_text(random, value.removeprefix(METADATA_PREFIX))
+                    graph.values[at] = METADATA_PREFIX + content.decode()
+
+        return self._with_graph(random, change)
+
+    def change_metadata(self, random):
+        model = self._model()
+        content = _changed_text(random, _unsealed(model.metadata))
+        return self._rewritten(model, {METADATA_KEY: content})
+
+    def change_a_record(self, random):
+        return self._with_object(random, True, lambda content: _changed_text(random, content))
+
+    def change_an_object(self, random):
+        """One that is not JSON, such as a chat template or the lengths of a head's rows."""
+
+        def change(content):
+            at = random.randrange(len(content))
+            middle = random.choice([b"", b"\xff" * 4, content[at : at + 9] * 2])
+            return content[:at] + middle + content[at + random.choice([1, 4, len(content)]) :]
+
+        return self._with_object(random, False, change)
+
+    def _with_graph(self, random, change):
         model = self._model()
         delegates = [item for m in model.program.methods.values() for item in m.delegates]
         delegate = random.choice(delegates)
-        source = model.graphs[delegate.blob]
-        for _ in range(random.choice([1, 1, 2])):
-            random.choice([_change_value, _change_value, _change_call])(random, source.graph)
+        change((source := model.graphs[delegate.blob]).graph)
         blob = Entry.of("", write_delegate(source.graph, source.inline.read()))
         return self._rewritten(model, {}, {delegate.segment: blob})
 
-    def change_a_record(self, random):
-        """The metadata or a JSON object says something else, under the right key."""
-        model, objects = self._model(), {}
-        records = [o for name, o in model.metadata.objects.items() if name.endswith(".json")]
-        if records and random.random() < 0.8:
-            info = random.choice(records)
-            content = json.dumps(_change_json(random, json.loads(model.data[info.key].read())))
-            info.key = hashlib.sha256(content.encode()).hexdigest()
-            objects[info.key] = content.encode()
-        else:
-            content = _change_json(random, json.loads(_unsealed(model.metadata)))
-            objects[METADATA_KEY] = json.dumps(content).encode()
-        return self._rewritten(model, objects, {})
+    def _with_object(self, random, is_json, change):
+        """The changed object is stored under its right key."""
+        model = self._model()
+        objects = model.metadata.objects.items()
+        info = random.choice([each for name, each in objects if name.endswith(".json") == is_json])
+        content = change(model.data[info.key].read())
+        info.key = hashlib.sha256(content).hexdigest()
+        return self._rewritten(model, {info.key: content})
 
-    def _rewritten(self, model, objects, segments):
-        named = dict(model.program.named_data) | {METADATA_KEY: _unsealed(model.metadata)} | objects
-        entries = [Entry.of(key, content) for key, content in named.items()]
+    def _rewritten(self, model, objects, segments=None):
+        named = dict(model.program.named_data)
+        if METADATA_KEY in named:
+            named[METADATA_KEY] = _unsealed(model.metadata)
+        entries = [Entry.of(key, content) for key, content in (named | objects).items()]
         # The writer would refuse damaged metadata.
         with mock.patch.object(Metadata, "from_bytes", return_value=Metadata()):
-            rewrite_pte(file := io.BytesIO(), model.program, entries, segments)
+            rewrite_pte(file := io.BytesIO(), model.program, entries, segments or {})
         return [file.getvalue(), *self.files[1:]]
 
 
 def _unsealed(metadata):
     return dataclasses.replace(metadata, sealed=False).to_bytes()
+
+
+def _changed_text(random, text):
+    return json.dumps(_change_json(random, json.loads(text))).encode()
 
 
 def _change_json(random, value, deeper=1.0):

@@ -278,10 +278,13 @@ def test_the_command_needs_neither_a_device_nor_torch(tagger, tmp_path):
     assert (tmp_path / "m.plan").read_bytes() == tagger[1].read_bytes()
 
 
-def test_a_stored_plan_of_version_1_still_runs(play):
-    model = RELEASES.parent / "plans/version-1.pte"
-    (stored,) = load_calls(model)
-    assert_within(play(model, model.with_suffix(".plan"), stored.inputs), stored.outputs, 1e-5)
+@pytest.mark.parametrize(
+    "plan", sorted(RELEASES.parent.rglob("*.plan")), ids=lambda p: f"{p.parent.name}/{p.stem}"
+)
+def test_a_stored_plan_still_runs(play, plan):
+    for stored in load_calls(plan):
+        found = play(plan.with_suffix(".pte"), plan, stored.inputs, outputs=len(stored.outputs))
+        assert_within(found, stored.outputs, 1e-5)
 
 
 def test_each_side_of_a_branch_on_a_size_is_played(play, tmp_path):

@@ -28,7 +28,7 @@ from vulkan_backend.stock.rules import RULES
 
 rn = torch.randn
 # The C++ runtime has no GPU kernel for empty, bfloat16 or integer products.
-PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2"
+PRODUCTS_ON_CPU = "linear-9", "linear-12", "mm-1", "mm-2", "mm-3"
 
 # It has no kernel at all for these, on its GPU or its CPU, and export does not decompose them.
 ABSENT = sorted(

@@ -13,6 +13,7 @@ LIMIT = 40
 """The positions of the tiny BERT."""
 TEXTS = ["is it far?", "", "Zoë  saw 東京.", "a b c d e f g h i j k", "no", "it is me. who is it?"]
 LONG = "who keeps the lighthouse on the island when the ferry is gone for the winter?"
+LETTERS = "k'z y-ieh_saltfrvé0"
 
 
 def _named(*labels):
@@ -97,6 +98,7 @@ def rt_detr(folder):
     backbone = {"model_type": "rt_detr_resnet", "embedding_size": 8, "hidden_sizes": [8] * 4}
     backbone |= {"depths": [1] * 4, "out_indices": [2, 3, 4], "layer_type": "basic"}
     sizes = {"encoder_hidden_dim": 32, "encoder_in_channels": [8] * 3, "num_denoising": 0}
+    sizes |= {"hidden_expansion": 0.25}
     config = transformers.RTDetrConfig(
         backbone_config=backbone, decoder_in_channels=[32] * 3, **sizes, **_QUERIES
     )
@@ -168,6 +170,25 @@ def hearing(folder):
     config = transformers.Wav2Vec2Config(**ENCODER, **WAVE | {"conv_stride": [16, 20]})
     model = _random(transformers.Wav2Vec2Model, config)
     return save(folder, model, transformers.Wav2Vec2FeatureExtractor())
+
+
+def letters(folder, padding="k"):
+    """As the MMS checkpoints have it, the blank is also a letter."""
+    (path := folder / "vocab.json").write_text(json.dumps({c: at for at, c in enumerate(LETTERS)}))
+    return transformers.VitsTokenizer(str(path), phonemize=False, pad_token=padding)
+
+
+def speaking(folder):
+    config = transformers.VitsConfig(
+        hidden_size=16, num_hidden_layers=1, ffn_dim=16, flow_size=8, spectrogram_bins=9,
+        upsample_initial_channel=16, upsample_rates=[4, 2], upsample_kernel_sizes=[8, 4],
+        resblock_kernel_sizes=[3], resblock_dilation_sizes=[[1, 3]], prior_encoder_num_flows=1,
+        prior_encoder_num_wavenet_layers=1, duration_predictor_num_flows=2,
+        depth_separable_num_layers=1, noise_scale=0.0, noise_scale_duration=0.0,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    folder.mkdir()
+    return save(folder, transformers.VitsModel(config), letters(folder))
 
 
 def _limited():
