@@ -12,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 from tests.compatibility.samples import save_record
 from tests.language import sweeps
 from tests.tasks import checkpoints
+from tests.tasks.judging import their_pipeline
 from vkpte.sources import media
 
 TEXT, LABELS = "who is it?", ["a hill", "the sun"]
@@ -41,27 +42,27 @@ def write(folder):
         return {"values": transformers.pipeline("text-to-audio", source)(TEXT)["audio"].tolist()}
 
     def classify(source):
-        return {"labels": transformers.pipeline("image-classification", source)(picture)}
+        return {"labels": their_pipeline("image-classification", source)(picture)}
 
     def match(source):
-        theirs = transformers.pipeline("zero-shot-image-classification", source)
+        theirs = their_pipeline("zero-shot-image-classification", source)
         return {"labels": theirs(picture, candidate_labels=LABELS)}
 
     def embed_image(source):
-        theirs = transformers.pipeline("image-feature-extraction", source, pool=True)
+        theirs = their_pipeline("image-feature-extraction", source, pool=True)
         return {"embedding": np.ravel(theirs(picture)).tolist()}
 
     def detect(source):
-        return {"objects": transformers.pipeline("object-detection", source)(picture, threshold=0)}
+        return {"objects": their_pipeline("object-detection", source)(picture, threshold=0)}
 
     def segment(source):
-        theirs = transformers.pipeline("image-segmentation", source)
+        theirs = their_pipeline("image-segmentation", source)
         ids = {label: id for id, label in theirs.model.config.id2label.items()}
         mask = sum(ids[each["label"]] * (np.asarray(each["mask"]) > 0) for each in theirs(picture))
         return {"values": mask.tolist()}
 
     def measure(source):
-        theirs = transformers.pipeline("depth-estimation", source)
+        theirs = their_pipeline("depth-estimation", source)
         return {"values": theirs(picture)["predicted_depth"].tolist()}
 
     image = ["--image", "hill.png"]

@@ -1,6 +1,13 @@
 """Compares a pipeline's answers with those of transformers' pipelines."""
 
 import numpy as np
+import transformers
+
+
+def their_pipeline(task, name, **options):
+    """For images. With torchvision it would resize with that, which rounds apart from Pillow."""
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    return transformers.pipeline(task, name, image_processor=processor, **options)
 
 
 def label_gap(answers, expected):

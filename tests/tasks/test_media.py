@@ -8,7 +8,7 @@ from PIL import Image
 
 from serialization import InputError
 from tests.models.checkpoints import configure
-from tests.tasks.judging import label_gap
+from tests.tasks.judging import label_gap, their_pipeline
 from vkpte import pipeline, read_audio
 from vkpte.sources import media
 
@@ -22,7 +22,7 @@ def test_pictures_of_every_kind(made, vkpte, tmp_path):
         picture = Image.fromarray(media.image(row, 50, 21 * row)).convert(mode)
         picture.save(tmp_path / f"{mode}.tiff")
     paths = sorted(map(str, tmp_path.iterdir()))
-    expected = transformers.pipeline("image-classification", folder)(paths)
+    expected = their_pipeline("image-classification", folder)(paths)
     flags = [word for each in paths for word in ("--image", each)]
     assert label_gap(vkpte("run", path, *flags, "--json").json, expected) < 1e-5
     with pipeline(path) as ours:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.tasks.judging import embedding_gap, entity_gap, label_gap, object_gap
+from tests.tasks.judging import embedding_gap, entity_gap, label_gap, object_gap, their_pipeline
 from vkpte import InputNote, pipeline, read_audio
 from vkpte.sources import media
 
@@ -92,9 +92,7 @@ def test_pictures(name, exported, tmp_path):
     for mode, picture in ("RGBA", temple), ("L", flower), ("P", flower):
         picture.convert(mode).save(tmp_path / f"{mode}.png")
     paths = sorted(map(str, tmp_path.iterdir()))
-    # With torchvision, transformers would resize with that, which rounds apart from Pillow.
-    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-    theirs = transformers.pipeline("image-classification", name, image_processor=processor)
+    theirs = their_pipeline("image-classification", name)
     with exported(name) as ours:
         assert label_gap(ours(paths, top_k=5), theirs(paths)) < 1e-4
 
@@ -105,11 +103,6 @@ def photographs():
 
     temple, flower = map(Image.fromarray, load_sample_images().images)
     return [temple, flower.crop((170, 0, 470, 427))]
-
-
-def their_pipeline(task, name, **options):
-    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-    return transformers.pipeline(task, name, image_processor=processor, **options)
 
 
 def test_objects(exported):

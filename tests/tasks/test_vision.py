@@ -9,7 +9,7 @@ from PIL import Image
 import runtime_shim
 from serialization import InputError
 from tests.tasks import checkpoints
-from tests.tasks.judging import embedding_gap, label_gap, object_gap
+from tests.tasks.judging import embedding_gap, label_gap, object_gap, their_pipeline
 from vkpte import pipeline
 from vkpte.sources import load_source, media
 from vkpte.tasks.images import depth_in, segments_in
@@ -29,7 +29,7 @@ def photo(tmp_path):
 @pytest.mark.parametrize("name", ["detr", pytest.param("rt_detr", marks=pytest.mark.slow)])
 def test_objects(name, made, vkpte, photo):
     folder, path = made(name)
-    theirs = transformers.pipeline("object-detection", folder)
+    theirs = their_pipeline("object-detection", folder)
     scores = sorted(each["score"] for each in theirs(IMAGES[0], threshold=0.0))
     with pipeline(path) as ours:
         assert object_gap(ours(IMAGES, threshold=0), theirs(IMAGES, threshold=0.0)) < 1e-4
@@ -46,7 +46,7 @@ def test_objects(name, made, vkpte, photo):
 
 def test_a_detector_takes_whatever_its_processor_makes(made):
     folder, path = made("detr")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     inputs = processor(IMAGES[1], return_tensors="pt")
     inputs["pixel_mask"][:, 40:] = 0
     expected = transformers.AutoModelForObjectDetection.from_pretrained(folder)(**inputs).logits
@@ -56,7 +56,7 @@ def test_a_detector_takes_whatever_its_processor_makes(made):
 
 def test_segments(made, vkpte, photo):
     folder, path = made("segformer")
-    theirs = transformers.pipeline("image-segmentation", folder)
+    theirs = their_pipeline("image-segmentation", folder)
     with pipeline(path) as ours:
         for answer, expected in zip(ours(IMAGES), theirs(IMAGES), strict=True):
             ids = {each["label"]: each["id"] for each in answer["labels"]}
@@ -74,7 +74,7 @@ def test_segments(made, vkpte, photo):
 @pytest.mark.slow
 def test_depth(made, vkpte, photo):
     folder, path = made("depth_anything")
-    theirs = transformers.pipeline("depth-estimation", folder)
+    theirs = their_pipeline("depth-estimation", folder)
     with pipeline(path) as ours:
         for answer, expected in zip(ours(IMAGES), theirs(IMAGES), strict=True):
             wanted = expected["predicted_depth"].numpy()
@@ -110,7 +110,7 @@ def test_post_processing_that_differs_costs_the_task(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_backbone_embeds(made):
     folder, path = made("backbone")
-    expected = transformers.pipeline("image-feature-extraction", folder, pool=True)(IMAGES)
+    expected = their_pipeline("image-feature-extraction", folder, pool=True)(IMAGES)
     with pipeline(path) as ours:
         assert embedding_gap(ours(IMAGES), np.reshape(expected, (len(IMAGES), -1))) < 1e-5
 
@@ -118,7 +118,7 @@ def test_a_backbone_embeds(made):
 @pytest.mark.parametrize("name", ["clip", pytest.param("siglip", marks=pytest.mark.slow)])
 def test_images_and_text(name, made, vkpte, photo):
     folder, path = made(name)
-    theirs = transformers.pipeline("zero-shot-image-classification", folder)
+    theirs = their_pipeline("zero-shot-image-classification", folder)
     padding = {"padding": "max_length", "max_length": 64} if name == "siglip" else {"padding": True}
     inputs = theirs.tokenizer(LABELS, **padding, return_tensors="pt")
     with torch.no_grad():
@@ -160,7 +160,7 @@ def test_a_text_and_an_image_with_no_task(vkpte, photo, tmp_path, monkeypatch):
     monkeypatch.setattr("vkpte.sources.tasks.two_towers.has_two_towers", lambda _: False)
     folder, path = checkpoints.clip(tmp_path / "hf"), tmp_path / "m.pte"
     assert "--text and --image gives its outputs" in vkpte("export", folder, "-o", path).err
-    theirs = transformers.pipeline("zero-shot-image-classification", str(folder))
+    theirs = their_pipeline("zero-shot-image-classification", str(folder))
     inputs = theirs.tokenizer(["a hill"], return_token_type_ids=False, return_tensors="pt")
     own = theirs.model(**inputs, **theirs.image_processor(IMAGES[:1], return_tensors="pt"))
     result = vkpte("run", path, "--image", photo, "--text", "a hill", "-o", tmp_path / "o.npz")
