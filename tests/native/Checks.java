@@ -21,6 +21,17 @@ public final class Checks {
         fromDescriptors(Arrays.copyOfRange(arguments, 1, arguments.length));
         misuses();
         threads();
+        say("seeded", drawn(-7L));
+        say("unseeded twice alike", drawn(null).equals(drawn(null)));
+    }
+
+    private static String drawn(Long seed) {
+        Program.Options options = new Program.Options();
+        options.seed = seed;
+        Source model = Source.of(folder + "/random.pte"), plan = Source.of(folder + "/random.plan");
+        try (Program program = Program.open(model, plan, options)) {
+            return text(program.run("forward", ids(1, 2))[0]);
+        }
     }
 
     private static Program open() {

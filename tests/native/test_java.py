@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+import runtime_shim
 import vulkan_backend
 from runtime_shim.ahead_of_time import compile_model
 from runtime_shim.native import FOLDER
+from tests.harness import Function
 from tests.native.building import VALIDATING, build, call
 
 TABLE = torch.arange(1280.0).reshape(5, 256)
@@ -35,6 +37,8 @@ def write_files(folder):
     inputs = (torch.tensor([1, 2]),)
     vulkan_backend.export(Counting(), inputs, model, dynamic_shapes=shapes, weights=data)
     compile_model(model, plan, profiles=[])
+    vulkan_backend.export(Function(lambda x: x + torch.rand(2)), inputs, folder / "random.pte")
+    compile_model(folder / "random.pte", folder / "random.plan", profiles=[])
     content, ranges = b"", []
     for part in model, plan, data:
         content += b"padding"
@@ -97,6 +101,13 @@ def test_a_program_describes_itself(seen):
 
 def test_the_pipeline_cache_is_saved_under_its_name(seen, folder):
     assert (folder / "shaders-\N{GRINNING FACE}").stat().st_size
+
+
+def test_a_seed_gives_pythons_random_numbers(seen, folder):
+    with runtime_shim.load(folder / "random.pte", seed=2**64 - 7) as program:
+        (expected,) = program.run([1, 2])
+    np.testing.assert_array_equal(np.float32(json.loads(seen["seeded"])[1]), expected)
+    assert seen["unseeded twice alike"] == "false"
 
 
 def test_threads_take_turns(seen):

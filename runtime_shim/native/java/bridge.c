@@ -53,7 +53,8 @@ static const char *next_text(const char **cursor) {
 
 // `texts` has the pipeline cache, the device, the profile and each file's path. `ranges` has each
 // file's descriptor, offset and size. The files are the model, the plan and the .ptd files.
-NATIVE(jint, Open)(STATIC, jbyteArray texts, jlongArray ranges, jlongArray handle) {
+NATIVE(jint, Open)
+(STATIC, jbyteArray texts, jlongArray ranges, jboolean has_seed, jlong seed, jlongArray handle) {
     jsize count = (*env)->GetArrayLength(env, ranges) / RANGE_WORDS;
     char *text = from_bytes(env, texts);
     vkpte_file *files = calloc(count, sizeof *files);
@@ -64,6 +65,7 @@ NATIVE(jint, Open)(STATIC, jbyteArray texts, jlongArray ranges, jlongArray handl
         options.pipeline_cache = next_text(&cursor);
         options.device = next_text(&cursor);
         options.profile = next_text(&cursor);
+        options.seed = has_seed ? &(uint64_t){(uint64_t)seed} : NULL;
         for (jsize i = 0; i < count; i++) {
             jlong range[RANGE_WORDS];
             (*env)->GetLongArrayRegion(env, ranges, i * RANGE_WORDS, RANGE_WORDS, range);

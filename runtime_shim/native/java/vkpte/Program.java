@@ -51,6 +51,8 @@ public final class Program implements AutoCloseable {
         public String device;
         /** Default: the device's own, or else "baseline". */
         public String profile;
+        /** For the model's random numbers. Default: a new one at each reset. */
+        public Long seed;
     }
 
     public enum DType {
@@ -193,7 +195,7 @@ public final class Program implements AutoCloseable {
         }
         Program program = new Program();
         try {
-            program.load(encode(texts), ranges);
+            program.load(encode(texts), ranges, options.seed);
         } catch (RuntimeException | Error failure) {
             program.close();
             throw failure;
@@ -248,9 +250,9 @@ public final class Program implements AutoCloseable {
         handle = 0;
     }
 
-    private synchronized void load(byte[] texts, long[] ranges) {
+    private synchronized void load(byte[] texts, long[] ranges, Long seed) {
         long[] opened = new long[1];
-        int status = nativeOpen(texts, ranges, opened);
+        int status = nativeOpen(texts, ranges, seed != null, seed == null ? 0 : seed, opened);
         handle = opened[0];
         check(status);
         byte[] name;
@@ -312,7 +314,8 @@ public final class Program implements AutoCloseable {
         return new String(text, StandardCharsets.UTF_8);
     }
 
-    private static native int nativeOpen(byte[] texts, long[] ranges, long[] handle);
+    private static native int nativeOpen(
+            byte[] texts, long[] ranges, boolean hasSeed, long seed, long[] handle);
     private static native void nativeClose(long handle);
     private static native void nativeReset(long handle);
     private static native byte[] nativeText(long handle, int which);
