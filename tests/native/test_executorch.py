@@ -21,6 +21,8 @@ from serialization.model import Model
 from serialization.named_data import PLAN_SUFFIX
 from serialization.pte.writer import rewrite_pte
 from serialization.segments import Entry
+from tests.comparing import assert_within
+from tests.compatibility.samples import RELEASES, load_calls
 from tests.harness import Function, load
 from tests.language import tiny
 from tests.native import executorch_process as wheel
@@ -287,3 +289,11 @@ def test_outputs_that_are_refused(linear, tmp_path):
         with pytest.raises(InputError, match=message):
             compile_model(model, path, profiles=[], **options)
     assert model.read_bytes() == before and [*tmp_path.iterdir()] == [link]
+
+
+def test_each_released_file_with_embedded_plans_still_runs(runtime):
+    assert (paths := sorted(RELEASES.glob("*/embedded.pte")))
+    for path in paths:
+        handle, (stored,) = runtime(wheel.load, path), load_calls(path)
+        assert_within(runtime(wheel.run, handle, stored.inputs), stored.outputs, 1e-5)
+        runtime(wheel.unload, handle)
