@@ -32,6 +32,7 @@ from serialization import FormatError, InputError, pte
 from serialization.debug_info import layer_of
 from serialization.errors import first_line
 from serialization.model import Model, Source, find_method
+from serialization.vk.graph import VkGraph, VkTensor
 
 if TYPE_CHECKING:
     from runtime_shim.delegate import Delegate
@@ -327,12 +328,7 @@ class Program:
         }
         for step in method.instructions:
             if isinstance(step, pte.DelegateCall) and step.delegate in delegates:
-                graph = self._model.graphs[method.delegates[step.delegate].blob].graph
-                if len(step.args) != (count := len(graph.input_ids) + len(graph.output_ids)):
-                    raise FormatError(
-                        f"{label} passes {len(step.args)} values to a delegate that has {count}; "
-                        "export it again"
-                    )
+                _check_call(method, step, delegates[step.delegate].graph.source, label)
         signature = signature_of(method, self._model.metadata.methods.get(method.name))
         self._signatures[method.name] = signature
         self._internals.methods[method.name] = (
@@ -346,6 +342,24 @@ class Program:
         source = self._model.graphs[item.blob]
         assert self._engine is not None
         return self._engine.delegate(source.graph, source.inline, label, layers)
+
+
+def _check_call(method: pte.PteMethod, call: pte.DelegateCall, graph: VkGraph, label: str) -> None:
+    """Callers trust a result to have the method's declared rank. A scalar may have one axis."""
+    if len(call.args) != (count := len(graph.input_ids) + len(graph.output_ids)):
+        raise FormatError(
+            f"{label} passes {len(call.args)} values to a delegate that has {count}; "
+            "export it again"
+        )
+    for index, output in zip(call.args[len(graph.input_ids) :], graph.output_ids, strict=True):
+        declared, made = method.values[index], graph.values[output]
+        wanted = len(declared.layout.sizes) if isinstance(declared, pte.PteTensor) else 0
+        rank = len(made.dims) if isinstance(made, VkTensor) else 0
+        if max(rank, 1) != max(wanted, 1):
+            raise FormatError(
+                f"{label} expects a result of rank {wanted} from a delegate, which gives one of "
+                f"rank {rank}; export it again"
+            )
 
 
 def _weight_array(name: str, given: Any) -> np.ndarray:

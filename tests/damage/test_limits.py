@@ -80,6 +80,18 @@ def test_values_past_a_limit(small, tmp_path, values, message):
     assert message in refusal(tmp_path / "m.pte")
 
 
+@pytest.mark.parametrize("result", [64, tensor(2, 2, 1)])
+def test_a_result_of_another_rank_than_the_method_declares(tmp_path, result):
+    model = Model(exported(tmp_path, torch.relu, torch.ones(2, 2)).read_bytes())
+    (source,), (delegate,) = model.graphs.values(), model.program.methods["forward"].delegates
+    source.graph.output_ids[:] = [len(source.graph.values)]
+    source.graph.values.append(result)
+    with open(tmp_path / "m.pte", "wb") as file:
+        blob = Entry.of("", write_delegate(source.graph))
+        rewrite_pte(file, model.program, [], {delegate.segment: blob})
+    assert "expects a result of rank 2" in refusal(tmp_path / "m.pte")
+
+
 @pytest.mark.parametrize(
     ("slot", "limit", "what"), [(1, limits.MAX_CALLS, "calls"), (2, limits.MAX_VALUES, "values")]
 )

@@ -292,7 +292,8 @@ def test_outputs_that_are_refused(linear, tmp_path):
 
 
 def test_each_released_file_with_embedded_plans_still_runs(runtime):
-    assert (paths := sorted(RELEASES.glob("*/embedded.pte")))
+    paths = sorted(RELEASES.glob("*/embedded.pte"))
+    assert paths
     for path in paths:
         handle, (stored,) = runtime(wheel.load, path), load_calls(path)
         assert_within(runtime(wheel.run, handle, stored.inputs), stored.outputs, 1e-5)
