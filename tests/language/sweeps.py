@@ -41,4 +41,4 @@ def main(description, names, verdict, dtype):
         print(f"{name}: {outcome}: {textwrap.shorten(detail, 400)}", flush=True)
     print("\n| Outcome | Count | `model_type` |\n|---|---|---|")
     for outcome, group in sorted(groups.items(), key=lambda item: -len(item[1])):
-        print(f"| {outcome[0].upper() + outcome[1:]} | {len(group)} | {', '.join(group)} |")
+        print(f"| {outcome[0].upper() + outcome[1:]} | {len(group)} | {', '.join(sorted(group))} |")
