@@ -353,7 +353,9 @@ def _check_call(method: pte.PteMethod, call: pte.DelegateCall, graph: VkGraph, l
         )
     for index, output in zip(call.args[len(graph.input_ids) :], graph.output_ids, strict=True):
         declared, made = method.values[index], graph.values[output]
-        wanted = len(declared.layout.sizes) if isinstance(declared, pte.PteTensor) else 0
+        if not isinstance(declared, pte.PteTensor):
+            continue
+        wanted = len(declared.layout.sizes)
         rank = len(made.dims) if isinstance(made, VkTensor) else 0
         if max(rank, 1) != max(wanted, 1):
             raise FormatError(

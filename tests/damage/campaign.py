@@ -94,8 +94,10 @@ def try_mutant(number, paths):
     generator = random.Random(number)
     victim, use = _sample(path := generator.choice(paths))
     verify = number % 2 == 0 and victim.sealed
-    choices = [victim.accidents()] if verify or use.func is answers else []
-    mutation = generator.choice(generator.choice([*choices, *[victim.rewrites()] * (not verify)]))
+    groups = [victim.accidents()] if verify else [victim.rewrites()]
+    if not verify and use.func is answers:  # Only `load` can be told not to verify.
+        groups.insert(0, victim.accidents())
+    mutation = generator.choice(generator.choice(groups))
     what = f"{path.relative_to(path.parents[1])}, {mutation.__name__}"
     files = mutation(generator)
     try:
