@@ -26,8 +26,9 @@ def each(pattern):
     return pytest.mark.parametrize("path", paths, ids=names)
 
 
-def test_the_manuals_are_there():
-    assert len(manuals.stored()) >= 10
+def test_the_samples_are_there():
+    assert len(list(RELEASES.glob("*/*.pte"))) >= 10 and len(manuals.stored()) >= 10
+    assert (RELEASES.parent / "plans/version-1.plan").exists()
 
 
 @each("*.pte")

@@ -11,7 +11,6 @@ import contextlib
 import faulthandler
 import functools
 import io
-import itertools
 import json
 import random
 import subprocess
@@ -108,9 +107,8 @@ def try_mutant(number, paths):
         return "another kind of error", f"{what}\n{traceback.format_exc(-3)}"
     else:
         outcome = GOOD[1 if verify else 3]
-        # A scatter adds floats in no fixed order, so even a whole file's last bits may vary.
-        tries = itertools.chain([answer], (use(files, True) for _ in range(4)))
-        if verify and all(each != use(victim.files, True) for each in tries):
+        # A scatter adds floats in no fixed order, so the whole file may have several answers.
+        if verify and answer not in (use(victim.files, True) for _ in range(100)):
             outcome = "a wrong answer"
     if validation_messages:
         outcome, what = "a misuse of Vulkan", f"{what}\n{validation_messages[0]}"

@@ -1,7 +1,6 @@
 """Small files that ask for more than any machine has. Each is refused under a cap."""
 
 import dataclasses
-import io
 import struct
 import subprocess
 import sys
@@ -55,6 +54,14 @@ def small(tmp_path_factory):
     return path.read_bytes()
 
 
+def with_blob(model, blob, folder):
+    """The model's file with this in place of its one delegate."""
+    (delegate,) = model.program.methods["forward"].delegates
+    with open(folder / "m.pte", "wb") as file:
+        rewrite_pte(file, model.program, [], {delegate.segment: Entry.of("", blob)})
+    return folder / "m.pte"
+
+
 def tensor(*dims):
     return VkTensor(VkDataType.FLOAT32, dims)
 
@@ -71,25 +78,20 @@ def tensor(*dims):
 )
 def test_values_past_a_limit(small, tmp_path, values, message):
     model = Model(small)
-    (source,), (delegate,) = model.graphs.values(), model.program.methods["forward"].delegates
+    (source,) = model.graphs.values()
     graph = dataclasses.replace(source.graph, values=[*source.graph.values[:2], *values])
     graph.chain = [OperatorCall(0, "aten.relu.default", (0, 1))]
-    with open(tmp_path / "m.pte", "wb") as file:
-        blob = Entry.of("", write_delegate(graph))
-        rewrite_pte(file, model.program, [], {delegate.segment: blob})
-    assert message in refusal(tmp_path / "m.pte")
+    assert message in refusal(with_blob(model, write_delegate(graph), tmp_path))
 
 
 @pytest.mark.parametrize("result", [64, tensor(2, 2, 1)])
 def test_a_result_of_another_rank_than_the_method_declares(tmp_path, result):
     model = Model(exported(tmp_path, torch.relu, torch.ones(2, 2)).read_bytes())
-    (source,), (delegate,) = model.graphs.values(), model.program.methods["forward"].delegates
+    (source,) = model.graphs.values()
     source.graph.output_ids[:] = [len(source.graph.values)]
     source.graph.values.append(result)
-    with open(tmp_path / "m.pte", "wb") as file:
-        blob = Entry.of("", write_delegate(source.graph))
-        rewrite_pte(file, model.program, [], {delegate.segment: blob})
-    assert "expects a result of rank 2" in refusal(tmp_path / "m.pte")
+    path = with_blob(model, write_delegate(source.graph), tmp_path)
+    assert "expects a result of rank 2" in refusal(path)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +105,8 @@ def test_a_count_past_its_limit(small, tmp_path, slot, limit, what):
     at = Reader(delegate.blob.slice(32, delegate.blob.size - 32), b"VK00", "").root.target(slot)
     struct.pack_into("<I", blob, 32 + at, limit + 1)
     struct.pack_into("<I", blob, 14, len(blob) - 32)
-    rewrite_pte(
-        file := io.BytesIO(), model.program, [], {delegate.segment: Entry.of("", bytes(blob))}
-    )
-    (tmp_path / "m.pte").write_bytes(file.getvalue())
-    assert f"{limit + 1} {what}; the limit is {limit}" in refusal(tmp_path / "m.pte")
+    path = with_blob(model, bytes(blob), tmp_path)
+    assert f"{limit + 1} {what}; the limit is {limit}" in refusal(path)
 
 
 def test_a_jump_that_never_ends(tmp_path):
